@@ -1,0 +1,3 @@
+"""Errors, streams, CPU-only linear algebra, ranks and progress."""
+
+__all__: list[str] = []

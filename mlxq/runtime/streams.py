@@ -1,0 +1,99 @@
+"""Keeping the device busy. One CPU stream is one thread, while one GPU stream fills the GPU."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, wait
+from functools import cache
+from queue import SimpleQueue
+from typing import TypeVar
+
+import mlx.core as mx
+import psutil
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_thread = threading.local()
+
+
+def on_cpu() -> bool:
+    return bool(mx.default_device() == mx.cpu)
+
+
+def stream_count() -> int:
+    if not on_cpu():
+        return 1
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def streams() -> list[mx.Stream]:
+    """Streams for graphs that this thread builds and then evaluates side by side."""
+    if not on_cpu():
+        return [mx.default_stream(mx.default_device())]
+    if not hasattr(_thread, "streams"):
+        _thread.streams = [mx.new_stream(mx.cpu) for _ in range(stream_count())]
+    return _thread.streams
+
+
+def chunk_elements() -> int:
+    """How many weights to work on at once: a CPU wants them in cache, a GPU wants few launches."""
+    return 1 << (18 if on_cpu() else 24)
+
+
+def usable_memory() -> int:
+    """Bytes that a step may fill without crowding the machine."""
+    free = psutil.virtual_memory().available
+    return int(0.6 * min(free, mx.device_info().get("max_recommended_working_set_size", free)))
+
+
+def _serve(jobs: SimpleQueue) -> None:
+    _thread.is_worker = True
+    while True:
+        _run(*jobs.get())
+
+
+def _run(future: Future[Result], work: Callable[[Item], Result], item: Item) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work(item))
+        except BaseException as error:
+            future.set_exception(error)
+
+
+@cache
+def _jobs() -> SimpleQueue:
+    # Not a ThreadPoolExecutor: its threads end while Python shuts down, and MLX aborts the process
+    # when a thread's compile cache is freed that late. These threads never end.
+    jobs: SimpleQueue = SimpleQueue()
+    for _ in range(stream_count()):
+        threading.Thread(target=_serve, args=(jobs,), name="mlxq", daemon=True).start()
+    return jobs
+
+
+def parallel_map(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """`map` on every core of a CPU, in order and only a little ahead of the consumer.
+
+    A lazy array belongs to the thread that built it, so `work` must receive and return evaluated
+    arrays. With a GPU everything stays on the calling thread.
+    """
+    if stream_count() == 1 or hasattr(_thread, "is_worker"):
+        yield from map(work, items)
+        return
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            pending.append(Future())
+            _jobs().put((pending[-1], work, item))
+            if len(pending) > 2 * stream_count():
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        wait([future for future in pending if not future.cancel()])
+
+
+def evaluated(arrays: Result) -> Result:
+    mx.eval(arrays)
+    return arrays

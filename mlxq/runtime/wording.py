@@ -1,0 +1,20 @@
+"""Sizes and lists as messages show them."""
+
+from collections.abc import Iterable
+
+
+def size_text(size: float) -> str:
+    for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= factor:
+            return f"{size / factor:.2f} {unit}"
+    return f"{size:.0f} B"
+
+
+def some_of(names: Iterable[str], shown: int = 3) -> str:
+    names = list(names)
+    rest = f" and {len(names) - shown} more" if len(names) > shown else ""
+    return ", ".join(names[:shown]) + rest
+
+
+def choices(values: Iterable[object]) -> str:
+    return ", ".join(map(str, values))

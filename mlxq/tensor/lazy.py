@@ -1,0 +1,137 @@
+"""Tensors that are read when needed, a run of rows at a time, and never kept."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import mlx.core as mx
+
+from mlxq.runtime.streams import chunk_elements, evaluated
+from mlxq.tensor.quantized import QuantizedTensor, join_rows
+from mlxq.tensor.scheme import Scheme
+
+# (start, stop) -> [stop - start, width]. Every axis but the last counts as rows.
+RowReader = Callable[[int, int], mx.array]
+CodeReader = Callable[[int, int], QuantizedTensor]
+Piece = TypeVar("Piece")
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How an already quantized source stores a tensor.
+
+    `scheme` and `read` are set where MLX can hold the codes unchanged.
+    """
+
+    name: str
+    bits: int
+    group_size: int
+    scheme: Scheme | None = None
+    read: CodeReader | None = None
+
+
+@dataclass(frozen=True)
+class LazyTensor:
+    """A shape and a way to read the values, which are floats even where the source has codes.
+
+    `open` does any work that needs the whole tensor, and returns a reader that any thread can
+    call. Dropping the reader frees the memory.
+    """
+
+    shape: tuple[int, ...]
+    dtype: mx.Dtype
+    open: Callable[[], RowReader]
+    encoding: Encoding | None = None
+
+    @classmethod
+    def computed(
+        cls, shape: tuple[int, ...], dtype: mx.Dtype, compute: Callable[[], mx.array]
+    ) -> "LazyTensor":
+        def open_() -> RowReader:
+            rows = evaluated(mx.contiguous(compute().reshape(math.prod(shape[:-1]), -1)))
+            return lambda start, stop: rows[start:stop]
+
+        return cls(shape, dtype, open_)
+
+    @classmethod
+    def of(cls, array: mx.array) -> "LazyTensor":
+        return cls.computed(array.shape, array.dtype, lambda: array)
+
+    @classmethod
+    def of_codes(
+        cls, shape: tuple[int, ...], dtype: mx.Dtype, name: str, scheme: Scheme, read: CodeReader
+    ) -> "LazyTensor":
+        """`dtype` is that of the model. The values themselves come as float32, to stay exact."""
+        encoding = Encoding(name, scheme.bits, scheme.group_size, scheme, read)
+        return cls(shape, dtype, lambda: lambda *span: read(*span).dequantize(), encoding)
+
+    @property
+    def width(self) -> int:
+        return self.shape[-1] if self.shape else 1
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def read(self) -> mx.array:
+        if self.size == 0:
+            return mx.zeros(self.shape, self.dtype)
+        return self.open()(0, self.rows).reshape(self.shape)
+
+    def spans(self, elements: int | None = None, least_rows: int = 1) -> Iterator[tuple[int, int]]:
+        """Even runs of rows of about `elements` values. None straddles two matrices of a stack."""
+        height = self.shape[-2] if len(self.shape) == 3 and self.width >= 16 else self.rows
+        if self.size:
+            most = max(least_rows, (elements or chunk_elements()) // self.width)
+            step = math.ceil(height / math.ceil(height / most))
+            for top in range(0, self.rows, height):
+                for start in range(top, top + height, step):
+                    yield start, min(start + step, top + height)
+
+    def map(self, change: Callable[[mx.array, int], mx.array]) -> "LazyTensor":
+        """The tensor with `change(rows, number of the first row)` applied as it is read."""
+
+        def open_() -> RowReader:
+            read = self.open()
+            return lambda start, stop: change(read(start, stop), start)
+
+        return replace(self, open=open_)
+
+
+def stack(parts: Sequence[LazyTensor]) -> LazyTensor:
+    """Equal tensors on a new first axis. Reading one part touches no other."""
+    first, height = parts[0], parts[0].rows
+
+    def across(read: Callable[[LazyTensor, int, int], Piece], start: int, stop: int) -> list[Piece]:
+        return [
+            read(parts[i], max(start - i * height, 0), min(stop - i * height, height))
+            for i in range(start // height, -(-stop // height))
+        ]
+
+    def read_values(start: int, stop: int) -> mx.array:
+        return mx.concatenate(across(lambda part, *span: part.open()(*span), start, stop))
+
+    def read_codes(start: int, stop: int) -> QuantizedTensor:
+        return join_rows(across(stored_codes, start, stop), (stop - start, first.width))
+
+    encoding = widest_encoding(parts)
+    schemes = {part.encoding and part.encoding.scheme for part in parts}
+    if encoding and len(schemes) == 1 and (scheme := schemes.pop()):
+        encoding = replace(encoding, scheme=scheme, read=read_codes)
+    return LazyTensor((len(parts), *first.shape), first.dtype, lambda: read_values, encoding)
+
+
+def stored_codes(tensor: LazyTensor, start: int, stop: int) -> QuantizedTensor:
+    assert tensor.encoding and tensor.encoding.read, "only for tensors whose codes MLX can hold"
+    return tensor.encoding.read(start, stop)
+
+
+def widest_encoding(parts: Sequence[LazyTensor]) -> Encoding | None:
+    """The encoding of something computed from `parts`: their width, but not their codes."""
+    widest = max((p.encoding for p in parts if p.encoding), key=lambda e: e.bits, default=None)
+    return widest and replace(widest, scheme=None, read=None)

@@ -1,0 +1,140 @@
+"""A tensor as packed codes with a scale and a bias for each block."""
+
+from dataclasses import dataclass, field, replace
+
+import mlx.core as mx
+
+from mlxq.runtime.errors import OptionError, QuantizationError
+from mlxq.tensor.blocks import spread
+from mlxq.tensor.dtypes import FLOATS, dtype_name
+from mlxq.tensor.packing import pack, unpack
+from mlxq.tensor.scheme import Scheme, largest_group
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedTensor:
+    """Each value is `scale * code + bias`, with the scale and the bias of its block.
+
+    Attributes:
+        codes: The packed bytes. A code counts up from the type's least value. For a plain cast,
+            the cast values.
+        scales, biases: One for each block, on as many axes as the tensor has. A plain cast has
+            neither, and MLX's microscaled modes have no biases.
+        minimum, maximum: The range that each scale was made from, where there was one.
+    """
+
+    codes: mx.array = field(repr=False)
+    scales: mx.array | None = field(repr=False)
+    biases: mx.array | None = field(repr=False)
+    scheme: Scheme
+    shape: tuple[int, ...]
+    minimum: mx.array | None = field(default=None, repr=False)
+    maximum: mx.array | None = field(default=None, repr=False)
+
+    @classmethod
+    def from_codes(
+        cls, codes: mx.array, scales: mx.array, biases: mx.array, scheme: Scheme
+    ) -> "QuantizedTensor":
+        """From unpacked codes that count up from zero."""
+        return cls(pack(codes.astype(mx.uint8), scheme.bits), scales, biases, scheme, codes.shape)
+
+    @classmethod
+    def from_mlx(
+        cls, scheme: Scheme, weight: mx.array, scales: mx.array, biases: mx.array | None = None
+    ) -> "QuantizedTensor":
+        """From the arrays that `mx.quantize` returns."""
+        shape = (*weight.shape[:-1], weight.shape[-1] * 32 // scheme.bits)
+        return cls(weight.view(mx.uint8), scales, biases, scheme, shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes needed to dequantize. A symmetric scheme's biases follow from its scales."""
+        needed = (self.codes, self.scales, None if self.scheme.symmetric else self.biases)
+        return sum(array.nbytes for array in needed if array is not None)
+
+    @property
+    def zero_points(self) -> mx.array | None:
+        """For each block, the integer nearest to where zero lies on its grid."""
+        if self.scales is None or self.biases is None:
+            return None
+        steps = self.biases.astype(mx.float32) / self.scales.astype(mx.float32)
+        return mx.round(self.scheme.range[0] - mx.nan_to_num(steps, 0, 0, 0)).astype(mx.int32)
+
+    def unpack(self) -> mx.array:
+        """The integers, one for each value, as int8 or uint8."""
+        if not self.scheme.is_integer:
+            raise QuantizationError(f"{self.scheme} holds no integers")
+        codes = unpack(self.codes, self.scheme.bits, self.shape)
+        least = int(self.scheme.range[0])
+        return (codes.astype(mx.int16) + least).astype(mx.int8) if least else codes
+
+    def dequantize(self, dtype: mx.Dtype | str = mx.float32) -> mx.array:
+        """The values as float32, float16, bfloat16, or float64 on the CPU."""
+        name = dtype_name(dtype)
+        if name == "float64":
+            with mx.stream(mx.cpu):
+                return self._values(mx.float64)
+        if name not in FLOATS:
+            raise OptionError(f"cannot dequantize to {name}; choose a float type")
+        return self._values(mx.float32).astype(FLOATS[name])
+
+    def _values(self, dtype: mx.Dtype) -> mx.array:
+        if self.scales is None:
+            return self.codes.astype(dtype)
+        if self.biases is None:
+            words, arguments = self.codes.view(mx.uint32), self.scheme.mlx_arguments()
+            return mx.dequantize(words, self.scales, **arguments, dtype=mx.float32).astype(dtype)
+        codes = unpack(self.codes, self.scheme.bits, self.shape).astype(dtype)
+        scales, biases = self.scales.astype(dtype), self.biases.astype(dtype)
+        block = self.scheme.block_shape(self.shape)
+        if self.shape and self.shape[-1] % block[-1] == 0 and set(block[:-1]) <= {1}:
+            groups = mx.unflatten(codes, -1, (-1, block[-1]))
+            return (groups * scales[..., None] + biases[..., None]).flatten(-2)
+        return codes * spread(scales, block, self.shape) + spread(biases, block, self.shape)
+
+    def as_stock(self) -> "QuantizedTensor":
+        """The same codes and values in a scheme that `mx.quantized_matmul` runs.
+
+        Scales of larger blocks are repeated for each of MLX's groups. Nothing is rounded again.
+        """
+        scheme = self.scheme
+        if scheme.is_stock and self.shape[1:] and self.shape[-1] % scheme.group_size == 0:
+            return self
+        if self.scales is None or self.biases is None or len(self.shape) < 2:
+            raise QuantizationError(f"MLX has no kernel for {scheme} of shape {self.shape}")
+        *outer, inner = scheme.block_shape(self.shape)
+        group = largest_group(self.shape[-1], largest_group(inner) or 0)
+        if group is None:
+            raise QuantizationError(
+                f"MLX has no kernel for {scheme} of shape {self.shape}: along the last axis both "
+                "the tensor and the block must be multiples of 32"
+            )
+        shape = (*self.shape[:-1], self.shape[-1] // group)
+        scales, biases = (
+            mx.contiguous(mx.broadcast_to(spread(x, (*outer, inner // group), shape), shape))
+            for x in (self.scales, self.biases)
+        )
+        stock = Scheme.for_mlx(scheme.bits, group)
+        return QuantizedTensor(self.codes, scales, biases, stock, self.shape)
+
+    def to_mlx(self) -> dict[str, mx.array]:
+        """The `weight`, `scales` and `biases` of a stock layer. See `as_stock`."""
+        stock = self.as_stock()
+        weight = stock.codes.view(mx.uint32)
+        arrays = {"weight": weight, "scales": stock.scales, "biases": stock.biases}
+        return {name: array for name, array in arrays.items() if array is not None}
+
+    def _evaluated(self) -> "QuantizedTensor":
+        mx.eval(self.codes, self.scales, self.biases, self.minimum, self.maximum)
+        return self
+
+
+def join_rows(pieces: list[QuantizedTensor], shape: tuple[int, ...]) -> QuantizedTensor:
+    """Runs of rows in a grouped scheme, as one tensor of `shape`."""
+
+    def joined(name: str) -> mx.array | None:
+        parts = [getattr(piece, name) for piece in pieces]
+        return None if parts[0] is None else mx.concatenate(parts).reshape(*shape[:-1], -1)
+
+    arrays = {name: joined(name) for name in ("codes", "scales", "biases")}
+    return replace(pieces[0], shape=shape, minimum=None, maximum=None, **arrays)._evaluated()

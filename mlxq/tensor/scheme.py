@@ -1,0 +1,174 @@
+"""How a tensor is quantized: element type, block shape and symmetry."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+
+from mlxq.runtime.errors import OptionError
+from mlxq.runtime.wording import choices
+from mlxq.tensor.dtypes import FLOATS, dtype_name
+
+# The widths and group sizes that Metal has kernels for.
+BITS = (2, 3, 4, 5, 6, 8)
+GROUP_SIZES = (32, 64, 128)
+DEFAULT_BITS, DEFAULT_GROUP_SIZE = 4, 64
+# Mode -> its only (bits, group size).
+MICROSCALED = {"mxfp4": (4, 32), "nvfp4": (4, 16), "mxfp8": (8, 32)}
+MODES = ("affine", *MICROSCALED)
+
+_INTEGERS = {f"{sign}int{bits}": bits for sign in ("", "u") for bits in BITS}
+_BITS_OF = (
+    _INTEGERS
+    | {name: 8 * dtype.size for name, dtype in FLOATS.items()}
+    | {mode: bits for mode, (bits, _) in MICROSCALED.items()}
+)
+
+Block = str | int | tuple[int, ...]
+
+
+def _is_size(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value > 0
+
+
+def largest_group(width: int, limit: int = GROUP_SIZES[-1]) -> int | None:
+    """The largest of MLX's group sizes, up to `limit`, that divides `width`."""
+    return next((g for g in reversed(GROUP_SIZES) if g <= limit and width % g == 0), None)
+
+
+@dataclass(frozen=True, init=False)
+class Scheme:
+    """An element type, and the block of values that shares one scale.
+
+    Args:
+        dtype: `int2` to `int8` or `uint2` to `uint8` (no 7), a float type for a plain cast, or
+            one of MLX's modes `mxfp4`, `nvfp4` and `mxfp8`.
+        block: `"tensor"`, `"channel"`, a group size along the last axis, or a tuple with one
+            size per axis. The default is groups of 64, or the group size that the mode fixes.
+        symmetric: Centre the grid on zero, so that only a scale is needed.
+        axis: For `"channel"`, the axis whose every index gets a scale. Optional for a matrix,
+            where it is 0.
+
+    Example:
+        >>> Scheme("int8", block="channel", symmetric=True).range
+        (-128, 127)
+    """
+
+    dtype: str
+    block: Block
+    symmetric: bool
+    axis: int | None
+
+    def __init__(
+        self,
+        dtype: str | mx.Dtype = "uint4",
+        block: Block | list[int] | None = None,
+        symmetric: bool = False,
+        axis: int | None = None,
+    ) -> None:
+        name = dtype_name(dtype)
+        if name not in _BITS_OF:
+            raise OptionError(f"unknown element type {name!r}; choose from {choices(_BITS_OF)}")
+        usual = MICROSCALED[name][1] if name in MICROSCALED else DEFAULT_GROUP_SIZE
+        block = usual if block is None else tuple(block) if isinstance(block, list) else block
+        sizes = block if isinstance(block, tuple) else (block,)
+        if block not in ("tensor", "channel") and not all(map(_is_size, sizes)):
+            raise OptionError(
+                f"invalid block {block!r}; give 'tensor', 'channel', a positive group size, or a "
+                "tuple of positive sizes"
+            )
+        if name in MICROSCALED and block != usual:
+            raise OptionError(f"{name} only has groups of {usual}, not {block}")
+        if axis is not None and block != "channel":
+            raise OptionError("an axis goes with block='channel' only")
+        vars(self).update(dtype=name, block=block, symmetric=bool(symmetric), axis=axis)
+
+    @classmethod
+    def for_mlx(
+        cls, bits: int | None = None, group_size: int | None = None, mode: str = "affine"
+    ) -> "Scheme":
+        """The scheme of `mx.quantize` with these arguments, if MLX can run it."""
+        if mode not in MODES:
+            raise OptionError(f"MLX has no mode {mode!r}; choose from {choices(MODES)}")
+        if mode in MICROSCALED:
+            if bits not in (None, MICROSCALED[mode][0]):
+                raise OptionError(f"{mode} only has {MICROSCALED[mode][0]} bits, not {bits}")
+            return cls(mode, group_size)
+        if bits is not None and bits not in BITS:
+            raise OptionError(f"MLX has no {bits}-bit weights; choose from {choices(BITS)}")
+        if group_size is not None and group_size not in GROUP_SIZES:
+            raise OptionError(
+                f"MLX has no group size {group_size}; choose from {choices(GROUP_SIZES)}"
+            )
+        return cls(f"uint{bits or DEFAULT_BITS}", group_size)
+
+    @property
+    def bits(self) -> int:
+        return _BITS_OF[self.dtype]
+
+    @property
+    def is_integer(self) -> bool:
+        return self.dtype in _INTEGERS
+
+    @property
+    def is_cast(self) -> bool:
+        return self.dtype in FLOATS
+
+    @property
+    def range(self) -> tuple[float, float]:
+        """The least and the greatest value of an element, before scaling."""
+        if self.is_integer:
+            low = -(2 ** (self.bits - 1)) if self.dtype.startswith("int") else 0
+            return low, low + 2**self.bits - 1
+        top = mx.finfo(FLOATS[self.dtype]).max if self.is_cast else {4: 6.0, 8: 448.0}[self.bits]
+        return -top, top
+
+    @property
+    def compression_ratio(self) -> float:
+        """Against float32, scales aside."""
+        return 32 / self.bits
+
+    @property
+    def mode(self) -> str:
+        return self.dtype if self.dtype in MICROSCALED else "affine"
+
+    @property
+    def group_size(self) -> int:
+        if not isinstance(self.block, int):
+            raise OptionError(f"{self} has no group size")
+        return self.block
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether this is a scheme of `mx.quantize`, and so of a stock checkpoint."""
+        affine = self.dtype.startswith("uint") and not self.symmetric and self.block in GROUP_SIZES
+        return affine or self.dtype in MICROSCALED
+
+    def mlx_arguments(self) -> dict[str, Any]:
+        return {"group_size": self.group_size, "bits": self.bits, "mode": self.mode}
+
+    def block_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The block's size along each axis of a tensor of `shape`."""
+        rank = len(shape)
+        if self.block == "channel":
+            if self.axis is None and rank != 2:
+                raise OptionError(
+                    f"block='channel' without an axis takes a matrix, not shape {shape}; give axis="
+                )
+            axis = self.axis or 0
+            if not -rank <= axis < rank:
+                raise OptionError(f"shape {shape} has no axis {axis}")
+            return tuple(1 if i == axis % rank else size for i, size in enumerate(shape))
+        if isinstance(self.block, str) or rank == 0:
+            return shape
+        sizes = (1,) * (rank - 1) + (self.block,) if isinstance(self.block, int) else self.block
+        if len(sizes) != rank:
+            raise OptionError(f"block {sizes} needs one size for each axis of shape {shape}")
+        return tuple(map(min, sizes, shape))
+
+    def __str__(self) -> str:
+        if not self.is_integer:
+            return self.dtype
+        if self.is_stock:
+            return f"{self.bits}-bit/{self.block}"
+        return f"{self.dtype}/{self.block}" + ("/symmetric" if self.symmetric else "")
