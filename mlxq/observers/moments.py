@@ -1,0 +1,52 @@
+"""Second moments of a layer's inputs, which say how much an error in each weight costs."""
+
+import mlx.core as mx
+
+# No sample counts for more than this many typical ones.
+_LOUDEST = 4.0
+# An expert's own samples are pooled with this many average ones.
+_PRIOR_SAMPLES = 8.0
+# A column that was silent on the calibration text may speak on another.
+_FLOOR = 0.1
+
+
+def _median(x: mx.array) -> mx.array:
+    middle = x.shape[-1] // 2
+    return mx.partition(x, middle, axis=-1)[..., middle, None]
+
+
+def sample_weights(x: mx.array) -> mx.array:
+    """[samples, 1] factors that cap the rows of `x` at a few times the median energy.
+
+    A few tokens, the first of a sequence among them, have activations thousands of times larger
+    than the rest, and would otherwise decide everything.
+    """
+    energy = (x * x).sum(-1)
+    cap = _LOUDEST * _median(energy)
+    return mx.where((energy > cap) & (cap > 0), mx.sqrt(cap / energy), 1.0)[:, None]
+
+
+class MeanSquares:
+    """The mean square of each input column, for each matrix of a stack."""
+
+    def __init__(self, width: int, matrices: int = 1) -> None:
+        self.sums = mx.zeros((matrices, width))
+        self.counts = mx.zeros((matrices, 1))
+
+    def update(self, x: mx.array, matrix_of: mx.array | None = None) -> None:
+        """`x` is [samples, width]. `matrix_of` routes each sample; without it all matrices count."""
+        squares = mx.square(x * sample_weights(x))
+        if matrix_of is None:
+            self.sums = self.sums + squares.sum(0)
+            self.counts = self.counts + len(x)
+        else:
+            routed = (mx.arange(len(self.sums))[:, None] == matrix_of).astype(mx.float32)
+            self.sums = self.sums + routed @ squares
+            self.counts = self.counts + routed.sum(-1, keepdims=True)
+
+    def importance(self) -> mx.array:
+        """[matrices, width], all positive. An expert that saw nothing gets its layer's average."""
+        average = self.sums.sum(0) / mx.maximum(self.counts.sum(), 1)
+        means = (self.sums + _PRIOR_SAMPLES * average) / (self.counts + _PRIOR_SAMPLES)
+        floor = mx.maximum(_FLOOR * _median(means), 1e-4 * means.mean(-1, keepdims=True))
+        return mx.where(floor > 0, means + floor, 1.0)

@@ -1,0 +1,3 @@
+"""What happens to every layer."""
+
+__all__: list[str] = []

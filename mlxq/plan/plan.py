@@ -1,0 +1,107 @@
+"""What happens to every tensor. The dry run, the shards, the config and the report read it."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import mlx.core as mx
+
+from mlxq.tensor.scheme import Scheme
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    shape: tuple[int, ...]
+    dtype: mx.Dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.size
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[-1:]) * self.dtype.size
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    """A layer's scheme, or None where it stays float.
+
+    Attributes:
+        reason: Why it is not the default scheme.
+        keeps_codes: The source's own codes are repacked, not solved again.
+    """
+
+    shape: tuple[int, ...]
+    scheme: Scheme | None
+    reason: str = ""
+    keeps_codes: bool = False
+
+    def specs(self, dtype: mx.Dtype) -> dict[str, TensorSpec]:
+        """What a checkpoint stores for the weight, where the model's type is `dtype`."""
+        if self.scheme is None:
+            return {"weight": TensorSpec(self.shape, dtype)}
+        *rows, width = self.shape
+        weight = TensorSpec((*rows, width * self.scheme.bits // 32), mx.uint32)
+        groups = (*rows, width // self.scheme.group_size)
+        if not self.scheme.is_integer:
+            return {"weight": weight, "scales": TensorSpec(groups, mx.uint8)}
+        per_group = TensorSpec(groups, dtype)
+        return {"weight": weight, "scales": per_group, "biases": per_group}
+
+    def nbytes(self, dtype: mx.Dtype) -> int:
+        return sum(spec.nbytes for spec in self.specs(dtype).values())
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`layers` has every layer that could be quantized. `tensors` has every parameter as floats."""
+
+    default: Scheme | None
+    layers: dict[str, LayerPlan]
+    tensors: dict[str, TensorSpec] = field(default_factory=dict)
+
+    @property
+    def quantized(self) -> dict[str, Scheme]:
+        return {path: layer.scheme for path, layer in self.layers.items() if layer.scheme}
+
+    @property
+    def solved(self) -> dict[str, Scheme]:
+        """The layers that a solver has to quantize."""
+        return {p: s for p, s in self.quantized.items() if not self.layers[p].keeps_codes}
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(spec.shape) for spec in self.tensors.values())
+
+    def dtype_of(self, path: str) -> mx.Dtype:
+        return self.tensors[f"{path}.weight"].dtype
+
+    def stored_as(self, name: str) -> dict[str, TensorSpec]:
+        """The tensors that the checkpoint has for the parameter `name`."""
+        path = name.removesuffix(".weight")
+        if path not in self.layers:
+            return {name: self.tensors[name]}
+        specs = self.layers[path].specs(self.dtype_of(path))
+        return {f"{path}.{part}": spec for part, spec in specs.items()}
+
+    def stored(self) -> dict[str, TensorSpec]:
+        return {k: spec for name in self.tensors for k, spec in self.stored_as(name).items()}
+
+    def config_entries(self) -> dict[str, Any]:
+        """What config.json needs. A layer that differs gets a whole entry, for older loaders."""
+        if self.default is None or not self.quantized:
+            return {}
+        entry: dict[str, Any] = self.default.mlx_arguments()
+        for path, layer in self.layers.items():
+            if layer.scheme != self.default:
+                entry[path] = layer.scheme.mlx_arguments() if layer.scheme else False
+        return {"quantization": entry, "quantization_config": entry}
+
+    def exceptions(self) -> dict[tuple[Scheme | None, str], list[str]]:
+        """The layers that differ from the default, by scheme and reason."""
+        groups: dict[tuple[Scheme | None, str], list[str]] = {}
+        for path, layer in self.layers.items():
+            if layer.reason:
+                groups.setdefault((layer.scheme, layer.reason), []).append(path)
+        return groups
