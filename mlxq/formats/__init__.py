@@ -1,0 +1,3 @@
+"""Readers of model files, and the checkpoint writer."""
+
+__all__: list[str] = []

@@ -1,0 +1,64 @@
+"""The files that travel with a model's weights, byte for byte."""
+
+import re
+from fnmatch import fnmatchcase
+from typing import Any
+
+from mlxq.formats.folder import Folder
+from mlxq.formats.text import read_text
+
+TOKENIZER_PATTERNS = (
+    "tokenizer*.json",
+    "tokenizer.model*",
+    "tekken.json",
+    "*.model",
+    "*.tiktoken",
+    "*.spm",
+    "vocab.json",
+    "vocab.txt",
+    "*_vocab_*.txt",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+)
+_TOP_PATTERNS = (
+    *TOKENIZER_PATTERNS,
+    "generation_config.json",
+    "*processor_config.json",
+    "modules.json",
+    "sentence_*_config.json",
+    "config_sentence_transformers.json",
+    *(f"{word}*" for word in ("license", "licence", "notice", "copying", "use_policy")),
+    *("*[-_]license*", "third_party_notices*"),
+)
+_NESTED_PATTERNS = ("additional_chat_templates/*.jinja", "[0-9]*_pooling/config.json")
+_CODE_CONFIGS = ("tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
+
+
+def matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(name.lower(), pattern) for pattern in patterns)
+
+
+def is_companion(name: str) -> bool:
+    patterns = _NESTED_PATTERNS if "/" in name else _TOP_PATTERNS
+    return matches(name, patterns) and not name.endswith((".py", ".safetensors"))
+
+
+def _code_files(folder: Folder, config: dict[str, Any]) -> set[str]:
+    """The Python files that the configs point to, and those that they import. None is run."""
+    configs = [config, *(folder.json(name) for name in _CODE_CONFIGS if name in folder.names)]
+    pointers = str([each.get("auto_map") for each in configs])
+    wanted = [f"{module}.py" for module in re.findall(r"(\w+)\.\w+'", pointers)]
+    wanted.append(config.get("model_file", ""))
+    found = set()
+    while wanted:
+        if (name := wanted.pop()) in folder.names and name not in found:
+            found.add(name)
+            imports = re.findall(r"from\s+\.(?:\s+import\s+)?(\w+)", read_text(folder.path(name)))
+            wanted += [f"{module}.py" for module in imports]
+    return found
+
+
+def companion_files(folder: Folder, config: dict[str, Any]) -> list[str]:
+    return sorted({*filter(is_companion, folder.names), *_code_files(folder, config)})

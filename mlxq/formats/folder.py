@@ -1,0 +1,74 @@
+"""The files of a model, whether on disk or still on the Hub."""
+
+import os
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from mlxq.formats.tensor_files import Entry, read_header
+from mlxq.formats.text import read_json_object
+from mlxq.runtime.errors import SourceError
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class Folder:
+    """A folder on disk. `chosen` is the weights file, where the user named one."""
+
+    repo_id: str | None = None
+    commit: str | None = None
+
+    def __init__(self, root: Path, chosen: str | None = None) -> None:
+        self.root, self.chosen = root, chosen
+
+    def __str__(self) -> str:
+        return self.repo_id or str(self.root)
+
+    @property
+    def name(self) -> str:
+        """The model's name, without any of the path that leads to it."""
+        if self.root.parent.name == "snapshots" and "--" in self.root.parent.parent.name:
+            return self.root.parent.parent.name.rpartition("--")[2]
+        return self.root.name
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Files at the top and one level down, as relative paths."""
+        try:
+            top = [entry for entry in self.root.iterdir() if not entry.name.startswith(".")]
+        except OSError as error:
+            raise SourceError(f"cannot read {self.root}: {error.strerror}") from None
+        paths = [*top, *(path for entry in top if entry.is_dir() for path in entry.glob("[!.]*"))]
+        return sorted(p.relative_to(self.root).as_posix() for p in paths if not p.is_dir())
+
+    def fetch(self, names: Iterable[str]) -> None:
+        """Make sure that these files are on disk."""
+
+    def size(self, name: str) -> int:
+        return self.path(name).stat().st_size
+
+    def path(self, name: str) -> Path:
+        """A file that is really there, and not just a stand-in for it."""
+        self.fetch([name])
+        path = self.root / name
+        if path.is_symlink() and not path.exists():
+            raise SourceError(
+                f"{path} is a link to {os.readlink(path)}, which is missing; download it again"
+            )
+        if not path.is_file():
+            raise SourceError(f"{path} is missing; download it again")
+        try:
+            with path.open("rb") as file:
+                start = file.read(len(_LFS_POINTER))
+        except OSError as error:
+            raise SourceError(f"cannot read {path}: {error.strerror}") from None
+        if start == _LFS_POINTER:
+            raise SourceError(f"{path} is a git-lfs pointer; run `git lfs pull` in {self.root}")
+        return path
+
+    def json(self, name: str) -> dict[str, Any]:
+        return read_json_object(self.path(name))
+
+    def header(self, name: str) -> dict[str, Entry]:
+        return read_header(self.path(name))

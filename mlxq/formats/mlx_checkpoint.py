@@ -1,0 +1,55 @@
+"""MLX's own quantized checkpoints as lazy tensors."""
+
+from typing import Any
+
+import mlx.core as mx
+
+from mlxq.runtime.errors import OptionError, SourceError
+from mlxq.tensor.dtypes import is_float
+from mlxq.tensor.lazy import LazyTensor
+from mlxq.tensor.quantized import QuantizedTensor
+from mlxq.tensor.scheme import MICROSCALED, Scheme
+
+MLX = "MLX"
+
+
+def _scheme(path: str, settings: dict[str, Any], weight: LazyTensor, scales: LazyTensor) -> Scheme:
+    own = settings.get(path)
+    stated = {"mode": "affine", **own} if isinstance(own, dict) else settings
+    bits_per_group = 32 * weight.width // scales.width
+    if not is_float(scales.dtype):
+        for mode, (bits, group_size) in MICROSCALED.items():
+            if bits * group_size == bits_per_group:
+                return Scheme(mode)
+    # The shapes fix only the product. Older configs leave out layers that have other bits.
+    group_size = stated.get("group_size", 64)
+    try:
+        return Scheme.for_mlx(bits_per_group // group_size, group_size)
+    except (OptionError, TypeError, ZeroDivisionError) as error:
+        raise SourceError(f"{path} does not fit the quantization in config.json: {error}") from None
+
+
+def read_mlx(tensors: dict[str, LazyTensor], settings: dict[str, Any]) -> dict[str, LazyTensor]:
+    """Each `weight`, `scales` and `biases` as one tensor under the weight's name."""
+    tensors = dict(tensors)
+    for path in [name.removesuffix(".scales") for name in tensors if name.endswith(".scales")]:
+        weight = tensors.get(f"{path}.weight")
+        if weight is None or weight.dtype != mx.uint32:
+            continue
+        if f"{path}.global_scale" in tensors:
+            raise SourceError(f"{path} has an nvfp4 global_scale, which mlxq cannot read")
+        names = [f"{path}.{part}" for part in ("scales", "biases")]
+        parts = [weight, *(tensors.pop(name) for name in names if name in tensors)]
+        tensors[f"{path}.weight"] = _joined(_scheme(path, settings, *parts[:2]), parts)
+    return tensors
+
+
+def _joined(scheme: Scheme, parts: list[LazyTensor]) -> LazyTensor:
+    def read(start: int, stop: int) -> QuantizedTensor:
+        return QuantizedTensor.from_mlx(scheme, *(part.open()(start, stop) for part in parts))
+
+    weight, scales = parts[:2]
+    shape = (*weight.shape[:-1], scales.width * scheme.group_size)
+    # Microscaled layers have no float type of their own: the other tensors decide.
+    dtype = scales.dtype if is_float(scales.dtype) else mx.float32
+    return LazyTensor.of_codes(shape, dtype, MLX, scheme, read)

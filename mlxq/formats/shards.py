@@ -1,0 +1,106 @@
+"""Which of a folder's files are the model's weights."""
+
+import re
+from collections import defaultdict
+from pathlib import PurePosixPath
+
+from mlxq.formats.folder import Folder
+from mlxq.formats.tensor_files import Entry
+from mlxq.runtime.errors import SourceError
+from mlxq.runtime.progress import Progress
+from mlxq.runtime.wording import some_of
+
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+_NUMBERED = re.compile(r"(.*?)(\d+)([-_]of[-_])(\d+)\.safetensors")
+
+
+def _weight_map(folder: Folder) -> dict[str, str]:
+    if INDEX not in folder.names:
+        return {}
+    weight_map = folder.json(INDEX).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(f, str) for f in weight_map.values()):
+        raise SourceError(f"{INDEX} of {folder} has no valid weight_map; download it again")
+    for name in set(weight_map.values()):
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise SourceError(f"{INDEX} of {folder} names {name!r}, which is outside the folder")
+    return weight_map
+
+
+def _sets(names: list[str]) -> list[list[str]]:
+    """Each set of weights that the names suggest, its missing shards included."""
+    numbered = defaultdict(list)
+    loose = []
+    for name in names:
+        if (match := _NUMBERED.fullmatch(name)) and len(match[4]) < 7:
+            numbered[match[1], match[3], match[4]].append(match[2])
+        elif name != SINGLE:
+            loose.append(name)
+    sets = [[SINGLE]] if SINGLE in names else []
+    for (prefix, of, total), found in numbered.items():
+        first = min(1, *map(int, found))
+        digits = min(map(len, found))
+        numbers = sorted({*range(first, first + int(total)), *map(int, found)})
+        sets.append([f"{prefix}{n:0{digits}d}{of}{total}.safetensors" for n in numbers])
+    return sets or ([loose] if loose else [])
+
+
+def _explain_no_weights(folder: Folder) -> SourceError:
+    if pickled := [n for n in folder.names if n.endswith((".bin", ".pt", ".pth", ".ckpt"))]:
+        return SourceError(
+            f"{folder} has only pickled weights ({some_of(pickled)}), which can run code when "
+            "opened; load the model in transformers and call save_pretrained() to get safetensors"
+        )
+    return SourceError(f"{folder} has no safetensors weights")
+
+
+def weight_files(folder: Folder, progress: Progress) -> list[str]:
+    """One complete set of shards, chosen by their names and the index alone."""
+    present = set(folder.names)
+    top = [n for n in folder.names if n.endswith(".safetensors") and "/" not in n]
+    usual = [n for n in top if not n.startswith(("consolidated", "adapter"))]
+    indexed = sorted(set(_weight_map(folder).values()))
+    sets = _sets(usual or top)
+    if folder.chosen:
+        sets = [next((s for s in (indexed, *sets) if folder.chosen in s), [folder.chosen])]
+    elif indexed and present.issuperset(indexed):
+        sets = [indexed]
+    complete = [s for s in sets if present.issuperset(s)]
+    # The leftovers of an indexed set are not a set of their own.
+    complete = [s for s in complete if not set(s) < set(indexed)]
+    if not complete:
+        missing = [name for name in indexed or (sets and sets[0]) if name not in present]
+        if missing:
+            raise SourceError(f"{folder} lacks {some_of(missing)}; download the model again")
+        raise _explain_no_weights(folder)
+    standard = [s for s in complete if s[0].startswith("model")] or complete
+    if len(standard) > 1:
+        raise SourceError(
+            f"{folder} holds several sets of weights ({some_of(s[0] for s in standard)}); "
+            "give the path of a file of the one to use"
+        )
+    files = standard[0]
+    if indexed and files != indexed and not folder.chosen:
+        progress.warn(f"{INDEX} is stale: it names files that are gone. Using {some_of(files)}.")
+    if others := [name for name in top if name not in files]:
+        progress.note(f"Using {some_of(files)}, and not {some_of(others)}.")
+    return files
+
+
+def read_entries(folder: Folder, files: list[str], progress: Progress) -> dict[str, Entry]:
+    """Every tensor of the files. Their headers count, whatever the index says."""
+    entries: dict[str, Entry] = {}
+    file_of: dict[str, str] = {}
+    weight_map = _weight_map(folder)
+    for file in files:
+        for name, entry in folder.header(file).items():
+            if name in entries and weight_map.get(name) not in (file, file_of[name]):
+                raise SourceError(
+                    f"{name} is in both {file_of[name]} and {file} of {folder}; "
+                    "remove the file that does not belong"
+                )
+            if name not in entries or weight_map[name] == file:
+                entries[name], file_of[name] = entry, file
+    if set(weight_map.values()) == set(files) and weight_map != file_of:
+        progress.warn(f"{INDEX} is stale: it disagrees with the shards, whose own headers count.")
+    return entries

@@ -1,0 +1,111 @@
+"""A model to read: its config at once, its tensors when they are asked for."""
+
+from collections import Counter
+from collections.abc import Collection
+from functools import cached_property
+from typing import Any
+
+from mlxq.formats.companions import TOKENIZER_PATTERNS, companion_files, matches
+from mlxq.formats.folder import Folder
+from mlxq.formats.mlx_checkpoint import MLX, read_mlx
+from mlxq.formats.shards import read_entries, weight_files
+from mlxq.formats.tensor_files import Entry
+from mlxq.runtime.errors import SourceError
+from mlxq.runtime.progress import Progress
+from mlxq.tensor.lazy import LazyTensor
+
+CONFIG = "config.json"
+_QUANTIZATION_KEYS = ("quantization", "quantization_config", "compression_config")
+
+
+def _read_config(folder: Folder) -> dict[str, Any]:
+    weights = [name for name in folder.names if name.endswith((".safetensors", ".bin"))]
+    if "adapter_config.json" in folder.names and all("adapter" in name for name in weights):
+        raise SourceError(
+            f"{folder} is a LoRA adapter, not a model; give its base model as the source, with "
+            f"--adapter {folder}"
+        )
+    if CONFIG not in folder.names:
+        raise SourceError(f"{folder} has no {CONFIG}; give the folder of a Hugging Face model")
+    return folder.json(CONFIG)
+
+
+def _pop_quantization(config: dict[str, Any]) -> dict[str, Any]:
+    holders = [c for c in (config, config.get("text_config")) if isinstance(c, dict)]
+    found = [holder.pop(key, None) for holder in holders for key in _QUANTIZATION_KEYS]
+    return next((each for each in found if each and isinstance(each, dict)), {})
+
+
+class Source:
+    """A folder of safetensors files. Creating one downloads no weights.
+
+    Attributes:
+        config: The model's config, without its quantization.
+        format: The name of the integer format that the weights are in, or None for floats.
+    """
+
+    def __init__(self, folder: Folder, progress: Progress) -> None:
+        self.folder, self._progress = folder, progress
+        self.config = _read_config(folder)
+        self._quantization = _pop_quantization(self.config)
+        self.format: str | None = None
+        if method := self._quantization.get("quant_method"):
+            raise SourceError(f"{folder} is quantized with {method}, which mlxq cannot read")
+        if self._quantization:
+            self.format = MLX
+        self.weight_files = weight_files(folder, progress)
+
+    @property
+    def is_encoded(self) -> bool:
+        """Whether the weights are anything but plain floats."""
+        return bool(self._quantization)
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(self.folder.size, self.weight_files))
+
+    def download(self) -> None:
+        self.folder.fetch([*self.weight_files, *self._companions])
+
+    @cached_property
+    def _companions(self) -> list[str]:
+        return companion_files(self.folder, self.config)
+
+    def companions(self) -> dict[str, bytes]:
+        """Tokenizer, licence and the like."""
+        self.folder.fetch(self._companions)
+        return {name: self.folder.path(name).read_bytes() for name in self._companions}
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(matches(name, TOKENIZER_PATTERNS) for name in self._companions)
+
+    def fingerprint(self) -> str:
+        """Changes when the source does, and needs no weights read."""
+        if self.folder.commit:
+            return f"{self.folder.commit} {self.weight_files}"
+        names = [*self.weight_files, *self._companions]
+        stats = [self.folder.path(name).stat() for name in names]
+        return str(
+            [self.config, self._quantization, names, [(s.st_size, s.st_mtime_ns) for s in stats]]
+        )
+
+    @cached_property
+    def _entries(self) -> dict[str, Entry]:
+        return read_entries(self.folder, self.weight_files, self._progress)
+
+    def tensors(self) -> dict[str, LazyTensor]:
+        """By their Hugging Face names. Before `download`, a Hub model's tensors read as zeros."""
+        tensors = {name: entry.lazy() for name, entry in self._entries.items()}
+        return read_mlx(tensors, self._quantization) if self.format == MLX else tensors
+
+    def stored_sizes(self, names: Collection[str]) -> Counter[str]:
+        """The bytes of each of `tensors`, its scales and zero points included."""
+        sizes: Counter[str] = Counter()
+        for name, entry in self._entries.items():
+            sizes[name if name in names else f"{name.rpartition('.')[0]}.weight"] += entry.nbytes
+        return sizes

@@ -1,0 +1,107 @@
+"""safetensors files as lazy tensors.
+
+`mx.load` reads a tensor whole, keeps it, and refuses files with float64. So the `safetensors`
+library validates the header here, and rows are read straight from their offsets.
+"""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from mlxq.runtime.errors import SourceError
+from mlxq.tensor.lazy import LazyTensor
+
+DTYPES = {
+    "BOOL": mx.bool_,
+    "U8": mx.uint8,
+    "I8": mx.int8,
+    "U16": mx.uint16,
+    "I16": mx.int16,
+    "U32": mx.uint32,
+    "I32": mx.int32,
+    "U64": mx.uint64,
+    "I64": mx.int64,
+    "F16": mx.float16,
+    "BF16": mx.bfloat16,
+    "F32": mx.float32,
+}
+# Types that MLX cannot compute with -> (stored bytes, the type they are read as, the decoder).
+_DECODED = {
+    "F64": (8, mx.float32, lambda raw: mx.array(raw.view(np.float64))),
+    "F8_E4M3": (1, mx.bfloat16, lambda raw: mx.from_fp8(mx.array(raw), mx.float32)),
+    "F8_E5M2": (1, mx.bfloat16, lambda raw: mx.array(raw.astype(np.uint16) << 8).view(mx.float16)),
+    "F8_E8M0": (1, mx.float32, lambda raw: mx.array(raw.astype(np.uint32) << 23).view(mx.float32)),
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A tensor in a file. Without a path, only its header has been downloaded."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    path: Path | None = None
+    offset: int = 0
+
+    @property
+    def itemsize(self) -> int:
+        if self.dtype not in DTYPES and self.dtype not in _DECODED:
+            raise SourceError(
+                f"{self.path} has tensors of type {self.dtype}, which mlxq can't read"
+            )
+        return DTYPES[self.dtype].size if self.dtype in DTYPES else _DECODED[self.dtype][0]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+    def lazy(self) -> LazyTensor:
+        width = self.shape[-1] if self.shape else 1
+        row_bytes = width * self.itemsize
+        dtype = DTYPES[self.dtype] if self.dtype in DTYPES else _DECODED[self.dtype][1]
+
+        def read(start: int, stop: int) -> mx.array:
+            if self.path is None:
+                return mx.zeros((stop - start, width), dtype)
+            raw = read_bytes(self.path, self.offset + start * row_bytes, (stop - start) * row_bytes)
+            raw = raw.reshape(stop - start, row_bytes)
+            if self.dtype in DTYPES:
+                return mx.array(raw.view(f"u{self.itemsize}")).view(dtype)
+            return _DECODED[self.dtype][2](raw).astype(dtype)
+
+        return LazyTensor(self.shape, dtype, lambda: read)
+
+
+def read_bytes(path: Path, offset: int, count: int) -> np.ndarray:
+    raw = np.empty(count, np.uint8)
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            complete = file.readinto(raw.data) == count
+    except OSError as error:
+        raise SourceError(f"cannot read {path}: {error.strerror}") from None
+    if not complete:
+        raise SourceError(f"{path} is truncated; download it again")
+    return raw
+
+
+def read_header(path: Path) -> dict[str, Entry]:
+    try:
+        with safe_open(path, "np") as file:
+            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+            described = {name: (s.get_dtype(), tuple(s.get_shape())) for name, s in slices.items()}
+    except (SafetensorError, OSError) as error:
+        raise SourceError(
+            f"{path} is truncated or not a safetensors file ({error}); download it again"
+        ) from None
+    # The library has checked that the tensors follow the header without gaps.
+    offset = 8 + int.from_bytes(read_bytes(path, 0, 8).tobytes(), "little")
+    entries = {}
+    for name, (dtype, shape) in described.items():
+        entries[name] = Entry(dtype, shape, path, offset)
+        offset += entries[name].nbytes
+    return entries
