@@ -1,0 +1,71 @@
+"""Making a config mean to the MLX libraries what it means to transformers."""
+
+import copy
+from dataclasses import MISSING, fields, is_dataclass
+from typing import Any
+
+import mlx.core as mx
+
+from mlxq.tensor.dtypes import dtype_name
+
+Config = dict[str, Any]
+# mlx-lm's name -> the name that transformers 5 writes.
+_ALIASES = {
+    "n_ctx": "n_positions",
+    "rotary_emb_base": "rope_theta",
+    "rotary_pct": "partial_rotary_factor",
+}
+
+
+def sections(config: Config) -> list[Config]:
+    """The config, and that of its language model if it has one apart."""
+    return [each for each in (config, config.get("text_config")) if isinstance(each, dict)]
+
+
+def setting(config: Config, *keys: str) -> Any:
+    found = (section.get(key) for section in reversed(sections(config)) for key in keys)
+    return next((value for value in found if value is not None), None)
+
+
+def field_names(arguments: type | None) -> set[str]:
+    return {f.name for f in fields(arguments)} if is_dataclass(arguments) else set()
+
+
+def add_rope_settings(section: Config) -> None:
+    """Spell `rope_parameters` the older way too. Without that, mlx-lm assumes theta 10000."""
+    rope = section.get("rope_parameters")
+    if not isinstance(rope, dict):
+        return
+    found = {}
+    if isinstance(rope.get("full_attention"), dict):
+        found["rope_local_base_freq"] = (rope.get("sliding_attention") or {}).get("rope_theta")
+        rope = rope["full_attention"]
+    found |= {key: rope.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
+        scaling = {key: value for key, value in rope.items() if key not in found}
+        found["rope_scaling"] = scaling | {"type": kind, "rope_type": kind}
+    section |= {k: v for k, v in found.items() if v is not None and section.get(k) is None}
+
+
+def add_required(config: Config, arguments: type) -> None:
+    """Fill in what mlx-lm insists on, where transformers has another name or a default for it."""
+    if not is_dataclass(arguments):
+        return
+    required = [f.name for f in fields(arguments) if MISSING is f.default is f.default_factory]
+    for name in required:
+        if name not in config and _ALIASES.get(name) in config:
+            config[name] = config[_ALIASES[name]]
+    if missing := [name for name in required if name not in config]:
+        from transformers import CONFIG_MAPPING
+
+        if config["model_type"] in CONFIG_MAPPING:
+            known = CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
+            config |= {name: getattr(known, name) for name in missing if hasattr(known, name)}
+
+
+def for_output(config: Config, dtype: mx.Dtype) -> Config:
+    config = copy.deepcopy(config)
+    for section in (config, *(value for value in config.values() if isinstance(value, dict))):
+        section.pop("_name_or_path", None)
+        section |= {key: dtype_name(dtype) for key in ("dtype", "torch_dtype") if key in section}
+    return config

@@ -1,0 +1,35 @@
+"""`mlx.nn`, with layers that may be quantized: `import mlxq.nn as nn`."""
+
+import sys as _sys
+from importlib import import_module as _import_module
+from typing import Any as _Any
+
+import mlx.nn as _stock
+from mlx.nn import *  # noqa: F403
+
+from mlxq.nn._loading import load_weights
+from mlxq.nn._maybe import MaybeQuantized
+from mlxq.nn._modules import Quantizable, parameter_count
+from mlxq.nn._quantize import dequantize, quantize
+
+# Imported on first use, so that importing this module costs what importing mlx.nn costs.
+_LAZY: dict[str, str] = {}
+
+__all__ = sorted(
+    {name for name in dir(_stock) if not name.startswith("_")}
+    | {"MaybeQuantized", "Quantizable", "dequantize", "load_weights", "parameter_count", "quantize"}
+    | _LAZY.keys()
+)
+
+# So that `from mlxq.nn.losses import cross_entropy` works too.
+_sys.modules.update(
+    (f"mlxq{name[3:]}", module)
+    for name, module in list(_sys.modules.items())
+    if name.startswith("mlx.nn.")
+)
+
+
+def __getattr__(name: str) -> _Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_import_module(f"{__name__}.{_LAZY[name]}"), name)

@@ -1,0 +1,96 @@
+"""A module tree whose large weights are read when a pass needs them."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+
+from mlxq.nn._modules import parameter_name, weighted_layers
+from mlxq.nn._taps import Call, tapped
+from mlxq.tensor.dtypes import is_float
+from mlxq.tensor.lazy import LazyTensor
+
+Forward = Callable[[nn.Module, Any], Any]
+
+
+def call_model(model: nn.Module, batch: Any) -> Any:
+    """A batch is one input, a tuple of positional inputs, or a dict of named ones."""
+    if isinstance(batch, dict):
+        return model(**batch)
+    return model(*batch) if isinstance(batch, tuple) else model(batch)
+
+
+@dataclass
+class Schedule:
+    """How the forward pass uses the layers.
+
+    Attributes:
+        order: Paths by their first use.
+        uses: The most calls that one batch makes to each.
+        inputs: The calls of all batches together that show what a layer multiplies.
+        read_directly: Layers whose weight the model's own code reads.
+    """
+
+    order: list[str] = field(default_factory=list)
+    uses: Counter[str] = field(default_factory=Counter)
+    inputs: Counter[str] = field(default_factory=Counter)
+    read_directly: set[str] = field(default_factory=set)
+
+
+@dataclass(eq=False)
+class LazyModel:
+    """`tensors` has every parameter of `module`, which holds them only if it is `resident`."""
+
+    module: nn.Module
+    tensors: dict[str, LazyTensor]
+    forward: Forward = call_model
+    resident: bool = False
+
+    @classmethod
+    def of(cls, module: nn.Module, forward: Forward = call_model) -> "LazyModel":
+        tensors = {name: LazyTensor.of(a) for name, a in tree_flatten(module.parameters())}
+        return cls(module, tensors, forward, resident=True)
+
+    @cached_property
+    def layers(self) -> dict[str, nn.Module]:
+        return weighted_layers(self.module)
+
+    def weight(self, path: str) -> LazyTensor:
+        return self.tensors[parameter_name(path)]
+
+    def schedule(self, batches: Sequence[Any]) -> Schedule:
+        """Build each batch's graph without evaluating it, and note what it calls."""
+        schedule = Schedule()
+        called: list[str] = []
+
+        def record(call: Call) -> Any:
+            called.append(call.path)
+            schedule.inputs[call.path] += call.multiplies_rows
+            return call.run()
+
+        with tapped(self.layers, record) as schedule.read_directly:
+            for batch in batches:
+                called.clear()
+                self.forward(self.module, batch)
+                position = 0
+                for path in dict.fromkeys(called):
+                    if path in schedule.uses:
+                        position = schedule.order.index(path) + 1
+                    else:
+                        schedule.order.insert(position, path)
+                        position += 1
+                schedule.uses |= Counter(called)
+        schedule.inputs = +schedule.inputs
+        return schedule
+
+    def load(self, names: Sequence[str], dtype: mx.Dtype = mx.float32) -> None:
+        """Put these parameters into the module."""
+        arrays = {name: self.tensors[name].read() for name in names}
+        arrays = {k: a.astype(dtype) if is_float(a.dtype) else a for k, a in arrays.items()}
+        mx.eval(arrays)
+        self.module.load_weights(list(arrays.items()), strict=False)

@@ -1,0 +1,90 @@
+"""Loading a checkpoint without knowing whether it is quantized."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlxq.nn._maybe import bare, replace_in_place
+from mlxq.nn._modules import (
+    become,
+    clone,
+    float_form,
+    is_packed,
+    leaves,
+    parameter_name,
+    quantized_form,
+)
+from mlxq.nn._quantize import naming
+from mlxq.runtime.errors import SourceError
+
+Weights = str | os.PathLike[str] | Mapping[str, mx.array] | Iterable[tuple[str, mx.array]]
+_MODES = {(4, 32): "mxfp4", (4, 16): "nvfp4", (8, 32): "mxfp8"}
+
+
+def _read(path: Path) -> dict[str, mx.array]:
+    files = [path]
+    if path.is_dir():
+        files = sorted(path.glob("model*.safetensors")) or sorted(path.glob("*.safetensors"))
+    if not files:
+        raise SourceError(f"{path} has no safetensors weights")
+    weights = {}
+    for file in files:
+        try:
+            weights |= mx.load(str(file), format="npz" if file.suffix == ".npz" else "safetensors")
+        except (RuntimeError, ValueError) as error:
+            raise SourceError(f"cannot load {file}: {error}") from None
+    return weights
+
+
+def _form_for(layer: nn.Module, weight: mx.array, scales: mx.array | None) -> nn.Module | None:
+    """The form of the layer that these arrays fit, or None if it has that form already."""
+    if is_packed(layer):
+        if scales is not None and (weight.shape, scales.shape, scales.dtype == mx.uint8) == (
+            layer["weight"].shape,
+            layer["scales"].shape,
+            layer["scales"].dtype == mx.uint8,
+        ):
+            return None
+        layer = float_form(layer)
+        if scales is None:
+            return layer
+    if scales is None or not hasattr(layer, "to_quantized") or "weight" not in layer:
+        return None
+    width = layer["weight"].shape[-1]
+    bits, group_size = weight.shape[-1] * 32 // width, width // scales.shape[-1]
+    mode = _MODES.get((bits, group_size), "unknown") if scales.dtype == mx.uint8 else "affine"
+    return quantized_form(layer, group_size=group_size, bits=bits, mode=mode)
+
+
+def load_weights(model: nn.Module, weights: Weights, strict: bool = True) -> nn.Module:
+    """Load a float or a quantized checkpoint, changing each layer to the form that it has there.
+
+    Bits, group size and mode follow from the shapes, layer by layer. If the weights don't fit,
+    the model stays as it was.
+
+    Args:
+        weights: A checkpoint folder, a weights file, or arrays by name.
+        strict: As for `Module.load_weights`.
+    """
+    if isinstance(weights, str | os.PathLike):
+        weights = _read(Path(weights).expanduser())
+    arrays = dict(weights)
+    undo = []
+    try:
+        for path, layer in leaves(model).items():
+            if (weight := arrays.get(parameter_name(path))) is None:
+                continue
+            scales = arrays.get(parameter_name(path, "scales"))
+            with naming(path, layer, "load"):
+                form = _form_for(bare(layer), weight, scales)
+            if form is not None:
+                undo.append((layer, clone(layer)))
+                replace_in_place(layer, form, quantized=scales is not None)
+        return model.load_weights(list(arrays.items()), strict=strict)
+    except Exception:
+        for layer, before in reversed(undo):
+            become(layer, before)
+        raise

@@ -1,0 +1,106 @@
+"""What every pass needs to know about modules, and to do to them."""
+
+import inspect
+import re
+import sys
+from typing import Any, Protocol, runtime_checkable
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+
+from mlxq.runtime.errors import QuantizationError
+
+
+@runtime_checkable
+class Quantizable(Protocol):
+    """A layer with a quantized form. `to_quantized` returns that form and changes nothing."""
+
+    def to_quantized(self, group_size: int = 64, bits: int = 4) -> nn.Module: ...
+
+
+def is_packed(layer: nn.Module) -> bool:
+    """Whether this is one of MLX's or mlx-lm's quantized layers."""
+    return hasattr(layer, "bits") and hasattr(layer, "group_size") and "scales" in layer
+
+
+def parameter_count(module: nn.Module) -> int:
+    """The number of weights, which quantizing does not change: codes count, and scales don't."""
+    total = sum(array.size for _, array in tree_flatten(module.parameters()))
+    for layer in filter(is_packed, module.modules()):
+        total -= sum(layer[part].size for part in ("weight", "scales", "biases") if part in layer)
+        total += layer["weight"].size * 32 // layer.bits
+    return total
+
+
+def natural_key(path: str) -> list[Any]:
+    """Sorts layers.2 before layers.10."""
+    return [int(part) if part.isdigit() else part for part in re.split(r"([0-9]+)", path)]
+
+
+def leaves(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules without children, by path. A single layer is its own leaf, at the path ''."""
+    return dict(tree_flatten(model.leaf_modules(), is_leaf=nn.Module.is_module)) or {"": model}
+
+
+def weighted_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """The quantizable leaves that keep a float matrix, or a stack of them, as `weight`."""
+    return {
+        path: layer
+        for path, layer in leaves(model).items()
+        if hasattr(layer, "to_quantized")
+        and isinstance(weight := layer.get("weight"), mx.array)
+        and weight.ndim in (2, 3)
+        and mx.issubdtype(weight.dtype, mx.floating)
+    }
+
+
+def parameter_name(path: str, key: str = "weight") -> str:
+    return f"{path}.{key}" if path else key
+
+
+def become(target: nn.Module, source: nn.Module, cls: type | None = None) -> nn.Module:
+    """Turn `target` into a shallow copy of `source`. Its parents and its path stay as they are."""
+    items, attributes = dict(source.items()), {**vars(source), "_no_grad": set(source._no_grad)}
+    object.__setattr__(target, "__class__", cls or type(source))
+    dict.clear(target)
+    dict.update(target, items)
+    vars(target).clear()
+    vars(target).update(attributes)
+    return target
+
+
+def clone(layer: nn.Module, cls: type | None = None, **arrays: mx.array) -> nn.Module:
+    """A shallow copy, perhaps of another class or with other arrays."""
+    copy = become(nn.Module(), layer, cls)
+    dict.update(copy, arrays)
+    return copy
+
+
+def quantized_form(layer: nn.Module, **arguments: Any) -> nn.Module:
+    """`layer.to_quantized`, which need not know of modes if it is only asked for the default."""
+    accepted = inspect.signature(layer.to_quantized).parameters
+    if arguments.get("mode") == "affine" and "mode" not in accepted:
+        del arguments["mode"]
+    return layer.to_quantized(**arguments)
+
+
+def float_form(layer: nn.Module) -> nn.Module:
+    """The float layer that a packed layer stands for. QuantizedX becomes the X next to it."""
+    for cls in type(layer).__mro__:
+        name = cls.__name__.replace("Quantized", "")
+        home = nn if cls.__module__.startswith("mlx.nn") else sys.modules[cls.__module__]
+        if name != cls.__name__ and hasattr(getattr(home, name, None), "to_quantized"):
+            break
+    else:
+        raise QuantizationError(f"{type(layer).__name__} has no float form")
+    if "global_scale" in layer:
+        raise QuantizationError("a layer with an nvfp4 global_scale cannot be dequantized")
+    parts = (layer["weight"], layer["scales"], layer.get("biases"))
+    settings = {key: getattr(layer, key) for key in ("group_size", "bits", "mode")}
+    result = clone(layer, getattr(home, name), weight=mx.dequantize(*parts, **settings))
+    for key in ("scales", "biases", *settings):
+        dict.pop(result, key, None)
+        vars(result).pop(key, None)
+    result._no_grad -= {"weight", "scales", "biases"}
+    return result

@@ -1,0 +1,115 @@
+"""Intercepting the calls to a model's layers, without knowing its architecture."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlxq.nn._modules import clone
+
+
+@dataclass(eq=False)
+class Call:
+    """One call to a layer, or to its `as_linear`. `layer` is an untapped copy."""
+
+    path: str
+    layer: nn.Module
+    method: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    lane: int = 0
+    result: Any = None
+
+    def _argument(self, position: int, name: str, default: Any = None) -> Any:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+    @property
+    def x(self) -> mx.array:
+        return self._argument(0, "x")
+
+    @property
+    def is_lookup(self) -> bool:
+        return self.method == "__call__" and hasattr(self.layer, "as_linear")
+
+    @property
+    def multiplies_rows(self) -> bool:
+        """Whether the input meets the weight along its last axis, where the groups run."""
+        return (
+            not self.is_lookup
+            and self._argument(1, "transpose") is not False
+            and isinstance(self.x, mx.array)
+            and self.x.shape[-1:] == self.layer["weight"].shape[-1:]
+        )
+
+    @property
+    def is_divisible(self) -> bool:
+        """Whether the outputs of separate runs of weight rows can simply be joined."""
+        plain = getattr(type(self.layer), self.method) in (
+            nn.Linear.__call__,
+            nn.Embedding.as_linear,
+        )
+        return self.multiplies_rows and (plain or self.layer["weight"].ndim == 3)
+
+    def samples(self) -> tuple[mx.array, mx.array | None]:
+        """The inputs as float32 [samples, width], and for a stack, the matrix that each meets."""
+        x, weight = self.x.astype(mx.float32), self.layer["weight"]
+        matrix_of = None
+        if weight.ndim == 3:
+            matrix_of = self._argument(1, "indices")
+            if not isinstance(matrix_of, mx.array):  # One matrix for each head.
+                matrix_of = mx.arange(len(weight)) if x.shape[-3:-2] == (len(weight),) else None
+        if matrix_of is not None:
+            rows = mx.broadcast_shapes(x.shape[:-1], (*matrix_of.shape, 1))
+            x = mx.broadcast_to(x, (*rows, x.shape[-1]))
+            matrix_of = mx.broadcast_to(matrix_of[..., None], rows).flatten()
+        return x.reshape(-1, x.shape[-1]), matrix_of
+
+    def run(self, x: mx.array | None = None, **arrays: mx.array) -> Any:
+        """The layer's output, perhaps for another input or with other arrays."""
+        args, kwargs = self.args, self.kwargs
+        if x is not None:
+            args, kwargs = (x, *args[1:]), {k: v for k, v in kwargs.items() if k != "x"}
+        layer = clone(self.layer, **arrays) if arrays else self.layer
+        return getattr(layer, self.method)(*args, **kwargs)
+
+
+@contextmanager
+def tapped(layers: dict[str, nn.Module], handler: Callable[[Call], Any]) -> Iterator[set[str]]:
+    """Send each call of these layers to `handler`, and return what that returns.
+
+    Yields a set that fills with the layers whose weight the model reads without calling them.
+    """
+    read_directly: set[str] = set()
+    originals = {id(layer): (path, layer, clone(layer)) for path, layer in layers.items()}
+
+    def tap(method: str) -> Callable[..., Any]:
+        def intercept(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            path, _, original = originals[id(self)]
+            return handler(Call(path, original, method, args, kwargs))
+
+        return intercept
+
+    def watch(read: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(self: nn.Module, key: str) -> Any:
+            if key == "weight":
+                read_directly.add(originals[id(self)][0])
+            return read(self, key)
+
+        return watched
+
+    def tap_class(cls: type) -> type:
+        members = {m: tap(m) for m in ("__call__", "as_linear") if hasattr(cls, m)}
+        members |= {m: watch(getattr(cls, m)) for m in ("__getattr__", "__getitem__")}
+        return type(cls.__name__, (cls,), members)
+
+    classes = {cls: tap_class(cls) for cls in {type(layer) for layer in layers.values()}}
+    try:
+        for _, layer, original in originals.values():
+            object.__setattr__(layer, "__class__", classes[type(original)])
+        yield read_directly
+    finally:
+        for _, layer, original in originals.values():
+            object.__setattr__(layer, "__class__", type(original))
