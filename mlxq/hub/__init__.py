@@ -1,0 +1,3 @@
+"""Download, model card and upload."""
+
+__all__: list[str] = []

@@ -1,0 +1,128 @@
+"""The model card of a converted checkpoint."""
+
+import json
+import re
+from collections import Counter
+from typing import Any
+
+import yaml
+
+from mlxq.formats.folder import Folder
+from mlxq.formats.staging import REPORT
+from mlxq.formats.text import read_text
+from mlxq.quality.report import Report
+from mlxq.runtime.errors import SourceError
+from mlxq.runtime.progress import Progress
+from mlxq.runtime.wording import size_text
+
+CARD = "README.md"
+_KEPT = ("license", "license_name", "license_link", "language", "tags", "pipeline_tag")
+_MAX_FRONT_MATTER = 1_000_000
+_MODEL_LINE = re.compile(r'^MODEL = ".*"$', re.MULTILINE)
+_USAGE = {
+    "text-generation": """\
+from mlx_lm import generate, load
+
+MODEL = ""
+model, tokenizer = load(MODEL)
+prompt = "Why is the sky blue?"
+if tokenizer.has_chat_template:
+    messages = [{"role": "user", "content": prompt}]
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+print(generate(model, tokenizer, prompt, max_tokens=32))""",
+}
+
+
+def _is_text(value: Any) -> bool:
+    items = value if isinstance(value, list) else [value]
+    return bool(value) and all(
+        isinstance(item, str) and item not in ("null", "~") for item in items
+    )
+
+
+def source_metadata(folder: Folder, progress: Progress) -> dict[str, Any]:
+    """What carries over from the source's own card."""
+    if CARD not in folder.names:
+        return {}
+    try:
+        found = re.match(r"\s*---[ \t]*\n(.*?)\n---", read_text(folder.path(CARD)), re.DOTALL)
+        if found and len(found[1]) > _MAX_FRONT_MATTER:
+            raise SourceError(f"its metadata is over the limit of {size_text(_MAX_FRONT_MATTER)}")
+        # BaseLoader keeps every value a string: to the others, the language `no` is False.
+        data = yaml.load(found[1], yaml.BaseLoader) if found else None
+    except (SourceError, yaml.YAMLError, RecursionError) as error:
+        cause = " ".join(str(error).split())
+        progress.warn(f"The source's card is unreadable, so the new one has no licence: {cause}")
+        return {}
+    return {key: data[key] for key in _KEPT if isinstance(data, dict) and _is_text(data.get(key))}
+
+
+def _literal(text: object) -> str:
+    """A code span, in which nothing is Markdown or HTML."""
+    line = " ".join(str(text).split())
+    fence = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
+    return f"{fence} {line} {fence}" if "`" in line else f"`{line}`"
+
+
+def with_model_name(card: str, name: str) -> str:
+    """The card with its usage snippet loading `name`."""
+    return _MODEL_LINE.sub(lambda _: f"MODEL = {json.dumps(name)}", card, count=1)
+
+
+def _quality(report: Report) -> list[str]:
+    lines = []
+    if check := report.check:
+        figures = {
+            "kl": "KL divergence from the source: {:.3g} nats a token",
+            "top1": "Same most likely token: {:.1%}",
+            "cosine": "Mean cosine with the source's embeddings: {:.4f}",
+        }
+        lines = [f"- {v.format(check[k])}" for k, v in figures.items() if check.get(k) is not None]
+        lines.append(f"- From a short check on {check['tokens']} tokens of mlxq's built-in text")
+        lines += ["- **The check found this model badly damaged.**"] * check["damaged"]
+    if report.mean_sqnr_db is not None:
+        rows = "a sample of rows" if report.errors_from == "sample" else "all rows"
+        lines.append(f"- Mean SQNR of the weights: {report.mean_sqnr_db:.1f} dB, from {rows}")
+    return lines if check else [*lines, "- Not compared with the source end to end"]
+
+
+def model_card(report: Report, name: str, inherited: dict[str, Any], base_model: str | None) -> str:
+    """`name` is what the usage snippet loads: the Hub id to be, or the folder's name."""
+    tags = inherited.get("tags", [])
+    tags = [*([tags] if isinstance(tags, str) else tags), "mlx", "mlxq"]
+    data = {"pipeline_tag": report.task, **inherited, "library_name": "mlx"}
+    data["tags"] = list(dict.fromkeys(tags))
+    if base_model:
+        data["base_model"] = base_model
+    if report.layers_quantized:
+        data["base_model_relation"] = "quantized"
+    commit = f" at commit {_literal(report.source_commit)}" if report.source_commit else ""
+    schemes = Counter(layer.scheme for layer in report.layers)
+    lines = [
+        "---",
+        yaml.safe_dump(data, sort_keys=False).rstrip(),
+        "---",
+        "",
+        f"# {_literal(name.rpartition('/')[2])}",
+        "",
+        f"{_literal(base_model or report.source)}{commit}, converted for MLX with mlxq: "
+        f"{size_text(report.output_bytes)}, {report.bits_per_weight:.2f} bits per weight.",
+        "",
+        "## Recipe",
+        "",
+        *(f"- {key}: {_literal(value)}" for key, value in report.settings.items()),
+        "- schemes (bits/group): " + ", ".join(f"{n} layers {s}" for s, n in schemes.most_common()),
+        "",
+        "## Quality",
+        "",
+        *_quality(report),
+        "",
+        f"`{REPORT}` has the figures for each layer.",
+        "",
+        "## Use",
+        "",
+        "```python",
+        with_model_name(_USAGE[report.task], name),
+        "```",
+    ]
+    return "\n".join(lines) + "\n"

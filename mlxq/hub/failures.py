@@ -1,0 +1,54 @@
+"""The Hub client's failures, as one line with the cause and the remedy."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from huggingface_hub import errors
+
+from mlxq.runtime.errors import HubError, MlxqError
+
+_LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+
+
+def status_of(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _cause(error: BaseException, repo_id: str) -> str:
+    # A failed download reports the cache miss that followed, with the real failure beneath it.
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    status, detail = status_of(error), " ".join(str(error).split())[:300]
+    if isinstance(error, errors.GatedRepoError):
+        return f"it is gated; accept its terms at https://huggingface.co/{repo_id}, and {_LOG_IN}"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "it has no such revision"
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return f"the repo was not found ({status}); check the name, or if it is private, {_LOG_IN}"
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "HF_HUB_OFFLINE is set, and it is not in the cache"
+    if status is None:
+        if isinstance(error, ValueError) or getattr(error, "errno", None):
+            return detail
+        return f"the connection to the Hub failed ({detail}); check the network"
+    advice = {
+        401: f"the Hub rejected the token (401); {_LOG_IN}",
+        403: "the Hub denied access (403); use a token with permission for this repo",
+        404: "the Hub answered not found (404); check the name",
+        429: "the Hub is limiting requests (429); try again later",
+    }
+    later = f"the Hub had a server error ({status}); try again later"
+    return advice.get(status, later if status >= 500 else f"the Hub refused ({status}): {detail}")
+
+
+@contextmanager
+def hub_request(action: str, repo_id: str, afterwards: str = "") -> Iterator[None]:
+    try:
+        yield
+    except MlxqError:
+        raise
+    except Exception as error:  # The client passes on those of its HTTP library, and of Xet.
+        reason = error.__cause__ if type(error) is RuntimeError and error.__cause__ else error
+        raise HubError(
+            f"cannot {action} {repo_id}: {_cause(reason, repo_id)}{afterwards}"
+        ) from error

@@ -1,0 +1,3 @@
+"""Functions on a module tree."""
+
+__all__: list[str] = []

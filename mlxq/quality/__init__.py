@@ -1,0 +1,3 @@
+"""What a quantized model lost."""
+
+__all__: list[str] = []

@@ -1,0 +1,125 @@
+"""How far one model's predictions are from another's."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import mlx.core as mx
+import numpy as np
+
+from mlxq.nn._lazy_model import LazyModel
+from mlxq.nn._lockstep import run_streamed
+from mlxq.runtime.errors import SourceError
+from mlxq.runtime.progress import Progress
+from mlxq.runtime.streams import chunk_elements, evaluated, parallel_map, stream_count
+
+# Windows go through a model together until their logits would pass this many values.
+_LOGITS_AT_ONCE = 1 << 27
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """KL(source ‖ checkpoint) is in nats a token. `kl_stderr` needs two windows or more."""
+
+    kl: float
+    kl_stderr: float | None
+    kl_p99: float
+    top1: float
+    ppl: float
+    source_ppl: float
+    windows: int
+    length: int
+
+
+def spread_windows(tokens: Sequence[int], count: int, length: int) -> np.ndarray:
+    starts = np.linspace(0, len(tokens) - length, count).astype(int)
+    return np.array([tokens[start : start + length] for start in starts], np.int32)
+
+
+def exp(x: mx.array) -> mx.array:
+    # A third of the time of mx.exp on a CPU.
+    return mx.power(math.e, x)
+
+
+def _long_sum(x: mx.array) -> mx.array:
+    """In two steps: one float32 sum over a vocabulary loses more than an 8-bit model does."""
+    padded = mx.pad(x, [(0, 0), (0, -x.shape[-1] % 256)])
+    return padded.reshape(len(x), -1, 256).sum(-1).sum(-1, keepdims=True)
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """A run of positions' probabilities, and their logarithms."""
+
+    probs: mx.array
+    log_probs: mx.array
+
+    @classmethod
+    def of(cls, logits: mx.array) -> "Predictions":
+        shifted = logits - logits.max(-1, keepdims=True)
+        powers = exp(shifted)
+        total = _long_sum(powers)
+        return cls(powers / total, shifted - mx.log(total))
+
+    def kl_to(self, other: "Predictions") -> mx.array:
+        gaps = mx.where(self.probs > 0, self.log_probs - other.log_probs, 0.0)
+        return _long_sum(self.probs * gaps)[:, 0]
+
+
+def token_scores(source: mx.array, other: mx.array, window: np.ndarray) -> np.ndarray:
+    """[4, positions]: KL, top-1 agreement, and each model's loss on the next token."""
+    if source.shape != other.shape:
+        raise SourceError(
+            f"the vocabularies differ ({source.shape[-1]} and {other.shape[-1]} tokens), so the "
+            "checkpoint was not made from this source"
+        )
+    following = np.roll(window, -1)[:, None]
+    step = max(1, chunk_elements() // source.shape[-1])
+
+    def score(start: int) -> np.ndarray:
+        rows = slice(start, start + step)
+        pair = [Predictions.of(logits[rows].astype(mx.float32)) for logits in (source, other)]
+        same = pair[0].log_probs.argmax(-1) == pair[1].log_probs.argmax(-1)
+        losses = [-mx.take_along_axis(p.log_probs, mx.array(following[rows]), -1) for p in pair]
+        return np.array(mx.stack([pair[0].kl_to(pair[1]), same, *(x[:, 0] for x in losses)]))
+
+    return np.concatenate(list(parallel_map(score, range(0, len(window), step))), axis=1)
+
+
+def _summary(scores: np.ndarray) -> Divergence:
+    kl, same, source_loss, loss = scores.astype(np.float64).transpose(1, 0, 2)
+    count, length = kl.shape
+    with np.errstate(over="ignore", invalid="ignore"):
+        return Divergence(
+            kl=float(kl.mean()),
+            kl_stderr=float(kl.mean(1).std(ddof=1) / math.sqrt(count)) if count > 1 else None,
+            kl_p99=float(np.percentile(kl, 99)),
+            top1=float(same.mean()),
+            ppl=float(np.exp(loss[:, :-1].mean())),
+            source_ppl=float(np.exp(source_loss[:, :-1].mean())),
+            windows=count,
+            length=length,
+        )
+
+
+def divergences(
+    source: LazyModel, checkpoints: Sequence[LazyModel], windows: np.ndarray, progress: Progress
+) -> list[Divergence]:
+    """Neither weights nor logits are kept: a few windows at a time go through every model."""
+    vocabulary = max(source.weight(path).shape[-2] for path in source.layers)
+    fitting = _LOGITS_AT_ONCE // (vocabulary * windows.shape[1])
+    step = max(1, fitting - fitting % stream_count() or fitting)
+    scores: list[list[np.ndarray]] = [[] for _ in checkpoints]
+    progress.stage("Comparing predictions", len(windows) * (1 + len(checkpoints)))
+
+    def logits(model: LazyModel, group: np.ndarray) -> list[mx.array]:
+        outputs = run_streamed(model, [mx.array(window[None]) for window in group])
+        progress.advance(len(group))
+        return evaluated([output[0] for output in outputs])
+
+    for start in range(0, len(windows), step):
+        group = windows[start : start + step]
+        expected = logits(source, group)
+        for checkpoint, results in zip(checkpoints, scores, strict=True):
+            results += map(token_scores, expected, logits(checkpoint, group), group)
+    return [_summary(np.stack(results)) for results in scores]

@@ -1,0 +1,80 @@
+"""How far each quantized layer is from its source."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from operator import call
+
+import mlx.core as mx
+import numpy as np
+
+from mlxq.runtime.progress import Progress
+from mlxq.runtime.streams import parallel_map
+from mlxq.tensor.lazy import LazyTensor, RowReader
+from mlxq.tensor.metrics import ErrorMetrics, error_metrics
+
+_SAMPLE_RUNS = 4
+_SAMPLE_ELEMENTS = 1 << 15
+
+Spans = list[tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class LayerError:
+    """`weighted` counts each column by the size of its input, as the layer's output does."""
+
+    plain: ErrorMetrics
+    weighted: ErrorMetrics | None
+    rows: int
+
+
+def sample_spans(weight: LazyTensor, elements: int = _SAMPLE_ELEMENTS) -> Spans:
+    """A few short runs of rows, spread evenly."""
+    run = max(1, elements // _SAMPLE_RUNS // weight.width)
+    if weight.rows <= run * _SAMPLE_RUNS:
+        return [(0, weight.rows)]
+    starts = np.linspace(0, weight.rows - run, _SAMPLE_RUNS).astype(int).tolist()
+    return [(start, start + run) for start in starts]
+
+
+def read_spans(read: RowReader, spans: Spans) -> mx.array:
+    return mx.concatenate([read(*span) for span in spans])
+
+
+def importance_of_rows(importance: mx.array, weight: LazyTensor, spans: Spans) -> mx.array:
+    rows = mx.concatenate([mx.arange(*span) for span in spans])
+    return importance[rows // weight.shape[-2]]
+
+
+def layer_errors(
+    sources: Mapping[str, LazyTensor],
+    results: Mapping[str, LazyTensor],
+    importance: Mapping[str, mx.array],
+    exact: bool,
+    progress: Progress,
+) -> dict[str, LayerError]:
+    """For every layer of `results`, on all its rows or on a sample of them."""
+
+    def measure(path: str, readers: list[RowReader], spans: Spans) -> tuple[str, LayerError]:
+        source, result = (read_spans(read, spans) for read in readers)
+        weighted = None
+        if path in importance:
+            size = mx.sqrt(importance_of_rows(importance[path], sources[path], spans))
+            weighted = error_metrics(source * size, result * size)
+        return path, LayerError(error_metrics(source, result), weighted, len(source))
+
+    def jobs() -> Iterator[Callable[[], tuple[str, LayerError]]]:
+        for path, result in results.items():
+            readers = [sources[path].open(), result.open()]
+            for spans in [[span] for span in result.spans()] if exact else [sample_spans(result)]:
+                yield partial(measure, path, readers, spans)
+            progress.advance()
+
+    progress.stage("Measuring errors", len(results))
+    errors: dict[str, LayerError] = {}
+    for path, part in parallel_map(call, jobs()):
+        if earlier := errors.get(path):
+            weighted = earlier.weighted and part.weighted and earlier.weighted + part.weighted
+            part = LayerError(earlier.plain + part.plain, weighted, earlier.rows + part.rows)
+        errors[path] = part
+    return errors

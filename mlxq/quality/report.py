@@ -1,0 +1,167 @@
+"""What a conversion did and what it cost, as an object and as the file that it leaves."""
+
+import math
+import platform
+from dataclasses import asdict, dataclass, field
+from importlib import metadata
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from mlxq.formats.staging import REPORT
+from mlxq.formats.text import check_version, json_bytes, read_json_object
+from mlxq.plan.plan import Plan
+from mlxq.quality.layers import LayerError
+from mlxq.runtime.errors import SourceError
+from mlxq.tensor.dtypes import dtype_name
+from mlxq.tensor.metrics import ErrorMetrics
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """One layer. The errors are None where it stayed float or nothing was measured.
+
+    Attributes:
+        scheme: Such as `4-bit/64`, `mxfp4` or, for a layer that stayed float, `bfloat16`.
+        reason: Why it differs from the default.
+        sqnr_db: None also for an exact copy.
+        weighted_sqnr_db: With each column counted by the size of its input.
+        rows_measured: The rows that the errors come from. Fewer than the layer has is a sample.
+    """
+
+    path: str
+    shape: tuple[int, ...]
+    scheme: str
+    quantized: bool
+    bytes: int
+    reason: str = ""
+    mse: float | None = None
+    rmse: float | None = None
+    max_error: float | None = None
+    sqnr_db: float | None = None
+    weighted_sqnr_db: float | None = None
+    rows_measured: int | None = None
+
+
+def figure(value: Any) -> Any:
+    """A number as JSON should have it: short, and never infinite."""
+    if not isinstance(value, float):
+        return value
+    return float(f"{value:.5g}") if math.isfinite(value) else None
+
+
+def _decibels(metrics: ErrorMetrics | None) -> float | None:
+    return metrics and figure(metrics.sqnr_db)
+
+
+def layer_reports(plan: Plan, errors: dict[str, LayerError]) -> list[LayerReport]:
+    reports = []
+    for path, layer in plan.layers.items():
+        dtype, measured = plan.dtype_of(path), {}
+        if error := errors.get(path):
+            measured = {
+                **{key: figure(getattr(error.plain, key)) for key in ("mse", "rmse", "max_error")},
+                "sqnr_db": _decibels(error.plain),
+                "weighted_sqnr_db": _decibels(error.weighted),
+                "rows_measured": error.rows,
+            }
+        scheme = str(layer.scheme or dtype_name(dtype))
+        facts = (path, layer.shape, scheme, layer.scheme is not None, layer.nbytes(dtype))
+        reports.append(LayerReport(*facts, layer.reason, **measured))
+    return reports
+
+
+def library_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in ("mlxq", "mlx", "mlx-lm", "mlx-vlm", "transformers", "numpy"):
+        versions |= {name: found.version for found in metadata.distributions(name=name)}
+    return versions
+
+
+@dataclass
+class Report:
+    """What `convert_model` returns.
+
+    Attributes:
+        source: The Hub id, or the bare name of a local source.
+        source_bytes, output_bytes: Of the weight files.
+        errors_from: `sample` or `exact`: which rows the layers' errors were measured on.
+        check: The end-to-end comparison with the source, if it ran.
+        dropped: Source tensors that the architecture does not use.
+        output: Where the checkpoint is. Like `notes`, `warnings` and `url`, it is not saved.
+    """
+
+    source: str
+    source_commit: str | None
+    task: str
+    settings: dict[str, Any]
+    parameters: int
+    source_bytes: int
+    output_bytes: int
+    layers: list[LayerReport]
+    dropped: list[str]
+    errors_from: str | None = None
+    check: dict[str, Any] | None = None
+    versions: dict[str, str] = field(default_factory=library_versions)
+    output: Path | None = None
+    url: str | None = None
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.output_bytes / self.parameters
+
+    @property
+    def compression_ratio(self) -> float:
+        return self.source_bytes / self.output_bytes
+
+    @property
+    def layers_quantized(self) -> int:
+        return sum(layer.quantized for layer in self.layers)
+
+    @property
+    def layers_kept(self) -> int:
+        return len(self.layers) - self.layers_quantized
+
+    @property
+    def mean_sqnr_db(self) -> float | None:
+        figures = [layer.sqnr_db for layer in self.layers if layer.sqnr_db is not None]
+        return fmean(figures) if figures else None
+
+    def worst_layers(self, count: int = 5) -> list[LayerReport]:
+        """By the SQNR of the output where the inputs are known, else by that of the weight."""
+        measured = [layer for layer in self.layers if layer.sqnr_db is not None]
+        measured.sort(key=lambda layer: layer.weighted_sqnr_db or layer.sqnr_db or 0)
+        return measured[:count]
+
+    def to_json(self) -> bytes:
+        saved = {k: v for k, v in asdict(self).items() if k not in _UNSAVED}
+        totals = {key: figure(getattr(self, key)) for key in _TOTALS}
+        lists = {key: saved.pop(key) for key in ("dropped", "layers")}
+        return json_bytes({"version": VERSION, **saved, **totals, **lists})
+
+    @classmethod
+    def load(cls, checkpoint: str | Path) -> "Report":
+        """The report that a conversion left in this folder."""
+        path = Path(checkpoint).expanduser() / REPORT
+        saved = read_json_object(path)
+        check_version(saved, VERSION, path)
+        try:
+            layers = [LayerReport(**x | {"shape": tuple(x["shape"])}) for x in saved.pop("layers")]
+            facts = {k: v for k, v in saved.items() if k not in ("version", *_TOTALS)}
+            return cls(**facts, layers=layers, output=path.parent)
+        except (KeyError, TypeError) as error:
+            raise SourceError(f"{path} is not a report of mlxq's: {error}") from None
+
+
+_UNSAVED = ("output", "url", "notes", "warnings")
+_TOTALS = (
+    "bits_per_weight",
+    "compression_ratio",
+    "layers_quantized",
+    "layers_kept",
+    "mean_sqnr_db",
+)
