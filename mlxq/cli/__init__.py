@@ -1,0 +1,3 @@
+"""Argument parsing and printing."""
+
+__all__: list[str] = []

@@ -1,0 +1,130 @@
+"""Every command's flags. Their values are checked by the code that uses them."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from mlxq import __version__
+from mlxq.runtime.errors import OptionError
+
+_MODEL = "a folder, a Hub id or a Hub URL"
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        # An abbreviation would stop working as soon as a new flag shared it.
+        super().__init__(**settings, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise OptionError(f"{message}; see `{self.prog} --help`")
+
+
+def _switch(parser: Any, *flags: str, help: str) -> None:
+    parser.add_argument(*flags, action="store_true", help=help)
+
+
+def _model_access(parser: Any, runs_code: bool = True) -> None:
+    parser.add_argument("--revision", metavar="R", help="the Hub branch, tag or commit")
+    if runs_code:
+        _switch(parser, "--trust-remote-code", help="let the model's own Python files run")
+
+
+def _convert(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", nargs="?", metavar="SOURCE", help=_MODEL)
+    parser.add_argument("--hf-path", "--model", metavar="SOURCE", help="the same, as a flag")
+    add = parser.add_argument_group("size").add_argument
+    add("--bits", "--q-bits", type=int, metavar="N", help="2, 3, 4 (default), 5, 6 or 8")
+    add("--group-size", "--q-group-size", type=int, metavar="N", help="32, 64 (default) or 128")
+    add("--mode", "--q-mode", metavar="M", help="affine (default), mxfp4, nvfp4 or mxfp8")
+    add(
+        "--layer",
+        dest="layers",
+        action="append",
+        default=[],
+        metavar="PATTERN=BITS[:GROUP]|none",
+        help="another precision for matching layers; repeatable, and the last match wins",
+    )
+    add("--quant-predicate", metavar="NAME", help="one of mlx-lm's mixed recipes, as mixed_4_6")
+    add("--dtype", metavar="T", help="float16, bfloat16 or float32, for all that stays float")
+
+    add = parser.add_argument_group("method").add_argument
+    add("--method", metavar="M", help="imatrix (default), or rtn for stock MLX's rounding")
+    add("--calibration", metavar="FILE", help="your own text, or JSONL of texts or chats")
+    add("--calibration-tokens", type=int, metavar="N", help="how many tokens to calibrate on")
+
+    group = parser.add_argument_group("source")
+    _model_access(group)
+    _switch(group, "--requantize", help="accept a source that is quantized already")
+    _switch(group, "--dequantize", "-d", help="write a quantized source as floats")
+    _switch(group, "--quantize", "-q", help="accepted as mlx_lm.convert's; always implied")
+
+    group = parser.add_argument_group("output")
+    add = group.add_argument
+    add("-o", "--output", "--mlx-path", metavar="DIR", help="by default ./NAME-4bit")
+    _switch(group, "--overwrite", help="replace a checkpoint that is there")
+    _switch(group, "--dry-run", help="print the plan and the size; download no weights")
+    add(
+        "--check",
+        action=argparse.BooleanOptionalAction,
+        help="end with a short KL check (default: on, except for rtn)",
+    )
+    _switch(group, "--exact-errors", help="measure layer errors on all rows, not on a sample")
+    _switch(group, "--verbose", "-v", help="print every layer and every dropped tensor")
+    add("--base-model", metavar="ID", help="the Hub id that the card names, for a local source")
+    add("--upload-repo", metavar="ID", help="upload the result to this Hub repo")
+    _switch(group, "--private", help="create that repo as private")
+
+
+def _evaluate(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help=_MODEL)
+    add("checkpoints", nargs="+", metavar="CHECKPOINT", help="any MLX checkpoint made from it")
+    add("--text", metavar="FILE", help="what to score on (default: built-in text)")
+    add("--windows", type=int, metavar="N", help="spread evenly over the text (default: 8)")
+    add("--length", type=int, metavar="N", help="tokens in a window (default: 512)")
+    _switch(parser, "--json", help="print one JSON object for each checkpoint")
+    add("--plot", type=Path, metavar="FILE", help="draw KL against size, as .png or .svg")
+    _model_access(parser)
+
+
+def _inspect(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help=_MODEL)
+    _switch(parser, "--json", help="print one JSON object for each tensor")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw error by layer and depth")
+    _model_access(parser, runs_code=False)
+
+
+def _generate(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("checkpoint", metavar="CHECKPOINT", help=_MODEL)
+    add("words", nargs="?", metavar="PROMPT")
+    add("--prompt", "-p", help="the same, as a flag")
+    add("--max-tokens", type=int, default=128, metavar="N", help="default: 128")
+    add("--temperature", "--temp", type=float, default=0.0, metavar="T", help="default: 0")
+    _switch(parser, "--raw", help="do not apply the chat template")
+    _model_access(parser)
+
+
+def _upload(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", help="a checkpoint")
+    parser.add_argument("repo_id", metavar="REPO_ID", help="such as you/model-4bit")
+    _switch(parser, "--private", help="create the repo as private")
+
+
+_COMMANDS = {
+    "convert": (_convert, "Quantize a model into a stock MLX checkpoint."),
+    "evaluate": (_evaluate, "Measure what checkpoints lost against their source."),
+    "inspect": (_inspect, "Show a checkpoint's layers, schemes and sizes."),
+    "generate": (_generate, "Try a model with a prompt."),
+    "upload": (_upload, "Publish a checkpoint on the Hugging Face Hub."),
+}
+
+
+def parse(argv: Sequence[str] | None) -> dict[str, Any]:
+    parser = _Parser(prog="mlxq", description="Quantize models for MLX.")
+    parser.add_argument("--version", action="version", version=f"mlxq {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (add_flags, summary) in _COMMANDS.items():
+        add_flags(commands.add_parser(name, help=summary, description=summary))
+    return vars(parser.parse_args(argv))

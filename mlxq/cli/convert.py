@@ -1,0 +1,107 @@
+"""`mlxq convert`."""
+
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from mlxq.cli.terminal import TerminalProgress, number, print_table
+from mlxq.pipeline.conversion import convert_model
+from mlxq.quality.report import LayerReport, Report
+from mlxq.runtime.errors import OptionError
+from mlxq.runtime.wording import size_text
+
+
+def _grouped(names: Iterable[str]) -> list[str]:
+    """Names that differ only in their numbers, as one: `layers.*.mlp (30)`."""
+    alike = defaultdict(list)
+    for name in names:
+        alike[re.sub(r"(?<=\.)\d+(?=\.)", "*", name)].append(name)
+    return [
+        ", ".join(same) if len(same) < 3 else f"{pattern} ({len(same)})"
+        for pattern, same in alike.items()
+    ]
+
+
+def _print_layers(layers: list[LayerReport]) -> None:
+    rows = [
+        [
+            layer.path,
+            layer.scheme,
+            size_text(layer.bytes),
+            *(number(x, ".2e") for x in (layer.mse, layer.rmse, layer.max_error)),
+            *(number(x, ".1f") for x in (layer.sqnr_db, layer.weighted_sqnr_db)),
+        ]
+        for layer in layers
+    ]
+    headings = ["layer", "scheme", "size", "MSE", "RMSE", "max error", "SQNR dB", "weighted"]
+    print_table(headings, rows, text_columns=2)
+
+
+def _print_plan(report: Report) -> None:
+    groups = defaultdict(list)
+    for layer in report.layers:
+        groups[layer.scheme, layer.reason].append(layer.path)
+    rows = [
+        [scheme, "\n".join(_grouped(paths)), reason or "the default"]
+        for (scheme, reason), paths in groups.items()
+    ]
+    print_table(["scheme", "layers", "why"], rows, text_columns=3)
+
+
+def _print_report(report: Report, dry_run: bool, verbose: bool) -> None:
+    if dry_run or any(layer.reason for layer in report.layers):
+        _print_plan(report)
+        print()
+    rows = "a sample of rows" if report.errors_from == "sample" else "all rows"
+    if layers := report.layers if verbose else report.worst_layers():
+        if report.errors_from:
+            print(f"{'All' if verbose else 'Worst'} layers, with errors from {rows}:")
+        _print_layers(layers)
+        print()
+    float_bytes = report.output_bytes - sum(layer.bytes for layer in report.layers)
+    lines = {
+        "Size": f"{size_text(report.source_bytes)} -> {size_text(report.output_bytes)} "
+        f"({report.output_bytes} bytes), compression ratio {report.compression_ratio:.2f}, "
+        f"{report.bits_per_weight:.3f} bits per weight",
+        "Settings": ", ".join(f"{key} {value}" for key, value in report.settings.items()),
+        "Layers": f"{report.layers_quantized} quantized, {report.layers_kept} kept as float; norms, "
+        f"biases and the like ({size_text(float_bytes)}) stay float, having no quantized form",
+    }
+    if report.dropped:
+        lines["Dropped"] = ", ".join(report.dropped if verbose else _grouped(report.dropped))
+    if report.mean_sqnr_db is not None:
+        lines["Mean SQNR"] = f"{report.mean_sqnr_db:.1f} dB, from {rows}"
+    if check := report.check:
+        names = {"kl": "KL {:.3g}", "top1": "top-1 agreement {:.1%}", "cosine": "cosine {:.4f}"}
+        figures = [v.format(check[k]) for k, v in names.items() if check.get(k) is not None]
+        verdict = ": BADLY DAMAGED" if check["damaged"] else ""
+        lines["Check"] = f"{', '.join(figures)} on {check['tokens']} tokens{verdict}"
+    if dry_run:
+        lines["Dry run"] = f"nothing was written to {report.output}"
+    else:
+        lines["Output"] = str(report.output)
+        lines["Try it"] = shlex.join(["mlxq", "generate", str(report.output), "--prompt", "Hello"])
+    if report.url:
+        lines["Uploaded"] = report.url
+    for label, text in lines.items():
+        print(f"{label + ':':<11}{text}")
+
+
+def run(
+    progress: TerminalProgress,
+    source: str | None,
+    hf_path: str | None,
+    quantize: bool,
+    verbose: bool,
+    **options: Any,
+) -> None:
+    sources = {name for name in (source, hf_path) if name is not None}
+    if len(sources) != 1:
+        raise OptionError("give one source: a folder or a Hub id; see `mlxq convert --help`")
+    if quantize and options["dequantize"]:
+        raise OptionError("--quantize cannot be combined with --dequantize")
+    report = convert_model(sources.pop(), progress=progress, **options)
+    progress.finish()
+    _print_report(report, options["dry_run"], verbose)

@@ -1,0 +1,32 @@
+"""`mlxq generate`."""
+
+from typing import Any
+
+from mlxq.arch.generation import stream_text
+from mlxq.cli.terminal import TerminalProgress
+from mlxq.pipeline.loading import load
+from mlxq.runtime.errors import OptionError, SourceError
+
+
+def run(
+    _: TerminalProgress,
+    checkpoint: str,
+    words: str | None,
+    prompt: str | None,
+    max_tokens: int,
+    temperature: float,
+    raw: bool,
+    **access: Any,
+) -> None:
+    if bool(words) == bool(prompt):
+        raise OptionError("give one prompt, such as --prompt 'Why is the sky blue?'")
+    if max_tokens < 1 or temperature < 0:
+        raise OptionError("--max-tokens must be positive, and --temperature not negative")
+    model, tokenizer = load(checkpoint, **access)
+    if tokenizer is None:
+        raise SourceError(f"{checkpoint} has no tokenizer")
+    for text in stream_text(
+        model, tokenizer, words or prompt or "", max_tokens, temperature, not raw
+    ):
+        print(text, end="", flush=True)
+    print()

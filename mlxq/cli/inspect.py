@@ -1,0 +1,55 @@
+"""`mlxq inspect`."""
+
+from collections import Counter
+from dataclasses import asdict
+from json import dumps
+from pathlib import Path
+
+from mlxq.cli.terminal import TerminalProgress, number, print_table
+from mlxq.pipeline.inspection import Inspection, inspect_checkpoint
+from mlxq.quality.plots import plot_layer_errors
+from mlxq.runtime.errors import OptionError
+from mlxq.runtime.wording import size_text
+
+
+def _print_inspection(found: Inspection) -> None:
+    rows = [
+        [
+            tensor.name,
+            tensor.scheme,
+            " x ".join(map(str, tensor.shape)),
+            size_text(tensor.bytes),
+            *([number(tensor.sqnr_db, ".1f")] if found.report else []),
+        ]
+        for tensor in found.tensors
+    ]
+    headings = ["layer", "scheme", "shape", "size", *(["SQNR dB"] if found.report else [])]
+    print_table(headings, rows, text_columns=2)
+    print()
+    if found.report and found.report.errors_from == "sample":
+        print("SQNR is as the conversion measured it, on a sample of rows.")
+    for scheme, count in Counter(tensor.scheme for tensor in found.tensors).most_common():
+        size = sum(tensor.bytes for tensor in found.tensors if tensor.scheme == scheme)
+        print(f"{scheme}: {count} tensors, {size_text(size)}")
+    print(
+        f"{found.name}: {size_text(found.bytes)}, {found.parameters:,} parameters, "
+        f"{8 * found.bytes / max(found.parameters, 1):.3f} bits per weight"
+    )
+
+
+def run(
+    progress: TerminalProgress, checkpoint: str, revision: str | None, json: bool, plot: Path | None
+) -> None:
+    found = inspect_checkpoint(checkpoint, revision, progress)
+    if plot:
+        if found.report is None:
+            raise OptionError(
+                f"{found.name} has no report from mlxq convert, so there are no errors to draw; "
+                "`mlxq evaluate --plot` compares it with its source"
+            )
+        plot_layer_errors(found.report, found.name, plot)
+    if json:
+        for tensor in found.tensors:
+            print(dumps(asdict(tensor)))
+    else:
+        _print_inspection(found)

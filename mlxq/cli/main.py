@@ -1,0 +1,32 @@
+"""The `mlxq` command. Nothing here or in `arguments` loads MLX before the BLAS is chosen."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from mlxq.cli.arguments import parse
+from mlxq.cli.terminal import TerminalProgress
+from mlxq.runtime.blas import use_fast_blas
+from mlxq.runtime.errors import MlxqError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    use_fast_blas()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        arguments = parse(argv)
+        with TerminalProgress() as progress:
+            import_module(f"mlxq.cli.{arguments.pop('command')}").run(progress, **arguments)
+        sys.stdout.flush()
+    except MlxqError as error:
+        print("error:", *str(error).splitlines(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("error: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # As under `| head`. Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0

@@ -1,0 +1,75 @@
+"""Progress on stderr, results on stdout. Names are printed as text, never as markup."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich import progress as bars
+from rich.console import Console
+from rich.table import Table
+
+from mlxq.runtime.progress import Progress
+
+
+def _console(stderr: bool = False) -> Console:
+    # A pipe has no width to respect, and a wrapped name cannot be searched for.
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 100 if stderr else 1000
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+
+
+def print_table(
+    headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1
+) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for number, heading in enumerate(headings):
+        table.add_column(
+            heading, justify="left" if number < text_columns else "right", overflow="fold"
+        )
+    for row in rows:
+        table.add_row(*row)
+    _console().print(table)
+
+
+def number(value: float | None, style: str) -> str:
+    return "-" if value is None else format(value, style)
+
+
+class TerminalProgress(Progress):
+    """One bar for each stage."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._console = _console(stderr=True)
+        self._bar: bars.Progress | None = None
+
+    def __enter__(self) -> "TerminalProgress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.finish()
+
+    def finish(self) -> None:
+        """End the current bar, so that results can be printed below it."""
+        if self._bar:
+            self._bar.stop()
+        self._bar = None
+
+    def stage(self, name: str, total: float) -> None:
+        self.finish()
+        if total:
+            columns = (bars.BarColumn(), bars.TaskProgressColumn(), bars.TimeElapsedColumn())
+            self._bar = bars.Progress(
+                f"{name:<22}", *columns, console=self._console, refresh_per_second=4
+            )
+            self._bar.add_task(name, total=total)
+            self._bar.start()
+
+    def advance(self, amount: float = 1) -> None:
+        if self._bar:
+            self._bar.advance(self._bar.task_ids[0], amount)
+
+    def _show_note(self, message: str) -> None:
+        self._console.print(message, soft_wrap=True)
+
+    def _show_warning(self, message: str) -> None:
+        self._console.print(f"warning: {message}", style="bold yellow", soft_wrap=True)

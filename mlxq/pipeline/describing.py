@@ -1,0 +1,71 @@
+"""Everything in a checkpoint that is not a weight: config, tokenizer, report and card."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from mlxq.formats.source import CONFIG
+from mlxq.formats.staging import REPORT
+from mlxq.formats.text import json_bytes
+from mlxq.formats.writer import Layout
+from mlxq.hub.card import CARD, model_card, source_metadata
+from mlxq.pipeline.opening import OpenModel
+from mlxq.pipeline.options import ConvertOptions
+from mlxq.plan.plan import Plan
+from mlxq.quality.layers import LayerError
+from mlxq.quality.report import Report, layer_reports
+from mlxq.runtime.progress import Progress
+from mlxq.tensor.dtypes import dtype_name
+
+
+@dataclass
+class Description:
+    """`method` and `dtype` are those really used, which calibration may yet change."""
+
+    opened: OpenModel
+    options: ConvertOptions
+    output: Path
+    method: str
+    dtype: mx.Dtype
+    progress: Progress
+
+    def settings(self, plan: Plan) -> dict[str, Any]:
+        method = self.method if plan.solved else "repack"
+        scheme = {"method": method, **plan.default.mlx_arguments()} if plan.default else {}
+        return scheme | {"dtype": dtype_name(self.dtype)} | self.options.recorded()
+
+    def report(self, plan: Plan, errors: dict[str, LayerError]) -> Report:
+        source = self.opened.source
+        return Report(
+            source=source.folder.repo_id or source.name,
+            source_commit=source.folder.commit,
+            task=self.opened.architecture.task,
+            settings=self.settings(plan),
+            parameters=plan.parameters,
+            source_bytes=source.nbytes,
+            output_bytes=Layout(plan.stored()).nbytes,
+            layers=layer_reports(plan, errors),
+            dropped=self.opened.binding.dropped,
+            errors_from=("exact" if self.options.exact_errors else "sample") if errors else None,
+            output=self.output,
+            notes=self.progress.notes,
+            warnings=self.progress.warnings,
+        )
+
+    def model_files(self, plan: Plan) -> dict[str, bytes]:
+        """What a loader needs beside the shards."""
+        config = self.opened.architecture.output_config(self.dtype) | plan.config_entries()
+        return self.opened.source.companions() | {CONFIG: json_bytes(config)}
+
+    @cached_property
+    def _inherited(self) -> dict[str, Any]:
+        return source_metadata(self.opened.folder, self.progress)
+
+    def report_files(self, report: Report) -> dict[str, bytes]:
+        base_model = self.options.base_model or self.opened.folder.repo_id
+        name = self.options.upload_repo or self.output.name
+        card = model_card(report, name, self._inherited, base_model)
+        return {REPORT: report.to_json(), CARD: card.encode(errors="replace")}

@@ -1,0 +1,85 @@
+"""The tokens that a model is calibrated and scored on."""
+
+import json
+import math
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxq.arch.tokenizer import Tokenizer
+from mlxq.formats.calibration import Document
+from mlxq.formats.text import read_text
+from mlxq.runtime.errors import SourceError
+from mlxq.runtime.progress import Progress
+from mlxq.runtime.streams import stream_count
+
+WINDOW = 256
+_BATCH_TOKENS = 1024
+_PASSAGE_CHARACTERS = 2000
+
+
+def _built_in(name: str) -> str:
+    return (resources.files("mlxq") / "texts" / name).read_text("utf-8")
+
+
+def evaluation_text(path: Path | None = None) -> str:
+    return _built_in("evaluation.txt") if path is None else read_text(path)
+
+
+def openings() -> dict[str, list[str]]:
+    return json.loads(_built_in("openings.json"))
+
+
+def built_in_windows(tokenizer: Tokenizer) -> list[list[int]]:
+    texts = json.loads(_built_in("calibration.json"))
+    return _usable([tokenizer.encode(text)[: tokenizer.context_length] for text in texts])
+
+
+def _usable(windows: list[list[int]]) -> list[list[int]]:
+    if not (windows := [window for window in windows if len(window) > 1]):
+        raise SourceError("the calibration text gives fewer than two tokens that the model knows")
+    return windows
+
+
+def document_windows(
+    documents: list[Document], tokenizer: Tokenizer, budget: int, progress: Progress
+) -> list[list[int]]:
+    """All of the documents or, where they pass `budget` tokens, passages spread over them."""
+    # No token is shorter than a byte, so this many documents are always enough.
+    texts = [d if isinstance(d, str) else tokenizer.render(d) for d in _spread(documents, budget)]
+    step = _PASSAGE_CHARACTERS
+    passages = [f"{text}\n"[i : i + step] for text in texts for i in range(0, len(text), step)]
+    count = 8
+    while True:
+        tokens = [t for p in _spread(passages, count) for t in tokenizer.encode(p, special=False)]
+        if len(tokens) >= budget or count >= len(passages):
+            break
+        count = math.ceil(count * min(1.05 * budget / max(len(tokens), 1), 8))
+    opening = tokenizer.opening
+    length = min(WINDOW, tokenizer.context_length) - len(opening)
+    windows = [opening + tokens[i : i + length] for i in range(0, len(tokens), length)]
+    kept = _usable(_spread(windows, math.ceil(budget / length)))
+    if count < len(passages) or len(tokens) > budget + length:
+        progress.note(
+            f"Calibrating on {sum(map(len, kept))} tokens spread over the file, which has more; "
+            "--calibration-tokens sets how many."
+        )
+    return kept
+
+
+def _spread(items: list[Any], count: int) -> list[Any]:
+    places = np.linspace(0, len(items) - 1, min(count, len(items)))
+    return [items[round(place)] for place in places]
+
+
+def as_batches(windows: list[list[int]]) -> list[mx.array]:
+    """Windows of equal length joined, in enough batches to keep every stream busy."""
+    batches = []
+    for length in dict.fromkeys(map(len, windows)):
+        same = [window for window in windows if len(window) == length]
+        size = max(1, min(_BATCH_TOKENS // length, len(same) // stream_count()))
+        batches += [mx.array(same[i : i + size]) for i in range(0, len(same), size)]
+    return batches
