@@ -3,11 +3,14 @@
 import mlx.core as mx
 
 # No sample counts for more than this many typical ones.
-_LOUDEST = 4.0
+_LOUDEST, _LOUDEST_IN_HESSIAN = 4.0, 8.0
 # An expert's own samples are pooled with this many average ones.
 _PRIOR_SAMPLES = 8.0
 # A column that was silent on the calibration text may speak on another.
 _FLOOR = 0.1
+# Correlations need many more samples than columns. With fewer, the diagonal takes over.
+_PRIOR_SAMPLES_PER_COLUMN = 0.25
+_DAMPING, _LOOKUP_DAMPING = 0.01, 0.3
 
 
 def _median(x: mx.array) -> mx.array:
@@ -15,14 +18,14 @@ def _median(x: mx.array) -> mx.array:
     return mx.partition(x, middle, axis=-1)[..., middle, None]
 
 
-def sample_weights(x: mx.array) -> mx.array:
+def sample_weights(x: mx.array, loudest: float = _LOUDEST) -> mx.array:
     """[samples, 1] factors that cap the rows of `x` at a few times the median energy.
 
     A few tokens, the first of a sequence among them, have activations thousands of times larger
     than the rest, and would otherwise decide everything.
     """
     energy = (x * x).sum(-1)
-    cap = _LOUDEST * _median(energy)
+    cap = loudest * _median(energy)
     return mx.where((energy > cap) & (cap > 0), mx.sqrt(cap / energy), 1.0)[:, None]
 
 
@@ -50,3 +53,48 @@ class MeanSquares:
         means = (self.sums + _PRIOR_SAMPLES * average) / (self.counts + _PRIOR_SAMPLES)
         floor = mx.maximum(_FLOOR * _median(means), 1e-4 * means.mean(-1, keepdims=True))
         return mx.where(floor > 0, means + floor, 1.0)
+
+
+class Hessian:
+    """XᵀX of one matrix's inputs X, and how those inputs have drifted from the float model's."""
+
+    def __init__(self, width: int) -> None:
+        self.sums = mx.zeros((width, width))
+        self.count = 0
+        self.drift: mx.array | None = None
+
+    def update(self, x: mx.array, float_x: mx.array | None = None) -> None:
+        """`x` is [samples, width]. `float_x` has the same samples as the float model saw them."""
+        factors = sample_weights(x, _LOUDEST_IN_HESSIAN)
+        scaled = x * factors
+        self.sums = mx.addmm(self.sums, scaled.T, scaled)
+        self.count += len(x)
+        if float_x is not None:
+            gap = ((float_x - x) * factors).T
+            self.drift = gap @ scaled if self.drift is None else mx.addmm(self.drift, gap, scaled)
+
+    def add(self, other: "Hessian") -> None:
+        self.sums, self.count = self.sums + other.sums, self.count + other.count
+        if other.drift is not None:
+            self.drift = other.drift if self.drift is None else self.drift + other.drift
+
+    def damped(
+        self, mean_squares: mx.array | None = None, lookups: bool = False
+    ) -> tuple[mx.array, mx.array | None]:
+        """A matrix that is positive definite whatever was seen, and `drift` on the same scale.
+
+        Args:
+            mean_squares: What to expect of the columns where there are few samples.
+            lookups: The rows are also read as they are, as those of a tied embedding.
+        """
+        diagonal = mx.diagonal(self.sums)
+        if mean_squares is None:
+            mean_squares = diagonal / max(self.count, 1)
+        added = _PRIOR_SAMPLES_PER_COLUMN * len(diagonal) * mean_squares
+        added = added + _DAMPING * (diagonal + added).mean()
+        if lookups:
+            added = added + _LOOKUP_DAMPING * _median(diagonal)
+        added = mx.where(added > 1e-30, added, 1.0)
+        unit = (diagonal + added).mean()
+        drift = None if self.drift is None else self.drift / unit
+        return (self.sums + mx.diag(added)) / unit, drift

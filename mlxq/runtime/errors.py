@@ -25,5 +25,9 @@ class HubError(MlxqError):
     """The Hugging Face Hub refused a request or could not be reached."""
 
 
+class RankError(MlxqError):
+    """Another rank of a shared job died, or was given a different job."""
+
+
 class MlxqWarning(UserWarning):
     """The work went on, but not quite as asked, or with a poor result."""

@@ -1,13 +1,18 @@
-"""The one place for `mx.linalg`, whose factorisations run on the CPU only."""
+"""The one place for `mx.linalg`, whose factorisations run on the CPU only.
+
+Results are evaluated here, so that no GPU work waits on the CPU.
+"""
 
 import mlx.core as mx
 
+from mlxq.runtime.streams import evaluated
 
-def inverse_cholesky(matrix: mx.array) -> mx.array:
-    """The upper triangular U with UᵀU = matrix⁻¹, without ever forming the inverse."""
-    lower = mx.linalg.cholesky(matrix[::-1, ::-1], stream=mx.cpu)
-    upper = mx.linalg.tri_inv(lower, stream=mx.cpu)[::-1, ::-1]
-    # Evaluated here so that no GPU work waits on the CPU.
-    upper = mx.contiguous(upper, stream=mx.cpu)
-    mx.eval(upper)
-    return upper
+
+def upper_cholesky(matrix: mx.array) -> mx.array:
+    """The upper triangular R with R Rᵀ = matrix. Without one, the result is not to be trusted."""
+    with mx.stream(mx.cpu):
+        return evaluated(mx.contiguous(mx.linalg.cholesky(matrix[::-1, ::-1])[::-1, ::-1]))
+
+
+def upper_inverse(matrix: mx.array) -> mx.array:
+    return evaluated(mx.linalg.tri_inv(matrix, upper=True, stream=mx.cpu))

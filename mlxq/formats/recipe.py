@@ -1,0 +1,87 @@
+"""A plan as a TOML file that a person can read and edit."""
+
+import json
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlxq.formats.text import MAX_NESTING, check_version, read_text
+from mlxq.plan.plan import Plan
+from mlxq.plan.rules import Rule, parse_scheme, scheme_text
+from mlxq.runtime.errors import OptionError, SourceError
+from mlxq.runtime.wording import choices, size_text
+from mlxq.tensor.scheme import Scheme
+
+RECIPE = "mlxq_recipe.toml"
+VERSION = 1
+_KEYS = ("version", "method", "default", "layers")
+_MAX_BYTES, _MAX_LINE = 4_000_000, 2_000
+
+
+@dataclass(frozen=True)
+class Recipe:
+    default: Scheme
+    method: str | None
+    rules: list[Rule]
+
+
+def _entries(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A path without quotes reads as nested tables."""
+    if prefix.count(".") > MAX_NESTING:
+        raise RecursionError
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _entries(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _recipe(document: dict[str, Any]) -> Recipe:
+    if unknown := [key for key in document if key not in _KEYS]:
+        raise OptionError(f"unknown key {unknown[0]!r}; a recipe has {choices(_KEYS)}")
+    default = parse_scheme(str(document.get("default", 4)), None)
+    layers, method = document.get("layers", {}), document.get("method")
+    if default is None or not isinstance(layers, dict) or not isinstance(method, str | None):
+        raise OptionError("`default` must be a scheme, `method` a name, and [layers] a table")
+    rules = []
+    for pattern, value in _entries(layers):
+        try:
+            scheme = parse_scheme(str(value), default)
+        except OptionError as error:
+            raise OptionError(f"{pattern}: {error}") from None
+        rules.append(Rule(pattern, scheme, "the recipe" * (scheme != default)))
+    return Recipe(default, method, rules)
+
+
+def read_recipe(path: Path) -> Recipe:
+    """`path` is the file, or a checkpoint that holds one."""
+    path = path / RECIPE if path.is_dir() else path
+    text = read_text(path, _MAX_BYTES)
+    if max(map(len, text.split("\n"))) > _MAX_LINE:
+        raise SourceError(f"{path} has a line over the limit of {size_text(_MAX_LINE)}")
+    try:
+        document = tomllib.loads(text)
+        check_version(document, VERSION, path)
+        return _recipe(document)
+    except RecursionError:
+        raise SourceError(
+            f"{path} is nested deeper than the limit of {MAX_NESTING} levels"
+        ) from None
+    except (tomllib.TOMLDecodeError, OptionError) as error:
+        raise SourceError(f"{path} is not a valid recipe: {error}") from None
+
+
+def recipe_bytes(plan: Plan, method: str) -> bytes:
+    lines = [
+        "# Replay with: mlxq convert SOURCE --recipe THIS_FILE",
+        '# A scheme is "BITS:GROUP" or "none". Names may be patterns, and the last match wins.',
+        f"version = {VERSION}",
+        f'method = "{method}"',
+        f'default = "{scheme_text(plan.default)}"',
+        "",
+        "[layers]",
+        *(f'{json.dumps(path)} = "{scheme_text(x.scheme)}"' for path, x in plan.layers.items()),
+    ]
+    return ("\n".join(lines) + "\n").encode()

@@ -1,0 +1,64 @@
+"""Text that a language model writes itself, which shows its layers the inputs they will meet."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxq.quality.divergence import exp
+from mlxq.runtime.progress import Progress
+from mlxq.runtime.streams import streams
+
+# (tokens [batch, 1], cache) -> logits [batch, 1, vocabulary]
+Step = Callable[[mx.array, Any], mx.array]
+_BATCH = 64
+
+
+def _pick(weights: mx.array, share: mx.array) -> tuple[mx.array, mx.array]:
+    """Where `share` of each row's total falls, and how far into that entry."""
+    running = mx.cumsum(weights, -1)
+    mark = share * running[:, -1:]
+    index = mx.minimum((running <= mark).sum(-1, keepdims=True), weights.shape[-1] - 1)
+    own, end = (mx.take_along_axis(x, index, -1) for x in (weights, running))
+    return index, mx.clip(1 - (end - mark) / mx.maximum(own, 1e-30), 0, 1 - 1e-6)
+
+
+def draw(logits: mx.array, uniform: mx.array) -> mx.array:
+    """A token for each row, from one random number and not one for every token of the vocabulary."""
+    logits = logits.astype(mx.float32)
+    weights = exp(logits - logits.max(-1, keepdims=True))
+    pages = mx.pad(weights, [(0, 0), (0, -logits.shape[-1] % 256)]).reshape(len(logits), -1, 256)
+    page, rest = _pick(pages.sum(-1), uniform[:, None])
+    entry, _ = _pick(pages[mx.arange(len(pages)), page[:, 0]], rest)
+    return mx.minimum(256 * page + entry, logits.shape[-1] - 1).astype(mx.int32)
+
+
+def sample_windows(
+    step: Step,
+    make_cache: Callable[[], Any],
+    openings: Sequence[list[int]],
+    length: int,
+    generator: np.random.Generator,
+    progress: Progress,
+) -> list[list[int]]:
+    """Continue each opening to `length` tokens, at temperature 1."""
+    given = np.array([(opening + [-1] * length)[:length] for opening in openings], np.int32)
+    uniforms = generator.random(given.shape, np.float32)
+    size = min(_BATCH, -(-len(given) // len(streams())))
+    batches = [slice(start, start + size) for start in range(0, len(given), size)]
+    progress.stage("Sampling text", len(batches) * (length - 1))
+    for first in range(0, len(batches), len(streams())):
+        running = [(s, b, make_cache()) for s, b in zip(streams(), batches[first:], strict=False)]
+        for position in range(1, length):
+            drawn = []
+            for stream, rows, cache in running:
+                with mx.stream(stream):
+                    logits = step(mx.array(given[rows, position - 1, None]), cache)[:, -1]
+                    drawn.append(draw(logits, mx.array(uniforms[rows, position])))
+                    mx.async_eval(drawn[-1])
+            for (_, rows, _), tokens in zip(running, drawn, strict=True):
+                column = given[rows, position]
+                np.copyto(column, np.array(tokens)[:, 0], where=column < 0)
+            progress.advance(len(running))
+    return given.tolist()
