@@ -10,6 +10,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxq.arch import config as configs
+from mlxq.arch.advice import protected_layers
 from mlxq.arch.library import mlx_lm
 from mlxq.formats.source import Source
 from mlxq.plan.planner import Advice
@@ -43,6 +44,8 @@ class Architecture:
     """A text generator of mlx-lm's. `task` tells the subclasses apart."""
 
     task = "text-generation"
+    # What `forward` gives: "logits" or "embeddings".
+    output = "logits"
 
     def __init__(self, config: configs.Config, model_class: type, arguments: type) -> None:
         self.config = copy.deepcopy(config)
@@ -56,6 +59,14 @@ class Architecture:
     def context_length(self) -> int:
         keys = ("max_position_embeddings", "n_positions")
         return int(configs.setting(self.config, *keys) or 1 << 30)
+
+    @property
+    def writes_text(self) -> bool:
+        return self.output == "logits"
+
+    @property
+    def language_sections(self) -> list[configs.Config]:
+        return configs.sections(self.config)
 
     def infer_tie(self, tensor_names: Iterable[str]) -> None:
         """With no tie flag the libraries' defaults differ, so let the tensors decide."""
@@ -93,15 +104,7 @@ class Architecture:
         return predicate is None or bool(predicate(name))
 
     def advice(self, module: nn.Module, layers: dict[str, nn.Module]) -> dict[str, Advice]:
-        """The layers that the architecture protects, such as MoE routers."""
-        predicate = getattr(module, "quant_predicate", None)
-        verdicts = {path: predicate(path, layer) for path, layer in layers.items() if predicate}
-        reason = "the architecture protects it"
-        return {
-            path: Advice(Scheme.for_mlx(**verdict) if verdict else None, reason)
-            for path, verdict in verdicts.items()
-            if isinstance(verdict, dict) or not verdict
-        }
+        return protected_layers(module, layers)
 
     def output_config(self, dtype: mx.Dtype) -> configs.Config:
         config = configs.for_output(self.config, dtype)

@@ -10,7 +10,7 @@ from mlx.utils import tree_flatten
 from mlxq.arch.architecture import Architecture
 from mlxq.arch.sanitizing import sanitize_lazily
 from mlxq.nn._lazy_model import LazyModel
-from mlxq.nn._modules import natural_key
+from mlxq.nn._modules import natural_key, weighted_layers
 from mlxq.runtime.errors import MlxqError, SourceError
 from mlxq.runtime.wording import some_of
 from mlxq.tensor.lazy import LazyTensor
@@ -66,7 +66,7 @@ def _bind(
     ordered = {name: results[name] for name in sorted(expected, key=natural_key)}
     # Should the model's code evaluate an unloaded weight, this costs less than a random one.
     module.load_weights([(k, mx.zeros(t.shape, t.dtype)) for k, t in ordered.items()])
-    model = LazyModel(module, ordered, architecture.forward)
+    model = LazyModel(module, ordered, weighted_layers(module), architecture.forward)
     return Binding(model, sorted(tensors.keys() - used, key=natural_key))
 
 

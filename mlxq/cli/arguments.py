@@ -46,14 +46,22 @@ def _convert(parser: argparse.ArgumentParser) -> None:
         help="another precision for matching layers; repeatable, and the last match wins",
     )
     add("--quant-predicate", metavar="NAME", help="one of mlx-lm's mixed recipes, as mixed_4_6")
+    add("--target-bpw", type=float, metavar="X", help="choose each layer's scheme for this size")
+    add("--max-size", metavar="SIZE", help="the same for the whole folder's size, such as 5GB")
+    add("--recipe", metavar="FILE", help="replay a saved or edited plan")
     add("--dtype", metavar="T", help="float16, bfloat16 or float32, for all that stays float")
 
-    add = parser.add_argument_group("method").add_argument
-    add("--method", metavar="M", help="imatrix (default), or rtn for stock MLX's rounding")
+    group = parser.add_argument_group("method")
+    add = group.add_argument
+    add("--method", metavar="M", help="imatrix (default), gptq (best), or rtn (stock rounding)")
     add("--calibration", metavar="FILE", help="your own text, or JSONL of texts or chats")
     add("--calibration-tokens", type=int, metavar="N", help="how many tokens to calibrate on")
+    _switch(group, "--distill", help="then tune scales, biases and norms against the source")
+    add("--distill-tokens", type=int, metavar="N", help="how many tokens to tune on")
+    add("--seed", type=int, metavar="N", help="for sampled text (default: 0)")
 
     group = parser.add_argument_group("source")
+    group.add_argument("--adapter", metavar="DIR", help="a LoRA adapter to merge in first")
     _model_access(group)
     _switch(group, "--requantize", help="accept a source that is quantized already")
     _switch(group, "--dequantize", "-d", help="write a quantized source as floats")

@@ -78,6 +78,13 @@ def _print_report(report: Report, dry_run: bool, verbose: bool) -> None:
         figures = [v.format(check[k]) for k, v in names.items() if check.get(k) is not None]
         verdict = ": BADLY DAMAGED" if check["damaged"] else ""
         lines["Check"] = f"{', '.join(figures)} on {check['tokens']} tokens{verdict}"
+    if tuning := report.distillation:
+        lines["Distilled"] = f"held-out KL {tuning['kl_before']:.3g} -> {tuning['kl_after']:.3g}"
+    if counts := report.layers_by_rank:
+        what = "its rows of " * (report.settings.get("method") == "gptq")
+        lines["Ranks"] = ", ".join(
+            f"rank {r} solved {what}{n} layers" for r, n in enumerate(counts)
+        )
     if dry_run:
         lines["Dry run"] = f"nothing was written to {report.output}"
     else:
@@ -104,4 +111,5 @@ def run(
         raise OptionError("--quantize cannot be combined with --dequantize")
     report = convert_model(sources.pop(), progress=progress, **options)
     progress.finish()
-    _print_report(report, options["dry_run"], verbose)
+    if report.output:
+        _print_report(report, options["dry_run"], verbose)

@@ -13,6 +13,7 @@ from mlxq.runtime.progress import Progress
 
 VERSION = 1
 _SECONDS_BETWEEN_ENTRIES = 0.5
+_NOT_RESUMABLE = "several ranks cannot resume gptq or distillation"
 
 
 class Journal:
@@ -66,7 +67,11 @@ def forget_progress(stage: Stage) -> None:
 
 @contextmanager
 def journal(
-    stage: Stage, job: dict[str, str], shard_sizes: dict[str, int], progress: Progress
+    stage: Stage,
+    job: dict[str, str],
+    shard_sizes: dict[str, int],
+    progress: Progress,
+    resumable: bool,
 ) -> Iterator[Journal]:
     """Resume if the staged files come from the same `job`. Its keys name what may have changed."""
     with ThreadPoolExecutor(1) as worker:
@@ -74,14 +79,15 @@ def journal(
         header = {"version": VERSION, **job}
         earlier, *names = _read(result.path) or [None]
         found = {file.name: file.stat().st_size for file in stage.checkpoint.glob("*.safetensors")}
-        if earlier == header and found == shard_sizes:
+        if resumable and earlier == header and found == shard_sizes:
             result.done = set(names)
             progress.note(f"Resuming an interrupted run: {len(result.done)} tensors are done.")
         else:
             if isinstance(earlier, dict):
                 changed = [key for key in header if earlier.get(key) != header[key]]
                 what = changed[0] if changed else "staged files"
-                progress.note(f"Starting afresh: the {what} changed since the interrupted run.")
+                why = f"the {what} changed since the interrupted run"
+                progress.note(f"Starting afresh: {why if resumable else _NOT_RESUMABLE}.")
             forget_progress(stage)
             stage.clear()
         fresh = stage.scratch / "journal"

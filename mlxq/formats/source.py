@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from mlxq.formats.companions import TOKENIZER_PATTERNS, companion_files, matches
@@ -15,6 +16,8 @@ from mlxq.runtime.progress import Progress
 from mlxq.tensor.lazy import LazyTensor
 
 CONFIG = "config.json"
+# Describes the layers of a model that `mlxq.save` wrote, and starts the names of its own shards.
+LAYERS, OWN_SHARDS = "mlxq_layers.json", "mlxq_model"
 _QUANTIZATION_KEYS = ("quantization", "quantization_config", "compression_config")
 
 
@@ -65,6 +68,11 @@ class Source:
         return self.folder.name
 
     @property
+    def location(self) -> Path:
+        """What an output must not replace."""
+        return self.folder.root
+
+    @property
     def nbytes(self) -> int:
         return sum(map(self.folder.size, self.weight_files))
 
@@ -100,6 +108,8 @@ class Source:
 
     def tensors(self) -> dict[str, LazyTensor]:
         """By their Hugging Face names. Before `download`, a Hub model's tensors read as zeros."""
+        if self.weight_files[0].startswith(OWN_SHARDS):
+            raise SourceError(f"{self.folder} has layers that only mlxq.load can run")
         tensors = {name: entry.lazy() for name, entry in self._entries.items()}
         return read_mlx(tensors, self._quantization) if self.format == MLX else tensors
 

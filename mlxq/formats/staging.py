@@ -9,14 +9,15 @@
 import fcntl
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from mlxq.formats.companions import is_companion
 from mlxq.formats.folder import Folder
-from mlxq.formats.source import CONFIG
-from mlxq.runtime.errors import OutputError
+from mlxq.formats.source import CONFIG, LAYERS
+from mlxq.runtime.errors import OutputError, RankError
 from mlxq.runtime.wording import size_text, some_of
 
 REPORT = "mlxq_report.json"
@@ -26,9 +27,9 @@ _OWN_ENDINGS = (".safetensors", ".safetensors.index.json", CONFIG, "README.md")
 def _foreign_files(output: Path) -> list[str]:
     """What speaks against `output` being a checkpoint and nothing more."""
     names = Folder(output).names + [f"{e.name}/" for e in output.glob(".*") if e.is_dir()]
-    if CONFIG not in names or not any(name.endswith(".safetensors") for name in names):
+    if not {CONFIG, LAYERS} & {*names} or not any(name.endswith(".safetensors") for name in names):
         return [entry.name for entry in output.iterdir()]
-    written_here = REPORT in names
+    written_here = REPORT in names or LAYERS in names
     return [
         name
         for name in names
@@ -81,6 +82,11 @@ class Stage:
         """Forget what an earlier run left."""
         shutil.rmtree(self.checkpoint, ignore_errors=True)
         self.checkpoint.mkdir()
+
+    @contextmanager
+    def scratch_folder(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(dir=self.scratch) as name:
+            yield Path(name)
 
     def check_space(self, needed: int) -> None:
         taken = sum(512 * file.stat().st_blocks for file in self.checkpoint.glob("*"))
@@ -141,7 +147,7 @@ def staging(output: Path, inputs: list[Path], overwrite: bool) -> Iterator[Stage
                 stage.checkpoint.mkdir(exist_ok=True)
                 stage.scratch.mkdir()
                 yield stage
-            except KeyboardInterrupt:
+            except (KeyboardInterrupt, RankError):
                 interrupted = True
                 raise
             finally:

@@ -11,13 +11,11 @@ MAX_TEXT_BYTES = 64_000_000
 MAX_NESTING = 64
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     """UTF-8 with or without a byte order mark, and with any line ends."""
     try:
-        if (size := path.stat().st_size) > MAX_TEXT_BYTES:
-            raise SourceError(
-                f"{path} has {size_text(size)}, over the limit of {size_text(MAX_TEXT_BYTES)}"
-            )
+        if (size := path.stat().st_size) > limit:
+            raise SourceError(f"{path} has {size_text(size)}, over the limit of {size_text(limit)}")
         text = path.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
         raise SourceError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
@@ -54,7 +52,8 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 def check_version(document: dict[str, Any], newest: int, where: object) -> None:
     """Refuse a file of one of mlxq's own formats that this release cannot read."""
-    version = document.get("version")
+    if (version := document.get("version")) is None:
+        raise SourceError(f"{where} states no format version; the current one is {newest}")
     if str(version) not in map(str, range(1, newest + 1)):
         raise SourceError(
             f"{where} has format version {version}, and this mlxq reads up to {newest}; "

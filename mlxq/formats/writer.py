@@ -12,7 +12,7 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from mlxq.formats.shards import INDEX, SINGLE
+from mlxq.formats.shards import INDEX
 from mlxq.formats.tensor_files import DTYPES
 from mlxq.formats.text import json_bytes
 from mlxq.plan.plan import TensorSpec
@@ -39,8 +39,8 @@ def _header(specs: dict[str, TensorSpec]) -> tuple[bytes, dict[str, int]]:
 class Layout:
     """Where every tensor goes."""
 
-    def __init__(self, specs: dict[str, TensorSpec]) -> None:
-        self.specs = specs
+    def __init__(self, specs: dict[str, TensorSpec], stem: str = "model") -> None:
+        self.specs, self.index_name = specs, INDEX.replace("model", stem)
         shards: list[dict[str, TensorSpec]] = [{}]
         filled = 0
         for name, spec in specs.items():
@@ -53,7 +53,7 @@ class Layout:
         self.sizes: dict[str, int] = {}
         self.places: dict[str, tuple[str, int]] = {}
         for number, shard in enumerate(shards, 1):
-            file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if shards[1:] else SINGLE
+            file = stem + f"-{number:05d}-of-{len(shards):05d}" * (len(shards) > 1) + ".safetensors"
             self.headers[file], starts = _header(shard)
             self.sizes[file] = len(self.headers[file]) + sum(s.nbytes for s in shard.values())
             self.places |= {name: (file, start) for name, start in starts.items()}
@@ -107,7 +107,7 @@ def open_shards(folder: Path, layout: Layout) -> Iterator[ShardWriter]:
             descriptors[file] = os.open(folder / file, os.O_WRONLY | os.O_CREAT, 0o666)
             os.ftruncate(descriptors[file], layout.sizes[file])
             os.pwrite(descriptors[file], header, 0)
-        (folder / INDEX).write_bytes(layout.index())
+        (folder / layout.index_name).write_bytes(layout.index())
         yield ShardWriter(layout, descriptors)
     finally:
         for descriptor in descriptors.values():

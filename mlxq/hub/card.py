@@ -80,6 +80,11 @@ def _quality(report: Report) -> list[str]:
         lines = [f"- {v.format(check[k])}" for k, v in figures.items() if check.get(k) is not None]
         lines.append(f"- From a short check on {check['tokens']} tokens of mlxq's built-in text")
         lines += ["- **The check found this model badly damaged.**"] * check["damaged"]
+    if tuning := report.distillation:
+        before, after = tuning["kl_before"], tuning["kl_after"]
+        lines.append(
+            f"- Distillation took the KL on held-out text from {before:.3g} to {after:.3g}"
+        )
     if report.mean_sqnr_db is not None:
         rows = "a sample of rows" if report.errors_from == "sample" else "all rows"
         lines.append(f"- Mean SQNR of the weights: {report.mean_sqnr_db:.1f} dB, from {rows}")

@@ -13,7 +13,7 @@ from mlxq.nn._modules import Quantizable, parameter_count
 from mlxq.nn._quantize import dequantize, quantize
 
 # Imported on first use, so that importing this module costs what importing mlx.nn costs.
-_LAZY: dict[str, str] = {}
+_LAZY = {"GGMLEmbedding": "_ggml"}
 
 __all__ = sorted(
     {name for name in dir(_stock) if not name.startswith("_")}

@@ -1,17 +1,20 @@
 """A module tree whose large weights are read when a pass needs them."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten
+import numpy as np
+from mlx.utils import tree_flatten, tree_map
 
 from mlxq.nn._modules import parameter_name, weighted_layers
 from mlxq.nn._taps import Call, tapped
+from mlxq.runtime.errors import OptionError
+from mlxq.runtime.streams import evaluated
 from mlxq.tensor.dtypes import is_float
 from mlxq.tensor.lazy import LazyTensor
 
@@ -25,6 +28,26 @@ def call_model(model: nn.Module, batch: Any) -> Any:
     return model(*batch) if isinstance(batch, tuple) else model(batch)
 
 
+def listed_batches(batches: Iterable[Any]) -> list[Any]:
+    """A lone array or dict is one batch, and not a batch for each of its rows or keys."""
+    listed = [batches] if isinstance(batches, mx.array | np.ndarray | dict) else list(batches)
+    if not listed:
+        raise OptionError("there are no batches; give at least one input for the model")
+    return evaluated(tree_map(lambda x: mx.array(x) if isinstance(x, np.ndarray) else x, listed))
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Calibration must neither drop activations out nor move running statistics."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module._set_training_mode(training)
+
+
 @dataclass
 class Schedule:
     """How the forward pass uses the layers.
@@ -34,31 +57,33 @@ class Schedule:
         uses: The most calls that one batch makes to each.
         inputs: The calls of all batches together that show what a layer multiplies.
         read_directly: Layers whose weight the model's own code reads.
+        last: The layer that is called last.
     """
 
     order: list[str] = field(default_factory=list)
     uses: Counter[str] = field(default_factory=Counter)
     inputs: Counter[str] = field(default_factory=Counter)
     read_directly: set[str] = field(default_factory=set)
+    last: str | None = None
 
 
 @dataclass(eq=False)
 class LazyModel:
-    """`tensors` has every parameter of `module`, which holds them only if it is `resident`."""
+    """`tensors` has every parameter of `module`, which holds them only if it is `resident`.
+
+    `layers` are those that passes stop at.
+    """
 
     module: nn.Module
     tensors: dict[str, LazyTensor]
+    layers: dict[str, nn.Module]
     forward: Forward = call_model
     resident: bool = False
 
     @classmethod
     def of(cls, module: nn.Module, forward: Forward = call_model) -> "LazyModel":
         tensors = {name: LazyTensor.of(a) for name, a in tree_flatten(module.parameters())}
-        return cls(module, tensors, forward, resident=True)
-
-    @cached_property
-    def layers(self) -> dict[str, nn.Module]:
-        return weighted_layers(self.module)
+        return cls(module, tensors, weighted_layers(module), forward, resident=True)
 
     def weight(self, path: str) -> LazyTensor:
         return self.tensors[parameter_name(path)]
@@ -70,6 +95,7 @@ class LazyModel:
 
         def record(call: Call) -> Any:
             called.append(call.path)
+            schedule.last = call.path
             schedule.inputs[call.path] += call.multiplies_rows
             return call.run()
 

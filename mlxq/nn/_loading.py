@@ -9,15 +9,13 @@ import mlx.nn as nn
 
 from mlxq.nn._maybe import bare, replace_in_place
 from mlxq.nn._modules import (
-    become,
-    clone,
     float_form,
     is_packed,
     leaves,
     parameter_name,
     quantized_form,
 )
-from mlxq.nn._quantize import naming
+from mlxq.nn._quantize import naming, undone_on_failure
 from mlxq.runtime.errors import SourceError
 
 Weights = str | os.PathLike[str] | Mapping[str, mx.array] | Iterable[tuple[str, mx.array]]
@@ -72,19 +70,14 @@ def load_weights(model: nn.Module, weights: Weights, strict: bool = True) -> nn.
     if isinstance(weights, str | os.PathLike):
         weights = _read(Path(weights).expanduser())
     arrays = dict(weights)
-    undo = []
-    try:
-        for path, layer in leaves(model).items():
+    layers = leaves(model)
+    with undone_on_failure(layers.values()):
+        for path, layer in layers.items():
             if (weight := arrays.get(parameter_name(path))) is None:
                 continue
             scales = arrays.get(parameter_name(path, "scales"))
             with naming(path, layer, "load"):
                 form = _form_for(bare(layer), weight, scales)
             if form is not None:
-                undo.append((layer, clone(layer)))
                 replace_in_place(layer, form, quantized=scales is not None)
         return model.load_weights(list(arrays.items()), strict=strict)
-    except Exception:
-        for layer, before in reversed(undo):
-            become(layer, before)
-        raise

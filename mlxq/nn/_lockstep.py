@@ -105,6 +105,10 @@ def answer(calls: Sequence[Call], weight: LazyTensor) -> None:
         for call in calls:
             call.result = evaluated(_look_up(call, read, height))
         return
+    if len(weight.shape) > 2 and not calls[0].is_stack:  # A convolution.
+        for call in calls:
+            call.result = evaluated(call.run(weight=weight.read().astype(mx.float32)))
+        return
     pieces = math.ceil(weight.size / min(16 * chunk_elements(), 1 << 26))
     step = math.ceil(height / pieces) if calls[0].is_divisible else height
 

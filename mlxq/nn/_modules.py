@@ -11,6 +11,15 @@ from mlx.utils import tree_flatten
 
 from mlxq.runtime.errors import QuantizationError
 
+CONVOLUTIONS = (
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Conv3d,
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
+)
+
 
 @runtime_checkable
 class Quantizable(Protocol):
@@ -30,6 +39,9 @@ def parameter_count(module: nn.Module) -> int:
     for layer in filter(is_packed, module.modules()):
         total -= sum(layer[part].size for part in ("weight", "scales", "biases") if part in layer)
         total += layer["weight"].size * 32 // layer.bits
+    for layer in module.modules():
+        if hasattr(layer, "to_float"):
+            total += parameter_count(layer.to_float()) - sum(a.size for a in layer.values())
     return total
 
 
@@ -102,5 +114,6 @@ def float_form(layer: nn.Module) -> nn.Module:
     for key in ("scales", "biases", *settings):
         dict.pop(result, key, None)
         vars(result).pop(key, None)
+    vars(result).pop("_record", None)
     result._no_grad -= {"weight", "scales", "biases"}
     return result

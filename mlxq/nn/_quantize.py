@@ -1,13 +1,13 @@
 """Quantizing and dequantizing layers, trees and containers: all of it, or nothing."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import mlx.nn as nn
 
 from mlxq.nn._maybe import MaybeQuantized, bare, replace_in_place
-from mlxq.nn._modules import float_form, is_packed, parameter_name, quantized_form
+from mlxq.nn._modules import become, clone, float_form, is_packed, parameter_name, quantized_form
 from mlxq.runtime.errors import QuantizationError
 
 Predicate = Callable[[str, nn.Module], bool | dict[str, Any]]
@@ -23,6 +23,17 @@ def naming(path: str, layer: nn.Module, action: str) -> Iterator[None]:
         kind = type(bare(layer)).__name__
         name = f"{path} ({kind})" if path else kind
         raise QuantizationError(f"cannot {action} {name}: {error}") from error
+
+
+@contextmanager
+def undone_on_failure(layers: Iterable[nn.Module]) -> Iterator[None]:
+    before = [(layer, clone(layer)) for layer in layers]
+    try:
+        yield
+    except Exception:
+        for layer, copy in before:
+            become(layer, copy)
+        raise
 
 
 def _members(node: Any) -> list[tuple[Any, Any]]:
@@ -124,6 +135,8 @@ def dequantize(model: Any) -> Any:
     """The way back to float layers, for whatever `quantize` takes. The rounding stays."""
 
     def form_of(_: str, layer: nn.Module) -> nn.Module | None:
+        if hasattr(layer, "to_float"):
+            return layer.to_float()
         return float_form(bare(layer)) if is_packed(layer) else None
 
     return _change(model, "dequantize", form_of)

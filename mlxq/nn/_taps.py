@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxq.nn._modules import clone
+from mlxq.nn._modules import CONVOLUTIONS, clone
 
 
 @dataclass(eq=False)
@@ -51,13 +51,17 @@ class Call:
             nn.Linear.__call__,
             nn.Embedding.as_linear,
         )
-        return self.multiplies_rows and (plain or self.layer["weight"].ndim == 3)
+        return self.multiplies_rows and (plain or self.is_stack)
+
+    @property
+    def is_stack(self) -> bool:
+        return self.layer["weight"].ndim == 3 and not isinstance(self.layer, CONVOLUTIONS)
 
     def samples(self) -> tuple[mx.array, mx.array | None]:
         """The inputs as float32 [samples, width], and for a stack, the matrix that each meets."""
         x, weight = self.x.astype(mx.float32), self.layer["weight"]
         matrix_of = None
-        if weight.ndim == 3:
+        if self.is_stack:
             matrix_of = self._argument(1, "indices")
             if not isinstance(matrix_of, mx.array):  # One matrix for each head.
                 matrix_of = mx.arange(len(weight)) if x.shape[-3:-2] == (len(weight),) else None

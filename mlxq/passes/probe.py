@@ -41,7 +41,9 @@ def probe(
     def observe(call: Call) -> tuple[mx.array, mx.array]:
         weight = model.weight(call.path)
         if call.path not in observers:
-            observers[call.path] = MeanSquares(weight.width, weight.rows // weight.shape[-2])
+            observers[call.path] = MeanSquares(
+                weight.width, weight.shape[0] if call.is_stack else 1
+            )
         observer = observers[call.path]
         observer.update(*call.samples())
         return observer.sums, observer.counts

@@ -14,6 +14,8 @@ from mlxq.tensor.lazy import LazyTensor, RowReader
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
 
+METHODS = ("imatrix", "rtn", "gptq")
+
 
 @dataclass(frozen=True)
 class Piece:

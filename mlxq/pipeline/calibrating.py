@@ -1,5 +1,7 @@
 """The text that a conversion runs through the model, and what it learns from that."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
@@ -10,44 +12,74 @@ from mlxq.passes.probe import Probe, probe
 from mlxq.pipeline import texts
 from mlxq.pipeline.opening import OpenModel
 from mlxq.pipeline.options import ConvertOptions
-from mlxq.runtime.errors import QuantizationError, SourceError
+from mlxq.pipeline.sampling import sampled_windows
+from mlxq.runtime.errors import MlxqError, SourceError
 from mlxq.runtime.progress import Progress
+from mlxq.runtime.ranks import Ranks
 
-_FILE_TOKENS = 8192
+_PROBE_TOKENS, _GPTQ_TOKENS, _DISTILL_TOKENS = 8192, 16_384, 16_384
+
+
+@contextmanager
+def running_the_model(purpose: str) -> Iterator[None]:
+    """The architecture's code may raise anything."""
+    try:
+        yield
+    except (MlxqError, OSError):
+        raise
+    except Exception as error:
+        raise SourceError(f"cannot run the model {purpose}: {error!r}") from error
 
 
 class Calibration:
     """Reads the user's file at once, so that a bad one is refused before any download."""
 
-    def __init__(self, opened: OpenModel, options: ConvertOptions, progress: Progress) -> None:
-        self._opened, self._options, self._progress = opened, options, progress
+    def __init__(
+        self, opened: OpenModel, options: ConvertOptions, ranks: Ranks, progress: Progress
+    ) -> None:
+        self._opened, self._options, self._ranks, self._progress = opened, options, ranks, progress
         path = options.calibration
         self.documents = None if path is None else read_calibration(Path(path).expanduser())
 
-    @cached_property
-    def windows(self) -> list[list[int]]:
-        tokenizer = self._opened.tokenizer
-        if self.documents is None:
-            return texts.built_in_windows(tokenizer)
-        budget = self._options.calibration_tokens or _FILE_TOKENS
-        return texts.document_windows(self.documents, tokenizer, budget, self._progress)
+    def _windows(self, tokens: int, purpose: int) -> list[list[int]]:
+        opened, progress = self._opened, self._progress
+        if self.documents is not None:
+            return texts.document_windows(self.documents, opened.tokenizer, tokens, progress)
+        if not opened.architecture.writes_text:
+            progress.note("This model writes no text, so --calibration FILE would serve it better.")
+            return self.probe_windows
+        with running_the_model("to sample text; give --calibration FILE"):
+            seed = [self._options.seed or 0, purpose]
+            return sampled_windows(opened, tokens, seed, self._ranks, progress)
 
-    def batches(self) -> list[mx.array]:
-        return texts.as_batches(self.windows)
+    @cached_property
+    def probe_windows(self) -> list[list[int]]:
+        if self.documents is None:
+            return texts.built_in_windows(self._opened.tokenizer)
+        if self._options.solver == "gptq":
+            return texts.spread(self.gptq_windows, 4)
+        return self._windows(self._options.calibration_tokens or _PROBE_TOKENS, 0)
+
+    @cached_property
+    def gptq_windows(self) -> list[list[int]]:
+        return self._windows(self._options.calibration_tokens or _GPTQ_TOKENS, 1)
+
+    def distillation_batches(self) -> list[mx.array]:
+        windows = self._windows(self._options.distill_tokens or _DISTILL_TOKENS, 2)
+        return [mx.array([window]) for window in windows]
 
     def probe(self, find_peak: bool) -> Probe | None:
-        """None, with a warning, where the model cannot be run and the user did not insist."""
+        """None, with a warning, where the model cannot be run and the options allow for that."""
+        options, model = self._options, self._opened.model
         try:
-            return probe(self._opened.model, self.batches(), self._progress, find_peak)
-        except QuantizationError:
-            raise
-        except Exception as error:  # This runs the architecture's code, which may raise anything.
-            cause = error if isinstance(error, SourceError) else f"{type(error).__name__}: {error}"
-            if self.documents is not None:
-                raise SourceError(f"cannot calibrate: {cause}") from error
-            if self._options.calibrates:
+            with running_the_model("on the calibration text"):
+                return probe(model, texts.as_batches(self.probe_windows), self._progress, find_peak)
+        except SourceError as error:
+            if self.documents is not None or options.must_run_the_model:
+                raise
+            if options.calibrates:
                 self._progress.warn(
-                    f"The model cannot be probed ({cause}), so its weights are rounded to nearest, "
+                    f"The model cannot be probed ({error}), so its weights are rounded to nearest, "
                     "as by --method rtn."
                 )
             return None

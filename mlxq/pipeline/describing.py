@@ -1,12 +1,13 @@
 """Everything in a checkpoint that is not a weight: config, tokenizer, report and card."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
+from mlxq.formats.recipe import RECIPE, recipe_bytes
 from mlxq.formats.source import CONFIG
 from mlxq.formats.staging import REPORT
 from mlxq.formats.text import json_bytes
@@ -20,6 +21,9 @@ from mlxq.quality.report import Report, layer_reports
 from mlxq.runtime.progress import Progress
 from mlxq.tensor.dtypes import dtype_name
 
+# For what only distillation and several ranks add to the report and the card.
+_SPARE_BYTES = 300
+
 
 @dataclass
 class Description:
@@ -31,6 +35,8 @@ class Description:
     method: str
     dtype: mx.Dtype
     progress: Progress
+    distillation: dict[str, Any] | None = None
+    layers_by_rank: list[int] | None = None
 
     def settings(self, plan: Plan) -> dict[str, Any]:
         method = self.method if plan.solved else "repack"
@@ -38,7 +44,7 @@ class Description:
         return scheme | {"dtype": dtype_name(self.dtype)} | self.options.recorded()
 
     def report(self, plan: Plan, errors: dict[str, LayerError]) -> Report:
-        source = self.opened.source
+        source, by_rank = self.opened.source, self.layers_by_rank
         return Report(
             source=source.folder.repo_id or source.name,
             source_commit=source.folder.commit,
@@ -50,6 +56,8 @@ class Description:
             layers=layer_reports(plan, errors),
             dropped=self.opened.binding.dropped,
             errors_from=("exact" if self.options.exact_errors else "sample") if errors else None,
+            distillation=self.distillation,
+            layers_by_rank=by_rank if by_rank and by_rank[1:] else None,
             output=self.output,
             notes=self.progress.notes,
             warnings=self.progress.warnings,
@@ -64,8 +72,22 @@ class Description:
     def _inherited(self) -> dict[str, Any]:
         return source_metadata(self.opened.folder, self.progress)
 
-    def report_files(self, report: Report) -> dict[str, bytes]:
+    def report_files(self, report: Report, plan: Plan) -> dict[str, bytes]:
         base_model = self.options.base_model or self.opened.folder.repo_id
         name = self.options.upload_repo or self.output.name
         card = model_card(report, name, self._inherited, base_model)
-        return {REPORT: report.to_json(), CARD: card.encode(errors="replace")}
+        files = {REPORT: report.to_json(), CARD: card.encode(errors="replace")}
+        if self.options.has_budget or self.options.recipe:
+            files[RECIPE] = recipe_bytes(plan, self.method)
+        return files
+
+    def most_other_bytes(self, plan: Plan) -> int:
+        """An upper bound for all the files but the shards, with every figure at its longest."""
+        report, long = self.report(plan, {}), -1.2345e-10
+        figures = dict.fromkeys(("mse", "rmse", "max_error"), long)
+        figures |= dict.fromkeys(("sqnr_db", "weighted_sqnr_db"), -12.345)
+        report.layers = [replace(x, **figures, rows_measured=10**5) for x in report.layers]
+        report.errors_from = "sample"
+        report.check = {"kl": long, "top1": long, "tokens": 10**4, "damaged": True}
+        files = self.model_files(plan) | self.report_files(report, plan)
+        return sum(map(len, files.values())) + len(Layout(plan.stored()).index()) + _SPARE_BYTES

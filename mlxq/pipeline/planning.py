@@ -1,6 +1,5 @@
 """From the options, the source and the architecture to a plan."""
 
-from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 
@@ -27,13 +26,35 @@ def refuse_early(opened: OpenModel, options: ConvertOptions) -> None:
             f"{opened.folder} is already quantized, and quantizing it again adds to its loss; "
             "convert the float model, or pass --requantize or --dequantize"
         )
+    if (
+        source_format
+        and not (options.requantize or options.dequantize)
+        and (options.has_budget or options.adapter)
+    ):
+        flag = "--adapter" if options.adapter else "a size budget"
+        raise OptionError(f"{flag} rounds a {source_format} source again; pass --requantize")
+    if options.distill and not opened.architecture.writes_text:
+        raise OptionError("--distill compares logits, and this model gives embeddings")
     if source_format is None and options.dequantize and not opened.source.is_encoded:
         raise OptionError(f"{opened.folder} is not quantized, so there is nothing to --dequantize")
     if options.rules:
         # Whether there is a head of its own may depend on the tensors.
-        paths = [*weighted_layers(opened.architecture.build()), "lm_head"]
+        paths = sorted({*weighted_layers(opened.architecture.build()), "lm_head"}, key=natural_key)
         for rule in options.rules:
-            rule.matching(dict.fromkeys(sorted(paths, key=natural_key)))
+            rule.matching(paths)
+
+
+def keeps_own_widths(opened: OpenModel, options: ConvertOptions) -> bool:
+    return opened.source.format not in (None, MLX) and not options.names_a_scheme
+
+
+def free_layers(opened: OpenModel, options: ConvertOptions, plan: Plan) -> list[str]:
+    """Those that neither a rule nor the architecture has settled, for a budget to decide."""
+    ruled = {path for rule in options.rules for path in rule.matching(plan.layers)}
+    settled = ruled | advice_for(opened).keys()
+    if not (free := [path for path in plan.solved if path not in settled]):
+        raise OptionError("--layer settles every layer, which leaves a size budget no choice")
+    return free
 
 
 def advice_for(opened: OpenModel) -> dict[str, Advice]:
@@ -47,13 +68,13 @@ def advice_for(opened: OpenModel) -> dict[str, Advice]:
 
 def _own_scheme(encoding: Encoding | None, options: ConvertOptions) -> Advice:
     """What a layer of a source in another integer format gets."""
-    asked = options.bits or options.group_size or options.mode
+    asked = options.names_a_scheme
     if encoding is None:
         return Advice(options.scheme, "") if asked else Advice(None, "float in the source")
     bits = next(bits for bits in BITS if bits >= min(encoding.bits, BITS[-1]))
     group = max((g for g in GROUP_SIZES if g <= encoding.group_size), default=GROUP_SIZES[0])
     own = encoding.scheme or Scheme.for_mlx(bits, group)
-    if options.scheme.is_integer:
+    if options.scheme.is_integer and not options.recipe:
         wanted = Scheme.for_mlx(options.bits or own.bits, options.group_size or own.group_size)
     else:
         wanted = options.scheme
@@ -103,10 +124,9 @@ def make_plan(opened: OpenModel, options: ConvertOptions, dtype: mx.Dtype) -> Pl
     if options.dequantize:
         default = None
         layers = {path: LayerPlan(model.weight(path).shape, None) for path in model.layers}
-    elif opened.source.format not in (None, MLX):
+    elif opened.source.format not in (None, MLX) and not options.has_budget:
         layers = _from_other_format(opened, options)
-        schemes = Counter(layer.scheme for layer in layers.values() if layer.scheme)
-        default = max(schemes, key=schemes.__getitem__, default=default)
+        default = Plan(default, layers).with_commonest_default().default
     else:
         defaults = dict.fromkeys(model.layers, Advice(default, ""))
         layers = _planned(opened, options, defaults, advice_for(opened))

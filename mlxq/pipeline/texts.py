@@ -29,8 +29,14 @@ def evaluation_text(path: Path | None = None) -> str:
     return _built_in("evaluation.txt") if path is None else read_text(path)
 
 
-def openings() -> dict[str, list[str]]:
-    return json.loads(_built_in("openings.json"))
+def opening_tokens(tokenizer: Tokenizer) -> list[list[int]]:
+    """Beginnings for a model to continue: prose, code, several languages and chats."""
+    openings = json.loads(_built_in("openings.json"))
+    windows = [tokenizer.encode(text) for text in openings["text"]]
+    for question in openings["chat"]:
+        chat = tokenizer.render([{"role": "user", "content": question}], prompt=True)
+        windows.append(tokenizer.encode(chat, special=not tokenizer.has_chat_template))
+    return _usable(windows)
 
 
 def built_in_windows(tokenizer: Tokenizer) -> list[list[int]]:
@@ -49,28 +55,28 @@ def document_windows(
 ) -> list[list[int]]:
     """All of the documents or, where they pass `budget` tokens, passages spread over them."""
     # No token is shorter than a byte, so this many documents are always enough.
-    texts = [d if isinstance(d, str) else tokenizer.render(d) for d in _spread(documents, budget)]
+    texts = [d if isinstance(d, str) else tokenizer.render(d) for d in spread(documents, budget)]
     step = _PASSAGE_CHARACTERS
     passages = [f"{text}\n"[i : i + step] for text in texts for i in range(0, len(text), step)]
     count = 8
     while True:
-        tokens = [t for p in _spread(passages, count) for t in tokenizer.encode(p, special=False)]
+        tokens = [t for p in spread(passages, count) for t in tokenizer.encode(p, special=False)]
         if len(tokens) >= budget or count >= len(passages):
             break
         count = math.ceil(count * min(1.05 * budget / max(len(tokens), 1), 8))
     opening = tokenizer.opening
     length = min(WINDOW, tokenizer.context_length) - len(opening)
     windows = [opening + tokens[i : i + length] for i in range(0, len(tokens), length)]
-    kept = _usable(_spread(windows, math.ceil(budget / length)))
+    kept = _usable(spread(windows, math.ceil(budget / length)))
     if count < len(passages) or len(tokens) > budget + length:
         progress.note(
             f"Calibrating on {sum(map(len, kept))} tokens spread over the file, which has more; "
-            "--calibration-tokens sets how many."
+            "--calibration-tokens and --distill-tokens set how many."
         )
     return kept
 
 
-def _spread(items: list[Any], count: int) -> list[Any]:
+def spread(items: list[Any], count: int) -> list[Any]:
     places = np.linspace(0, len(items) - 1, min(count, len(items)))
     return [items[round(place)] for place in places]
 

@@ -1,7 +1,7 @@
 """Filling a checkpoint's shards according to a plan."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
-from itertools import chain
 from pathlib import Path
 
 from mlxq.formats.mlx_checkpoint import read_mlx
@@ -36,38 +36,46 @@ def written_layers(folder: Path, plan: Plan) -> dict[str, LazyTensor]:
     return by_layer(read_mlx(tensors, plan.config_entries().get("quantization", {})), plan)
 
 
-def _repacked(weights: Mapping[str, LazyTensor]) -> Iterator[Piece]:
-    for path, weight in weights.items():
-        for start, stop in weight.spans(16 * chunk_elements()):
-            yield Piece(path, start, stored_codes(weight, start, stop))
+def samples_of(model: LazyModel) -> list[object]:
+    """A few values of a few tensors, which tell two sources of the same shape apart."""
+    tensors = [tensor for tensor in model.tensors.values() if tensor.size]
+    return [t.open()(0, 1)[0, :16].tolist() for t in tensors[:: max(1, len(tensors) // 16)]]
 
 
-def write_tensors(
+def copy_unsolved(
     writer: ShardWriter,
     plan: Plan,
     tensors: Mapping[str, LazyTensor],
-    solved: Iterator[Piece],
     finished: Callable[[str], None],
     progress: Progress,
 ) -> None:
-    """Write `tensors`, taking the layers that need a solver from `solved`."""
-    paths = {name: name.removesuffix(".weight") for name in tensors}
-    quantized = plan.quantized
-    progress.stage("Quantizing" if quantized else "Writing", sum(t.size for t in tensors.values()))
-    for name, tensor in tensors.items():
-        if paths[name] not in quantized:
-            read = tensor.open() if tensor.size else None
-            for start, stop in tensor.spans(16 * chunk_elements()):
-                assert read
+    """Those of `tensors` that stay float, or that keep the source's codes."""
+    quantized, solved = plan.quantized, plan.solved
+    copied = {k: t for k, t in tensors.items() if k.removesuffix(".weight") not in solved}
+    if (size := sum(tensor.size for tensor in copied.values())) > 0.1 * plan.parameters:
+        progress.stage("Copying", size)
+    for name, tensor in copied.items():
+        path = name.removesuffix(".weight")
+        read = tensor.open() if tensor.size and path not in quantized else None
+        for start, stop in tensor.spans(16 * chunk_elements()):
+            if read:
                 writer.write(name, start, read(start, stop))
-            progress.advance(tensor.size)
-            finished(name)
-    kept = {
-        p: tensors[n] for n, p in paths.items() if p in quantized and plan.layers[p].keeps_codes
-    }
-    for piece in chain(_repacked(kept), solved):
+            else:
+                writer.write_layer(path, start, stored_codes(tensor, start, stop))
+        progress.advance(tensor.size)
+        finished(name)
+
+
+def write_pieces(
+    writer: ShardWriter,
+    plan: Plan,
+    pieces: Iterator[Piece],
+    finished: Callable[[str], None],
+    progress: Progress,
+) -> None:
+    for piece in pieces:
         writer.write_layer(piece.path, piece.start, piece.rows)
         rows, width = piece.rows.shape
         progress.advance(rows * width)
-        if piece.start + rows == tensors[f"{piece.path}.weight"].rows:
+        if piece.start + rows == math.prod(plan.layers[piece.path].shape[:-1]):
             finished(f"{piece.path}.weight")

@@ -1,7 +1,9 @@
 """What happens to every tensor. The dry run, the shards, the config and the report read it."""
 
 import math
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import mlx.core as mx
@@ -73,6 +75,16 @@ class Plan:
     @property
     def parameters(self) -> int:
         return sum(math.prod(spec.shape) for spec in self.tensors.values())
+
+    def only(self, paths: Iterable[str]) -> "Plan":
+        layers = {path: self.layers[path] for path in paths}
+        tensors = {f"{path}.weight": self.tensors[f"{path}.weight"] for path in layers}
+        return replace(self, layers=layers, tensors=tensors)
+
+    def with_commonest_default(self) -> "Plan":
+        """That keeps config.json short, and is what a loader shows as the model's width."""
+        counts = Counter(self.quantized.values())
+        return replace(self, default=max(counts, key=counts.__getitem__, default=self.default))
 
     def dtype_of(self, path: str) -> mx.Dtype:
         return self.tensors[f"{path}.weight"].dtype

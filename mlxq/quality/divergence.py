@@ -1,10 +1,11 @@
 """How far one model's predictions are from another's."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 
 from mlxq.nn._lazy_model import LazyModel
@@ -64,6 +65,20 @@ class Predictions:
     def kl_to(self, other: "Predictions") -> mx.array:
         gaps = mx.where(self.probs > 0, self.log_probs - other.log_probs, 0.0)
         return _long_sum(self.probs * gaps)[:, 0]
+
+
+def _kl_from(source: mx.array) -> Callable[[mx.array], mx.array]:
+    wanted = Predictions.of(source.flatten(0, -2))
+    mx.eval(wanted.probs, wanted.log_probs)
+    return lambda other: wanted.kl_to(Predictions.of(other.flatten(0, -2))).mean()
+
+
+def _cosine_gap_from(source: mx.array) -> Callable[[mx.array], mx.array]:
+    return lambda other: 1 - nn.losses.cosine_similarity_loss(source, other, axis=-1).mean()
+
+
+# By what a model gives: from the source's output to a function that scores another's.
+SCORERS = {"logits": _kl_from, "embeddings": _cosine_gap_from}
 
 
 def token_scores(source: mx.array, other: mx.array, window: np.ndarray) -> np.ndarray:

@@ -89,8 +89,11 @@ class Report:
         source_bytes, output_bytes: Of the weight files.
         errors_from: `sample` or `exact`: which rows the layers' errors were measured on.
         check: The end-to-end comparison with the source, if it ran.
+        distillation: The fields of `Distillation`, after `--distill`.
+        layers_by_rank: How many layers each rank solved or, for `gptq`, solved rows of.
         dropped: Source tensors that the architecture does not use.
-        output: Where the checkpoint is. Like `notes`, `warnings` and `url`, it is not saved.
+        output: Where the checkpoint is; None on a rank that only helped. Like `notes`,
+            `warnings` and `url`, it is not saved.
     """
 
     source: str
@@ -104,6 +107,8 @@ class Report:
     dropped: list[str]
     errors_from: str | None = None
     check: dict[str, Any] | None = None
+    distillation: dict[str, Any] | None = None
+    layers_by_rank: list[int] | None = None
     versions: dict[str, str] = field(default_factory=library_versions)
     output: Path | None = None
     url: str | None = None

@@ -7,6 +7,7 @@ import mlx.core as mx
 from mlxq.runtime.errors import OptionError, QuantizationError
 from mlxq.tensor.blocks import spread
 from mlxq.tensor.dtypes import FLOATS, dtype_name
+from mlxq.tensor.grids import values_on
 from mlxq.tensor.packing import pack, unpack
 from mlxq.tensor.scheme import Scheme, largest_group
 
@@ -87,10 +88,10 @@ class QuantizedTensor:
         codes = unpack(self.codes, self.scheme.bits, self.shape).astype(dtype)
         scales, biases = self.scales.astype(dtype), self.biases.astype(dtype)
         block = self.scheme.block_shape(self.shape)
-        if self.shape and self.shape[-1] % block[-1] == 0 and set(block[:-1]) <= {1}:
+        if self.minimum is None and self.scheme.is_stock and self.shape[-1] % block[-1] == 0:
             groups = mx.unflatten(codes, -1, (-1, block[-1]))
             return (groups * scales[..., None] + biases[..., None]).flatten(-2)
-        return codes * spread(scales, block, self.shape) + spread(biases, block, self.shape)
+        return values_on(codes, *(spread(x, block, self.shape) for x in (scales, biases)))
 
     def as_stock(self) -> "QuantizedTensor":
         """The same codes and values in a scheme that `mx.quantized_matmul` runs.

@@ -1,0 +1,107 @@
+"""A model's whole state as arrays and JSON, and the way back into a freshly built model."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+
+from mlxq.nn._maybe import bare, replace_in_place
+from mlxq.nn._modules import clone, leaves, parameter_name
+from mlxq.nn._quantize import undone_on_failure
+from mlxq.nn._quantizing import (
+    INPUT_RANGE,
+    FakeQuantizedLayer,
+    QuantizingLayer,
+    Record,
+    record_of,
+    with_tensors,
+)
+from mlxq.runtime.errors import OptionError
+from mlxq.solvers.ranged import stand_in
+from mlxq.tensor.dtypes import FLOATS, dtype_name
+from mlxq.tensor.scheme import Scheme
+
+_ENDS = ("minimum", "maximum")
+
+
+@dataclass(frozen=True)
+class State:
+    """`layers` describes those that are not as the model's code builds them.
+
+    `ranges` has what scales were made from, which a stock loader would refuse among the `arrays`.
+    """
+
+    arrays: dict[str, mx.array]
+    layers: dict[str, dict[str, Any]]
+    ranges: dict[str, mx.array]
+
+
+def needs_mlxq(model: nn.Module) -> bool:
+    return any(isinstance(layer, QuantizingLayer) for layer in model.modules())
+
+
+def _described(record: Record) -> dict[str, Any]:
+    held = {key: getattr(record, key) for key in ("weight", "bias")}
+    return {
+        key: {"scheme": asdict(x.scheme), "shape": x.shape, "dtype": dtype_name(x.dtype)}
+        for key, x in held.items()
+        if x
+    } | {"inputs": record.inputs and asdict(record.inputs)}
+
+
+def state_of(model: nn.Module) -> State:
+    state = State(dict(tree_flatten(model.parameters())), {}, {})
+    for path, layer in leaves(model).items():
+        if isinstance(layer, FakeQuantizedLayer):
+            raise OptionError(f"{path} is prepared for training; call convert_qat before saving")
+        described = _described(record) if (record := record_of(layer)) else {}
+        if getattr(layer, "_reshaped", False):
+            described["reshaped"] = True
+        if isinstance(layer, nn.Identity):
+            described["removed"] = True
+        if described:
+            state.layers[path] = described
+        for key in ("weight", "bias"):
+            for end in _ENDS:
+                if (array := getattr(getattr(record, key, None), end, None)) is not None:
+                    state.ranges[parameter_name(path, f"{key}.{end}")] = array
+    return state
+
+
+def _form(layer: nn.Module, path: str, described: dict[str, Any], state: State) -> nn.Module:
+    """With stand-ins of the right shapes, which are never evaluated."""
+    if described.get("removed"):
+        return nn.Identity()
+    layer, tensors = clone(layer), {}
+    for key in ("weight", "bias"):
+        name, held = parameter_name(path, key), described.get(key)
+        array = mx.zeros(held["shape"], FLOATS[held["dtype"]]) if held else state.arrays.get(name)
+        if array is None:
+            continue
+        if not described.get("reshaped") and array.shape != layer[key].shape:
+            raise ValueError(f"{name} was saved as {array.shape}, and is {layer[key].shape} here")
+        layer[key] = array
+        if held:
+            ends = [state.ranges.get(f"{name}.{end}") for end in _ENDS]
+            tensors[key] = stand_in(array, Scheme(**held["scheme"]), *ends)
+    inputs = described.get("inputs") and Scheme(**described["inputs"])
+    if tensors or inputs:
+        layer = with_tensors(
+            layer, tensors, inputs, state.arrays.get(parameter_name(path, INPUT_RANGE))
+        )
+    layer._reshaped = bool(described.get("reshaped"))
+    return layer
+
+
+def restore(model: nn.Module, state: State) -> nn.Module:
+    """Give a float model the saved layers. If they do not fit, it stays as it was."""
+    layers = leaves(model)
+    if absent := [path for path in state.layers if path not in layers]:
+        raise ValueError(f"the model has no layer {absent[0]}")
+    with undone_on_failure(layers.values()):
+        for path, described in state.layers.items():
+            form = _form(bare(layers[path]), path, described, state)
+            replace_in_place(layers[path], form, quantized=record_of(form) is not None)
+        return model.load_weights(list(state.arrays.items()))

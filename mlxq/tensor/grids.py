@@ -1,0 +1,60 @@
+"""From a block's range to its grid, and from values to codes. All of it can be compiled."""
+
+import mlx.core as mx
+
+from mlxq.tensor.dtypes import rounded_to
+from mlxq.tensor.scheme import Scheme
+
+SMALLEST_NORMAL = 2.0**-126
+_SMALLEST_FLOAT16 = 2.0**-24
+
+
+def usable_scales(scales: mx.array) -> mx.array:
+    return mx.where(mx.isfinite(scales) & (scales >= SMALLEST_NORMAL), scales, SMALLEST_NORMAL)
+
+
+def middle_code(scheme: Scheme) -> int:
+    """Where a symmetric scheme puts zero, counted from the type's least value."""
+    least, greatest = scheme.range
+    return int(-least or greatest // 2)
+
+
+def zero_codes(low: mx.array, scales: mx.array, scheme: Scheme) -> mx.array:
+    if scheme.symmetric:
+        return mx.full(scales.shape, middle_code(scheme), mx.float32)
+    return mx.clip(mx.round(-mx.minimum(low, 0) / scales), 0, 2**scheme.bits - 1)
+
+
+def grid_for(
+    low: mx.array, high: mx.array, scheme: Scheme, dtype: mx.Dtype = mx.float32
+) -> tuple[mx.array, mx.array]:
+    """Scales and biases, which `dtype` holds exactly, for ranges widened to include zero."""
+    low, high, top = mx.minimum(low, 0), mx.maximum(high, 0), 2**scheme.bits - 1
+    if scheme.symmetric:
+        scales = mx.maximum(-low, high) / (top // 2)
+    else:
+        scales = high / top - low / top
+    scales = usable_scales(scales)
+    zeros = zero_codes(low, scales, scheme)
+    # Both ends of the grid must be finite.
+    scales = mx.minimum(scales, 0.999 * mx.finfo(dtype).max / mx.maximum(zeros, top - zeros))
+    if dtype == mx.float16:
+        scales = mx.maximum(scales, _SMALLEST_FLOAT16)
+    scales = rounded_to(scales, dtype)
+    return scales, rounded_to(-zeros * scales, dtype)
+
+
+def codes_on(x: mx.array, scales: mx.array, biases: mx.array, scheme: Scheme) -> mx.array:
+    """float32 codes that count up from zero."""
+    return mx.clip(mx.round(x / scales - biases / scales), 0, 2**scheme.bits - 1)
+
+
+def values_on(codes: mx.array, scales: mx.array, biases: mx.array) -> mx.array:
+    # In halves, since a range may be wider than the largest float.
+    return 2 * (codes * (scales / 2) + biases / 2)
+
+
+def snapped(x: mx.array, low: mx.array, high: mx.array, scheme: Scheme) -> mx.array:
+    """`x` quantized within a range and dequantized again."""
+    scales, biases = grid_for(low, high, scheme)
+    return values_on(codes_on(x.astype(mx.float32), scales, biases, scheme), scales, biases)
