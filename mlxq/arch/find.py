@@ -1,9 +1,37 @@
-"""Choosing the code for a source, from its config alone."""
+"""Choosing the code for a source, before any weights are downloaded."""
+
+import re
 
 from mlxq.arch.architecture import Architecture, custom_classes, lm_classes
+from mlxq.arch.library import mlx_vlm
+from mlxq.arch.multimodal import EmbeddingArchitecture, MultimodalArchitecture, vlm_package
 from mlxq.formats.source import Source
 from mlxq.runtime.errors import SourceError
 from mlxq.runtime.progress import Progress
+
+_POOLING = "1_Pooling/config.json"
+_TOWER = re.compile("vis(ion|ual)|audio")
+_INSTALL = "`pip install 'mlxq[vlm]'`"
+
+
+def _has_tower(source: Source) -> bool:
+    """A text-only conversion may have left the tower's config behind, and not its tensors."""
+    if not any(source.config.get(key) for key in ("vision_config", "audio_config")):
+        return False
+    return any(_TOWER.search(n) for file in source.weight_files for n in source.folder.header(file))
+
+
+def _from_mlx_vlm(source: Source, pools: bool) -> Architecture | None:
+    config, names = source.config, source.folder.names
+    if (package := vlm_package(config, embedding=pools) or vlm_package(config, True)) is None:
+        return None
+    if hasattr(package, "LanguageModel") and not pools:
+        return MultimodalArchitecture(config, package)
+    if dense := [name for name in names if re.match(r"\d+_Dense/", name)]:
+        raise SourceError(
+            f"{source.folder} has {dense[0]}, a layer that no stock checkpoint can hold"
+        )
+    return EmbeddingArchitecture(config, package, source.folder.json(_POOLING) if pools else None)
 
 
 def find_architecture(source: Source, trust_remote_code: bool, progress: Progress) -> Architecture:
@@ -17,6 +45,25 @@ def find_architecture(source: Source, trust_remote_code: bool, progress: Progres
         return Architecture(config, *custom_classes(source))
     if not isinstance(model_type := config.get("model_type"), str):
         raise SourceError(f"config.json of {source.folder} names no model_type")
-    if classes := lm_classes(config):
+    if head := re.search(
+        r"\w+For(\w+Classification|QuestionAnswering)", str(config.get("architectures"))
+    ):
+        raise SourceError(f"{source.folder} is a {head[0]}, whose head the output would lack")
+    classes, pools = lm_classes(config), source.owns_folder and _POOLING in source.folder.names
+    if classes and not pools and not _has_tower(source):
         return Architecture(config, *classes)
-    raise SourceError(f"mlx-lm has no model_type {model_type!r}; a newer mlx-lm may")
+    if architecture := _from_mlx_vlm(source, pools):
+        return architecture
+    remedy = "mlx-vlm lacks this model" if mlx_vlm() else f"{_INSTALL} keeps that"
+    if classes:
+        lost = "pooling" if pools else "vision or audio tower"
+        progress.warn(f"Only the language model is used, without its {lost}: {remedy}.")
+        return Architecture(config, *classes)
+    if mlx_vlm():
+        raise SourceError(
+            f"neither mlx-lm nor mlx-vlm has model_type {model_type!r}; newer ones may"
+        )
+    raise SourceError(
+        f"mlx-lm has no model_type {model_type!r}; if it is a vision or an embedding model, run "
+        f"{_INSTALL} to get mlx-vlm"
+    )

@@ -1,10 +1,13 @@
 """Importing the libraries of architectures, which is slow and so waits until one is needed."""
 
 import contextlib
+import importlib.util
+import logging
 import os
 import resource
 from functools import cache
 from types import ModuleType
+from typing import Any
 from unittest.mock import patch
 
 
@@ -21,3 +24,18 @@ def mlx_lm() -> ModuleType:
     with patch.object(resource, "setrlimit", set_limit_if_allowed):
         import mlx_lm.utils
     return mlx_lm
+
+
+@cache
+def mlx_vlm() -> Any:
+    """None without the `vlm` extra."""
+    if importlib.util.find_spec("mlx_vlm") is None:
+        return None
+    mlx_lm()
+    import mlx_vlm.embedding_loader
+    import mlx_vlm.models.cache
+    import mlx_vlm.utils
+
+    # The library logs an error for each model_type that it is asked about and lacks.
+    logging.getLogger().addFilter(lambda record: record.funcName != "get_model_and_args")
+    return mlx_vlm

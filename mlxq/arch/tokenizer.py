@@ -49,6 +49,11 @@ class Tokenizer:
         return [] if first == self.encode("a", special=False)[:1] else first
 
     @property
+    def closing(self) -> list[int]:
+        last = self.encode("a")[-1:]
+        return [] if last == self.encode("a", special=False)[-1:] else last
+
+    @property
     def has_chat_template(self) -> bool:
         return bool(self._stock.has_chat_template)
 

@@ -66,8 +66,8 @@ def _print_report(report: Report, dry_run: bool, verbose: bool) -> None:
         f"({report.output_bytes} bytes), compression ratio {report.compression_ratio:.2f}, "
         f"{report.bits_per_weight:.3f} bits per weight",
         "Settings": ", ".join(f"{key} {value}" for key, value in report.settings.items()),
-        "Layers": f"{report.layers_quantized} quantized, {report.layers_kept} kept as float; norms, "
-        f"biases and the like ({size_text(float_bytes)}) stay float, having no quantized form",
+        "Layers": f"{report.layers_quantized} quantized, {report.layers_kept} kept as float; "
+        f"norms, biases and the like ({size_text(float_bytes)}) have no quantized form",
     }
     if report.dropped:
         lines["Dropped"] = ", ".join(report.dropped if verbose else _grouped(report.dropped))

@@ -18,6 +18,9 @@ _COLUMNS = {
     "top1": ("top-1", ".1%"),
     "ppl": ("perplexity", ".2f"),
     "source_ppl": ("source's", ".2f"),
+    "cosine": ("cosine", ".5f"),
+    "cosine_stderr": ("± error", ".2g"),
+    "cosine_min": ("least cosine", ".5f"),
 }
 
 
@@ -40,9 +43,15 @@ def run(
     progress.finish()
     if json:
         for result in results:
-            print(dumps({key: figure(value) for key, value in asdict(result).items()}))
+            other_kind = ("cosine",) if result.cosine is None else ("kl", "top1", "ppl", "source_")
+            scores = asdict(result).items()
+            print(dumps({k: figure(v, 7) for k, v in scores if not k.startswith(other_kind)}))
     else:
         _print_results(results)
     if plot:
-        points = [Point(r.checkpoint, r.bpw, r.kl or 0.0, r.kl_stderr) for r in results]
-        plot_loss_against_size(points, "KL from the source", Path(source).name, plot)
+        points = [
+            Point(r.checkpoint, r.bpw, r.kl or 1 - (r.cosine or 1), r.kl_stderr or r.cosine_stderr)
+            for r in results
+        ]
+        loss = "KL from the source" if results[0].cosine is None else "1 - cosine with the source"
+        plot_loss_against_size(points, loss, Path(source).name, plot)

@@ -36,7 +36,7 @@ class _Update:
         shape = (*self.left.shape[:-1], self.right.shape[-1])
         if shape != weight.shape or self.left.shape[-1] != self.right.shape[-2]:
             raise SourceError(
-                f"the adapter's update of {name} is {shape}, and the model has {weight.shape}"
+                f"the adapter makes {name} {shape}, and the model has {weight.shape}"
             )
         left = evaluated(self.left.reshape(-1, self.left.shape[-1]))
         right = evaluated(self.right.reshape(-1, *self.right.shape[-2:]))
@@ -63,7 +63,8 @@ class Adapter:
         files = [n for n in (folder.chosen, _MLX_WEIGHTS, _PEFT_WEIGHTS) if n and n in folder.names]
         if _CONFIG not in folder.names or not files:
             raise SourceError(
-                f"{folder} is not an adapter: it needs {_CONFIG}, and {_MLX_WEIGHTS} or {_PEFT_WEIGHTS}"
+                f"{folder} is not an adapter: it needs {_CONFIG}, "
+ f"and {_MLX_WEIGHTS} or {_PEFT_WEIGHTS}"
             )
         self._config, self.folder = folder.json(_CONFIG), folder
         self.is_peft = "peft_type" in self._config or files[0] == _PEFT_WEIGHTS

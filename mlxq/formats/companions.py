@@ -22,6 +22,10 @@ TOKENIZER_PATTERNS = (
     "special_tokens_map.json",
     "chat_template.*",
 )
+LICENCE_PATTERNS = (
+    *(f"{word}*" for word in ("license", "licence", "notice", "copying", "use_policy")),
+    *("*[-_]license*", "third_party_notices*"),
+)
 _TOP_PATTERNS = (
     *TOKENIZER_PATTERNS,
     "generation_config.json",
@@ -29,8 +33,7 @@ _TOP_PATTERNS = (
     "modules.json",
     "sentence_*_config.json",
     "config_sentence_transformers.json",
-    *(f"{word}*" for word in ("license", "licence", "notice", "copying", "use_policy")),
-    *("*[-_]license*", "third_party_notices*"),
+    *LICENCE_PATTERNS,
 )
 _NESTED_PATTERNS = ("additional_chat_templates/*.jinja", "[0-9]*_pooling/config.json")
 _CODE_CONFIGS = ("tokenizer_config.json", "preprocessor_config.json", "processor_config.json")

@@ -1,12 +1,15 @@
 """The files of a model, whether on disk or still on the Hub."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from mlxq.formats.tensor_files import Entry, read_header
+import numpy as np
+
+from mlxq.formats.tensor_files import Entry, read_bytes, read_header
 from mlxq.formats.text import read_json_object
 from mlxq.runtime.errors import SourceError
 
@@ -72,3 +75,12 @@ class Folder:
 
     def header(self, name: str) -> dict[str, Entry]:
         return read_header(self.path(name))
+
+    def part(self, name: str, offset: int, count: int) -> np.ndarray:
+        """Some bytes of a file, without downloading the rest."""
+        return read_bytes(self.path(name), offset, count)
+
+    @contextmanager
+    def beginning(self, name: str, count: int) -> Iterator[Path]:
+        """A file of the right size, of which at least the first `count` bytes are right."""
+        yield self.path(name)

@@ -69,7 +69,7 @@ def weight_files(folder: Folder, progress: Progress) -> list[str]:
     # The leftovers of an indexed set are not a set of their own.
     complete = [s for s in complete if not set(s) < set(indexed)]
     if not complete:
-        missing = [name for name in indexed or (sets and sets[0]) if name not in present]
+        missing = [name for name in indexed or next(iter(sets), []) if name not in present]
         if missing:
             raise SourceError(f"{folder} lacks {some_of(missing)}; download the model again")
         raise _explain_no_weights(folder)

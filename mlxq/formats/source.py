@@ -8,7 +8,10 @@ from typing import Any
 
 from mlxq.formats.companions import TOKENIZER_PATTERNS, companion_files, matches
 from mlxq.formats.folder import Folder
+from mlxq.formats.fp8 import read_fp8
 from mlxq.formats.mlx_checkpoint import MLX, read_mlx
+from mlxq.formats.packed import read_packed
+from mlxq.formats.quantization import integer_format, pop_settings
 from mlxq.formats.shards import read_entries, weight_files
 from mlxq.formats.tensor_files import Entry
 from mlxq.runtime.errors import SourceError
@@ -18,7 +21,6 @@ from mlxq.tensor.lazy import LazyTensor
 CONFIG = "config.json"
 # Describes the layers of a model that `mlxq.save` wrote, and starts the names of its own shards.
 LAYERS, OWN_SHARDS = "mlxq_layers.json", "mlxq_model"
-_QUANTIZATION_KEYS = ("quantization", "quantization_config", "compression_config")
 
 
 def _read_config(folder: Folder) -> dict[str, Any]:
@@ -33,12 +35,6 @@ def _read_config(folder: Folder) -> dict[str, Any]:
     return folder.json(CONFIG)
 
 
-def _pop_quantization(config: dict[str, Any]) -> dict[str, Any]:
-    holders = [c for c in (config, config.get("text_config")) if isinstance(c, dict)]
-    found = [holder.pop(key, None) for holder in holders for key in _QUANTIZATION_KEYS]
-    return next((each for each in found if each and isinstance(each, dict)), {})
-
-
 class Source:
     """A folder of safetensors files. Creating one downloads no weights.
 
@@ -50,18 +46,14 @@ class Source:
     def __init__(self, folder: Folder, progress: Progress) -> None:
         self.folder, self._progress = folder, progress
         self.config = _read_config(folder)
-        self._quantization = _pop_quantization(self.config)
-        self.format: str | None = None
-        if method := self._quantization.get("quant_method"):
-            raise SourceError(f"{folder} is quantized with {method}, which mlxq cannot read")
-        if self._quantization:
-            self.format = MLX
+        self._quantization = pop_settings(self.config, folder)
+        self.format = integer_format(self._quantization, folder)
         self.weight_files = weight_files(folder, progress)
 
     @property
     def is_encoded(self) -> bool:
         """Whether the weights are anything but plain floats."""
-        return bool(self._quantization)
+        return bool(self.format or self._quantization)
 
     @property
     def name(self) -> str:
@@ -71,6 +63,16 @@ class Source:
     def location(self) -> Path:
         """What an output must not replace."""
         return self.folder.root
+
+    @property
+    def owns_folder(self) -> bool:
+        """Whether the folder's card and licence are this model's."""
+        return True
+
+    @property
+    def stated_metadata(self) -> dict[str, Any]:
+        """What the weights file itself says of the things that a card would."""
+        return {}
 
     @property
     def nbytes(self) -> int:
@@ -111,7 +113,14 @@ class Source:
         if self.weight_files[0].startswith(OWN_SHARDS):
             raise SourceError(f"{self.folder} has layers that only mlxq.load can run")
         tensors = {name: entry.lazy() for name, entry in self._entries.items()}
-        return read_mlx(tensors, self._quantization) if self.format == MLX else tensors
+        if self.format == MLX:
+            return read_mlx(tensors, self._quantization)
+        if self.format:
+            tensors = read_packed(self.format, tensors, self._quantization)
+        fp8 = [
+            name for name, entry in self._entries.items() if entry.dtype in ("F8_E4M3", "F8_E5M2")
+        ]
+        return read_fp8(tensors, fp8, self._quantization)
 
     def stored_sizes(self, names: Collection[str]) -> Counter[str]:
         """The bytes of each of `tensors`, its scales and zero points included."""

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from mlxq.formats.folder import Folder
+from mlxq.formats.source import Source
 from mlxq.formats.staging import REPORT
 from mlxq.formats.text import read_text
 from mlxq.quality.report import Report
@@ -30,6 +31,27 @@ if tokenizer.has_chat_template:
     messages = [{"role": "user", "content": prompt}]
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
 print(generate(model, tokenizer, prompt, max_tokens=32))""",
+    "image-text-to-text": """\
+from mlx_vlm import apply_chat_template, generate, load
+
+MODEL = ""
+model, processor = load(MODEL)
+images = []  # Paths or URLs.
+prompt = apply_chat_template(processor, model.config, "Hello!", num_images=len(images))
+print(generate(model, processor, prompt, images or None, max_tokens=32).text)""",
+    "feature-extraction": """\
+import mlx.core as mx
+from mlx_vlm.embedding_loader import load_embedding_model
+from mlx_vlm.models.pooling import read_pooling_config
+from mlx_vlm.utils import get_model_path
+from transformers import AutoTokenizer
+
+MODEL = ""
+path = get_model_path(MODEL)
+model, tokenizer = load_embedding_model(path), AutoTokenizer.from_pretrained(path)
+model.pooling_config = read_pooling_config(path)
+batch = tokenizer(["The sky is blue.", "Grass is green."], padding=True, return_tensors="np")
+print(model(mx.array(batch["input_ids"]), mx.array(batch["attention_mask"])).text_embeds)""",
 }
 
 
@@ -40,8 +62,13 @@ def _is_text(value: Any) -> bool:
     )
 
 
-def source_metadata(folder: Folder, progress: Progress) -> dict[str, Any]:
+def source_metadata(source: Source, progress: Progress) -> dict[str, Any]:
     """What carries over from the source's own card."""
+    stated = {key: value for key, value in source.stated_metadata.items() if _is_text(value)}
+    return stated | (_card_metadata(source.folder, progress) if source.owns_folder else {})
+
+
+def _card_metadata(folder: Folder, progress: Progress) -> dict[str, Any]:
     if CARD not in folder.names:
         return {}
     try:

@@ -3,14 +3,16 @@
 import glob
 import os
 import re
-from collections.abc import Iterable
-from contextlib import nullcontext
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote
 
-from huggingface_hub import HfApi, RepoFile, constants, snapshot_download
-from huggingface_hub.utils import disable_progress_bars
+import numpy as np
+from huggingface_hub import HfApi, RepoFile, constants, get_session, hf_hub_url, snapshot_download
+from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_raise_for_status
 
 from mlxq.formats.folder import Folder
 from mlxq.formats.source import CONFIG
@@ -78,6 +80,30 @@ class HubFolder(Folder):
                 self.repo_id, name, revision=self.commit
             )
         return {key: Entry(t.dtype, tuple(t.shape)) for key, t in found.tensors.items()}
+
+    def part(self, name: str, offset: int, count: int) -> np.ndarray:
+        if (self.root / name).exists():
+            return super().part(name, offset, count)
+        url = hf_hub_url(self.repo_id, name, revision=self.commit)
+        headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + count - 1}"}
+        with hub_request(f"read part of {name} in", self.repo_id):
+            response = get_session().get(url, headers=headers)
+            hf_raise_for_status(response)
+        # A server may ignore the range, and send everything.
+        return np.frombuffer(response.content, np.uint8)[offset * (response.status_code != 206) :][
+            :count
+        ]
+
+    @contextmanager
+    def beginning(self, name: str, count: int) -> Iterator[Path]:
+        if (self.root / name).exists():
+            yield self.path(name)
+            return
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(self.part(name, 0, min(count, self.size(name))).data)
+            file.truncate(self.size(name))
+            file.flush()
+            yield Path(file.name)
 
 
 def hub_address(text: str) -> re.Match[str] | None:

@@ -28,7 +28,7 @@ def _read(path: Path) -> dict[str, mx.array]:
         files = sorted(path.glob("model*.safetensors")) or sorted(path.glob("*.safetensors"))
     if not files:
         raise SourceError(f"{path} has no safetensors weights")
-    weights = {}
+    weights: dict[str, mx.array] = {}
     for file in files:
         try:
             weights |= mx.load(str(file), format="npz" if file.suffix == ".npz" else "safetensors")

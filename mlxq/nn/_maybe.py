@@ -31,8 +31,8 @@ class MaybeQuantized(nn.Module):
         self._hold(module)
 
     def _hold(self, module: nn.Module) -> None:
-        same = isinstance(module, MaybeQuantized)
-        become(self, module, type(module) if same else _holder_class(type(module)))
+        cls: Any = type(module)
+        become(self, module, cls if isinstance(module, MaybeQuantized) else _holder_class(cls))
 
     def unwrap(self) -> nn.Module:
         """The held layer, bare. It shares its arrays and children with this one."""

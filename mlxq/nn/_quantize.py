@@ -123,7 +123,7 @@ def quantize(
             raise TypeError("class_predicate must return a bool, or a dict of arguments")
         if not hasattr(layer, "to_quantized"):
             raise TypeError("it has no to_quantized method")
-        arguments = dict(defaults if wanted is True else wanted)
+        arguments = dict(wanted if isinstance(wanted, dict) else defaults)
         if not arguments.get("quantize_input"):
             arguments.pop("quantize_input", None)
         return quantized_form(bare(layer), **arguments)

@@ -61,7 +61,8 @@ class _Wrapper(nn.Module):
         dict.update(self, shell)
         dict.clear(shell)
         self._no_grad |= layer._no_grad
-        vars(self).update(_shell=shell, _inputs=inputs)
+        object.__setattr__(self, "_shell", shell)  # Not a child, which would add to the paths.
+        self._inputs = inputs
         if ends is not None:
             self[INPUT_RANGE] = ends
             self._no_grad.add(INPUT_RANGE)

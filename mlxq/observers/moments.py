@@ -37,7 +37,7 @@ class MeanSquares:
         self.counts = mx.zeros((matrices, 1))
 
     def update(self, x: mx.array, matrix_of: mx.array | None = None) -> None:
-        """`x` is [samples, width]. `matrix_of` routes each sample; without it all matrices count."""
+        """`x` is [samples, width]. `matrix_of` routes each sample, or all matrices count."""
         squares = mx.square(x * sample_weights(x))
         if matrix_of is None:
             self.sums = self.sums + squares.sum(0)

@@ -29,7 +29,7 @@ _VALIDATIONS = 4
 
 @dataclass(frozen=True)
 class Distillation:
-    """Mean KL(teacher ‖ student) on the held-out batches. The student is as it was at `best_step`."""
+    """Mean KL(teacher ‖ student) on held-out batches. The student is that of `best_step`."""
 
     kl_before: float
     kl_after: float
@@ -180,7 +180,7 @@ def tune(
     progress: Progress | None = None,
     ranks: Ranks = ALONE,
 ) -> tuple[Distillation, Arrays]:
-    """`distill`, with the tuned parameters returned and not installed. All ranks give all batches."""
+    """`distill`, with the tuned parameters returned, not installed. Each rank has all batches."""
     if validation is None:
         validation, batches = batches[::8], [b for i, b in enumerate(batches) if i % 8]
     if not batches or not validation:

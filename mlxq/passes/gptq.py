@@ -163,7 +163,7 @@ def _fill_spool(
     schedule: Schedule,
     progress: Progress,
 ) -> None:
-    """A layer that is used twice is needed before its inputs are known, so a float run comes first."""
+    """A layer used twice is needed before its inputs are known, so a float run comes first."""
     if groups[1:]:
         progress.note(f"The activations do not fit in memory: taking {len(groups)} passes.")
     for number, group in enumerate(groups):

@@ -90,7 +90,7 @@ def prune(
         if pattern:
             if weight.shape[-1] % pattern[1]:
                 raise OptionError(
-                    f"{path} has {weight.shape[-1]} inputs, which {sparsity} does not divide; choose layers="
+                    f"{path} has {weight.shape[-1]} inputs, no multiple of {pattern[1]}"
                 )
             rows, count = scores.reshape(-1, pattern[1]), pattern[1] - pattern[0]
         else:
@@ -168,7 +168,7 @@ def prune_channels(
     if unknown := [path for mlp in found for path in mlp if path not in lazy.layers]:
         raise OptionError(f"{unknown[0]} is not a float linear layer of the model")
     sizes = _mean_squares(lazy, [] if calibration is None else listed_batches(calibration))
-    changes = []
+    changes: list[tuple[nn.Module, dict[str, mx.array]]] = []
     for mlp in found:
         *makers, reader = layers = [lazy.layers[path] for path in mlp]
         width = reader["weight"].shape[-1]

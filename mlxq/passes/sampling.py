@@ -25,7 +25,7 @@ def _pick(weights: mx.array, share: mx.array) -> tuple[mx.array, mx.array]:
 
 
 def draw(logits: mx.array, uniform: mx.array) -> mx.array:
-    """A token for each row, from one random number and not one for every token of the vocabulary."""
+    """A token for each row, from one random number and not one for each of the vocabulary."""
     logits = logits.astype(mx.float32)
     weights = exp(logits - logits.max(-1, keepdims=True))
     pages = mx.pad(weights, [(0, 0), (0, -logits.shape[-1] % 256)]).reshape(len(logits), -1, 256)

@@ -91,7 +91,7 @@ class Budget:
         weights: Mapping[str, LazyTensor],
         importance: Mapping[str, mx.array],
     ) -> dict[str, list[Choice]]:
-        """A layer's loss in the trial, scaled by each scheme's rounding error against the trial's."""
+        """A layer's loss in the trial, scaled by how each scheme's rounding error compares."""
         tried, choices = self.trial_plan().quantized, {}
         # A layer that the text left untouched, such as an idle expert, is not free to ruin.
         floor = 0.1 * sorted(losses[p] / weights[p].size for p in self.free)[len(self.free) // 2]

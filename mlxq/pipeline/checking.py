@@ -11,7 +11,7 @@ from mlxq.quality.report import Report, figure
 from mlxq.runtime.progress import Progress
 
 _WINDOWS, _LENGTH = 4, 64
-_DAMAGED_KL = 1.0
+_DAMAGED_KL, _DAMAGED_COSINE = 1.0, 0.9
 
 
 def quick_check(
@@ -20,17 +20,23 @@ def quick_check(
     """Reads the written files back, so that it judges what a user will load."""
     try:
         result = OpenModel(Folder(staged), Progress(), opened.trust_remote_code)
-        length = min(_LENGTH, opened.architecture.context_length)
+        length = min(_LENGTH, opened.architecture.context_length - 2)
         [scores] = compare(opened, [result], evaluation_text(), _WINDOWS, length, progress)
     except Exception as error:  # This runs the architecture's code, which may raise anything.
         progress.warn(f"The quality check could not run: {error}")
         return None
-    damaged = not scores["kl"] < _DAMAGED_KL
+    if "kl" in scores:
+        damaged, verdict = not scores["kl"] < _DAMAGED_KL, f"KL {scores['kl']:.2f} from"
+    else:
+        damaged, verdict = (
+            not scores["cosine"] > _DAMAGED_COSINE,
+            f"cosine {scores['cosine']:.2f} with",
+        )
     if damaged:
         worst = ", ".join(layer.path for layer in report.worst_layers())
         progress.warn(
-            f"THE MODEL IS BADLY DAMAGED: KL {scores['kl']:.2f} from its source. The worst layers "
-            f"are {worst}. Use more bits or a better --method, or protect them with --layer."
+            f"THE MODEL IS BADLY DAMAGED: {verdict} its source. The worst layers are {worst}. "
+            "Use more bits or a better --method, or protect them with --layer."
         )
-    figures = {key: figure(scores[key]) for key in ("kl", "top1")}
+    figures = {key: figure(scores[key]) for key in ("kl", "top1", "cosine") if key in scores}
     return figures | {"tokens": _WINDOWS * length, "damaged": damaged}

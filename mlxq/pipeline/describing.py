@@ -70,7 +70,7 @@ class Description:
 
     @cached_property
     def _inherited(self) -> dict[str, Any]:
-        return source_metadata(self.opened.folder, self.progress)
+        return source_metadata(self.opened.source, self.progress)
 
     def report_files(self, report: Report, plan: Plan) -> dict[str, bytes]:
         base_model = self.options.base_model or self.opened.folder.repo_id
@@ -84,7 +84,7 @@ class Description:
     def most_other_bytes(self, plan: Plan) -> int:
         """An upper bound for all the files but the shards, with every figure at its longest."""
         report, long = self.report(plan, {}), -1.2345e-10
-        figures = dict.fromkeys(("mse", "rmse", "max_error"), long)
+        figures: dict[str, Any] = dict.fromkeys(("mse", "rmse", "max_error"), long)
         figures |= dict.fromkeys(("sqnr_db", "weighted_sqnr_db"), -12.345)
         report.layers = [replace(x, **figures, rows_measured=10**5) for x in report.layers]
         report.errors_from = "sample"

@@ -6,15 +6,19 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mlxq.pipeline.opening import OpenModel
 from mlxq.pipeline.options import PathLike
 from mlxq.pipeline.texts import evaluation_text
 from mlxq.quality.divergence import divergences, spread_windows
+from mlxq.quality.similarity import similarities
 from mlxq.runtime.errors import OptionError, SourceError
 from mlxq.runtime.progress import Progress
 from mlxq.runtime.wording import some_of
 
-_WINDOWS, _LENGTH = 8, 512
+# (windows, tokens in each)
+_USUAL, _USUAL_FOR_EMBEDDINGS = (8, 512), (64, 32)
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class Evaluation:
         kl_stderr: Its standard error over windows. None for a single window.
         kl_p99: Its 99th percentile over tokens.
         top1: The share of positions where both models put the same token first.
+        cosine: For an embedding model, in place of those: the mean cosine with the source's.
     """
 
     checkpoint: str
@@ -40,6 +45,9 @@ class Evaluation:
     top1: float | None = None
     ppl: float | None = None
     source_ppl: float | None = None
+    cosine: float | None = None
+    cosine_stderr: float | None = None
+    cosine_min: float | None = None
 
 
 def compare(
@@ -51,19 +59,31 @@ def compare(
     progress: Progress,
 ) -> list[dict[str, Any]]:
     """Where `windows` or `length` is None, it shrinks to what the text and the model allow."""
-    tokens, context = source.tokenizer.encode(text), source.architecture.context_length
+    tokenizer, context = source.tokenizer, source.architecture.context_length
+    generates = source.architecture.writes_text
+    if other := next((c for c in checkpoints if c.architecture.writes_text != generates), None):
+        raise SourceError(f"{other.folder} is another kind of model than {source.folder}")
+    # An encoder takes each window as a sentence of its own, between its special tokens.
+    tokens = tokenizer.encode(text, special=generates)
+    opening, closing = ([], []) if generates else (tokenizer.opening, tokenizer.closing)
+    context -= len(opening + closing)
     if length is not None and length > context:
         raise OptionError(f"--length {length} is more than the model's context of {context}")
-    length = length or max(2, min(_LENGTH, context, len(tokens) // (windows or 1)))
-    windows = windows or max(1, min(_WINDOWS, len(tokens) // length))
+    usual_windows, usual_length = _USUAL if generates else _USUAL_FOR_EMBEDDINGS
+    length = length or max(2, min(usual_length, context, len(tokens) // (windows or 1)))
+    windows = windows or max(1, min(usual_windows, len(tokens) // length))
     if len(tokens) < windows * length:
         raise SourceError(
             f"the text has {len(tokens)} tokens, fewer than {windows} windows of {length}; give a "
             "longer --text, or lower --windows or --length"
         )
     models = [checkpoint.model for checkpoint in checkpoints]
-    results = divergences(source.model, models, spread_windows(tokens, windows, length), progress)
-    return [asdict(result) for result in results]
+    spread = np.array(
+        [[*opening, *window, *closing] for window in spread_windows(tokens, windows, length)],
+        np.int32,
+    )
+    measure: Any = divergences if generates else similarities
+    return [asdict(result) for result in measure(source.model, models, spread, progress)]
 
 
 def evaluate_models(
@@ -82,7 +102,8 @@ def evaluate_models(
     Args:
         source, checkpoints: Folders or Hub ids. `revision` is the source's.
         text: A UTF-8 file. By default, built-in text that calibration never sees.
-        windows, length: By default 8 of 512 tokens, spread evenly over the text.
+        windows, length: By default 8 of 512 tokens (for embeddings, 64 of 32), spread
+            evenly over the text.
     """
     progress = progress or Progress()
     if (windows is not None and windows < 1) or (length is not None and length < 2):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mlxq.formats.source import Source
+from mlxq.formats.detect import open_source
 from mlxq.formats.staging import REPORT
 from mlxq.hub.download import locate
 from mlxq.nn._modules import natural_key
@@ -37,9 +37,13 @@ class Inspection:
 
 
 def inspect_checkpoint(where: PathLike, revision: str | None, progress: Progress) -> Inspection:
-    source = Source(locate(where, revision), progress)
+    source = open_source(locate(where, revision), progress)
     folder = source.folder
-    report = Report.load(folder.path(REPORT).parent) if REPORT in folder.names else None
+    report = (
+        Report.load(folder.path(REPORT).parent)
+        if source.owns_folder and REPORT in folder.names
+        else None
+    )
     sqnr = {layer.path: layer.sqnr_db for layer in report.layers} if report else {}
     tensors, rows = source.tensors(), []
     sizes = source.stored_sizes(tensors)

@@ -31,10 +31,10 @@ def load(
         model: A freshly built model to load into, where the architecture is your own.
     """
     folder, tokenizer = locate(path_or_repo, revision), None
-    if model is not None and CONFIG not in folder.names and LAYERS in folder.names:
-        return restore_saved(model, folder), None
     if LAYERS in folder.names and CONFIG not in folder.names:
-        raise SourceError(f"{folder} has no {CONFIG}; build the model, and pass it as model=")
+        if model is None:
+            raise SourceError(f"{folder} has no {CONFIG}; build the model, and pass it as model=")
+        return restore_saved(model, folder), None
     opened = OpenModel(folder, Progress(), trust_remote_code).download()
     if LAYERS in folder.names:
         model = restore_saved(opened.architecture.build() if model is None else model, folder)
@@ -44,7 +44,8 @@ def load(
         model = materialize(opened.bind().model)
     if opened.source.has_tokenizer:
         tokenizer = load_stock_tokenizer(opened.source, opened.architecture, trust_remote_code)
-    where = folder.repo_id or str(opened.source.location)
+    in_repo = f"{folder}/{folder.chosen or ''}"
+    where = in_repo if folder.repo_id else str(opened.source.location)
     vars(model)["_origin"] = {
         "where": where,
         "revision": folder.commit,

@@ -7,8 +7,8 @@ from mlxq.arch.binding import Binding, bind
 from mlxq.arch.find import find_architecture
 from mlxq.arch.tokenizer import Tokenizer
 from mlxq.formats.adapter import Adapter
+from mlxq.formats.detect import open_source
 from mlxq.formats.folder import Folder
-from mlxq.formats.source import Source
 from mlxq.hub.download import locate
 from mlxq.nn._lazy_model import LazyModel
 from mlxq.passes.fusion import embedding_paths
@@ -29,7 +29,7 @@ class OpenModel:
         adapter: str | os.PathLike[str] | None = None,
     ) -> None:
         self.folder = where if isinstance(where, Folder) else locate(where, revision)
-        self.source = Source(self.folder, progress)
+        self.source = open_source(self.folder, progress)
         self.architecture = find_architecture(self.source, trust_remote_code, progress)
         self.trust_remote_code = trust_remote_code
         self._adapter = None if adapter is None else Adapter(locate(adapter))

@@ -170,7 +170,7 @@ class ConvertOptions:
 
     @property
     def input_paths(self) -> list[Path]:
-        """A recipe is not among them: it has been read, and may lie in the output to be replaced."""
+        """Not the recipe: it has been read, and may lie in the output that is to be replaced."""
         return [Path(path).expanduser() for path in (self.calibration, self.adapter) if path]
 
     def recorded(self) -> dict[str, Any]:

@@ -94,6 +94,11 @@ def _from_other_format(opened: OpenModel, options: ConvertOptions) -> dict[str, 
     for path, layer in layers.items():
         if not (encoding := encodings[path]) or not layer.scheme:
             continue
+        if encoding.reordered and not options.requantize:
+            raise OptionError(
+                f"{path} has a g_idx that reorders its groups, which MLX cannot hold; pass "
+                "--requantize to round it a second time, best with more --bits"
+            )
         own = _own_scheme(encoding, ConvertOptions()).scheme
         if layer.scheme != own and layer.shape[-1] % GROUP_SIZES[0] == 0 and not options.requantize:
             raise OptionError(

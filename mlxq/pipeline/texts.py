@@ -64,9 +64,9 @@ def document_windows(
         if len(tokens) >= budget or count >= len(passages):
             break
         count = math.ceil(count * min(1.05 * budget / max(len(tokens), 1), 8))
-    opening = tokenizer.opening
-    length = min(WINDOW, tokenizer.context_length) - len(opening)
-    windows = [opening + tokens[i : i + length] for i in range(0, len(tokens), length)]
+    opening, closing = tokenizer.opening, tokenizer.closing
+    length = min(WINDOW, tokenizer.context_length) - len(opening + closing)
+    windows = [opening + tokens[i : i + length] + closing for i in range(0, len(tokens), length)]
     kept = _usable(spread(windows, math.ceil(budget / length)))
     if count < len(passages) or len(tokens) > budget + length:
         progress.note(

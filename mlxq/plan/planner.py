@@ -15,8 +15,6 @@ class Advice:
     scheme: Scheme | None
     reason: str
     binding: bool = False
-    # Advice that is a mere default, and gives way to any rule that matches.
-    weak: bool = False
 
 
 def direct_read_advice(paths: Iterable[str]) -> dict[str, Advice]:
@@ -52,12 +50,7 @@ def plan_layers(
             given = advice.get(path)
             if given is None or (
                 not given.binding
-                and (
-                    given.weak
-                    or only_protected
-                    or rule.names(path)
-                    or _is_safer(rule.scheme, given.scheme)
-                )
+                and (only_protected or rule.names(path) or _is_safer(rule.scheme, given.scheme))
             ):
                 chosen[path] = Advice(rule.scheme, rule.reason)
     return {

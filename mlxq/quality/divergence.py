@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 
 from mlxq.nn._lazy_model import LazyModel
 from mlxq.nn._lockstep import run_streamed
+from mlxq.quality.similarity import cosines
 from mlxq.runtime.errors import SourceError
 from mlxq.runtime.progress import Progress
 from mlxq.runtime.streams import chunk_elements, evaluated, parallel_map, stream_count
@@ -74,7 +74,7 @@ def _kl_from(source: mx.array) -> Callable[[mx.array], mx.array]:
 
 
 def _cosine_gap_from(source: mx.array) -> Callable[[mx.array], mx.array]:
-    return lambda other: 1 - nn.losses.cosine_similarity_loss(source, other, axis=-1).mean()
+    return lambda other: 1 - cosines(source, other).mean()
 
 
 # By what a model gives: from the source's output to a function that scores another's.

@@ -2,6 +2,7 @@
 
 import math
 import platform
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -45,15 +46,15 @@ class LayerReport:
     rows_measured: int | None = None
 
 
-def figure(value: Any) -> Any:
+def figure(value: Any, digits: int = 5) -> Any:
     """A number as JSON should have it: short, and never infinite."""
     if not isinstance(value, float):
         return value
-    return float(f"{value:.5g}") if math.isfinite(value) else None
+    return float(f"{value:.{digits}g}") if math.isfinite(value) else None
 
 
 def _decibels(metrics: ErrorMetrics | None) -> float | None:
-    return metrics and figure(metrics.sqnr_db)
+    return None if metrics is None else figure(metrics.sqnr_db)
 
 
 def layer_reports(plan: Plan, errors: dict[str, LayerError]) -> list[LayerReport]:
@@ -76,7 +77,8 @@ def layer_reports(plan: Plan, errors: dict[str, LayerError]) -> list[LayerReport
 def library_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for name in ("mlxq", "mlx", "mlx-lm", "mlx-vlm", "transformers", "numpy"):
-        versions |= {name: found.version for found in metadata.distributions(name=name)}
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
     return versions
 
 

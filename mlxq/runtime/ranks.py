@@ -1,4 +1,4 @@
-"""The processes that share a job. The one place for `mx.distributed`, which needs the CPU stream."""
+"""The processes that share a job. The one place for `mx.distributed`, on the CPU stream."""
 
 import json
 import os

@@ -30,10 +30,7 @@ def grid_for(
 ) -> tuple[mx.array, mx.array]:
     """Scales and biases, which `dtype` holds exactly, for ranges widened to include zero."""
     low, high, top = mx.minimum(low, 0), mx.maximum(high, 0), 2**scheme.bits - 1
-    if scheme.symmetric:
-        scales = mx.maximum(-low, high) / (top // 2)
-    else:
-        scales = high / top - low / top
+    scales = mx.maximum(-low, high) / (top // 2) if scheme.symmetric else high / top - low / top
     scales = usable_scales(scales)
     zeros = zero_codes(low, scales, scheme)
     # Both ends of the grid must be finite.

@@ -21,7 +21,8 @@ Piece = TypeVar("Piece")
 class Encoding:
     """How an already quantized source stores a tensor.
 
-    `scheme` and `read` are set where MLX can hold the codes unchanged.
+    `scheme` and `read` are set where MLX can hold the codes unchanged. `reordered` groups are not
+    runs of neighbouring columns.
     """
 
     name: str
@@ -29,9 +30,10 @@ class Encoding:
     group_size: int
     scheme: Scheme | None = None
     read: CodeReader | None = None
+    reordered: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LazyTensor:
     """A shape and a way to read the values, which are floats even where the source has codes.
 
@@ -134,4 +136,5 @@ def stored_codes(tensor: LazyTensor, start: int, stop: int) -> QuantizedTensor:
 def widest_encoding(parts: Sequence[LazyTensor]) -> Encoding | None:
     """The encoding of something computed from `parts`: their width, but not their codes."""
     widest = max((p.encoding for p in parts if p.encoding), key=lambda e: e.bits, default=None)
-    return widest and replace(widest, scheme=None, read=None)
+    reordered = any(part.encoding.reordered for part in parts if part.encoding)
+    return widest and replace(widest, scheme=None, read=None, reordered=reordered)

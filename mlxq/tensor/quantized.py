@@ -1,6 +1,7 @@
 """A tensor as packed codes with a scale and a bias for each block."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import mlx.core as mx
 
@@ -137,5 +138,5 @@ def join_rows(pieces: list[QuantizedTensor], shape: tuple[int, ...]) -> Quantize
         parts = [getattr(piece, name) for piece in pieces]
         return None if parts[0] is None else mx.concatenate(parts).reshape(*shape[:-1], -1)
 
-    arrays = {name: joined(name) for name in ("codes", "scales", "biases")}
+    arrays: dict[str, Any] = {name: joined(name) for name in ("codes", "scales", "biases")}
     return replace(pieces[0], shape=shape, minimum=None, maximum=None, **arrays)._evaluated()

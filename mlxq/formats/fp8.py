@@ -1,0 +1,74 @@
+"""FP8 weights with their scales applied, whether per tensor, per channel or per block."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import mlx.core as mx
+
+from mlxq.formats.packed import weight_settings
+from mlxq.runtime.errors import SourceError
+from mlxq.runtime.streams import evaluated
+from mlxq.tensor.lazy import LazyTensor, RowReader
+
+# Whatever its name says, each of these multiplies the weight.
+_SCALE_ENDINGS = ("_scale_inv", "_scale")
+
+
+def _block_size(settings: dict[str, Any]) -> list[int]:
+    stated = [
+        settings.get("weight_block_size"),
+        *(w.get("block_structure") for w in weight_settings(settings)),
+    ]
+    return next((size for size in stated if isinstance(size, list)), [128, 128])
+
+
+def _scaled(
+    name: str, weight: LazyTensor, scales: LazyTensor, block: list[int], dtype: mx.Dtype
+) -> LazyTensor:
+    height, matrices = weight.shape[-2], weight.rows // weight.shape[-2]
+    counts = (
+        scales.shape[-2:]
+        if len(scales.shape) == len(weight.shape)
+        else (scales.size // matrices, 1)
+    )
+    steps = []
+    for size, count, step in zip(weight.shape[-2:], counts, block, strict=True):
+        if -(-size // step) != count and (not count or size % count):
+            raise SourceError(
+                f"the scales of {name}, {scales.shape}, do not fit its {weight.shape}"
+            )
+        steps.append(step if -(-size // step) == count else size // count)
+
+    def open_() -> RowReader:
+        read = weight.open()
+        table = evaluated(scales.read().astype(mx.float32).reshape(matrices, *counts))
+
+        def scaled(start: int, stop: int) -> mx.array:
+            rows = mx.arange(start, stop)
+            factors = mx.repeat(table[rows // height, rows % height // steps[0]], steps[1], 1)
+            return (read(start, stop) * factors[:, : weight.width]).astype(dtype)
+
+        return scaled
+
+    return replace(weight, dtype=dtype, open=open_)
+
+
+def read_fp8(
+    tensors: dict[str, LazyTensor], names: Collection[str], settings: dict[str, Any]
+) -> dict[str, LazyTensor]:
+    """`names` are the tensors that are stored as FP8."""
+    tensors, block = dict(tensors), _block_size(settings)
+    halves = any(t.dtype == mx.float16 for name, t in tensors.items() if name.endswith(".weight"))
+    for name in names:
+        spellings = [
+            *(name + ending for ending in _SCALE_ENDINGS),
+            name.removesuffix("weight") + "scale",
+        ]
+        found = next((key for key in spellings if key in tensors), None)
+        if found and len(tensors[name].shape) > 1:
+            dtype = mx.float16 if halves else mx.bfloat16
+            tensors[name] = _scaled(name, tensors[name], tensors.pop(found), block, dtype)
+        elif settings:
+            raise SourceError(f"{name} is FP8, and has no scale; is a shard missing?")
+    return tensors

@@ -1,0 +1,3 @@
+"""GGUF files as sources."""
+
+__all__: list[str] = []

@@ -1,0 +1,165 @@
+"""A GGUF file, or a split set of them, as a source."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import gguf
+import mlx.core as mx
+import numpy as np
+
+from mlxq.formats.companions import LICENCE_PATTERNS, matches
+from mlxq.formats.folder import Folder
+from mlxq.formats.gguf.header import MAX_HEADER_BYTES, StoredTensor, read_gguf
+from mlxq.formats.gguf.model import interleaved_heads, rebuild_config, tensor_name
+from mlxq.formats.gguf.tokenizer import special_ids, tokenizer_files
+from mlxq.formats.source import Source
+from mlxq.formats.tensor_files import Entry, read_bytes
+from mlxq.runtime.errors import SourceError
+from mlxq.runtime.progress import Progress
+from mlxq.runtime.wording import some_of
+from mlxq.tensor.ggml import CODECS
+from mlxq.tensor.lazy import Encoding, LazyTensor
+from mlxq.tensor.scheme import Scheme
+
+_FLOAT_KINDS = ("F32", "F16", "BF16", "F64")
+_PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
+
+
+def _files(folder: Folder) -> list[str]:
+    def parts(name: str) -> tuple[str, ...]:
+        if not (match := _PART.search(name)):
+            return (name,)
+        numbers = range(1, int(match[1]) + 1)
+        return tuple(f"{name[: match.start()]}-{n:05d}-of-{match[1]}.gguf" for n in numbers)
+
+    found = [name for name in folder.names if name.endswith(".gguf") and "mmproj" not in name]
+    sets = sorted(set(map(parts, [folder.chosen] if folder.chosen else found)))
+    if len(sets) != 1:
+        names = some_of((each[0] for each in sets), 30)
+        raise SourceError(f"{folder} holds {len(sets)} GGUF models ({names}); give {folder}/FILE")
+    if missing := [name for name in sets[0] if name not in folder.names]:
+        raise SourceError(f"{folder} lacks {some_of(missing)}; it has {some_of(found, 30)}")
+    return list(sets[0])
+
+
+def _in_halves(rows: np.ndarray, head: int) -> np.ndarray:
+    return rows.reshape(-1, head // 2, 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+
+
+def _lazy(stored: StoredTensor, head: int | None) -> LazyTensor:
+    kind, shape = stored.kind.name, stored.shape
+    if kind in _FLOAT_KINDS and not head:
+        return Entry(
+            kind, shape, stored.path if stored.path.exists() else None, stored.offset
+        ).lazy()
+    row_bytes = stored.nbytes // math.prod(shape[:-1])
+
+    def raw(start: int, stop: int) -> np.ndarray:
+        step = head if head and len(shape) > 1 else 1
+        first, last = start - start % step, stop + -stop % step
+        if not stored.path.exists():
+            return np.zeros((stop - start, row_bytes), np.uint8)
+        data = read_bytes(
+            stored.path, stored.offset + first * row_bytes, (last - first) * row_bytes
+        )
+        if head:
+            data = _in_halves(data.reshape(-1, stored.nbytes // shape[0]), head)
+        return data.reshape(-1, row_bytes)[start - first : stop - first]
+
+    codec = CODECS.get(kind.lower())
+    if codec and codec.group_size == 32:
+        scheme = Scheme.for_mlx(codec.bits, 32)
+        return LazyTensor.of_codes(
+            shape, mx.float16, kind, scheme, lambda *span: codec.repack(mx.array(raw(*span)))
+        )
+    dtype = Entry(kind, shape).lazy().dtype if kind in _FLOAT_KINDS else mx.float32
+
+    def values(start: int, stop: int) -> mx.array:
+        try:
+            return mx.array(gguf.dequantize(raw(start, stop), stored.kind)).astype(dtype)
+        except NotImplementedError:
+            raise SourceError(f"the gguf package cannot decode tensors of type {kind}") from None
+
+    if kind in _FLOAT_KINDS:
+        return LazyTensor(shape, dtype, lambda: values)
+    bits = int(re.findall(r"\d+", kind)[0])
+    return LazyTensor(shape, mx.float16, lambda: values, Encoding(kind, bits, 32))
+
+
+class GGUFSource(Source):
+    def __init__(self, folder: Folder, progress: Progress) -> None:
+        self.folder, self._progress, self._quantization = folder, progress, {}
+        self.weight_files = _files(folder)
+        self._metadata: dict[str, Any] = {}
+        self._stored: dict[str, StoredTensor] = {}
+        factors = None
+        for name in reversed(self.weight_files):
+            with folder.beginning(name, MAX_HEADER_BYTES) as file:
+                metadata, stored = read_gguf(file, folder.root / name)
+            self._metadata, self._stored = self._metadata | metadata, self._stored | stored
+            if rope := self._stored.pop("rope_freqs.weight", None):
+                factors = folder.part(name, rope.offset, rope.nbytes).view(np.float32)
+        self.config = rebuild_config(self._metadata, self._stored, factors)
+        self.config |= special_ids(self._metadata)
+        quantized = any(tensor.kind.name not in _FLOAT_KINDS for tensor in self._stored.values())
+        self.format = "GGUF" if quantized else None
+
+    @property
+    def name(self) -> str:
+        return _PART.sub("", Path(self.weight_files[0]).name).removesuffix(".gguf")
+
+    @property
+    def location(self) -> Path:
+        return self.folder.root / self.weight_files[0]
+
+    @property
+    def owns_folder(self) -> bool:
+        return bool(self.folder.repo_id or not self.folder.chosen)
+
+    @property
+    def stated_metadata(self) -> dict[str, Any]:
+        keys = {
+            "license": "license",
+            "license_name": "license.name",
+            "license_link": "license.link",
+            "language": "languages",
+            "tags": "tags",
+        }
+        return {name: self._metadata.get(f"general.{key}") for name, key in keys.items()}
+
+    @cached_property
+    def _companions(self) -> list[str]:
+        names = self.folder.names if self.owns_folder else []
+        return [name for name in names if "/" not in name and matches(name, LICENCE_PATTERNS)]
+
+    @cached_property
+    def _tokenizer_files(self) -> dict[str, bytes]:
+        return tokenizer_files(self._metadata, self._progress)
+
+    def companions(self) -> dict[str, bytes]:
+        return super().companions() | self._tokenizer_files
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return bool(self._tokenizer_files)
+
+    def tensors(self) -> dict[str, LazyTensor]:
+        tensors = {}
+        for name, stored in self._stored.items():
+            if "ffn_gate_inp_shexp" in name and len(stored.shape) == 1:
+                stored = replace(stored, shape=(1, *stored.shape))
+            lazy = _lazy(stored, interleaved_heads(name, self.config))
+            tensors[tensor_name(name, self.config["model_type"])] = lazy
+        return tensors
+
+    def stored_sizes(self, names: Collection[str]) -> Counter[str]:
+        model_type = self.config["model_type"]
+        return Counter(
+            {tensor_name(name, model_type): t.nbytes for name, t in self._stored.items()}
+        )

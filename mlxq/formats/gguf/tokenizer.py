@@ -1,0 +1,92 @@
+"""A tokenizer's files from GGUF metadata. transformers rebuilds the vocabulary and the merges."""
+
+from typing import Any
+
+from mlxq.formats.text import json_bytes
+from mlxq.runtime.errors import SourceError
+from mlxq.runtime.progress import Progress
+
+_SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+_SPLIT_DIGITS = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone")
+_WHOLE_WORDS_FIRST = ("llama3", "llama-v3", "llama-bpe", "tekken")
+# llama.cpp ends a turn at these, whatever the file calls its end of text.
+_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>")
+
+
+def _own(metadata: dict[str, Any]) -> dict[str, Any]:
+    return {
+        k.removeprefix("tokenizer.ggml."): v
+        for k, v in metadata.items()
+        if k.startswith("tokenizer.")
+    }
+
+
+def special_ids(metadata: dict[str, Any]) -> dict[str, Any]:
+    """For config.json."""
+    own = _own(metadata)
+    ends = [own.get(f"{name}_token_id") for name in ("eos", "eot", "eom")]
+    ends += [i for i, token in enumerate(own.get("tokens", ())) if token in _TURN_ENDS]
+    ends = [i for i in dict.fromkeys(ends) if i is not None]
+    ids = {
+        "bos_token_id": own.get("bos_token_id"),
+        "eos_token_id": ends[0] if len(ends) == 1 else ends,
+    }
+    return {key: value for key, value in ids.items() if value not in (None, [])}
+
+
+def _backend(metadata: dict[str, Any], progress: Progress) -> Any:
+    from tokenizers import normalizers, pre_tokenizers, processors
+    from transformers.integrations.gguf import gguf_tokenizer_mapping as library
+
+    own, names = _own(metadata), library.GGUF_TOKENIZER_MAPPING["tokenizer"]
+    given = {
+        new: metadata[f"tokenizer.{k}"] for k, new in names.items() if f"tokenizer.{k}" in metadata
+    }
+    backend, _ = library.convert_gguf_tokenizer(metadata["general.architecture"], given)
+    splitting = own.get("pre", "default")
+    if splitting in _SPLIT_DIGITS:
+        digits = pre_tokenizers.Digits(individual_digits=True)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
+    elif splitting not in ("default", "gpt-2", *library.GGUF_PRE_TOKENIZER_SPLITS):
+        progress.warn(
+            f"The pre-tokenizer {splitting} is unknown, so text is split as for GPT-2; "
+ "copy the original tokenizer.json over the output's."
+        )
+    if splitting in _WHOLE_WORDS_FIRST:
+        backend.model.ignore_merges = True
+    if "qwen" in splitting:
+        backend.normalizer = normalizers.NFC()
+    if own["model"] == "llama" and not own.get("add_space_prefix", True):
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never", split=False)
+    opens = own.get("add_bos_token", own["model"] == "llama" or splitting in _WHOLE_WORDS_FIRST)
+    added = [name for name, on in (("bos", opens), ("eos", own.get("add_eos_token"))) if on]
+    ids = {name: own[f"{name}_token_id"] for name in added}
+    backend.post_processor = processors.TemplateProcessing(
+        single=[piece for piece in ("bos", "$A", "eos") if piece in (*added, "$A")],
+        special_tokens=[
+            {"id": k, "ids": [i], "tokens": [own["tokens"][i]]} for k, i in ids.items()
+        ],
+    )
+    return backend
+
+
+def tokenizer_files(metadata: dict[str, Any], progress: Progress) -> dict[str, bytes]:
+    own = _own(metadata)
+    if "tokens" not in own:
+        return {}
+    try:
+        files = {"tokenizer.json": _backend(metadata, progress).to_str().encode()}
+        settings = {
+            f"{name}_token": own["tokens"][own[f"{key}_token_id"]]
+            for name, key in _SPECIAL.items()
+            if f"{key}_token_id" in own
+        }
+    except Exception as error:  # tokenizers raises plain Exceptions.
+        raise SourceError(f"cannot rebuild the GGUF file's tokenizer: {error!r}") from error
+    settings |= {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "clean_up_tokenization_spaces": False,
+    }
+    if template := own.get("tokenizer.chat_template"):
+        files["chat_template.jinja"] = template.encode()
+    return files | {"tokenizer_config.json": json_bytes(settings)}

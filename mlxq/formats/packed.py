@@ -1,0 +1,219 @@
+"""The layouts of AutoAWQ, GPTQ and compressed-tensors. A weight is scale * (code - zero)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxq.runtime.errors import SourceError
+from mlxq.tensor.lazy import Encoding, LazyTensor, RowReader
+from mlxq.tensor.packing import unpack
+from mlxq.tensor.quantized import QuantizedTensor
+from mlxq.tensor.scheme import BITS, Scheme, largest_group
+
+Tensors = dict[str, LazyTensor]
+# Which nibble of an AWQ word holds each of its eight outputs.
+_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """Readers by output row: `codes` gives [rows, inputs], `scales` and `zeros` [rows, groups]."""
+
+    shape: tuple[int, int]
+    dtype: mx.Dtype
+    bits: int
+    group_size: int
+    codes: RowReader
+    scales: RowReader
+    zeros: RowReader
+    # Each input's group, where those are not simply consecutive.
+    group_of: np.ndarray | None = None
+
+    def _grid(self, start: int, stop: int, groups: np.ndarray) -> tuple[mx.array, mx.array]:
+        scales = self.scales(start, stop).astype(mx.float32)
+        biases = -scales * self.zeros(start, stop)
+        return scales[:, mx.array(groups)], biases[:, mx.array(groups)]
+
+    def lazy(self, name: str) -> LazyTensor:
+        consecutive = np.arange(self.shape[1]) // self.group_size
+        reordered = self.group_of is not None and not np.array_equal(self.group_of, consecutive)
+        group = largest_group(self.shape[1], largest_group(self.group_size) or 0)
+        if group and self.bits in BITS and not reordered:
+            scheme = Scheme.for_mlx(self.bits, group)
+
+            def read(start: int, stop: int) -> QuantizedTensor:
+                scales, biases = self._grid(start, stop, consecutive[::group])
+                return QuantizedTensor.from_codes(self.codes(start, stop), scales, biases, scheme)
+
+            return LazyTensor.of_codes(self.shape, self.dtype, name, scheme, read)
+
+        def values(start: int, stop: int) -> mx.array:
+            scales, biases = self._grid(
+                start, stop, consecutive if self.group_of is None else self.group_of
+            )
+            return self.codes(start, stop) * scales + biases
+
+        encoding = Encoding(name, self.bits, self.group_size, reordered=reordered)
+        return LazyTensor(self.shape, self.dtype, lambda: values, encoding)
+
+
+@lru_cache(maxsize=6)
+def _whole(tensor: LazyTensor) -> np.ndarray:
+    """These layouts are transposed, so every run of rows needs all of a tensor."""
+    array = tensor.read()
+    return np.array(array if array.dtype in (mx.int32, mx.uint32) else array.astype(mx.float32))
+
+
+def _columns(tensor: LazyTensor) -> RowReader:
+    return lambda start, stop: mx.array(np.ascontiguousarray(_whole(tensor)[:, start:stop].T))
+
+
+def _unpacked(words: mx.array, bits: int) -> mx.array:
+    if bits not in BITS:
+        raise SourceError(f"mlxq cannot unpack {bits}-bit codes")
+    data = mx.pad(words, [(0, 0), (0, -words.shape[1] % bits)]).view(mx.uint8)
+    return unpack(data, bits, (len(data), data.shape[1] * 8 // bits))
+
+
+def _group_index(index: LazyTensor | None, groups: int, width: int) -> np.ndarray | None:
+    found = None if index is None else np.array(index.read())
+    # A header that was fetched alone reads as zeros, and -1 means that there is no index.
+    if found is None or found.max() <= 0:
+        return None
+    if found.shape != (width,) or found.min() < 0 or found.max() >= groups:
+        raise ValueError("its g_idx does not fit its scales")
+    return found
+
+
+def _group_size(stated: Any, groups: int, width: int) -> int:
+    """The last group may be short. Layers may differ from the config."""
+    if isinstance(stated, int) and stated > 0 and -(-width // stated) == groups:
+        return stated
+    if width % groups:
+        raise ValueError(f"{groups} groups do not divide its {width} inputs")
+    return width // groups
+
+
+def _awq(part: Callable[..., Any], settings: dict[str, Any]) -> _Layer:
+    weight, zeros, scales = part("qweight"), part("qzeros"), part("scales")
+    (width, words), (groups, height) = weight.shape, scales.shape
+    if words * 8 != height or zeros.shape != (groups, words):
+        raise ValueError("its shapes are not those of 4-bit GEMM")
+
+    def nibbles(tensor: LazyTensor) -> RowReader:
+        def read(start: int, stop: int) -> mx.array:
+            words = _columns(tensor)(start // 8, -(-stop // 8)).view(mx.uint32)
+            shifts = 4 * mx.array(_AWQ_NIBBLES, mx.uint32)[:, None]
+            rows = ((words[:, None] >> shifts) & 15).astype(mx.uint8).flatten(0, 1)
+            return rows[start % 8 :][: stop - start]
+
+        return read
+
+    size = _group_size(settings.get("group_size"), groups, width)
+    return _Layer(
+        (height, width), scales.dtype, 4, size, nibbles(weight), _columns(scales), nibbles(zeros)
+    )
+
+
+def _gptq(part: Callable[..., Any], settings: dict[str, Any]) -> _Layer:
+    weight, zeros, scales = part("qweight"), part("qzeros"), part("scales")
+    groups, height = scales.shape
+    bits = 32 * zeros.width // height
+    width, top = weight.shape[0] * 32 // bits, 2**bits - 1
+    if bits not in (2, 3, 4, 8) or weight.dtype != mx.int32 or weight.width != height:
+        raise ValueError("it is not 2, 3, 4 or 8 bits in 32-bit words")
+    # The first format stores each zero point less one. GPTQModel takes that off whole words.
+    less_one = settings.get("checkpoint_format", settings.get("format")) != "gptq_v2"
+    borrows = less_one and bits != 3 and "gptqmodel" in str(settings.get("meta")).lower()
+
+    def read_zeros(start: int, stop: int) -> mx.array:
+        words = _whole(zeros).view(np.uint32) + np.uint32(0xFFFFFFFF // top if borrows else 0)
+        fields = _unpacked(mx.array(words), bits)[:, start:stop].T
+        return (fields + 1) & top if less_one and not borrows else fields
+
+    return _Layer(
+        *((height, width), scales.dtype, bits),
+        _group_size(settings.get("group_size"), groups, width),
+        lambda *span: _unpacked(_columns(weight)(*span), bits)[:, :width],
+        _columns(scales),
+        read_zeros,
+        _group_index(part("g_idx", None), groups, width),
+    )
+
+
+def weight_settings(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """Of each of a compressed-tensors config's groups of layers."""
+    return [
+        group["weights"]
+        for group in settings.get("config_groups", {}).values()
+        if group.get("weights")
+    ]
+
+
+def _compressed(part: Callable[..., Any], settings: dict[str, Any]) -> _Layer:
+    packed, scales, zeros = (
+        part("weight_packed", None),
+        part("weight_scale"),
+        part("weight_zero_point", None),
+    )
+    stated, weight = weight_settings(settings)[0], packed or part("weight")
+    (height, width), bits = weight.shape, 8
+    if packed:
+        width = part("weight_shape").read().tolist()[1] or 32 * packed.width // stated["num_bits"]
+        options = [each["num_bits"] for each in weight_settings(settings)]
+        [bits] = {n for n in options if -(-width * n // 32) == packed.width}
+    groups = scales.width if len(scales.shape) == 2 else 1
+    if scales.size not in (1, height * groups):
+        raise ValueError("its scales are not per tensor, channel or group")
+
+    def by_row(values: mx.array, start: int, stop: int) -> mx.array:
+        return mx.broadcast_to(values.reshape(-1, groups), (height, groups))[start:stop]
+
+    def read_codes(start: int, stop: int) -> mx.array:
+        rows = weight.open()(start, stop)
+        return _unpacked(rows, bits)[:, :width] if packed else rows.view(mx.uint8) ^ 128
+
+    def read_zeros(start: int, stop: int) -> mx.array:
+        if zeros is not None and zeros.dtype == mx.int32:
+            return _unpacked(_columns(zeros)(0, groups), bits).T[start:stop]
+        signed = mx.zeros(groups) if zeros is None else mx.array(_whole(zeros))
+        return by_row(signed, start, stop) + 2 ** (bits - 1)
+
+    return _Layer(
+        *((height, width), scales.dtype, bits),
+        _group_size(stated.get("group_size"), groups, width),
+        read_codes,
+        lambda *span: by_row(mx.array(_whole(scales)), *span),
+        read_zeros,
+        _group_index(part("weight_g_idx", None), groups, width),
+    )
+
+
+_READERS = {"AWQ": _awq, "GPTQ": _gptq, "compressed-tensors": _compressed}
+
+
+def _holds_codes(name: str, tensors: Tensors) -> bool:
+    plain = (
+        name.endswith(".weight") and tensors[name].dtype == mx.int8 and f"{name}_scale" in tensors
+    )
+    return plain or name.endswith((".qweight", ".weight_packed"))
+
+
+def read_packed(name: str, tensors: Tensors, settings: dict[str, Any]) -> Tensors:
+    """Each layer's codes, scales and zero points as one tensor under the weight's name."""
+    result = dict(tensors)
+    for path in [key.rpartition(".")[0] for key in tensors if _holds_codes(key, tensors)]:
+
+        def part(key: str, *default: None, path: str = path) -> Any:
+            return result.pop(f"{path}.{key}", *default)
+
+        try:
+            layer = _READERS[name](part, settings)
+        except (ValueError, LookupError, TypeError, ZeroDivisionError) as error:
+            raise SourceError(f"{path} is not a valid {name} layer: {error!r}") from None
+        result[f"{path}.weight"] = layer.lazy(name)
+    return result
