@@ -35,9 +35,7 @@ class _Update:
     def merged_into(self, name: str, weight: LazyTensor) -> LazyTensor:
         shape = (*self.left.shape[:-1], self.right.shape[-1])
         if shape != weight.shape or self.left.shape[-1] != self.right.shape[-2]:
-            raise SourceError(
-                f"the adapter makes {name} {shape}, and the model has {weight.shape}"
-            )
+            raise SourceError(f"the adapter makes {name} {shape}, and the model has {weight.shape}")
         left = evaluated(self.left.reshape(-1, self.left.shape[-1]))
         right = evaluated(self.right.reshape(-1, *self.right.shape[-2:]))
         height, lengths = shape[-2], evaluated(self.lengths)
@@ -64,7 +62,7 @@ class Adapter:
         if _CONFIG not in folder.names or not files:
             raise SourceError(
                 f"{folder} is not an adapter: it needs {_CONFIG}, "
- f"and {_MLX_WEIGHTS} or {_PEFT_WEIGHTS}"
+                f"and {_MLX_WEIGHTS} or {_PEFT_WEIGHTS}"
             )
         self._config, self.folder = folder.json(_CONFIG), folder
         self.is_peft = "peft_type" in self._config or files[0] == _PEFT_WEIGHTS

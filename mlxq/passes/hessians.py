@@ -43,6 +43,7 @@ def hessians_of(
     calls = [call for call in calls if call.multiplies_rows and call.x.size]
     samples = list(on_streams(calls, Call.samples))
     if len(shape) == 2:
+        list(on_streams([twin for twin in float_calls if twin], lambda twin: twin.x))
         pairs = []
         for call, (x, _) in zip(calls, samples, strict=True):
             twin = twins.get(call)

@@ -56,7 +56,7 @@ def sample_windows(
                 with mx.stream(stream):
                     logits = step(mx.array(given[rows, position - 1, None]), cache)[:, -1]
                     drawn.append(draw(logits, mx.array(uniforms[rows, position])))
-                    mx.async_eval(drawn[-1])
+            mx.eval(drawn)
             for (_, rows, _), tokens in zip(running, drawn, strict=True):
                 column = given[rows, position]
                 np.copyto(column, np.array(tokens)[:, 0], where=column < 0)

@@ -16,7 +16,7 @@ from mlxq.runtime.errors import SourceError
 from mlxq.runtime.progress import Progress
 from mlxq.runtime.streams import stream_count
 
-WINDOW = 256
+WINDOW = 128
 _BATCH_TOKENS = 1024
 _PASSAGE_CHARACTERS = 2000
 

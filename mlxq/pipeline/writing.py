@@ -19,10 +19,8 @@ from mlxq.tensor.lazy import LazyTensor, stored_codes
 
 def planned_tensors(model: LazyModel, plan: Plan) -> dict[str, LazyTensor]:
     """The parameters in the float types that the plan gives them."""
-    return {
-        name: cast(name, tensor, plan.tensors[name].dtype) if is_float(tensor.dtype) else tensor
-        for name, tensor in model.tensors.items()
-    }
+    tensors = {name: model.tensors[name] for name in plan.tensors}
+    return {k: cast(k, t, plan.tensors[k].dtype) if is_float(t.dtype) else t for k, t in tensors.items()}
 
 
 def by_layer(tensors: Mapping[str, LazyTensor], plan: Plan) -> dict[str, LazyTensor]:

@@ -50,7 +50,7 @@ def _backend(metadata: dict[str, Any], progress: Progress) -> Any:
     elif splitting not in ("default", "gpt-2", *library.GGUF_PRE_TOKENIZER_SPLITS):
         progress.warn(
             f"The pre-tokenizer {splitting} is unknown, so text is split as for GPT-2; "
- "copy the original tokenizer.json over the output's."
+            "copy the original tokenizer.json over the output's."
         )
     if splitting in _WHOLE_WORDS_FIRST:
         backend.model.ignore_merges = True

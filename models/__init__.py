@@ -1,0 +1,1 @@
+"""Models written with mlxq.nn, as examples for app authors."""

@@ -1,0 +1,1 @@
+"""Benchmarks and checks. Run each from the checkout as `python -m scripts.NAME`."""

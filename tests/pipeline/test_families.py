@@ -1,0 +1,79 @@
+"""Every method on every kind of architecture, judged by stock mlx-lm."""
+
+import mlx.core as mx
+import mlx_lm
+import pytest
+
+import mlxq
+from tests.support.models import (
+    FAMILIES,
+    TOKENS,
+    assert_same_tensors,
+    config_of,
+    stock_kl,
+    tensors_of,
+    write_model,
+)
+
+pytestmark = pytest.mark.filterwarnings("error::mlxq.MlxqWarning")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_stock_mlx_lm_loads_the_result_and_it_is_close_to_the_source(tiny, family, out):
+    report = mlxq.convert_model(tiny(family), out, bits=6)
+    assert report.settings["method"] == "imatrix" and report.layers_quantized > 8
+    assert 0 < stock_kl(tiny(family), out) < 0.02
+    assert 0 < report.check["kl"] < 0.03
+    assert report.output_bytes == sum(file.stat().st_size for file in out.glob("*.safetensors"))
+    ours, stock = mlxq.load(out)[0], mlx_lm.load(str(out))[0]
+    assert mx.array_equal(ours(TOKENS[:, :8]), stock(TOKENS[:, :8]))
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "gpt2"])
+def test_rtn_gives_the_tensors_of_mlx_lm_convert(tiny, family, tmp_path, out):
+    mlxq.convert_model(tiny(family), out, method="rtn")
+    mlx_lm.convert(str(tiny(family)), str(tmp_path / "stock"), quantize=True)
+    assert_same_tensors(out, tmp_path / "stock")
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2", "qwen3_moe", "deepseek_v3", "jamba"])
+def test_gptq_loses_less_than_rounding_to_nearest(tiny, family, tmp_path, out):
+    mlxq.convert_model(
+        tiny(family), out, bits=3, method="gptq", calibration_tokens=2048, check=False
+    )
+    mlxq.convert_model(tiny(family), tmp_path / "rtn", bits=3, method="rtn")
+    assert stock_kl(tiny(family), out) < 0.85 * stock_kl(tiny(family), tmp_path / "rtn")
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
+def test_the_default_beats_stock_rounding_at_every_width(tiny, bits, tmp_path, out):
+    mlxq.convert_model(tiny("llama"), out, bits, check=False)
+    mlxq.convert_model(tiny("llama"), tmp_path / "rtn", bits, method="rtn")
+    assert stock_kl(tiny("llama"), out) < stock_kl(tiny("llama"), tmp_path / "rtn")
+
+
+@pytest.mark.parametrize("mode", ["mxfp4", "nvfp4", "mxfp8"])
+def test_microscaled_modes_match_stock(tiny, mode, tmp_path, out):
+    mlxq.convert_model(tiny("llama"), out, mode=mode)
+    mlx_lm.convert(str(tiny("llama")), str(tmp_path / "stock"), quantize=True, q_mode=mode)
+    assert_same_tensors(out, tmp_path / "stock")
+    assert config_of(out)["quantization"] == config_of(tmp_path / "stock")["quantization"]
+
+
+def test_mixed_recipes_match_stock(tiny, tmp_path, out):
+    source, recipe = tiny("qwen2"), {"quant_predicate": "mixed_3_6"}
+    mlxq.convert_model(source, out, method="rtn", **recipe)
+    mlx_lm.convert(str(source), str(tmp_path / "stock"), quantize=True, **recipe)
+    assert_same_tensors(out, tmp_path / "stock")
+
+
+@pytest.mark.parametrize("method", ["imatrix", "gptq"])
+def test_experts_that_see_no_token_are_still_solved_well(method, tmp_path, out):
+    source = write_model(
+        tmp_path / "moe", "qwen3_moe", num_experts=24, num_experts_per_tok=1, num_hidden_layers=1
+    )
+    (text := tmp_path / "short.txt").write_text("abc")
+    report = mlxq.convert_model(source, out, method=method, calibration=text, exact_errors=True)
+    experts = [layer.sqnr_db for layer in report.layers if "switch_mlp" in layer.path]
+    assert len(experts) == 3 and min(experts) > 16
+    assert all(mx.isfinite(array).all() for array in tensors_of(out).values())
