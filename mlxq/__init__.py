@@ -34,7 +34,7 @@ _HOMES = {
     "tensor.metrics": ("ErrorMetrics", "error_metrics"),
     "tensor.quantized": ("QuantizedTensor",),
     "tensor.scheme": ("Scheme",),
-    "runtime.blas": ("use_fast_blas",),
+    "runtime.cpu": ("tune_cpu",),
     "runtime.errors": (
         "HubError",
         "MlxqError",

@@ -17,7 +17,9 @@ STOCK = "mlx_lm.convert"
 def _convert(tool: str, source: Path, output: Path, calibration: Path | None) -> Cost:
     shutil.rmtree(output, ignore_errors=True)
     if tool == STOCK:
-        return run_python("-m", "mlx_lm", "convert", "-q", "--hf-path", source, "--mlx-path", output)
+        return run_python(
+            "-m", "mlx_lm", "convert", "-q", "--hf-path", source, "--mlx-path", output
+        )
     text = ["--calibration", calibration] if calibration and tool != "rtn" else []
     return run_python("-m", "mlxq.convert", source, "-o", output, "--method", tool, *text)
 
@@ -34,10 +36,14 @@ def _print_generation(outputs: dict[str, Path], tokens: int, repeats: int) -> No
 
     models = {tool: mlx_lm.load(str(folder))[0] for tool, folder in outputs.items()}
     held = models["MaybeQuantized layers"] = mlx_lm.load(str(outputs[STOCK]))[0]
-    held.update_modules(tree_map(nn.MaybeQuantized, held.leaf_modules(), is_leaf=nn.Module.is_module))
+    held.update_modules(
+        tree_map(nn.MaybeQuantized, held.leaf_modules(), is_leaf=nn.Module.is_module)
+    )
     steps: dict[str, list[float]] = {name: [] for name in models}
     for _ in range(repeats):
-        runs = {name: generate_step(mx.array([1, 2]), m, max_tokens=-1) for name, m in models.items()}
+        runs = {
+            name: generate_step(mx.array([1, 2]), m, max_tokens=-1) for name, m in models.items()
+        }
         # Token by token in turn, so that a change in the machine's load hits every model alike.
         for number in range(tokens + 1):
             for name, run in runs.items():
@@ -48,7 +54,9 @@ def _print_generation(outputs: dict[str, Path], tokens: int, repeats: int) -> No
     print()
     print_heading("model", "tokens a second", "ratio")
     for name, seconds in steps.items():
-        print_row(name, f"{1 / median(seconds):.2f}", f"{median(steps[STOCK]) / median(seconds):.3f}")
+        print_row(
+            name, f"{1 / median(seconds):.2f}", f"{median(steps[STOCK]) / median(seconds):.3f}"
+        )
 
 
 def main() -> None:

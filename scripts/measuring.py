@@ -20,7 +20,9 @@ def run_python(*arguments: object, env: dict[str, str] | None = None) -> Cost:
     command = [sys.executable, *map(str, arguments)]
     with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
         start = time.perf_counter()
-        process = subprocess.Popen(command, stdout=stdout, stderr=stderr, env=os.environ | (env or {}))
+        process = subprocess.Popen(
+            command, stdout=stdout, stderr=stderr, env=os.environ | (env or {})
+        )
         _, status, usage = os.wait4(process.pid, 0)
         seconds, process.returncode = time.perf_counter() - start, status
         stdout.seek(0)

@@ -1,6 +1,6 @@
-from mlxq.runtime.blas import use_fast_blas
+from mlxq.runtime.cpu import tune_cpu
 
-use_fast_blas()
+tune_cpu()
 
 import shutil  # noqa: E402
 

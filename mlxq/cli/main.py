@@ -1,5 +1,6 @@
 """The `mlxq` command. Nothing here or in `arguments` loads MLX before the BLAS is chosen."""
 
+import gc
 import os
 import signal
 import sys
@@ -8,12 +9,13 @@ from importlib import import_module
 
 from mlxq.cli.arguments import parse
 from mlxq.cli.terminal import TerminalProgress
-from mlxq.runtime.blas import use_fast_blas
+from mlxq.runtime.cpu import tune_cpu
 from mlxq.runtime.errors import MlxqError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    use_fast_blas()
+    tune_cpu()
+    gc.set_threshold(100_000)  # The imports alone make millions of objects that never die.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         arguments = parse(argv)
@@ -29,4 +31,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # As under `| head`. Python would complain again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    gc.freeze()  # Spares the exit a walk over all of them.
     return 0

@@ -16,6 +16,7 @@ from mlxq.formats.shards import INDEX
 from mlxq.formats.tensor_files import DTYPES
 from mlxq.formats.text import json_bytes
 from mlxq.plan.plan import TensorSpec
+from mlxq.tensor.dtypes import raw_bytes
 from mlxq.tensor.quantized import QuantizedTensor
 
 SHARD_BYTES = 5_000_000_000
@@ -68,13 +69,6 @@ class Layout:
         return json_bytes({"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
-def raw_bytes(array: mx.array) -> np.ndarray:
-    """An array's bytes, without a copy where it is contiguous."""
-    if array.dtype == mx.bfloat16:
-        array = array.view(mx.uint16)
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-
-
 class ShardWriter:
     """Any thread may write. Made by `open_shards`."""
 
@@ -94,8 +88,11 @@ class ShardWriter:
         self.write_bytes(name, first_row * spec.row_bytes, raw_bytes(rows))
 
     def write_layer(self, path: str, first_row: int, rows: QuantizedTensor) -> None:
-        for part, array in rows.to_mlx().items():
-            self.write(f"{path}.{part}", first_row, array)
+        name = f"{path}.weight"
+        self.write_bytes(name, first_row * self.layout.specs[name].row_bytes, raw_bytes(rows.codes))
+        for part, array in (("scales", rows.scales), ("biases", rows.biases)):
+            if array is not None:
+                self.write(f"{path}.{part}", first_row, array)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxq.runtime.errors import OptionError
-from mlxq.runtime.streams import chunk_elements
+from mlxq.runtime.streams import bulk_elements
 from mlxq.runtime.wording import choices
 from mlxq.tensor.ggml import CODECS
 
@@ -58,7 +58,7 @@ class GGMLEmbedding(nn.Module):
 
     def as_linear(self, x: mx.array) -> mx.array:
         """`x` times the table's transpose, as a tied output layer needs it."""
-        step = max(1, 16 * chunk_elements() // self.dims)
+        step = max(1, bulk_elements() // self.dims)
         runs = (self.weight[start : start + step] for start in range(0, self.num_embeddings, step))
         return mx.concatenate([x @ self._decode(rows).astype(x.dtype).T for rows in runs], -1)
 

@@ -19,7 +19,7 @@ from greenlet import getcurrent, greenlet
 from mlxq.nn._lazy_model import LazyModel, Schedule
 from mlxq.nn._modules import parameter_name
 from mlxq.nn._taps import Call, tapped
-from mlxq.runtime.streams import chunk_elements, evaluated, parallel_map, streams
+from mlxq.runtime.streams import bulk_elements, evaluated, parallel_map, streams
 from mlxq.tensor.lazy import LazyTensor, RowReader
 
 Result = TypeVar("Result")
@@ -109,7 +109,7 @@ def answer(calls: Sequence[Call], weight: LazyTensor) -> None:
         for call in calls:
             call.result = evaluated(call.run(weight=weight.read().astype(mx.float32)))
         return
-    pieces = math.ceil(weight.size / min(16 * chunk_elements(), 1 << 26))
+    pieces = math.ceil(weight.size / bulk_elements())
     step = math.ceil(height / pieces) if calls[0].is_divisible else height
 
     def load(start: int) -> dict[str, mx.array]:

@@ -7,7 +7,7 @@ from operator import call
 
 import mlx.core as mx
 
-from mlxq.runtime.streams import chunk_elements, parallel_map
+from mlxq.runtime.streams import bulk_elements, chunk_elements, parallel_map
 from mlxq.solvers.nearest import round_to_nearest
 from mlxq.solvers.search import weighted_search
 from mlxq.tensor.lazy import LazyTensor, RowReader
@@ -44,7 +44,7 @@ def round_layers(
         return Piece(path, start, weighted_search(rows, scheme, columns)._evaluated())
 
     def jobs() -> Iterator[Callable[[], Piece]]:
-        elements = chunk_elements() * (4 if importance is None else 1)
+        elements = bulk_elements() if importance is None else chunk_elements()
         for path in schemes:
             read = weights[path].open()
             for span in weights[path].spans(elements):

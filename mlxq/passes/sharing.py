@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Mapping
 import mlx.core as mx
 import numpy as np
 
-from mlxq.formats.writer import raw_bytes
 from mlxq.passes.rounding import Piece
 from mlxq.plan.plan import Plan
 from mlxq.runtime.ranks import Ranks
+from mlxq.tensor.dtypes import raw_bytes
 from mlxq.tensor.quantized import QuantizedTensor, join_rows
 from mlxq.tensor.scheme import Scheme
 

@@ -16,6 +16,7 @@ from mlxq.pipeline.sampling import sampled_windows
 from mlxq.runtime.errors import MlxqError, SourceError
 from mlxq.runtime.progress import Progress
 from mlxq.runtime.ranks import Ranks
+from mlxq.runtime.streams import as_batches
 
 _PROBE_TOKENS, _GPTQ_TOKENS, _DISTILL_TOKENS = 8192, 16_384, 16_384
 
@@ -73,7 +74,7 @@ class Calibration:
         options, model = self._options, self._opened.model
         try:
             with running_the_model("on the calibration text"):
-                return probe(model, texts.as_batches(self.probe_windows), self._progress, find_peak)
+                return probe(model, as_batches(self.probe_windows), self._progress, find_peak)
         except SourceError as error:
             if self.documents is not None or options.must_run_the_model:
                 raise

@@ -10,7 +10,7 @@ from mlxq.pipeline.texts import evaluation_text
 from mlxq.quality.report import Report, figure
 from mlxq.runtime.progress import Progress
 
-_WINDOWS, _LENGTH = 4, 64
+_WINDOWS, _LENGTH = 4, 48
 _DAMAGED_KL, _DAMAGED_COSINE = 1.0, 0.9
 
 

@@ -27,6 +27,7 @@ from mlxq.quality.layers import layer_errors
 from mlxq.quality.report import Report, library_versions
 from mlxq.runtime.errors import RankError
 from mlxq.runtime.ranks import ALONE, Ranks
+from mlxq.runtime.streams import as_batches
 from mlxq.runtime.wording import some_of
 from mlxq.tensor.dtypes import FLOATS, dtype_name
 from mlxq.tensor.lazy import LazyTensor
@@ -98,7 +99,7 @@ class Job:
         schemes = {path: scheme for path, scheme in plan.solved.items() if path not in finished}
         if self.about.method == "gptq" and schemes:
             windows = self.calibration.gptq_windows
-            batches = texts.as_batches(ranks.share(windows) or windows[:1])
+            batches = as_batches(ranks.share(windows) or windows[:1])
             self.about.layers_by_rank = [len(schemes)] * ranks.size
             kept = {p: weights[p] for p in plan.quantized.keys() - plan.solved.keys()}
             return gptq_layers(
@@ -130,7 +131,7 @@ class Job:
                 pieces = self._solve(trial, {}, stage.scratch, trial=True)
                 writing.write_pieces(writer, trial, pieces, lambda _: None, self.progress)
             windows = texts.spread(self.calibration.probe_windows, _SENSITIVITY_WINDOWS)
-            batches = texts.as_batches([window[:_SENSITIVITY_LENGTH] for window in windows])
+            batches = as_batches([window[:_SENSITIVITY_LENGTH] for window in windows])
             tried, scorer = (
                 writing.written_layers(folder, trial),
                 SCORERS[self.opened.architecture.output],

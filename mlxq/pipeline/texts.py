@@ -6,18 +6,16 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import mlx.core as mx
 import numpy as np
 
 from mlxq.arch.tokenizer import Tokenizer
 from mlxq.formats.calibration import Document
 from mlxq.formats.text import read_text
+from mlxq.quality.divergence import spread_windows
 from mlxq.runtime.errors import SourceError
 from mlxq.runtime.progress import Progress
-from mlxq.runtime.streams import stream_count
 
 WINDOW = 128
-_BATCH_TOKENS = 1024
 _PASSAGE_CHARACTERS = 2000
 
 
@@ -41,7 +39,20 @@ def opening_tokens(tokenizer: Tokenizer) -> list[list[int]]:
 
 def built_in_windows(tokenizer: Tokenizer) -> list[list[int]]:
     texts = json.loads(_built_in("calibration.json"))
-    return _usable([tokenizer.encode(text)[: tokenizer.context_length] for text in texts])
+    return _windows(
+        [t for text in texts for t in tokenizer.encode(f"{text}\n", special=False)], tokenizer
+    )
+
+
+def _windows(tokens: list[int], tokenizer: Tokenizer) -> list[list[int]]:
+    """Spread over the tokens, and of one length, so that they can run as one batch."""
+    opening, closing = tokenizer.opening, tokenizer.closing
+    most = min(WINDOW, tokenizer.context_length) - len(opening + closing)
+    count = max(1, math.ceil(len(tokens) / most - 0.25))
+    length = min(most, math.ceil(len(tokens) / count))
+    return _usable(
+        [[*opening, *window, *closing] for window in spread_windows(tokens, count, length).tolist()]
+    )
 
 
 def _usable(windows: list[list[int]]) -> list[list[int]]:
@@ -64,11 +75,9 @@ def document_windows(
         if len(tokens) >= budget or count >= len(passages):
             break
         count = math.ceil(count * min(1.05 * budget / max(len(tokens), 1), 8))
-    opening, closing = tokenizer.opening, tokenizer.closing
-    length = min(WINDOW, tokenizer.context_length) - len(opening + closing)
-    windows = [opening + tokens[i : i + length] + closing for i in range(0, len(tokens), length)]
-    kept = _usable(spread(windows, math.ceil(budget / length)))
-    if count < len(passages) or len(tokens) > budget + length:
+    windows = _windows(tokens, tokenizer)
+    kept = spread(windows, math.ceil(budget / len(windows[0])))
+    if count < len(passages) or len(kept) < len(windows):
         progress.note(
             f"Calibrating on {sum(map(len, kept))} tokens spread over the file, which has more; "
             "--calibration-tokens and --distill-tokens set how many."
@@ -79,13 +88,3 @@ def document_windows(
 def spread(items: list[Any], count: int) -> list[Any]:
     places = np.linspace(0, len(items) - 1, min(count, len(items)))
     return [items[round(place)] for place in places]
-
-
-def as_batches(windows: list[list[int]]) -> list[mx.array]:
-    """Windows of equal length joined, in enough batches to keep every stream busy."""
-    batches = []
-    for length in dict.fromkeys(map(len, windows)):
-        same = [window for window in windows if len(window) == length]
-        size = max(1, min(_BATCH_TOKENS // length, len(same) // stream_count()))
-        batches += [mx.array(same[i : i + size]) for i in range(0, len(same), size)]
-    return batches

@@ -11,7 +11,7 @@ from mlxq.nn._lazy_model import LazyModel
 from mlxq.passes.rounding import Piece
 from mlxq.plan.plan import Plan
 from mlxq.runtime.progress import Progress
-from mlxq.runtime.streams import chunk_elements
+from mlxq.runtime.streams import bulk_elements
 from mlxq.tensor.checks import cast
 from mlxq.tensor.dtypes import is_float
 from mlxq.tensor.lazy import LazyTensor, stored_codes
@@ -20,7 +20,9 @@ from mlxq.tensor.lazy import LazyTensor, stored_codes
 def planned_tensors(model: LazyModel, plan: Plan) -> dict[str, LazyTensor]:
     """The parameters in the float types that the plan gives them."""
     tensors = {name: model.tensors[name] for name in plan.tensors}
-    return {k: cast(k, t, plan.tensors[k].dtype) if is_float(t.dtype) else t for k, t in tensors.items()}
+    return {
+        k: cast(k, t, plan.tensors[k].dtype) if is_float(t.dtype) else t for k, t in tensors.items()
+    }
 
 
 def by_layer(tensors: Mapping[str, LazyTensor], plan: Plan) -> dict[str, LazyTensor]:
@@ -55,7 +57,7 @@ def copy_unsolved(
     for name, tensor in copied.items():
         path = name.removesuffix(".weight")
         read = tensor.open() if tensor.size and path not in quantized else None
-        for start, stop in tensor.spans(16 * chunk_elements()):
+        for start, stop in tensor.spans(bulk_elements()):
             if read:
                 writer.write(name, start, read(start, stop))
             else:

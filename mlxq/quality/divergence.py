@@ -12,7 +12,7 @@ from mlxq.nn._lockstep import run_streamed
 from mlxq.quality.similarity import cosines
 from mlxq.runtime.errors import SourceError
 from mlxq.runtime.progress import Progress
-from mlxq.runtime.streams import chunk_elements, evaluated, parallel_map, stream_count
+from mlxq.runtime.streams import as_batches, chunk_elements, evaluated, parallel_map, stream_count
 
 # Windows go through a model together until their logits would pass this many values.
 _LOGITS_AT_ONCE = 1 << 27
@@ -128,9 +128,9 @@ def divergences(
     progress.stage("Comparing predictions", len(windows) * (1 + len(checkpoints)))
 
     def logits(model: LazyModel, group: np.ndarray) -> list[mx.array]:
-        outputs = run_streamed(model, [mx.array(window[None]) for window in group])
+        outputs = run_streamed(model, as_batches(group))
         progress.advance(len(group))
-        return evaluated([output[0] for output in outputs])
+        return evaluated([window for output in outputs for window in output])
 
     for start in range(0, len(windows), step):
         group = windows[start : start + step]

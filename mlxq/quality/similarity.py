@@ -11,6 +11,7 @@ import numpy as np
 from mlxq.nn._lazy_model import LazyModel
 from mlxq.nn._lockstep import run_streamed
 from mlxq.runtime.progress import Progress
+from mlxq.runtime.streams import as_batches
 
 _TOKENS_AT_ONCE = 8192
 
@@ -37,8 +38,7 @@ def similarities(
     def embed(model: LazyModel) -> mx.array:
         outputs = []
         for group in np.array_split(windows, min(count, math.ceil(windows.size / _TOKENS_AT_ONCE))):
-            halves = [mx.array(half) for half in np.array_split(group, min(2, len(group)))]
-            outputs += run_streamed(model, halves)
+            outputs += run_streamed(model, as_batches(group))
             progress.advance(len(group))
         return mx.concatenate(outputs)
 

@@ -65,7 +65,7 @@ class Ranks:
         """All the ranks' rows, in rank order. A rank may have none."""
         if self.size == 1:
             return x
-        own = np.array(mx.contiguous(x).view(mx.uint8)).reshape(-1)
+        own = np.array(evaluated(mx.contiguous(x).view(mx.uint8))).reshape(-1)
         rows = np.concatenate(self.gather_bytes(own)).reshape(-1, x.shape[-1] * x.itemsize)
         return evaluated(mx.array(rows).view(x.dtype))
 

@@ -1,20 +1,23 @@
 """Keeping the device busy. One CPU stream is one thread, while one GPU stream fills the GPU."""
 
+import math
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from functools import cache
 from queue import SimpleQueue
 from typing import TypeVar
 
 import mlx.core as mx
+import numpy as np
 import psutil
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_BATCH_TOKENS = 1024
 _thread = threading.local()
 
 
@@ -40,6 +43,20 @@ def streams() -> list[mx.Stream]:
 def chunk_elements() -> int:
     """How many weights to work on at once: a CPU wants them in cache, a GPU wants few launches."""
     return 1 << (18 if on_cpu() else 24)
+
+
+def bulk_elements() -> int:
+    """The same for work that passes over each weight only once or twice."""
+    return 1 << (22 if on_cpu() else 26)
+
+
+def as_batches(windows: Sequence[list[int]] | np.ndarray) -> list[mx.array]:
+    """Token windows of one length, joined in order into enough batches to keep every stream busy."""
+    count = max(stream_count(), math.ceil(len(windows) * len(windows[0]) / _BATCH_TOKENS))
+    return [
+        mx.array(part)
+        for part in np.array_split(np.array(windows, np.int32), min(count, len(windows)))
+    ]
 
 
 def usable_memory() -> int:

@@ -3,10 +3,9 @@
 from dataclasses import replace
 
 import mlx.core as mx
-import numpy as np
 
 from mlxq.runtime.errors import QuantizationError
-from mlxq.tensor.dtypes import dtype_name
+from mlxq.tensor.dtypes import dtype_name, raw_bytes
 from mlxq.tensor.lazy import LazyTensor, stored_codes
 from mlxq.tensor.quantized import QuantizedTensor
 
@@ -18,7 +17,7 @@ def is_finite(x: mx.array | None) -> bool:
         return True
     # As integers, the largest signed and unsigned values are the extremes of either sign. That
     # takes a thirtieth of the time of mx.isfinite on a CPU, and every weight passes through here.
-    bits = np.asarray(x.view(mx.uint16 if x.itemsize == 2 else mx.uint32))
+    bits = raw_bytes(x).view(f"u{x.itemsize}")
     infinity, sign = _INFINITY_BITS[dtype_name(x.dtype)], 1 << 8 * x.itemsize - 1
     return bool(bits.view(f"i{x.itemsize}").max() < infinity and bits.max() < sign + infinity)
 

@@ -1,0 +1,29 @@
+"""Making MLX's Linux build fast. This must come before MLX loads, so nothing here imports it."""
+
+import ctypes
+import platform
+import sys
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def tune_cpu() -> bool:
+    """On Linux, use the system's OpenBLAS, and stop handing every freed array back to the kernel.
+
+    Call this before anything imports MLX. It affects the whole process, and does nothing on macOS.
+    Returns whether OpenBLAS took the place of the far slower BLAS in MLX's wheel.
+    """
+    if sys.platform != "linux":
+        return False
+    if platform.libc_ver()[0] == "glibc":
+        # Page faults on fresh temporaries otherwise take more time than the arithmetic on them.
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 25)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1 << 27)
+    if "mlx.core" in sys.modules:
+        return False
+    try:
+        library = ctypes.CDLL("libopenblas.so.0", mode=ctypes.RTLD_GLOBAL)
+    except OSError:
+        return False
+    library.openblas_set_num_threads(1)  # mlxq keeps one stream busy on each core.
+    return True
