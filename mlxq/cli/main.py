@@ -14,12 +14,15 @@ from mlxq.runtime.errors import MlxqError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    tune_cpu()
+    slow_blas = sys.platform == "linux" and "mlx.core" not in sys.modules and not tune_cpu()
     gc.set_threshold(100_000)  # The imports alone make millions of objects that never die.
+    os.environ.setdefault("MLX_ENABLE_TF32", "0")  # Hessians need all of float32.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         arguments = parse(argv)
         with TerminalProgress() as progress:
+            if slow_blas and arguments["command"] in ("convert", "evaluate"):
+                progress.note("Installing OpenBLAS (libopenblas0) makes this many times faster.")
             import_module(f"mlxq.cli.{arguments.pop('command')}").run(progress, **arguments)
         sys.stdout.flush()
     except MlxqError as error:

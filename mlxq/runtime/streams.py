@@ -51,7 +51,7 @@ def bulk_elements() -> int:
 
 
 def as_batches(windows: Sequence[list[int]] | np.ndarray) -> list[mx.array]:
-    """Token windows of one length, joined in order into enough batches to keep every stream busy."""
+    """Token windows of one length, in order, as enough batches to keep every stream busy."""
     count = max(stream_count(), math.ceil(len(windows) * len(windows[0]) / _BATCH_TOKENS))
     return [
         mx.array(part)

@@ -20,10 +20,10 @@ pytestmark = pytest.mark.filterwarnings("error::mlxq.MlxqWarning")
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_stock_mlx_lm_loads_the_result_and_it_is_close_to_the_source(tiny, family, out):
-    report = mlxq.convert_model(tiny(family), out, bits=6)
+    report = mlxq.convert_model(tiny(family), out, bits=8)
     assert report.settings["method"] == "imatrix" and report.layers_quantized > 8
-    assert 0 < stock_kl(tiny(family), out) < 0.02
-    assert 0 < report.check["kl"] < 0.03
+    assert 0 < stock_kl(tiny(family), out) < 0.01
+    assert 0 < report.check["kl"] < 0.01
     assert report.output_bytes == sum(file.stat().st_size for file in out.glob("*.safetensors"))
     ours, stock = mlxq.load(out)[0], mlx_lm.load(str(out))[0]
     assert mx.array_equal(ours(TOKENS[:, :8]), stock(TOKENS[:, :8]))

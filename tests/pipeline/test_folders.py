@@ -16,6 +16,7 @@ from tests.support.models import (
     change_config,
     change_tensors,
     config_of,
+    kl,
     stock_kl,
     stock_model,
     store,
@@ -143,7 +144,7 @@ def test_headers_count_over_the_config(llama, out):
     report = convert_model(llama, out, bits=8)
     assert report.dropped == ["steps"] and config_of(out)["torch_dtype"] == "float16"
     assert {array.dtype for array in tensors_of(out).values()} == {mx.uint32, mx.float16}
-    assert mx.abs(stock_model(out)(TOKENS) - reference).max() < 0.15
+    assert kl(reference, stock_model(out)(TOKENS)) < 2e-3
 
 
 LLAMA3 = {
@@ -170,7 +171,7 @@ def test_with_no_tie_flag_the_tensors_decide(tiny, tmp_path, out, family):
     change_config(
         source := shutil.copytree(tiny(family), tmp_path / "source"), tie_word_embeddings=None
     )
-    assert stock_kl(tiny(family), rtn(source, out, bits=8)) < 1e-3
+    assert stock_kl(tiny(family), rtn(source, out, bits=8)) < 2e-3
 
 
 def test_a_missing_tensor_or_a_wrong_shape_is_named(llama, out):

@@ -1,0 +1,170 @@
+"""The real client against a stand-in on loopback. It reads its settings once: subprocesses."""
+
+import json
+import shlex
+
+import mlx.core as mx
+import pytest
+import yaml
+
+from mlxq import convert_model
+from tests.support.commands import error_line, python
+from tests.support.gguf_files import Type, write_gguf
+from tests.support.hub import COMMIT
+from tests.support.models import assert_same_tensors, change_config, store
+
+SOURCE_CARD = (
+    "---\nlicense: apache-2.0\nlanguage: [en, no]\ntags: [chat]\n"
+    "pipeline_tag: text-generation\nbase_model: a/older\n---\nHi"
+)
+# The client waits between its retries.
+IMPATIENT = """
+import sys, time
+time.sleep = lambda _: None
+from mlxq.cli.main import main
+sys.exit(main())
+"""
+
+
+def mlxq(hub, *arguments, check=True, **env):
+    return python("-c", IMPATIENT, *arguments, env=hub.env | env, check=check)
+
+
+def files_of(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def front_matter(folder):
+    return yaml.safe_load((folder / "README.md").read_text().split("---\n")[1])
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tiny, tmp_path_factory):
+    return convert_model(tiny("llama"), tmp_path_factory.mktemp("hub") / "q", method="rtn").output
+
+
+def test_from_the_hub_and_back(hub, llama, out, checkpoint):
+    (llama / "README.md").write_text(SOURCE_CARD)
+    (llama / "original").mkdir()
+    for name in ("consolidated.safetensors", "original/model.safetensors"):
+        store(llama, {"x": mx.ones(2)}, name)
+    (llama / "pytorch_model.bin").write_text("pickle")
+    hub.publish("org/tiny", llama)
+    url = "https://huggingface.co/org/tiny/tree/main/"
+    mlxq(
+        hub, "convert", url, "-o", out, "--method=rtn", "--check", "--upload-repo=me/q", "--private"
+    )
+    assert [name for name in hub.downloads() if name.endswith(("tensors", ".bin"))] == [
+        "model.safetensors"
+    ]
+    assert_same_tensors(out, checkpoint)
+    assert hub.repos["me/q"] == files_of(out) and hub.private == {"me/q"}
+    assert front_matter(out) == {
+        "license": "apache-2.0",
+        "language": ["en", "no"],
+        "tags": ["chat", "mlx", "mlxq"],
+        "pipeline_tag": "text-generation",
+        "library_name": "mlx",
+        "base_model": "org/tiny",
+        "base_model_relation": "quantized",
+    }
+    assert json.loads((out / "mlxq_report.json").read_text())["source_commit"] == COMMIT
+    card = (out / "README.md").read_text()
+    assert "KL divergence" in card and 'MODEL = "me/q"' in card
+    assert python("-c", card.split("```python")[1].split("```")[0], env=hub.env).stdout
+    mlxq(hub, "convert", "org/tiny", "-o", out, "--method=rtn", "--overwrite", HF_HUB_OFFLINE="1")
+    assert_same_tensors(out, checkpoint)
+
+
+def test_a_folder_has_a_base_model_only_if_one_is_given_and_names_stay_text(llama, tmp_path, out):
+    source = llama.rename(tmp_path / "<img src=x>`*a*")
+    card = (convert_model(source, tmp_path / 'q"\\', method="rtn").output / "README.md").read_text()
+    assert (
+        "base_model:" not in card
+        and "`` <img src=x>`*a* ``" in card
+        and 'MODEL = "q\\"\\\\"' in card
+    )
+    convert_model(source, out, method="rtn", base_model="org/tiny")
+    assert front_matter(out)["base_model"] == "org/tiny"
+
+
+def test_no_weights_are_downloaded_for_a_dry_run_or_a_refusal(hub, llama, tmp_path, checkpoint):
+    hub.publish("org/tiny", llama)
+    hub.repos["org/gguf"] = {
+        "m.gguf": write_gguf(llama, tmp_path / "m.gguf", Type.Q4_0).read_bytes()
+    }
+    change_config(llama, model_type="alpaca9")
+    hub.publish("org/odd", llama)
+    size = (checkpoint / "model.safetensors").stat().st_size
+    assert f"({size} bytes)" in mlxq(hub, "convert", "org/tiny", "--dry-run").stdout
+    assert "Q4_0 codes" in mlxq(hub, "convert", "org/gguf/m.gguf", "--dry-run").stdout
+    assert "alpaca9" in error_line(mlxq(hub, "convert", "org/odd", check=False))
+    assert hub.downloads() == {"config.json"}
+
+
+def test_a_gguf_file_of_a_repo(hub, llama, tmp_path, out):
+    file = write_gguf(llama, tmp_path / "m.gguf", Type.Q4_0)
+    hub.repos["org/gguf"] = {"m.gguf": file.read_bytes(), "large.gguf": b"GGUF"}
+    mlxq(hub, "convert", "org/gguf/m.gguf", "-o", out)
+    assert hub.downloads() == {"m.gguf"}
+    assert_same_tensors(out, convert_model(file, tmp_path / "local").output)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("403 GatedRepo", "gated"),
+        ("404 RepoNotFound", "not found"),
+        (429, "429"),
+        (500, "500"),
+        (0, "connection"),
+    ],
+)
+def test_a_failed_download_names_the_cause(hub, llama, out, fault, message):
+    hub.publish("org/tiny", llama)
+    hub.faults["resolve.*safetensors" if fault in (500, 0) else "org/tiny"] = [fault] * 99
+    assert message in error_line(mlxq(hub, "convert", "org/tiny", "-o", out, check=False))
+    assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("token", "message"), [("", "without a token"), ("hf_wrong", "rejected the token")]
+)
+def test_the_token_is_checked_before_converting(hub, llama, out, token, message):
+    done = mlxq(hub, "convert", llama, "-o", out, "--upload-repo=me/q", check=False, HF_TOKEN=token)
+    assert message in error_line(done) and "Calibrating" not in done.stderr and not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("where", "fault", "message"),
+    [
+        ("create", 401, "401"),
+        ("commit", 403, "403"),
+        ("preupload", 404, "404"),
+        ("batch", 429, "429"),
+        ("PUT", 500, "500"),
+        ("PUT", 0, "connection"),
+    ],
+)
+def test_a_failed_upload_names_the_cause_and_the_retry(hub, checkpoint, where, fault, message):
+    hub.faults[where] = [fault] * 99
+    line = error_line(mlxq(hub, "upload", checkpoint, "me/q", check=False))
+    assert message in line and line.endswith(f"python -m mlxq.upload {checkpoint} me/q")
+    assert not hub.repos.get("me/q")
+
+
+def test_the_output_stays_and_the_printed_command_retries(hub, llama, tmp_path):
+    hub.faults["commit"], out = [500] * 99, tmp_path / "it's; here"
+    done = mlxq(hub, "convert", llama, "-o", out, "--method=rtn", "--upload-repo=me/q", check=False)
+    hub.faults = {"PUT": [500, 0]}
+    python(*shlex.split(error_line(done).partition("run: ")[2])[1:], env=hub.env)
+    assert hub.repos["me/q"] == files_of(out)
+
+
+def test_a_second_upload_removes_stale_shards_only(hub, checkpoint):
+    hub.repos["me/q"] = {"model-00001-of-00002.safetensors": b"old", "notes.md": b"mine"}
+    assert "is public" in error_line(
+        mlxq(hub, "upload", checkpoint, "me/q", "--private", check=False)
+    )
+    mlxq(hub, "upload", checkpoint, "me/q")
+    assert hub.repos["me/q"] == files_of(checkpoint) | {"notes.md": b"mine"}

@@ -1,0 +1,53 @@
+"""Small public models, downloaded from the Hub. `-m "not real"` leaves these out."""
+
+import mlx.core as mx
+import mlx_lm
+import pytest
+from mlx_vlm.embedding_loader import load_embedding_model
+
+from mlxq import convert_model, evaluate_models
+from tests.support.commands import python
+from tests.support.models import config_of, tensors_of
+
+pytestmark = pytest.mark.real
+
+
+def run_card_snippet(folder):
+    snippet = (folder / "README.md").read_text().split("```python")[1].split("```")[0]
+    return python("-c", snippet.replace("max_tokens=32", "max_tokens=2"), cwd=folder.parent).stdout
+
+
+def test_the_default_halves_stock_mlxs_loss(tmp_path, out):
+    repo = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert convert_model(repo, out).bits_per_weight <= 4.52
+    convert_model(repo, tmp_path / "rtn", method="rtn")
+    ours, stock = evaluate_models(repo, [out, tmp_path / "rtn"], windows=8, length=96)
+    assert ours.kl < 0.6 * stock.kl
+    model, tokenizer = mlx_lm.load(str(out))
+    assert "Paris" in mlx_lm.generate(model, tokenizer, "The capital of France is", max_tokens=2)
+
+
+def test_an_embedding_model(tmp_path):
+    repo = "sentence-transformers/all-MiniLM-L6-v2"
+    runs = {"eight": {"bits": 8}, "four": {}, "rtn": {"method": "rtn"}}
+    folders = [
+        convert_model(repo, tmp_path / name, **options).output for name, options in runs.items()
+    ]
+    eight, four, rtn = evaluate_models(repo, folders)
+    assert eight.cosine >= 0.999 and four.cosine > rtn.cosine and four.kl is None
+    assert (folders[1] / "1_Pooling/config.json").exists() and "array" in run_card_snippet(
+        folders[1]
+    )
+    assert load_embedding_model(folders[1])(mx.array([[101, 7592, 102]])).text_embeds.shape == (
+        1,
+        384,
+    )
+
+
+def test_a_vision_language_model(out):
+    report = convert_model("HuggingFaceTB/SmolVLM-256M-Instruct", out)
+    assert report.dropped == [] and report.check["kl"] < 0.5
+    quantized = [name for name in tensors_of(out) if name.endswith(".scales")]
+    assert len(quantized) > 200 and all(name.startswith("language_model.") for name in quantized)
+    assert "vision_config" in config_of(out) and (out / "preprocessor_config.json").exists()
+    assert run_card_snippet(out).strip()

@@ -1,0 +1,98 @@
+"""Tiny vision-language models, with and without mlx-vlm."""
+
+import json
+
+import mlx.core as mx
+import pytest
+from mlx.utils import tree_flatten
+from mlx_vlm import utils
+
+from mlxq import MlxqWarning, SourceError, convert_model
+from mlxq.arch import find, multimodal
+from tests.support.models import (
+    FAMILIES,
+    TOKENS,
+    change_config,
+    config_of,
+    kl,
+    random_like,
+    stock_model,
+    store,
+    write_tokenizer,
+)
+
+SIGLIP = {
+    "model_type": "siglip_vision_model",
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 28,
+    "patch_size": 14,
+}
+QWEN_TOWER = {
+    "model_type": "qwen2_vl",
+    "depth": 1,
+    "embed_dim": 64,
+    "hidden_size": 128,
+    "num_heads": 2,
+}
+CONFIGS = {
+    "llava": {
+        "text_config": FAMILIES["mistral"] | {"model_type": "llama"},
+        "vision_config": SIGLIP,
+    },
+    "gemma3": {
+        "text_config": FAMILIES["gemma3_text"]
+        | {"model_type": "gemma3_text", "mm_tokens_per_image": 4},
+        "vision_config": SIGLIP,
+    },
+    "qwen2_vl": FAMILIES["qwen2"]
+    | {"vision_config": QWEN_TOWER, "rope_scaling": {"type": "mrope", "mrope_section": [4, 6, 6]}},
+}
+
+
+def write_vlm(folder, family):
+    config = {"model_type": family, **CONFIGS[family]}
+    module = multimodal.MultimodalArchitecture(config, utils.get_model_and_args(config)[0]).build()
+    folder.mkdir()
+    store(
+        folder,
+        {k: random_like(k, v).astype(mx.bfloat16) for k, v in tree_flatten(module.parameters())},
+    )
+    (folder / "config.json").write_text(json.dumps(config))
+    write_tokenizer(folder)
+    return folder
+
+
+def logits(folder):
+    model = utils.load_model(folder)
+    model.set_dtype(mx.float32)
+    return model(TOKENS, pixel_values=None, mask=None).logits
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+@pytest.mark.parametrize("options", [{}, {"method": "gptq", "calibration_tokens": 256}], ids=str)
+def test_the_tower_stays_float_and_stock_mlx_vlm_loads_it(tmp_path, out, family, options):
+    report = convert_model(source := write_vlm(tmp_path / "vlm", family), out, bits=8, **options)
+    assert all(x.quantized == x.path.startswith("language_model") for x in report.layers)
+    assert report.layers_kept and not report.warnings and kl(logits(source), logits(out)) < 0.01
+
+
+def test_the_tower_is_quantized_when_asked(tmp_path, out):
+    report = convert_model(write_vlm(tmp_path / "vlm", "llava"), out, layers=["vision_tower=8"])
+    assert {x.scheme for x in report.layers if "vision_tower" in x.path} == {"8-bit/64"}
+    assert mx.isfinite(logits(out)).all()
+
+
+def test_without_the_extra(tmp_path, out, monkeypatch):
+    source = write_vlm(tmp_path / "vlm", "gemma3")
+    for module in (find, multimodal):
+        monkeypatch.setattr(module, "mlx_vlm", lambda: None)
+    with pytest.warns(MlxqWarning, match=r"without its vision.*mlxq\[vlm\]"):
+        report = convert_model(source, out)
+    assert any("vision_tower" in name for name in report.dropped)
+    assert "vision_config" not in config_of(out) and mx.isfinite(stock_model(out)(TOKENS)).all()
+    change_config(source, model_type="bert")
+    with pytest.raises(SourceError, match=r"mlxq\[vlm\]"):
+        convert_model(source, tmp_path / "other")
