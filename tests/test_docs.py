@@ -12,7 +12,7 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
 def test_the_examples_run(page, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     scope = {"SOURCE": tiny("llama")}

@@ -48,7 +48,7 @@ class Architecture:
     output = "logits"
 
     def __init__(self, config: configs.Config, model_class: type, arguments: type) -> None:
-        self.config = copy.deepcopy(config)
+        self.config = mlx_lm().utils._decode_tagged_floats(copy.deepcopy(config))
         self._model_class, self._arguments = model_class, arguments
         for section in configs.sections(self.config):
             own = (model_class, arguments) if section is self.config else lm_classes(section)
@@ -87,8 +87,7 @@ class Architecture:
 
     def _build(self) -> nn.Module:
         configs.add_required(self.config, self._arguments)
-        config = mlx_lm().utils._decode_tagged_floats(self.config)
-        return self._model_class(self._arguments.from_dict(config))  # type: ignore[attr-defined]
+        return self._model_class(self._arguments.from_dict(copy.deepcopy(self.config)))  # type: ignore[attr-defined]
 
     def sanitize(self, module: nn.Module, weights: dict[str, mx.array]) -> dict[str, mx.array]:
         return module.sanitize(weights) if hasattr(module, "sanitize") else weights

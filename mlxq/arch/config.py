@@ -55,6 +55,8 @@ def add_required(config: Config, arguments: type) -> None:
     for name in required:
         if name not in config and _ALIASES.get(name) in config:
             config[name] = config[_ALIASES[name]]
+    if "head_dim" in required and config.get("head_dim") is None:
+        config["head_dim"] = config["hidden_size"] // config["num_attention_heads"]
     if missing := [name for name in required if name not in config]:
         from transformers import CONFIG_MAPPING
 

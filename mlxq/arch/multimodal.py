@@ -65,7 +65,15 @@ class MultimodalArchitecture(Architecture):
         return weights
 
     def forward(self, module: nn.Module, tokens: mx.array, cache: Any = None) -> mx.array:
-        output = module(tokens, pixel_values=None, mask=None, cache=cache)
+        """As mlx-vlm's own generation calls it."""
+        speaker = module.language_model
+        if cache is None:
+            features = vars(module.get_input_embeddings(tokens, None))
+            output = speaker(tokens, **{k: v for k, v in features.items() if v is not None})
+        else:
+            if hasattr(speaker, "_position_ids"):
+                speaker._position_ids = None  # Qwen's models would reuse those of another batch.
+            output = speaker(tokens, cache=cache)
         return getattr(output, "logits", output)
 
     def make_cache(self, module: nn.Module) -> Any:

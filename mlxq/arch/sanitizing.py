@@ -27,18 +27,20 @@ class _Graph:
 
     def __init__(self, inputs: Arrays, outputs: Arrays) -> None:
         arrays = {id(a): a for a in (*inputs.values(), *outputs.values())}
-        mx.export_to_dot(dot := io.StringIO(), **{f"a{key}": a for key, a in arrays.items()})
-        self._names = {f"a{id(array)}": name for name, array in inputs.items()}
+        # The export takes few names, but lists in order what a single named root depends on.
+        mx.export_to_dot(dot := io.StringIO(), _root=mx.depends(mx.array(0), [*arrays.values()]))
         self._operation = dict(re.findall(r'(\d+) \[label ="([^"]*)"', dot.getvalue()))
         self._parents = defaultdict(list)
         for parent, child in re.findall(r'"?(\w+)"? -> "?(\w+)', dot.getvalue()):
             self._parents[child].append(parent)
+        self._node = dict(zip(arrays, self._operands("_root", "Depends")[1:], strict=True))
+        self._names = {self._node[id(array)]: name for name, array in inputs.items()}
 
     def is_evaluated(self, array: mx.array) -> bool:
-        return not self._parents[f"a{id(array)}"]
+        return not self._parents[self._node[id(array)]]
 
     def sources(self, array: mx.array) -> set[str]:
-        seen, waiting = set(), [f"a{id(array)}"]
+        seen, waiting = set(), [self._node[id(array)]]
         while waiting:
             if (node := waiting.pop()) not in seen:
                 seen.add(node)
@@ -53,7 +55,7 @@ class _Graph:
 
     def stacked(self, array: mx.array) -> list[str]:
         """The inputs, in order, if `array` is nothing but a stack of them."""
-        parts = self._operands(f"a{id(array)}", "Concatenate")
+        parts = self._operands(self._node[id(array)], "Concatenate")
         nodes = [self._operands(part, "ExpandDims") for part in parts]
         if all(node and node[0] in self._names for node in nodes):
             return [self._names[node[0]] for node in nodes]
@@ -93,13 +95,13 @@ def sanitize_lazily(
         real |= {name: tensors[name].read() for name in inspected}
         sanitize = again
 
-    name_of = {id(array): name for name, array in inputs.items()}
+    renamed = {id(array): checked(name, tensors[name]) for name, array in inputs.items()}
     results, origins = {}, {}
     for name, array in outputs.items():
         sources = origins[name] = graph.sources(array)
-        parts = [checked(key, tensors[key]) for key in graph.stacked(array)]
-        if id(array) in name_of:
-            results[name] = checked(name_of[id(array)], tensors[name_of[id(array)]])
+        parts = [renamed[id(inputs[key])] for key in graph.stacked(array)]
+        if id(array) in renamed:
+            results[name] = renamed[id(array)]
         # The graph omits the axis. Unless the sizes coincide, the shapes show it to be the first.
         elif (
             parts and array.shape == (len(parts), *parts[0].shape) and len(parts) != array.shape[1]

@@ -22,7 +22,7 @@ from mlxq.runtime.errors import HubError, OptionError, SourceError
 
 _HOST = re.compile(r"hf://|(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/", re.IGNORECASE)
 _WITHIN_REPO = re.compile(
-    r"(?P<repo>[\w.-]+(?:/[\w.-]+)??)"
+    r"(?P<repo>[\w.-]+(?:/[\w.-]+)?)"
     r"(?:/(?:tree|blob|resolve)/(?P<revision>refs/pr/\d+|[^/]+))?"
     r"(?:/(?P<file>.+\.(?:safetensors|gguf|json)))?"
 )

@@ -19,8 +19,8 @@ from greenlet import getcurrent, greenlet
 from mlxq.nn._lazy_model import LazyModel, Schedule
 from mlxq.nn._modules import parameter_name
 from mlxq.nn._taps import Call, tapped
-from mlxq.runtime.streams import bulk_elements, evaluated, parallel_map, streams
-from mlxq.tensor.lazy import LazyTensor, RowReader
+from mlxq.runtime.streams import bulk_elements, chunk_elements, evaluated, parallel_map, streams
+from mlxq.tensor.lazy import LazyTensor
 
 Result = TypeVar("Result")
 
@@ -88,27 +88,37 @@ def on_streams(calls: Sequence[Call], work: Callable[[Call], Result]) -> Iterato
         yield from evaluated(results)
 
 
-def _look_up(call: Call, read: RowReader, rows: int) -> Any:
-    ids, places = np.unique(np.array(call.x), return_inverse=True)
-    if len(ids) and not 0 <= ids[0] <= ids[-1] < rows:
-        raise ValueError(f"{call.path} has {rows} rows, and was asked for row {ids[-1]}")
-    runs = np.split(ids, np.flatnonzero(np.diff(ids) > 4) + 1)
-    found = [read(int(run[0]), int(run[-1]) + 1)[mx.array(run - run[0])] for run in runs]
-    table = mx.concatenate(found).astype(mx.float32)
-    return call.run(mx.array(places.reshape(call.x.shape)), weight=table)
+def _look_up(calls: Sequence[Call], weight: LazyTensor) -> None:
+    """Reads only around the rows that some call asks for."""
+    asked, read = [np.array(evaluated(call.x)) for call in calls], weight.open()
+    ids = np.unique(np.concatenate([each.ravel() for each in asked]))
+    if len(ids) and not -weight.rows <= ids[0] <= ids[-1] < weight.rows:
+        raise ValueError(f"{calls[0].path} has {weight.rows} rows, and was asked for row {ids[-1]}")
+    ids = np.unique(ids % weight.rows) if len(ids) else np.zeros(1, int)
+    pages = ids // max(1, chunk_elements() // weight.width)
+
+    def load(run: np.ndarray) -> mx.array:
+        rows = read(int(run[0]), int(run[-1]) + 1)
+        return evaluated(rows[mx.array(run - run[0])].astype(mx.float32))
+
+    table = mx.concatenate(
+        list(parallel_map(load, np.split(ids, np.flatnonzero(np.diff(pages)) + 1)))
+    )
+    for call, each in zip(calls, asked, strict=True):
+        places = mx.array(np.searchsorted(ids, each % weight.rows))
+        call.result = evaluated(call.run(places, weight=table))
 
 
 def answer(calls: Sequence[Call], weight: LazyTensor) -> None:
     """Give each call the float32 output that its layer would have with `weight`."""
-    read, height = weight.open(), weight.shape[-2]
     if calls[0].is_lookup:
-        for call in calls:
-            call.result = evaluated(_look_up(call, read, height))
+        _look_up(calls, weight)
         return
     if len(weight.shape) > 2 and not calls[0].is_stack:  # A convolution.
         for call in calls:
             call.result = evaluated(call.run(weight=weight.read().astype(mx.float32)))
         return
+    read, height = weight.open(), weight.shape[-2]
     pieces = math.ceil(weight.size / bulk_elements())
     step = math.ceil(height / pieces) if calls[0].is_divisible else height
 

@@ -33,15 +33,19 @@ def is_packed(layer: nn.Module) -> bool:
     return hasattr(layer, "bits") and hasattr(layer, "group_size") and "scales" in layer
 
 
+def _size(module: nn.Module) -> int:
+    return sum(array.size for _, array in tree_flatten(module.parameters()))
+
+
 def parameter_count(module: nn.Module) -> int:
     """The number of weights, which quantizing does not change: codes count, and scales don't."""
-    total = sum(array.size for _, array in tree_flatten(module.parameters()))
+    total = _size(module)
     for layer in filter(is_packed, module.modules()):
         total -= sum(layer[part].size for part in ("weight", "scales", "biases") if part in layer)
         total += layer["weight"].size * 32 // layer.bits
     for layer in module.modules():
         if hasattr(layer, "to_float"):
-            total += parameter_count(layer.to_float()) - sum(a.size for a in layer.values())
+            total += parameter_count(layer.to_float()) - _size(layer)
     return total
 
 

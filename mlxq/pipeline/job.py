@@ -79,7 +79,7 @@ class Job:
         needed = self.options.calibrates and bool(self.plan.solved)
         if needed or self.narrows or self.options.must_run_the_model:
             self.probe = self.calibration.probe(find_peak=self.narrows)
-        if self.probe is None:
+        if needed and self.probe is None:
             self.about.method = "rtn"
         if self.narrows:
             weights = precision.largest_weight(self.opened.model.tensors.values())
@@ -97,12 +97,15 @@ class Job:
         model, ranks = self.opened.model, ALONE if trial else self.ranks
         weights = writing.by_layer(writing.planned_tensors(model, plan), plan)
         schemes = {path: scheme for path, scheme in plan.solved.items() if path not in finished}
+        importance = self.probe.importance if self.probe and self.about.method != "rtn" else None
         if self.about.method == "gptq" and schemes:
+            self.about.layers_by_rank = [len(schemes)] * ranks.size
+            # Aiming these at the head's outputs would spoil the table that shares their codes.
+            tied = {path: schemes.pop(path) for path in plan.copies.values() if path in schemes}
+            kept = {path: weights[path] for path, x in plan.layers.items() if x.keeps_codes}
             windows = self.calibration.gptq_windows
             batches = as_batches(ranks.share(windows) or windows[:1])
-            self.about.layers_by_rank = [len(schemes)] * ranks.size
-            kept = {p: weights[p] for p in plan.quantized.keys() - plan.solved.keys()}
-            return gptq_layers(
+            yield from gptq_layers(
                 model,
                 weights,
                 schemes,
@@ -113,11 +116,12 @@ class Job:
                 sequential=not trial,
                 scratch=scratch,
             )
-        importance = self.probe.importance if self.probe and self.about.method != "rtn" else None
+            yield from round_layers(weights, tied, importance)
+            return
         counts = [len(replace(ranks, rank=r).share(list(schemes))) for r in range(ranks.size)]
         self.about.layers_by_rank = counts
         self.progress.stage("Quantizing", sum(weights[path].size for path in schemes))
-        return shared_layers(
+        yield from shared_layers(
             lambda own: round_layers(weights, own, importance), plan, schemes, ranks
         )
 

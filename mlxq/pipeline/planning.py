@@ -8,6 +8,7 @@ import mlx.core as mx
 from mlxq.arch.architecture import mixed_schemes
 from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.nn._modules import natural_key, weighted_layers
+from mlxq.passes.fusion import embedding_paths
 from mlxq.pipeline.opening import OpenModel
 from mlxq.pipeline.options import ConvertOptions
 from mlxq.plan.plan import LayerPlan, Plan, TensorSpec
@@ -51,7 +52,7 @@ def keeps_own_widths(opened: OpenModel, options: ConvertOptions) -> bool:
 def free_layers(opened: OpenModel, options: ConvertOptions, plan: Plan) -> list[str]:
     """Those that neither a rule nor the architecture has settled, for a budget to decide."""
     ruled = {path for rule in options.rules for path in rule.matching(plan.layers)}
-    settled = ruled | advice_for(opened).keys()
+    settled = ruled | advice_for(opened).keys() | {*plan.copies.values()}
     if not (free := [path for path in plan.solved if path not in settled]):
         raise OptionError("--layer settles every layer, which leaves a size budget no choice")
     return free
@@ -123,6 +124,24 @@ def _planned(
     return plan_layers(shapes, defaults, options.rules, advice)
 
 
+def _with_ties(plan: Plan, opened: OpenModel) -> Plan:
+    """Where `sanitize` gives a head the embedding's weight, it may do so again on loading.
+
+    The head would then have the embedding's codes with its own scales, unless they are the same.
+    """
+    model, layers, copies = opened.model, dict(plan.layers), {}
+    tables = {model.weight(path): path for path in embedding_paths(model)}
+    for head in model.layers:
+        if (table := tables.get(model.weight(head), head)) != head:
+            finer = max(layers[head], layers[table], key=lambda layer: layer.nbytes(mx.float16))
+            for path, other in ((head, table), (table, head)):
+                if layers[path].scheme != finer.scheme:
+                    layers[path] = replace(finer, reason=f"it is tied to {other}")
+            if finer.scheme and not finer.keeps_codes:
+                copies[table] = head
+    return replace(plan, layers=layers, copies=copies)
+
+
 def make_plan(opened: OpenModel, options: ConvertOptions, dtype: mx.Dtype) -> Plan:
     model = opened.model
     default: Scheme | None = options.scheme
@@ -135,7 +154,7 @@ def make_plan(opened: OpenModel, options: ConvertOptions, dtype: mx.Dtype) -> Pl
     else:
         defaults = dict.fromkeys(model.layers, Advice(default, ""))
         layers = _planned(opened, options, defaults, advice_for(opened))
-    plan = Plan(default, layers)
+    plan = _with_ties(Plan(default, layers), opened)
     if default and not plan.quantized:
         reasons = "; ".join(dict.fromkeys(reason for _, reason in plan.exceptions()))
         raise OptionError(f"no layer of {opened.folder} would be quantized: {reasons}")

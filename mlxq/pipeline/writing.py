@@ -50,7 +50,7 @@ def copy_unsolved(
     progress: Progress,
 ) -> None:
     """Those of `tensors` that stay float, or that keep the source's codes."""
-    quantized, solved = plan.quantized, plan.solved
+    quantized, solved = plan.quantized, plan.solved.keys() | plan.copies.keys()
     copied = {k: t for k, t in tensors.items() if k.removesuffix(".weight") not in solved}
     if (size := sum(tensor.size for tensor in copied.values())) > 0.1 * plan.parameters:
         progress.stage("Copying", size)
@@ -74,7 +74,8 @@ def write_pieces(
     progress: Progress,
 ) -> None:
     for piece in pieces:
-        writer.write_layer(piece.path, piece.start, piece.rows)
+        for path in (piece.path, *(k for k, v in plan.copies.items() if v == piece.path)):
+            writer.write_layer(path, piece.start, piece.rows)
         rows, width = piece.rows.shape
         progress.advance(rows * width)
         if piece.start + rows == math.prod(plan.layers[piece.path].shape[:-1]):

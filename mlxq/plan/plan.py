@@ -57,11 +57,15 @@ class LayerPlan:
 
 @dataclass(frozen=True)
 class Plan:
-    """`layers` has every layer that could be quantized. `tensors` has every parameter as floats."""
+    """`layers` has every layer that could be quantized. `tensors` has every parameter as floats.
+
+    `copies` maps a layer to the one whose codes it must have, because a loader ties the two.
+    """
 
     default: Scheme | None
     layers: dict[str, LayerPlan]
     tensors: dict[str, TensorSpec] = field(default_factory=dict)
+    copies: dict[str, str] = field(default_factory=dict)
 
     @property
     def quantized(self) -> dict[str, Scheme]:
@@ -70,7 +74,8 @@ class Plan:
     @property
     def solved(self) -> dict[str, Scheme]:
         """The layers that a solver has to quantize."""
-        return {p: s for p, s in self.quantized.items() if not self.layers[p].keeps_codes}
+        given = self.copies.keys() | {p for p, layer in self.layers.items() if layer.keeps_codes}
+        return {path: scheme for path, scheme in self.quantized.items() if path not in given}
 
     @property
     def parameters(self) -> int:
@@ -79,7 +84,7 @@ class Plan:
     def only(self, paths: Iterable[str]) -> "Plan":
         layers = {path: self.layers[path] for path in paths}
         tensors = {f"{path}.weight": self.tensors[f"{path}.weight"] for path in layers}
-        return replace(self, layers=layers, tensors=tensors)
+        return replace(self, layers=layers, tensors=tensors, copies={})
 
     def with_commonest_default(self) -> "Plan":
         """That keeps config.json short, and is what a loader shows as the model's width."""

@@ -87,7 +87,7 @@ def test_llama_3_rope_is_recovered_from_its_frequencies(tiny, tmp_path, out):
     convert_model(
         write_gguf(tiny("llama"), tmp_path / "m.gguf", Type.Q8_0, extra_tensors=extra), out
     )
-    assert config_of(out)["rope_scaling"] == pytest.approx(scaling, rel=1e-5)
+    assert config_of(out)["rope_scaling"] == scaling
 
 
 ENDLESS_ARRAY = (

@@ -200,6 +200,7 @@ def test_saving_and_loading_restores_a_model_whole(config, out):
 @pytest.mark.parametrize("activations", [None, "static"])
 def test_a_saved_language_model_is_stock_unless_it_needs_mlxq(tiny, out, family, activations):
     model, _ = mlxq.load(tiny(family))
+    model.set_dtype(mx.float32)  # MLX runs float experts on a CPU in no other type.
     config = QuantizationConfig(activations=activations, output_layer=True)
     mlxq.save(quantize_model(model, config, calibration=TOKENS), out)
     loaded, tokenizer = mlxq.load(out)

@@ -77,3 +77,11 @@ def test_experts_that_see_no_token_are_still_solved_well(method, tmp_path, out):
     experts = [layer.sqnr_db for layer in report.layers if "switch_mlp" in layer.path]
     assert len(experts) == 3 and min(experts) > 16
     assert all(mx.isfinite(array).all() for array in tensors_of(out).values())
+
+
+def test_a_model_with_thousands_of_tensors(tmp_path, out):
+    settings = {"num_experts": 400, "num_hidden_layers": 1, "hidden_size": 64}
+    source = write_model(tmp_path / "moe", "qwen3_moe", **settings)
+    mlxq.convert_model(source, out, method="rtn")
+    mlx_lm.convert(str(source), str(tmp_path / "stock"), quantize=True)
+    assert_same_tensors(out, tmp_path / "stock")

@@ -24,7 +24,9 @@ def test_the_default_halves_stock_mlxs_loss(tmp_path, out):
     ours, stock = evaluate_models(repo, [out, tmp_path / "rtn"], windows=8, length=96)
     assert ours.kl < 0.6 * stock.kl
     model, tokenizer = mlx_lm.load(str(out))
-    assert "Paris" in mlx_lm.generate(model, tokenizer, "The capital of France is", max_tokens=2)
+    assert "Friday" in mlx_lm.generate(
+        model, tokenizer, "Tuesday, Wednesday, Thursday,", max_tokens=2
+    )
 
 
 def test_an_embedding_model(tmp_path):

@@ -43,6 +43,7 @@ CONFIGS = {
         "vision_config": SIGLIP,
     },
     "gemma3": {
+        "vocab_size": 320,
         "text_config": FAMILIES["gemma3_text"]
         | {"model_type": "gemma3_text", "mm_tokens_per_image": 4},
         "vision_config": SIGLIP,

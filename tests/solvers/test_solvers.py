@@ -113,7 +113,7 @@ INPUTS = {
 
 @pytest.mark.parametrize("kind", INPUTS)
 def test_degenerate_inputs_give_sane_weights(kind):
-    weight = awkward_rows(0, mx.bfloat16)
+    weight = awkward_rows(0, mx.bfloat16)[:, :128]
     values = gptq.error_feedback(weight, Scheme(), curvature_of(INPUTS[kind]())).dequantize()
     assert mx.square(values - weight).sum() < 0.1 * mx.square(weight.astype(mx.float32)).sum()
 

@@ -64,7 +64,7 @@ def _llama3_scaling(factors: np.ndarray, theta: float) -> dict[str, Any]:
         )
     return {
         "rope_type": "llama3",
-        "factor": float(factor),
+        "factor": round(float(factor), 3),
         "low_freq_factor": low,
         "high_freq_factor": high,
         "original_max_position_embeddings": context,
