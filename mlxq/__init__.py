@@ -34,6 +34,7 @@ _HOMES = {
     "tensor.metrics": ("ErrorMetrics", "error_metrics"),
     "tensor.quantized": ("QuantizedTensor",),
     "tensor.scheme": ("Scheme",),
+    "runtime.progress": ("Progress",),
     "runtime.cpu": ("tune_cpu",),
     "runtime.errors": (
         "HubError",

@@ -31,6 +31,22 @@ def load_stock_tokenizer(
             raise SourceError(f"the tokenizer of {source.folder} does not load: {cause}") from error
 
 
+def render_chat(stock: Any, chat: Chat, prompt: bool) -> str:
+    def rendered(messages: Chat) -> str:
+        return stock.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt)
+
+    try:
+        text, content = rendered(chat), chat[-1].get("content")
+        if isinstance(content, str) and content.strip()[-20:] not in text:
+            # The templates of vision models may take only typed parts, and drop plain text.
+            text = rendered(
+                [m | {"content": [{"type": "text", "text": m["content"]}]} for m in chat]
+            )
+    except Exception as error:  # A template can raise anything.
+        raise SourceError(f"the model's chat template rejects a chat: {error}") from error
+    return text
+
+
 class Tokenizer:
     def __init__(self, source: Source, architecture: Architecture, trust_remote_code: bool) -> None:
         self._stock = load_stock_tokenizer(source, architecture, trust_remote_code)
@@ -60,9 +76,4 @@ class Tokenizer:
     def render(self, chat: Chat, prompt: bool = False) -> str:
         if not self.has_chat_template:
             return "\n".join(f"{message['role']}: {message.get('content', '')}" for message in chat)
-        try:
-            return self._stock.apply_chat_template(
-                chat, tokenize=False, add_generation_prompt=prompt
-            )
-        except Exception as error:  # A template can raise anything.
-            raise SourceError(f"the model's chat template rejects a chat: {error}") from error
+        return render_chat(self._stock, chat, prompt)

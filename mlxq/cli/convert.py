@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import shutil
+import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -50,7 +52,16 @@ def _print_plan(report: Report) -> None:
     print_table(["scheme", "layers", "why"], rows, text_columns=3)
 
 
-def _print_report(report: Report, dry_run: bool, verbose: bool) -> None:
+def _command_to_try(report: Report, source: str, trusted: bool) -> str:
+    program = ["mlxq"] if shutil.which("mlxq") else [sys.executable, "-m", "mlxq"]
+    if report.task == "feature-extraction":
+        arguments = ["evaluate", source, str(report.output)]
+    else:
+        arguments = ["generate", str(report.output), "--prompt", "Hello"]
+    return shlex.join([*program, *arguments, *["--trust-remote-code"] * trusted])
+
+
+def _print_report(report: Report, dry_run: bool, verbose: bool, command: str) -> None:
     if dry_run or any(layer.reason for layer in report.layers):
         _print_plan(report)
         print()
@@ -89,7 +100,7 @@ def _print_report(report: Report, dry_run: bool, verbose: bool) -> None:
         lines["Dry run"] = f"nothing was written to {report.output}"
     else:
         lines["Output"] = str(report.output)
-        lines["Try it"] = shlex.join(["mlxq", "generate", str(report.output), "--prompt", "Hello"])
+        lines["Try it"] = command
     if report.url:
         lines["Uploaded"] = report.url
     for label, text in lines.items():
@@ -109,7 +120,8 @@ def run(
         raise OptionError("give one source: a folder or a Hub id; see `mlxq convert --help`")
     if quantize and options["dequantize"]:
         raise OptionError("--quantize cannot be combined with --dequantize")
-    report = convert_model(sources.pop(), progress=progress, **options)
+    report = convert_model(source := sources.pop(), progress=progress, **options)
     progress.finish()
     if report.output:
-        _print_report(report, options["dry_run"], verbose)
+        command = _command_to_try(report, source, options["trust_remote_code"])
+        _print_report(report, options["dry_run"], verbose, command)

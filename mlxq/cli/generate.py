@@ -4,8 +4,8 @@ from typing import Any
 
 from mlxq.arch.generation import stream_text
 from mlxq.cli.terminal import TerminalProgress
-from mlxq.pipeline.loading import load
-from mlxq.runtime.errors import OptionError, SourceError
+from mlxq.pipeline.loading import load_for_text
+from mlxq.runtime.errors import OptionError
 
 
 def run(
@@ -22,9 +22,7 @@ def run(
         raise OptionError("give one prompt, such as --prompt 'Why is the sky blue?'")
     if max_tokens < 1 or temperature < 0:
         raise OptionError("--max-tokens must be positive, and --temperature not negative")
-    model, tokenizer = load(checkpoint, **access)
-    if tokenizer is None:
-        raise SourceError(f"{checkpoint} has no tokenizer")
+    model, tokenizer = load_for_text(checkpoint, **access)
     for text in stream_text(
         model, tokenizer, words or prompt or "", max_tokens, temperature, not raw
     ):

@@ -92,16 +92,18 @@ class LazyModel:
         """Build each batch's graph without evaluating it, and note what it calls."""
         schedule = Schedule()
         called: list[str] = []
+        counts, repeats = Counter(map(id, batches)), 0
 
         def record(call: Call) -> Any:
             called.append(call.path)
             schedule.last = call.path
-            schedule.inputs[call.path] += call.multiplies_rows
+            schedule.inputs[call.path] += call.multiplies_rows * repeats
             return call.run()
 
         with tapped(self.layers, record) as schedule.read_directly:
-            for batch in batches:
+            for key, batch in {id(batch): batch for batch in batches}.items():
                 called.clear()
+                repeats = counts[key]
                 self.forward(self.module, batch)
                 position = 0
                 for path in dict.fromkeys(called):

@@ -56,6 +56,13 @@ class _Setup:
         layers = dict({id(layer): (path, layer) for path, layer in layers.items()}.values())
         if not layers and not any(map(record_of, module.modules())):
             raise OptionError("the model has no layer that can be quantized")
+        opaque = [
+            p
+            for p, x in leaves(module).items()
+            if hasattr(x, "to_quantized") and p not in model.layers
+        ]
+        if opaque:
+            self.progress.warn(f"{some_of(opaque)}: no `weight` matrix to solve; use nn.quantize.")
         self.model = replace(model, layers=layers)
         rules, spare_output = config._rules(), not config.output_layer
         with evaluating(module):

@@ -162,7 +162,10 @@ class Job:
         }
 
     def check_ranks_agree(self) -> None:
-        own = self._identity() | {"source": _digest(writing.samples_of(self.opened.model))}
+        own = self._identity() | {
+            "source": _digest(writing.samples_of(self.opened.model)),
+            "library versions": library_versions().get("mlxq", ""),
+        }
         for rank, other in enumerate(self.ranks.gather(own)):
             if differing := [key for key in own if own[key] != other[key]]:
                 raise RankError(

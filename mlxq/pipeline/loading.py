@@ -4,6 +4,7 @@ from typing import Any
 
 import mlx.nn as nn
 
+from mlxq.arch.generation import TextModel
 from mlxq.arch.tokenizer import load_stock_tokenizer
 from mlxq.formats.source import CONFIG, LAYERS
 from mlxq.hub.download import locate
@@ -12,7 +13,7 @@ from mlxq.passes.materialize import materialize
 from mlxq.pipeline.opening import OpenModel
 from mlxq.pipeline.options import PathLike
 from mlxq.pipeline.saving import restore_saved
-from mlxq.runtime.errors import SourceError
+from mlxq.runtime.errors import OptionError, SourceError
 from mlxq.runtime.progress import Progress
 
 
@@ -30,25 +31,41 @@ def load(
     Args:
         model: A freshly built model to load into, where the architecture is your own.
     """
-    folder, tokenizer = locate(path_or_repo, revision), None
+    folder = locate(path_or_repo, revision)
     if LAYERS in folder.names and CONFIG not in folder.names:
         if model is None:
             raise SourceError(f"{folder} has no {CONFIG}; build the model, and pass it as model=")
         return restore_saved(model, folder), None
-    opened = OpenModel(folder, Progress(), trust_remote_code).download()
+    return _load(OpenModel(folder, Progress(), trust_remote_code), model)
+
+
+def _load(opened: OpenModel, model: nn.Module | None) -> tuple[nn.Module, Any]:
+    folder, source, trusted = opened.download().folder, opened.source, opened.trust_remote_code
     if LAYERS in folder.names:
         model = restore_saved(opened.architecture.build() if model is None else model, folder)
     elif model is not None:
         model = load_weights(model, folder.root)
     else:
         model = materialize(opened.bind().model)
-    if opened.source.has_tokenizer:
-        tokenizer = load_stock_tokenizer(opened.source, opened.architecture, trust_remote_code)
-    in_repo = f"{folder}/{folder.chosen or ''}"
-    where = in_repo if folder.repo_id else str(opened.source.location)
+    # For `save`, which takes the config and the tokenizer from there.
+    where = f"{folder}/{folder.chosen or ''}" if folder.repo_id else str(source.location)
     vars(model)["_origin"] = {
         "where": where,
         "revision": folder.commit,
-        "trust_remote_code": trust_remote_code,
+        "trust_remote_code": trusted,
     }
-    return model, tokenizer
+    if not source.has_tokenizer:
+        return model, None
+    return model, load_stock_tokenizer(source, opened.architecture, trusted)
+
+
+def load_for_text(
+    where: PathLike, revision: str | None, trust_remote_code: bool
+) -> tuple[TextModel, Any]:
+    opened = OpenModel(where, Progress(), trust_remote_code, revision)
+    if not opened.architecture.writes_text:
+        raise OptionError(f"{where} gives embeddings, not text; its README.md shows how to use it")
+    if not opened.source.has_tokenizer:
+        raise SourceError(f"{where} has no tokenizer")
+    module, tokenizer = _load(opened, None)
+    return TextModel(opened.architecture, module), tokenizer

@@ -6,6 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from mlxq.arch.generation import TextModel
 from mlxq.nn._lazy_model import LazyModel
 from mlxq.passes.materialize import materialize
 from mlxq.passes.rounding import round_layers
@@ -70,10 +71,10 @@ def sampled_windows(
     count = max(ranks.size, round(tokens / length))
     order = np.random.default_rng(seed).permutation(len(openings))
     own = ranks.share([openings[order[i % len(order)]] for i in range(count)])
-    model = _writer(opened, progress)
+    model = TextModel(architecture, _writer(opened, progress))
     windows = sample_windows(
-        lambda step, cache: architecture.forward(model, step, cache),
-        lambda: architecture.make_cache(model),
+        model,
+        model.make_cache,
         own,
         length,
         np.random.default_rng([*seed, 1 + ranks.rank]),

@@ -29,7 +29,7 @@ def run(capsys):
     return run
 
 
-def test_the_main_job_and_the_command_that_it_suggests(llama, tmp_path, run):
+def test_the_main_job_and_the_command_that_it_suggests(llama, tmp_path):
     def few_open_files():
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
 
@@ -60,8 +60,8 @@ def test_the_main_job_and_the_command_that_it_suggests(llama, tmp_path, run):
     ):
         assert words in done.stdout
     suggested = shlex.split(done.stdout.partition("Try it:")[2])
-    assert suggested[:3] == ["mlxq", "generate", str(tmp_path / "llama-4bit")]
-    assert run(*suggested[1:], "--max-tokens", 5).strip()
+    assert str(tmp_path / "llama-4bit") in suggested
+    assert subprocess.check_output([*suggested, "--max-tokens", "5"]).strip()
 
 
 def test_mlx_lms_flags(llama, tmp_path, out, run):

@@ -34,14 +34,17 @@ class Recurrent(nn.Module):
         return x
 
 
-def test_each_method_beats_the_last_on_a_classifier():
+def test_gptq_on_a_classifier_with_batches_of_any_size():
     model = train(mlp(64, 128, 128, 4), 100)
-    batches, x = [task(count)[0] for count in (300, 200, 77)], task(500)[0]
-    errors = [
-        error_after(model, x, bits=3, method=m, calibration=iter(batches))
-        for m in ("rtn", "imatrix", "gptq")
-    ]
-    assert errors[0] > errors[1] > 3 * errors[2]
+    batches, x = (task(count)[0] for count in (300, 200, 77)), task(500)[0]
+    assert error_after(model, x, bits=3, method="gptq", calibration=batches) < 0.3 * error_after(
+        model, x, bits=3
+    )
+
+
+def test_with_calibration_the_default_weighs_columns_by_their_inputs():
+    model, x = mlp(64, 64), mx.random.normal((200, 64)) * mx.exp(2 * mx.random.normal((64,)))
+    assert error_after(model, x[:100], calibration=x[100:]) < 0.6 * error_after(model, x[:100])
 
 
 def test_gptq_on_a_reused_layer_leaves_the_training_mode_alone():

@@ -53,3 +53,4 @@ def test_a_vision_language_model(out):
     assert len(quantized) > 200 and all(name.startswith("language_model.") for name in quantized)
     assert "vision_config" in config_of(out) and (out / "preprocessor_config.json").exists()
     assert run_card_snippet(out).strip()
+    assert python("-m", "mlxq", "generate", out, "Hi", "--max-tokens", 2).stdout.strip()
