@@ -54,6 +54,7 @@ class Architecture:
             own = (model_class, arguments) if section is self.config else lm_classes(section)
             if "rope_parameters" not in configs.field_names(own and own[1]):
                 configs.add_rope_settings(section)
+            configs.add_window_pattern(section, own and own[1])
 
     @property
     def context_length(self) -> int:

@@ -47,6 +47,17 @@ def add_rope_settings(section: Config) -> None:
     section |= {k: v for k, v in found.items() if v is not None and section.get(k) is None}
 
 
+def add_window_pattern(section: Config, arguments: type | None) -> None:
+    """transformers 5 lists each layer's kind of attention, where Gemma 3 wants their period."""
+    kinds, known = section.get("layer_types"), field_names(arguments)
+    if (
+        "sliding_window_pattern" in known - section.keys()
+        and "layer_types" not in known
+        and "full_attention" in (kinds or ())
+    ):
+        section["sliding_window_pattern"] = section["layer_types"].index("full_attention") + 1
+
+
 def add_required(config: Config, arguments: type) -> None:
     """Fill in what mlx-lm insists on, where transformers has another name or a default for it."""
     if not is_dataclass(arguments):

@@ -8,8 +8,10 @@ import mlx_lm
 import numpy as np
 import pytest
 from mlx_lm.models.rope_utils import initialize_rope
+from transformers import AutoTokenizer
 
-from mlxq import OptionError, SourceError, convert_model
+from mlxq import OptionError, Progress, SourceError, convert_model
+from mlxq.formats.gguf.tokenizer import tokenizer_files
 from tests.support.gguf_files import Type, write_gguf
 from tests.support.models import config_of, stock_kl, stock_model, write_model
 
@@ -110,3 +112,32 @@ def test_bad_files(tiny, tmp_path, out, spoil, message):
     file.write_bytes(spoil(file.read_bytes()))
     with pytest.raises(SourceError, match=message):
         convert_model(file, out)
+
+
+def test_a_sentencepiece_vocabulary(tmp_path):
+    pieces = ["▁", "h", "i", "t", "e", "▁h", "▁hi", "he", "▁t", "▁the"]
+    metadata = {
+        "model": "llama",
+        "tokens": ["<unk>", "<s>", "</s>", *(f"<0x{i:02X}>" for i in range(256)), *pieces],
+        "scores": [0.0] * 259 + [-float(i) for i in range(len(pieces))],
+        "token_type": [2, 3, 3] + [6] * 256 + [1] * len(pieces),
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "unknown_token_id": 0,
+    }
+    metadata = {f"tokenizer.ggml.{k}": v for k, v in metadata.items()} | {
+        "general.architecture": "llama"
+    }
+    for name, content in tokenizer_files(metadata, Progress()).items():
+        (tmp_path / name).write_bytes(content)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path)
+    ids = tokenizer.encode("hi theé</s>")
+    assert tokenizer.convert_ids_to_tokens(ids) == [
+        "<s>",
+        "▁hi",
+        "▁the",
+        "<0xC3>",
+        "<0xA9>",
+        "</s>",
+    ]
+    assert tokenizer.decode(ids, skip_special_tokens=True) == "hi theé"

@@ -174,6 +174,14 @@ def test_with_no_tie_flag_the_tensors_decide(tiny, tmp_path, out, family):
     assert stock_kl(tiny(family), rtn(source, out, bits=8)) < 2e-3
 
 
+def test_layer_types_alone(tiny, tmp_path, out):
+    source = shutil.copytree(tiny("gemma3_text"), tmp_path / "source")
+    change_config(
+        source, sliding_window_pattern=None, layer_types=["sliding_attention", "full_attention"]
+    )
+    assert stock_kl(rtn(tiny("gemma3_text"), tmp_path / "old"), rtn(source, out)) == 0
+
+
 def test_a_missing_tensor_or_a_wrong_shape_is_named(llama, out):
     change_config(llama, intermediate_size=64)
     with pytest.raises(SourceError, match=r"proj.weight has shape"):
