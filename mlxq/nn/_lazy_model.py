@@ -85,6 +85,10 @@ class LazyModel:
         tensors = {name: LazyTensor.of(a) for name, a in tree_flatten(module.parameters())}
         return cls(module, tensors, weighted_layers(module), forward, resident=True)
 
+    @property
+    def embeddings(self) -> frozenset[str]:
+        return frozenset(path for path, layer in self.layers.items() if hasattr(layer, "as_linear"))
+
     def weight(self, path: str) -> LazyTensor:
         return self.tensors[parameter_name(path)]
 

@@ -120,10 +120,6 @@ def fuse_batch_norms(
     return model
 
 
-def embedding_paths(model: LazyModel) -> frozenset[str]:
-    return frozenset(path for path, layer in model.layers.items() if hasattr(layer, "as_linear"))
-
-
 def fuse_lora(model: nn.Module, adapter: str | os.PathLike[str] | None = None) -> nn.Module:
     """Merge LoRA into its base layers in place, and return the model.
 
@@ -141,6 +137,6 @@ def fuse_lora(model: nn.Module, adapter: str | os.PathLike[str] | None = None) -
             become(module, fused.train(module.training))
         return model
     lazy = LazyModel.of(model)
-    merged = Adapter(Folder(Path(adapter).expanduser())).merged(lazy.tensors, embedding_paths(lazy))
+    merged = Adapter(Folder(Path(adapter).expanduser())).merged(lazy.tensors, lazy.embeddings)
     arrays = evaluated({name: tensor.read() for name, tensor in merged.items()})
     return model.load_weights(list(arrays.items()), strict=False)

@@ -14,6 +14,9 @@ from mlxq.observers.moments import Hessian
 from mlxq.runtime.progress import Progress
 from mlxq.runtime.streams import streams
 
+# Each stream sums into a matrix of its own, as long as those stay this small together.
+_PARTIAL_SUM_ELEMENTS = 1 << 27
+
 
 def _same_samples(x: mx.array, float_x: mx.array) -> bool:
     """Routing by the data can hand the two models different tokens, even as many of them."""
@@ -24,7 +27,8 @@ def _same_samples(x: mx.array, float_x: mx.array) -> bool:
 
 
 def _accumulate(pairs: Sequence[tuple[mx.array, mx.array | None]], width: int) -> Hessian:
-    parts = [Hessian(width) for _ in streams()[: max(len(pairs), 1)]]
+    count = max(1, min(len(pairs), _PARTIAL_SUM_ELEMENTS // width**2))
+    parts = [Hessian(width) for _ in streams()[:count]]
     for start in range(0, len(pairs), len(parts)):
         for part, stream, pair in zip(parts, streams(), pairs[start:], strict=False):
             with mx.stream(stream):

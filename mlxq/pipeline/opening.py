@@ -11,7 +11,6 @@ from mlxq.formats.detect import open_source
 from mlxq.formats.folder import Folder
 from mlxq.hub.download import locate
 from mlxq.nn._lazy_model import LazyModel
-from mlxq.passes.fusion import embedding_paths
 from mlxq.runtime.errors import SourceError
 from mlxq.runtime.progress import Progress
 from mlxq.tensor.lazy import LazyTensor
@@ -55,7 +54,7 @@ class OpenModel:
             raise SourceError(f"the adapter changes {min(lost)}, which this model does not use")
         if adapter and not adapter.is_peft:
             model = binding.model
-            model.tensors |= adapter.merged(model.tensors, embedding_paths(model))
+            model.tensors |= adapter.merged(model.tensors, model.embeddings)
         return binding
 
     @cached_property

@@ -8,7 +8,6 @@ import mlx.core as mx
 from mlxq.arch.architecture import mixed_schemes
 from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.nn._modules import natural_key, weighted_layers
-from mlxq.passes.fusion import embedding_paths
 from mlxq.pipeline.opening import OpenModel
 from mlxq.pipeline.options import ConvertOptions
 from mlxq.plan.plan import LayerPlan, Plan, TensorSpec
@@ -130,7 +129,7 @@ def _with_ties(plan: Plan, opened: OpenModel) -> Plan:
     The head would then have the embedding's codes with its own scales, unless they are the same.
     """
     model, layers, copies = opened.model, dict(plan.layers), {}
-    tables = {model.weight(path): path for path in embedding_paths(model)}
+    tables = {model.weight(path): path for path in model.embeddings}
     for head in model.layers:
         if (table := tables.get(model.weight(head), head)) != head:
             finer = max(layers[head], layers[table], key=lambda layer: layer.nbytes(mx.float16))
