@@ -18,7 +18,7 @@ _RUNS = [
     *(("mlx_lm.convert", f"-q --q-bits {bits}") for bits in _WIDTHS),
     ("mlx_lm.convert, mixed", "-q --quant-predicate mixed_4_6"),
     ("mlx_lm.gptq", "--fallback-bits 4 --num-samples 64 --sequence-length 256"),
-    ("mlx_lm.awq", "--embed-group-size 64 --num-samples 8 --sequence-length 256 --n-grid 10"),
+    ("mlx_lm.awq", "--embed-group-size 64 --num-samples 4 --sequence-length 256 --n-grid 10"),
     *(("mlxq", f"--bits {bits}") for bits in _WIDTHS),
     ("mlxq, size budget", "--target-bpw 5.0"),
     ("mlxq, distilled", "--distill --distill-tokens 8192"),

@@ -19,6 +19,7 @@ from mlxq.runtime.ranks import Ranks
 from mlxq.runtime.streams import as_batches
 
 _PROBE_TOKENS, _GPTQ_TOKENS, _DISTILL_TOKENS = 8192, 16_384, 16_384
+_SENSITIVITY_PASSAGE = 80
 
 
 @contextmanager
@@ -64,6 +65,15 @@ class Calibration:
     @cached_property
     def gptq_windows(self) -> list[list[int]]:
         return self._windows(self._options.calibration_tokens or _GPTQ_TOKENS, 1)
+
+    def sensitivity_batch(self) -> mx.array:
+        """For a generator, one long sequence: short ones understate what attention needs."""
+        windows = [w[:_SENSITIVITY_PASSAGE] for w in texts.spread(self.probe_windows, 4)]
+        if not self._opened.architecture.writes_text:
+            return mx.array(windows)
+        opening = self._opened.tokenizer.opening
+        tokens = opening + [token for window in windows for token in window[len(opening) :]]
+        return mx.array([tokens[: self._opened.architecture.context_length]])
 
     def distillation_batches(self) -> list[mx.array]:
         windows = self._windows(self._options.distill_tokens or _DISTILL_TOKENS, 2)

@@ -15,7 +15,7 @@ from mlxq.passes.probe import Probe
 from mlxq.passes.rounding import Piece, round_layers
 from mlxq.passes.sensitivity import layer_losses
 from mlxq.passes.sharing import shared_layers
-from mlxq.pipeline import distilling, planning, precision, texts, writing
+from mlxq.pipeline import distilling, planning, precision, writing
 from mlxq.pipeline.budgeting import Budget
 from mlxq.pipeline.calibrating import Calibration
 from mlxq.pipeline.checking import quick_check
@@ -32,8 +32,6 @@ from mlxq.runtime.wording import some_of
 from mlxq.tensor.dtypes import FLOATS, dtype_name
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.scheme import Scheme
-
-_SENSITIVITY_WINDOWS, _SENSITIVITY_LENGTH = 4, 80
 
 
 def _digest(value: object) -> str:
@@ -134,8 +132,7 @@ class Job:
             with open_shards(folder, layout) as writer:
                 pieces = self._solve(trial, {}, stage.scratch, trial=True)
                 writing.write_pieces(writer, trial, pieces, lambda _: None, self.progress)
-            windows = texts.spread(self.calibration.probe_windows, _SENSITIVITY_WINDOWS)
-            batches = as_batches([window[:_SENSITIVITY_LENGTH] for window in windows])
+            batches = [self.calibration.sensitivity_batch()]
             tried, scorer = (
                 writing.written_layers(folder, trial),
                 SCORERS[self.opened.architecture.output],
