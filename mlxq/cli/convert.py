@@ -71,14 +71,13 @@ def _print_report(report: Report, dry_run: bool, verbose: bool, command: str) ->
             print(f"{'All' if verbose else 'Worst'} layers, with errors from {rows}:")
         _print_layers(layers)
         print()
-    float_bytes = report.output_bytes - sum(layer.bytes for layer in report.layers)
     lines = {
         "Size": f"{size_text(report.source_bytes)} -> {size_text(report.output_bytes)} "
         f"({report.output_bytes} bytes), compression ratio {report.compression_ratio:.2f}, "
         f"{report.bits_per_weight:.3f} bits per weight",
         "Settings": ", ".join(f"{key} {value}" for key, value in report.settings.items()),
         "Layers": f"{report.layers_quantized} quantized, {report.layers_kept} kept as float; "
-        f"norms, biases and the like ({size_text(float_bytes)}) have no quantized form",
+        "norms, biases and the like stay float, having no quantized form",
     }
     if report.dropped:
         lines["Dropped"] = ", ".join(report.dropped if verbose else _grouped(report.dropped))

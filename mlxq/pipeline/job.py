@@ -1,6 +1,7 @@
 """The stages of one conversion, and what they hand to each other."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -187,8 +188,11 @@ class Job:
                 left = {name: tensor for name, tensor in tensors.items() if name not in done}
                 writing.copy_unsolved(writer, plan, left, record.add, self.progress)
             pieces = self._solve(plan, finished, stage.scratch)
-            kept = (piece for piece in pieces if keeps_files)
-            writing.write_pieces(writer, plan, kept, record.add, self.progress)
+            if keeps_files:
+                writing.write_pieces(writer, plan, pieces, record.add, self.progress)
+            else:
+                for piece in pieces:
+                    self.progress.advance(math.prod(piece.rows.shape))
         write_files(stage.checkpoint, self.about.model_files(plan))
 
     def distill(self, stage: Stage) -> None:
