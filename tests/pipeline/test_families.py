@@ -1,5 +1,7 @@
 """Every method on every kind of architecture, judged by stock mlx-lm."""
 
+from statistics import median
+
 import mlx.core as mx
 import mlx_lm
 import pytest
@@ -10,7 +12,9 @@ from tests.support.models import (
     TOKENS,
     assert_same_tensors,
     config_of,
+    kl,
     stock_kl,
+    stock_model,
     tensors_of,
     write_model,
 )
@@ -22,7 +26,9 @@ pytestmark = pytest.mark.filterwarnings("error::mlxq.MlxqWarning")
 def test_stock_mlx_lm_loads_the_result_and_it_is_close_to_the_source(tiny, family, out):
     report = mlxq.convert_model(tiny(family), out, bits=8)
     assert report.settings["method"] == "imatrix" and report.layers_quantized > 8
-    assert 0 < stock_kl(tiny(family), out) < 0.01
+    # The median, since a random router sends the odd token to another expert on the least change.
+    wanted, found = (stock_model(folder)(TOKENS)[0] for folder in (tiny(family), out))
+    assert 0 < median(map(kl, wanted, found)) < 0.003 and kl(wanted, found) < 0.03
     assert 0 < report.check["kl"] < 0.01
     assert report.output_bytes == sum(file.stat().st_size for file in out.glob("*.safetensors"))
     ours, stock = mlxq.load(out)[0], mlx_lm.load(str(out))[0]

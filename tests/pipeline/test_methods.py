@@ -39,10 +39,10 @@ def test_sampled_text_follows_the_seed(llama, tmp_path):
 
 
 def test_a_source_too_large_for_memory_samples_from_a_quantized_copy(llama, out, monkeypatch):
+    from_floats = convert_model(llama, out.with_name("usual"), **GPTQ).output
     monkeypatch.setattr(sampling, "usable_memory", lambda: 300_000)
     assert "sampling from a 6-bit copy" in str(convert_model(llama, out, **GPTQ).notes)
-    rounded = convert_model(llama, out.with_name("rtn"), method="rtn").output
-    assert stock_kl(llama, out) < 0.7 * stock_kl(llama, rounded)
+    assert stock_kl(llama, out) < 1.3 * stock_kl(llama, from_floats)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
