@@ -37,7 +37,7 @@ def main() -> None:
                 mlxq.save(prune(mlxq.load(source)[0], amount, calibration=given), f"{scratch}/{i}")
                 for i, given in enumerate((None, batch))
             ]
-            results = mlxq.evaluate_models(source, folders, text=arguments.text)
+            results = mlxq.evaluate_models(source, folders, text=arguments.text, windows=2)
         print_row(name, *(f"{r.kl:.3g}" for r in results), f"{results[0].bytes / 1e6:.0f} MB")
 
 

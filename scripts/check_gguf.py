@@ -38,7 +38,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("source", help="a folder or a Hub id")
     parser.add_argument("--text", type=Path, help="to score on (default: mlxq's built-in text)")
-    parser.add_argument("--types", nargs="+", default=["Q4_0", "Q5_1", "Q8_0", "Q4_K_M"])
+    parser.add_argument("--types", nargs="+", default=["Q4_0", "Q8_0", "Q4_K_M"])
     arguments = parser.parse_args()
     mlxq.tune_cpu()
     write_gguf = import_module("tests.support.gguf_files").write_gguf
@@ -51,7 +51,7 @@ def main() -> None:
             subprocess.run(["llama-quantize", floats, file, kind], check=True, capture_output=True)
             report = mlxq.convert_model(file, Path(name, kind), check=False)
             folders = [_dequantized(file, source, Path(name, f"{kind}-own")), report.output]
-            results = mlxq.evaluate_models(source, folders, text=arguments.text, windows=4)
+            results = mlxq.evaluate_models(source, folders, text=arguments.text, windows=2)
             repacked = sum("repacked" in layer.reason for layer in report.layers)
             print_row(
                 kind, f"{repacked} of {len(report.layers)}", *(f"{r.kl:.4g}" for r in results)

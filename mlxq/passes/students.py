@@ -1,6 +1,7 @@
 """What distillation tunes in a student, and how those values become its parameters."""
 
 import copy
+import math
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -41,8 +42,6 @@ class QuantizedStudent(FloatStudent):
     The working copy is dense: the gradient of `quantized_matmul` is far too slow on a CPU.
     """
 
-    learning_rate = 2e-3
-
     def __init__(self, student: nn.Module) -> None:
         self.working = dequantize(copy.deepcopy(student))
         if on_cpu():
@@ -56,6 +55,9 @@ class QuantizedStudent(FloatStudent):
             and (key in ("scales", "biases") if path in self._grids else _is_norm(layer, key))
         }
         self.start = {name: mx.zeros(array.shape) for name, array in self.original.items()}
+        # Adam moves every value at once, so the more there are, the less each may move.
+        count = sum(array.size for array in self.start.values())
+        self.learning_rate = min(2e-3, 0.3 / math.sqrt(count + 1))
 
     def tuned(self, variables: Arrays) -> Arrays:
         arrays = {name: array.astype(mx.float32) for name, array in self.original.items()}
