@@ -8,7 +8,7 @@ from mlxq.runtime.errors import OptionError, SourceError
 from mlxq.tensor.dtypes import is_float
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.quantized import QuantizedTensor
-from mlxq.tensor.scheme import MICROSCALED, Scheme
+from mlxq.tensor.scheme import DEFAULT_GROUP_SIZE, MICROSCALED, Scheme
 
 MLX = "MLX"
 
@@ -22,7 +22,7 @@ def _scheme(path: str, settings: dict[str, Any], weight: LazyTensor, scales: Laz
             if bits * group_size == bits_per_group:
                 return Scheme(mode)
     # The shapes fix only the product. Older configs leave out layers that have other bits.
-    group_size = stated.get("group_size", 64)
+    group_size = stated.get("group_size") or DEFAULT_GROUP_SIZE
     try:
         return Scheme.for_mlx(bits_per_group // group_size, group_size)
     except (OptionError, TypeError, ZeroDivisionError) as error:
