@@ -13,7 +13,7 @@ import mlxq
 from scripts.measuring import local_copy, print_heading, print_row, run_python
 
 _WIDTHS = (3, 4, 5, 6, 8)
-# (series, flags). mlx_lm.awq runs far below its defaults, which take hours on a CPU.
+# (series, flags). mlx_lm.awq runs far below its defaults, which are too slow for a CPU.
 _RUNS = [
     *(("mlx_lm.convert", f"-q --q-bits {bits}") for bits in _WIDTHS),
     ("mlx_lm.convert, mixed", "-q --quant-predicate mixed_4_6"),
