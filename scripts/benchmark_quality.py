@@ -44,14 +44,13 @@ def _cast(source: Path, output: Path, dtype_name: str) -> None:
 
 def _write_calibration(source: Path, file: Path) -> None:
     """The peers get text that the model wrote itself, as `--method gptq` does."""
-    from mlxq.arch.tokenizer import load_stock_tokenizer
     from mlxq.pipeline.opening import OpenModel
     from mlxq.pipeline.sampling import sampled_windows
     from mlxq.runtime.progress import Progress
     from mlxq.runtime.ranks import ALONE
 
     opened = OpenModel(source, Progress())
-    tokenizer = load_stock_tokenizer(opened.source, opened.architecture, False)
+    tokenizer = opened.stock_tokenizer()
     windows = sampled_windows(opened, 16_384, [0, 1], ALONE, Progress())
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text("\n".join(map(tokenizer.decode, windows)), "utf-8")

@@ -1,18 +1,51 @@
 """What a model of mlx-lm's or mlx-vlm's says about its own layers."""
 
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
 import mlx.nn as nn
 
+from mlxq.arch.library import mlx_vlm
 from mlxq.plan.planner import Advice
 from mlxq.tensor.scheme import Scheme
 
 
+def own_predicates(module: nn.Module, name: str) -> list[Callable[..., Any]]:
+    """The model's, then its language model's, which a wrapper may fail to pass on."""
+    found = []
+    for part in (module, module.get("language_model")):
+        with suppress(TypeError):  # Some of mlx-vlm's call a property of another class.
+            found.append(getattr(part, name, None))
+    return list(filter(None, found))
+
+
+def tower_layers(module: nn.Module, paths: Iterable[str]) -> list[str]:
+    """In a generator of mlx-vlm's, those that only images or sound reach."""
+    from_mlx_vlm = any(cls.__module__.startswith("mlx_vlm.") for cls in type(module).__mro__)
+    if not (from_mlx_vlm and hasattr(module, "language_model")):
+        return []
+    spoken = (
+        {id(layer) for layer in module.language_model.modules()}
+        if "language_model" in module
+        else None
+    )
+    layers = dict(module.named_modules())
+
+    def in_tower(path: str) -> bool:
+        outside = spoken and id(layers[path]) not in spoken and not path.startswith("lm_head")
+        return bool(outside or mlx_vlm().utils.skip_multimodal_module(path))
+
+    return list(filter(in_tower, paths))
+
+
 def protected_layers(module: nn.Module, layers: dict[str, nn.Module]) -> dict[str, Advice]:
-    """Those that its `quant_predicate` sets apart, such as MoE routers."""
-    predicate = getattr(module, "quant_predicate", None)
-    verdicts = {path: predicate(path, layer) for path, layer in layers.items() if predicate}
-    reason = "the architecture protects it"
-    return {
-        path: Advice(Scheme.for_mlx(**verdict) if verdict else None, reason)
-        for path, verdict in verdicts.items()
-        if isinstance(verdict, dict) or not verdict
-    }
+    """Its towers, and what its `quant_predicate` sets apart, such as MoE routers."""
+    tower = Advice(None, "a tower stays float unless --layer names it")
+    advice = dict.fromkeys(tower_layers(module, layers), tower)
+    for predicate in own_predicates(module, "quant_predicate")[:1]:
+        for path in [path for path in layers if path not in advice]:
+            if isinstance(verdict := predicate(path, layers[path]), dict) or not verdict:
+                scheme = Scheme.for_mlx(**verdict) if verdict else None
+                advice[path] = Advice(scheme, "the architecture protects it")
+    return advice

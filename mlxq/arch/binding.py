@@ -1,6 +1,6 @@
 """Joining a source's tensors to its module tree, with every tensor accounted for."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,20 +8,39 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from mlxq.arch.architecture import Architecture
-from mlxq.arch.sanitizing import sanitize_lazily
+from mlxq.arch.sanitizing import Sanitized, sanitize_lazily
 from mlxq.nn._lazy_model import LazyModel
 from mlxq.nn._modules import natural_key, weighted_layers
-from mlxq.runtime.errors import MlxqError, SourceError
+from mlxq.runtime.errors import MlxqError, SourceError, blaming
 from mlxq.runtime.wording import some_of
 from mlxq.tensor.lazy import LazyTensor
+
+Tensors = dict[str, LazyTensor]
+Shapes = dict[str, tuple[int, ...]]
+# Sanitized tensors and the shapes that the tree wants -> each weight joined with its scales.
+Join = Callable[[Tensors, Shapes], Tensors]
 
 
 @dataclass(frozen=True)
 class Binding:
-    """`dropped` lists the source's tensors that the architecture does not use."""
+    """A model, and where its tensors come from.
+
+    Attributes:
+        dropped: The source's tensors that the architecture does not use.
+        unclaimed: Those of them that `sanitize` lets through, by the names that it gives them.
+        streamed: For each parameter that is only renamed or stacked, the source's tensors.
+        ties: For each head that `sanitize` gives an embedding's weight, that embedding.
+    """
 
     model: LazyModel
     dropped: list[str]
+    unclaimed: Tensors
+    streamed: dict[str, set[str]]
+    ties: dict[str, str]
+
+
+class MissingTensors(SourceError):
+    """The source lacks tensors, and has none that could be those under other names."""
 
 
 def _spellings(names: list[str]) -> Iterator[dict[str, str]]:
@@ -34,48 +53,65 @@ def _spellings(names: list[str]) -> Iterator[dict[str, str]]:
             yield {name if "lm_head" in name else prefix + name: name for name in names}
 
 
-def _bind(
-    architecture: Architecture, tensors: dict[str, LazyTensor], spelling: dict[str, str]
-) -> Binding:
-    module, model_type = architecture.build(), architecture.config.get("model_type")
-    try:
-        results, origins = sanitize_lazily(
-            partial(architecture.sanitize, module),
-            lambda weights: architecture.sanitize(architecture.build(), weights),
-            {new: tensors[name] for new, name in spelling.items()},
-        )
-    except MlxqError:
-        raise
-    except (KeyError, ValueError, IndexError) as error:
-        raise SourceError(
-            f"the weights do not fit this {model_type} config ({type(error).__name__}: {error}); "
-            "is a shard missing?"
-        ) from error
-    expected = {name: array.shape for name, array in tree_flatten(module.parameters())}
+def _check_fit(architecture: Architecture, results: Tensors, expected: Shapes) -> None:
+    kind = f"{architecture.library}'s {architecture.config.get('model_type')}"
     if missing := sorted(expected.keys() - results.keys(), key=natural_key):
-        raise SourceError(
-            f"the weights lack {some_of(missing)}, which this {model_type} config needs; "
-            "is a shard missing?"
-        )
+        lack = f"the weights lack {some_of(missing)}, which {kind} needs for this config"
+        if unknown := sorted(results.keys() - expected.keys(), key=natural_key):
+            raise SourceError(f"{lack}, and have {some_of(unknown)}, which it does not read")
+        raise MissingTensors(lack)
     for name, shape in expected.items():
         if results[name].shape != shape:
             raise SourceError(
                 f"{name} has shape {results[name].shape}, and the config says {shape}"
             )
-    used = {spelling[source] for name in expected for source in origins[name]}
+
+
+def _ties(model: LazyModel, sanitized: Sanitized) -> dict[str, str]:
+    weights = {path: sanitized.tensors[f"{path}.weight"] for path in model.layers}
+    tables = {weights[path]: path for path in model.embeddings}
+    return {head: tables[w] for head, w in weights.items() if tables.get(w, head) != head}
+
+
+def _bind(
+    architecture: Architecture, tensors: Tensors, spelling: dict[str, str], join: Join | None
+) -> Binding:
+    module, model_type = architecture.build(), architecture.config.get("model_type")
+    with blaming(SourceError, f"{architecture.library} cannot read these {model_type} weights"):
+        sanitized = sanitize_lazily(
+            partial(architecture.sanitize, module),
+            lambda weights: architecture.sanitize(architecture.build(), weights),
+            {new: tensors[name] for new, name in spelling.items()},
+        )
+    expected = {name: array.shape for name, array in tree_flatten(module.parameters())}
+    results = join(sanitized.tensors, expected) if join else sanitized.tensors
+    _check_fit(architecture, results, expected)
+    parts = {name: [name] for name in expected}
+    for joined in sanitized.tensors.keys() - results.keys():
+        parts.get(f"{joined.rpartition('.')[0]}.weight", []).append(joined)
+    origins = {
+        name: {spelling[source] for part in own for source in sanitized.origins[part]}
+        for name, own in parts.items()
+    }
     ordered = {name: results[name] for name in sorted(expected, key=natural_key)}
     # Should the model's code evaluate an unloaded weight, this costs less than a random one.
     module.load_weights([(k, mx.zeros(t.shape, t.dtype)) for k, t in ordered.items()])
     model = LazyModel(module, ordered, weighted_layers(module), architecture.forward)
-    return Binding(model, sorted(tensors.keys() - used, key=natural_key))
+    return Binding(
+        model,
+        sorted(tensors.keys() - set().union(*origins.values()), key=natural_key),
+        {name: tensor for name, tensor in results.items() if name not in expected},
+        {k: origins[k] for k, own in parts.items() if sanitized.streamed.issuperset(own)},
+        _ties(model, sanitized),
+    )
 
 
-def bind(architecture: Architecture, tensors: dict[str, LazyTensor]) -> Binding:
-    architecture.infer_tie(tensors)
-    failures = []
+def bind(architecture: Architecture, tensors: Tensors, join: Join | None = None) -> Binding:
+    """`join` is for MLX's own quantized tensors, which stock loaders sanitize while packed."""
+    failures: list[MlxqError] = []
     for spelling in _spellings(list(tensors)):
         try:
-            return _bind(architecture, tensors, spelling)
+            return _bind(architecture, tensors, spelling, join)
         except SourceError as error:
             failures.append(error)
     raise failures[0]

@@ -1,11 +1,13 @@
 """Making a config mean to the MLX libraries what it means to transformers."""
 
 import copy
+import re
 from dataclasses import MISSING, fields, is_dataclass
 from typing import Any
 
 import mlx.core as mx
 
+from mlxq.runtime.errors import SourceError
 from mlxq.tensor.dtypes import dtype_name
 
 Config = dict[str, Any]
@@ -15,6 +17,22 @@ _ALIASES = {
     "rotary_emb_base": "rope_theta",
     "rotary_pct": "partial_rotary_factor",
 }
+# A module is built for each of these before any tensor can be looked at.
+_LIMITS = {
+    re.compile(r"(^|_)(n|num)_(\w+_)?(layers?|blocks)$|^(\w+_)?(layers|depths?)$"): 2_000,
+    re.compile(r"experts$"): 20_000,
+}
+_DRAFT_LAYERS = re.compile(r"(num_)?(mtp|nextn)_(\w+_)?(layers|modules)|use_mtp")
+
+
+def check_limits(section: Config) -> None:
+    for key, value in section.items():
+        if isinstance(value, dict):
+            check_limits(value)
+        counts = [n for n in (value if isinstance(value, list) else [value]) if isinstance(n, int)]
+        for pattern, limit in _LIMITS.items():
+            if pattern.search(key) and (most := max(counts, default=0)) > limit:
+                raise SourceError(f"config.json has {key} {most}, over the limit of {limit}")
 
 
 def sections(config: Config) -> list[Config]:
@@ -74,6 +92,16 @@ def add_required(config: Config, arguments: type) -> None:
         if config["model_type"] in CONFIG_MAPPING:
             known = CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
             config |= {name: getattr(known, name) for name in missing if hasattr(known, name)}
+
+
+def without_draft_layers(config: Config) -> Config:
+    """Runtimes look for the tensors of speculative decoding wherever these settings are on."""
+    config = copy.deepcopy(config)
+    for section in sections(config):
+        for key, value in section.items():
+            if _DRAFT_LAYERS.fullmatch(key) and isinstance(value, int):
+                section[key] = type(value)(0)
+    return config
 
 
 def for_output(config: Config, dtype: mx.Dtype) -> Config:

@@ -2,11 +2,22 @@
 
 import re
 
+import mlx.core as mx
+
+from mlxq.arch.advice import tower_layers
 from mlxq.arch.architecture import Architecture, custom_classes, lm_classes
+from mlxq.arch.config import check_limits
 from mlxq.arch.library import mlx_vlm
-from mlxq.arch.multimodal import EmbeddingArchitecture, MultimodalArchitecture, vlm_package
+from mlxq.arch.multimodal import (
+    EmbeddingArchitecture,
+    MultimodalArchitecture,
+    OtherArchitecture,
+    TextOnlyArchitecture,
+    vlm_package,
+)
 from mlxq.formats.source import Source
-from mlxq.runtime.errors import SourceError
+from mlxq.nn._modules import weighted_layers
+from mlxq.runtime.errors import SourceError, blaming
 from mlxq.runtime.progress import Progress
 
 _POOLING = "1_Pooling/config.json"
@@ -21,21 +32,39 @@ def _has_tower(source: Source) -> bool:
     return any(_TOWER.search(n) for file in source.weight_files for n in source.folder.header(file))
 
 
+def _embeds_text(architecture: EmbeddingArchitecture) -> bool:
+    module = architecture.build()
+    try:
+        with blaming(SourceError, "it does not"):
+            return architecture.forward(module, mx.array([[0, 1]])).ndim > 1
+    except SourceError:
+        return False
+
+
 def _from_mlx_vlm(source: Source, pools: bool) -> Architecture | None:
+    """What kind a model is shows in the model itself: the packages follow no one pattern."""
     config, names = source.config, source.folder.names
     if (package := vlm_package(config, embedding=pools) or vlm_package(config, True)) is None:
         return None
-    if hasattr(package, "LanguageModel") and not pools:
-        return MultimodalArchitecture(config, package)
+    if not pools:
+        (generator := MultimodalArchitecture(config, package)).repair_config()
+        if hasattr(module := generator.build(), "language_model"):
+            towers = tower_layers(module, weighted_layers(module))
+            return (MultimodalArchitecture if towers else TextOnlyArchitecture)(config, package)
     if dense := [name for name in names if re.match(r"\d+_Dense/", name)]:
         raise SourceError(
             f"{source.folder} has {dense[0]}, a layer that no stock checkpoint can hold"
         )
-    return EmbeddingArchitecture(config, package, source.folder.json(_POOLING) if pools else None)
+    pooling = source.folder.json(_POOLING) if pools else None
+    (embedder := EmbeddingArchitecture(config, package, pooling)).repair_config()
+    if pools or _embeds_text(embedder):
+        return EmbeddingArchitecture(config, package, pooling)
+    return OtherArchitecture(config, package)
 
 
 def find_architecture(source: Source, trust_remote_code: bool, progress: Progress) -> Architecture:
-    config = source.config
+    """With the config as the source has it."""
+    check_limits(config := source.config)
     if config.get("model_file") is not None:
         if not trust_remote_code:
             raise SourceError(

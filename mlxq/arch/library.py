@@ -8,7 +8,8 @@ import resource
 from functools import cache
 from types import ModuleType
 from typing import Any
-from unittest.mock import patch
+
+from mlxq.runtime.patching import replaced
 
 
 @cache
@@ -21,7 +22,7 @@ def mlx_lm() -> ModuleType:
 
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     # mlx-lm raises the limit on open files as it loads, which fails under `ulimit -n 1024`.
-    with patch.object(resource, "setrlimit", set_limit_if_allowed):
+    with replaced(resource, "setrlimit", set_limit_if_allowed):
         import mlx_lm.utils
     return mlx_lm
 

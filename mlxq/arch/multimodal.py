@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -10,8 +11,8 @@ import mlx.nn as nn
 
 from mlxq.arch import config as configs
 from mlxq.arch.architecture import Architecture
-from mlxq.arch.library import mlx_vlm
-from mlxq.plan.planner import Advice
+from mlxq.arch.library import mlx_lm, mlx_vlm
+from mlxq.runtime.errors import SourceError
 
 _PARTS = {
     "VisionModel": "vision_config",
@@ -27,20 +28,28 @@ def vlm_package(config: configs.Config, embedding: bool) -> ModuleType | None:
         renamed = library.embedding_loader.EMBEDDING_MODEL_REMAPPING
         config = config | {"model_type": renamed.get(config["model_type"], config["model_type"])}
     try:
-        return library.utils.get_model_and_args(config)[0]
+        package = library.utils.get_model_and_args(config)[0]
     except (ValueError, ImportError):
         return None
+    return package if hasattr(package, "Model") and hasattr(package, "ModelConfig") else None
 
 
 class MultimodalArchitecture(Architecture):
-    """Text alone runs through it, so calibration sees the language model and not the towers."""
+    """A generator. Text alone runs through it, so calibration does not see any tower."""
 
+    library = "mlx-vlm"
     task = "image-text-to-text"
 
     def __init__(self, config: configs.Config, package: Any) -> None:
-        self.config, self._package = copy.deepcopy(config), package
+        self.config = mlx_lm().utils._decode_tagged_floats(copy.deepcopy(config))
+        self._package, self._model_class = package, package.Model
+
+    def repair_config(self) -> None:
         for section in configs.sections(self.config):
             configs.add_rope_settings(section)
+
+    def load_stock(self, folder: Path, strict: bool) -> nn.Module:
+        return mlx_vlm().utils.load_model(folder, lazy=True, strict=strict)
 
     def infer_tie(self, tensor_names: Iterable[str]) -> None:
         """mlx-vlm's own `sanitize` methods see to that."""
@@ -79,20 +88,33 @@ class MultimodalArchitecture(Architecture):
     def make_cache(self, module: nn.Module) -> Any:
         return mlx_vlm().models.cache.make_prompt_cache(module.language_model)
 
-    def advice(self, module: nn.Module, layers: dict[str, nn.Module]) -> dict[str, Advice]:
-        def in_tower(path: str) -> bool:
-            outside = "language_model" in module and not path.startswith(
-                ("language_model.", "lm_head")
-            )
-            return outside or mlx_vlm().utils.skip_multimodal_module(path)
+    def kept_in_own_type(self, module: nn.Module, names: Iterable[str]) -> set[str]:
+        """Routers choose by differences that 16 bits cannot hold, and not every port says so."""
+        names = list(names)
+        routing = {name for name in names if name.endswith(("correction_bias", "expert_bias"))}
+        return routing | super().kept_in_own_type(module, names)
 
-        tower = Advice(None, "a tower stays float unless --layer names it")
-        own = {path: layer for path, layer in layers.items() if not in_tower(path)}
-        speaker = module if hasattr(module, "quant_predicate") else module.get("language_model")
-        return dict.fromkeys(filter(in_tower, layers), tower) | super().advice(speaker, own)
+    def _stop_tokens(self) -> Any:
+        """Those at the top replace the ones that mlx-vlm would have added of itself."""
+        return getattr(self._settings(), "eos_token_id", None) or super()._stop_tokens()
 
-    def output_config(self, dtype: mx.Dtype) -> configs.Config:
-        return configs.for_output(self.config, dtype)
+    def _lost_towers(self, module: nn.Module) -> list[str]:
+        return []
+
+
+class TextOnlyArchitecture(MultimodalArchitecture):
+    """A generator without towers, which mlx-lm lacks."""
+
+    task = "text-generation"
+
+
+class OtherArchitecture(MultimodalArchitecture):
+    """A model that text does not run through, such as an image encoder. It can only be rounded."""
+
+    task, output = "other", None
+
+    def forward(self, module: nn.Module, tokens: mx.array, cache: Any = None) -> mx.array:
+        raise SourceError(f"{self.config['model_type']} neither writes nor embeds text")
 
 
 class EmbeddingArchitecture(MultimodalArchitecture):
@@ -108,6 +130,9 @@ class EmbeddingArchitecture(MultimodalArchitecture):
         # RoBERTa counts its positions from 2.
         return super().context_length - 2 * ("roberta" in self.config["model_type"])
 
+    def load_stock(self, folder: Path, strict: bool) -> nn.Module:
+        return mlx_vlm().embedding_loader.load_embedding_model(folder, lazy=True, strict=strict)
+
     def _build(self) -> nn.Module:
         module = super()._build()
         vars(module)["pooling_config"] = self._pooling
@@ -115,6 +140,3 @@ class EmbeddingArchitecture(MultimodalArchitecture):
 
     def forward(self, module: nn.Module, tokens: mx.array, cache: Any = None) -> mx.array:
         return module(tokens, attention_mask=mx.ones_like(tokens)).text_embeds
-
-    def advice(self, module: nn.Module, layers: dict[str, nn.Module]) -> dict[str, Advice]:
-        return Architecture.advice(self, module, layers)

@@ -6,113 +6,116 @@ stacked is then still read by rows. Any other is made by running `sanitize` agai
 inputs.
 """
 
-import io
-import re
-from collections import defaultdict
+import copy
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 
 import mlx.core as mx
 
+from mlxq.arch.graph import Arrays, Graph
+from mlxq.nn._modules import natural_key
+from mlxq.runtime.streams import evaluated
 from mlxq.tensor.checks import checked
 from mlxq.tensor.lazy import LazyTensor, stack, widest_encoding
 
-Arrays = dict[str, mx.array]
 Sanitize = Callable[[Arrays], Arrays]
 
-
-class _Graph:
-    """The operations between named arrays, from MLX's own export of them."""
-
-    def __init__(self, inputs: Arrays, outputs: Arrays) -> None:
-        arrays = {id(a): a for a in (*inputs.values(), *outputs.values())}
-        # The export takes few names, but lists in order what a single named root depends on.
-        mx.export_to_dot(dot := io.StringIO(), _root=mx.depends(mx.array(0), [*arrays.values()]))
-        self._operation = dict(re.findall(r'(\d+) \[label ="([^"]*)"', dot.getvalue()))
-        self._parents = defaultdict(list)
-        for parent, child in re.findall(r'"?(\w+)"? -> "?(\w+)', dot.getvalue()):
-            self._parents[child].append(parent)
-        self._node = dict(zip(arrays, self._operands("_root", "Depends")[1:], strict=True))
-        self._names = {self._node[id(array)]: name for name, array in inputs.items()}
-
-    def is_evaluated(self, array: mx.array) -> bool:
-        return not self._parents[self._node[id(array)]]
-
-    def sources(self, array: mx.array) -> set[str]:
-        seen, waiting = set(), [self._node[id(array)]]
-        while waiting:
-            if (node := waiting.pop()) not in seen:
-                seen.add(node)
-                waiting += [] if node in self._names else self._parents[node]
-        return {self._names[node] for node in seen if node in self._names}
-
-    def _operands(self, node: str, operation: str) -> list[str]:
-        made_by = self._parents[node]
-        return (
-            self._parents[made_by[0]] if [*map(self._operation.get, made_by)] == [operation] else []
-        )
-
-    def stacked(self, array: mx.array) -> list[str]:
-        """The inputs, in order, if `array` is nothing but a stack of them."""
-        parts = self._operands(self._node[id(array)], "Concatenate")
-        nodes = [self._operands(part, "ExpandDims") for part in parts]
-        if all(node and node[0] in self._names for node in nodes):
-            return [self._names[node[0]] for node in nodes]
-        return []
+_SMALL_ELEMENTS = 1 << 18
+# One run of `sanitize` costs about as much for each tensor as quantizing this many weights does.
+_ELEMENTS_FOR_EACH_TENSOR = 2048
 
 
-def sanitize_lazily(
-    first: Sanitize, again: Sanitize, tensors: dict[str, LazyTensor]
-) -> tuple[dict[str, LazyTensor], dict[str, set[str]]]:
-    """The sanitized tensors, and the source tensors that each comes from.
+@dataclass(frozen=True)
+class Sanitized:
+    """`origins` has the inputs that each result is made from. `streamed` ones are read by rows."""
 
-    `sanitize` may change its model, so `again` must use a new model on every call.
+    tensors: dict[str, LazyTensor]
+    origins: dict[str, set[str]]
+    streamed: set[str]
+
+
+def _inputs(tensors: dict[str, LazyTensor], real: Arrays) -> Arrays:
+    return {k: real[k] if k in real else mx.zeros(t.shape, t.dtype) for k, t in tensors.items()}
+
+
+def _run(sanitize: Sanitize, inputs: Arrays) -> Arrays:
+    """On new handles of the arrays, so that an edit in place leaves ours as they are."""
+    return sanitize({name: copy.copy(array) for name, array in inputs.items()})
+
+
+def _recomputed(
+    run: Sanitize, tensors: dict[str, LazyTensor], needs: dict[str, set[str]]
+) -> dict[str, Callable[[], mx.array]]:
+    """A way to make each result from the inputs that it `needs`.
+
+    A run costs time for every tensor of the model, so small neighbouring results share one.
     """
+
+    def compute(names: tuple[str, ...]) -> Arrays:
+        sources = {key for name in names for key in needs[name]}
+        outputs = run({key: checked(key, tensors[key]).read() for key in sources})
+        return evaluated({name: outputs[name] for name in names})
+
+    room = max(1 << 22, _ELEMENTS_FOR_EACH_TENSOR * len(tensors))
+    batches: list[list[str]] = []
+    filled = room
+    for name in sorted(needs, key=natural_key):
+        size = sum(tensors[key].size for key in needs[name])
+        if filled + size > room:
+            batches.append([])
+            filled = 0
+        batches[-1].append(name)
+        filled += size
+    remembered = lru_cache(maxsize=2)(compute)
+
+    def result(name: str, batch: tuple[str, ...]) -> mx.array:
+        return (remembered if batch[1:] else compute)(batch)[name]
+
+    return {name: partial(result, name, batch) for batch in map(tuple, batches) for name in batch}
+
+
+def sanitize_lazily(first: Sanitize, again: Sanitize, tensors: dict[str, LazyTensor]) -> Sanitized:
+    """`sanitize` may change its model, so `again` must use a new model on every call."""
     # Norms and the like are read now: they are many, small, and `sanitize` may look at them.
-    real = {k: t.read() for k, t in tensors.items() if len(t.shape) != 2 and t.size <= 1 << 18}
-
-    def inputs_with(arrays: Arrays) -> Arrays:
-        return {
-            k: arrays[k] if k in arrays else mx.zeros(t.shape, t.dtype) for k, t in tensors.items()
-        }
-
-    def compute(name: str, sources: set[str]) -> mx.array:
-        loaded = {key: checked(key, tensors[key]).read() for key in sources - real.keys()}
-        return again(inputs_with(real | loaded))[name]
-
+    real = {
+        k: t.read() for k, t in tensors.items() if len(t.shape) != 2 and t.size <= _SMALL_ELEMENTS
+    }
     sanitize = first
     while True:
-        inputs = inputs_with(real)
-        outputs = sanitize(dict(inputs))
-        graph = _Graph(inputs, outputs)
-        inspected = [
-            k for k, array in inputs.items() if k not in real and graph.is_evaluated(array)
-        ]
-        if not inspected:
+        inputs = _inputs(tensors, real)
+        outputs = _run(sanitize, inputs)
+        graph = Graph(inputs, outputs)
+        if not (inspected := graph.evaluated_inputs() - real.keys()):
             break
         # What was computed from a stand-in's values is wrong, so those must be real as well.
         real |= {name: tensors[name].read() for name in inspected}
         sanitize = again
 
-    renamed = {id(array): checked(name, tensors[name]) for name, array in inputs.items()}
-    results, origins = {}, {}
+    stored = {name: checked(name, tensor) for name, tensor in tensors.items()}
+    origins = {name: graph.sources(name) for name in outputs}
+    results = {}
     for name, array in outputs.items():
-        sources = origins[name] = graph.sources(array)
-        parts = [renamed[id(inputs[key])] for key in graph.stacked(array)]
-        if id(array) in renamed:
-            results[name] = renamed[id(array)]
+        parts = [stored[key] for key in graph.stacked(name)]
+        if key := graph.renamed(name):
+            results[name] = stored[key]
         # The graph omits the axis. Unless the sizes coincide, the shapes show it to be the first.
         elif (
             parts and array.shape == (len(parts), *parts[0].shape) and len(parts) != array.shape[1]
         ):
             results[name] = stack(parts)
-        elif sources <= real.keys():
-            results[name] = checked(name, LazyTensor.of(array))
-        else:
-            computed = LazyTensor.computed(
-                array.shape, array.dtype, partial(compute, name, sources)
-            )
-            encoding = widest_encoding([tensors[key] for key in sources])
-            results[name] = replace(computed, encoding=encoding)
-    return results, origins
+    streamed = set(results)
+    needs = {name: origins[name] - real.keys() for name in outputs if name not in streamed}
+    makers = _recomputed(
+        lambda loaded: _run(again, _inputs(tensors, real | loaded)),
+        tensors,
+        {name: sources for name, sources in needs.items() if sources},
+    )
+    for name in needs:
+        array = outputs[name]
+        tensor = LazyTensor.of(array)
+        if name in makers:
+            tensor = LazyTensor.computed(array.shape, array.dtype, makers[name])
+        encoding = widest_encoding([tensors[key] for key in origins[name]])
+        results[name] = checked(name, replace(tensor, encoding=encoding))
+    return Sanitized(results, origins, streamed)

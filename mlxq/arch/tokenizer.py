@@ -1,6 +1,7 @@
 """A model's tokenizer, as calibration and evaluation need it."""
 
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,48 +9,61 @@ from mlxq.arch import config as configs
 from mlxq.arch.architecture import Architecture
 from mlxq.arch.library import mlx_lm
 from mlxq.formats.calibration import Chat
-from mlxq.formats.source import CONFIG, Source
+from mlxq.formats.source import CONFIG
 from mlxq.formats.text import json_bytes
 from mlxq.formats.writer import write_files
-from mlxq.runtime.errors import SourceError
+from mlxq.runtime.errors import SourceError, blaming
 
 
 def load_stock_tokenizer(
-    source: Source, architecture: Architecture, trust_remote_code: bool
+    files: dict[str, bytes], architecture: Architecture, trust_remote_code: bool, origin: str
 ) -> Any:
     """mlx-lm's tokenizer object, from just the files that the output will have."""
-    if not source.has_tokenizer:
-        raise SourceError(f"{source.folder} has no tokenizer")
     with tempfile.TemporaryDirectory() as name:
-        write_files(Path(name), source.companions() | {CONFIG: json_bytes(architecture.config)})
+        write_files(Path(name), files | {CONFIG: json_bytes(architecture.config)})
         try:
             stops = mlx_lm().utils.load_config(Path(name)).get("eos_token_id")
+            stops = configs.setting(architecture.config, "eos_token_id") if stops is None else stops
             settings = {"trust_remote_code": trust_remote_code}
             return mlx_lm().utils.load_tokenizer(name, settings, eos_token_ids=stops)
         except Exception as error:  # transformers raises many kinds.
-            cause = str(error).strip().split("\n")[0].replace(name, str(source.folder))
-            raise SourceError(f"the tokenizer of {source.folder} does not load: {cause}") from error
+            cause = str(error).strip().split("\n")[0].replace(name, origin)
+            raise SourceError(f"the tokenizer of {origin} does not load: {cause}") from error
 
 
 def render_chat(stock: Any, chat: Chat, prompt: bool) -> str:
-    def rendered(messages: Chat) -> str:
-        return stock.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt)
+    """With each message's content as text or, if the template cannot take that, as typed parts."""
 
+    def rendered(messages: Chat) -> str:
+        with blaming(SourceError, "the model's chat template rejects a chat"):
+            return stock.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt)
+
+    def shows_text(text: str) -> bool:
+        contents = (str(message.get("content") or "").strip() for message in chat)
+        return any(content and content[-20:] in text for content in contents)
+
+    typed = [
+        m | {"content": [{"type": "text", "text": m["content"]}]}
+        if isinstance(m.get("content"), str)
+        else m
+        for m in chat
+    ]
     try:
-        text, content = rendered(chat), chat[-1].get("content")
-        if isinstance(content, str) and content.strip()[-20:] not in text:
-            # The templates of vision models may take only typed parts, and drop plain text.
-            text = rendered(
-                [m | {"content": [{"type": "text", "text": m["content"]}]} for m in chat]
-            )
-    except Exception as error:  # A template can raise anything.
-        raise SourceError(f"the model's chat template rejects a chat: {error}") from error
+        text = rendered(chat)
+    except SourceError as error:
+        with suppress(SourceError):
+            if shows_text(text := rendered(typed)):
+                return text
+        raise error from None
+    if not shows_text(text):  # The templates of some vision models drop plain text.
+        with suppress(SourceError):
+            return rendered(typed)
     return text
 
 
 class Tokenizer:
-    def __init__(self, source: Source, architecture: Architecture, trust_remote_code: bool) -> None:
-        self._stock = load_stock_tokenizer(source, architecture, trust_remote_code)
+    def __init__(self, stock: Any, architecture: Architecture) -> None:
+        self._stock = stock
         self._vocabulary = configs.setting(architecture.config, "vocab_size") or 1 << 31
         self.context_length = architecture.context_length
 

@@ -56,6 +56,8 @@ def _command_to_try(report: Report, source: str, trusted: bool) -> str:
     program = ["mlxq"] if shutil.which("mlxq") else [sys.executable, "-m", "mlxq"]
     if report.task == "feature-extraction":
         arguments = ["evaluate", source, str(report.output)]
+    elif report.task == "other":
+        return shlex.join([*program, "inspect", str(report.output)])
     else:
         arguments = ["generate", str(report.output), "--prompt", "Hello"]
     return shlex.join([*program, *arguments, *["--trust-remote-code"] * trusted])
@@ -87,7 +89,13 @@ def _print_report(report: Report, dry_run: bool, verbose: bool, command: str) ->
         names = {"kl": "KL {:.3g}", "top1": "top-1 agreement {:.1%}", "cosine": "cosine {:.4f}"}
         figures = [v.format(check[k]) for k, v in names.items() if check.get(k) is not None]
         verdict = ": BADLY DAMAGED" if check["damaged"] else ""
-        lines["Check"] = f"{', '.join(figures)} on {check['tokens']} tokens{verdict}"
+        verdict += "; THE SOURCE DOES NOT WORK" * (not check.get("source_works", True))
+        lines["Check"] = (
+            f"{', '.join(figures)} in a smoke check on {check['tokens']} tokens{verdict}"
+        )
+    if verified := report.verified:
+        sides = " and ".join(f"{n} tensors of the {side}" for side, n in verified.items() if n)
+        lines["Verified"] = f"stock {report.library} loads it strictly, and agrees on {sides}"
     if tuning := report.distillation:
         lines["Distilled"] = f"held-out KL {tuning['kl_before']:.3g} -> {tuning['kl_after']:.3g}"
     if counts := report.layers_by_rank:

@@ -5,12 +5,19 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 
 from mlxq.cli.arguments import parse
 from mlxq.cli.terminal import TerminalProgress
 from mlxq.runtime.cpu import tune_cpu
-from mlxq.runtime.errors import MlxqError
+from mlxq.runtime.errors import MlxqError, is_out_of_memory
+
+
+def _fail(cause: object, status: int) -> int:
+    with suppress(OSError):  # The terminal may be gone.
+        print("error:", *str(cause).splitlines(), file=sys.stderr)
+    return status
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,6 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(100_000)  # The imports alone make millions of objects that never die.
     os.environ.setdefault("MLX_ENABLE_TF32", "0")  # Hessians need all of float32.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # Not under nohup.
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     try:
         arguments = parse(argv)
         with TerminalProgress() as progress:
@@ -26,11 +35,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             import_module(f"mlxq.cli.{arguments.pop('command')}").run(progress, **arguments)
         sys.stdout.flush()
     except MlxqError as error:
-        print("error:", *str(error).splitlines(), file=sys.stderr)
-        return 1
+        return _fail(error, 1)
     except KeyboardInterrupt:
-        print("error: interrupted", file=sys.stderr)
-        return 130
+        return _fail("interrupted", 130)
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return _fail("out of memory; close other programs, and run the same command to go on", 1)
     except BrokenPipeError:  # As under `| head`. Python would complain again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

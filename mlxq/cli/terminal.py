@@ -1,7 +1,9 @@
 """Progress on stderr, results on stdout. Names are printed as text, never as markup."""
 
+import os
 import sys
 from collections.abc import Iterable, Sequence
+from typing import Any, TextIO
 
 from rich import box
 from rich import progress as bars
@@ -11,10 +13,28 @@ from rich.table import Table
 from mlxq.runtime.progress import Progress
 
 
+class _Tolerant:
+    """A stream, such that the work goes on when nobody is left to read about it."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+
+
 def _console(stderr: bool = False) -> Console:
     # A pipe has no width to respect, and a wrapped name cannot be searched for.
     width = None if (sys.stderr if stderr else sys.stdout).isatty() else 100 if stderr else 1000
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+    file: Any = _Tolerant(sys.stderr) if stderr else None
+    return Console(file=file, markup=False, emoji=False, highlight=False, width=width)
 
 
 def print_table(

@@ -1,50 +1,121 @@
-"""A user's calibration file: plain text, or JSON Lines of texts and chats."""
+"""A user's calibration file as texts and chats, from the layouts that public data sets use."""
 
+import json
+import re
 from pathlib import Path
 from typing import Any
 
-from mlxq.formats.text import parse_json, read_text
+from mlxq.formats.records import read_records
 from mlxq.runtime.errors import SourceError
+from mlxq.runtime.progress import Progress
 
 Chat = list[dict[str, Any]]
 Document = str | Chat
 
-
-def _document(record: Any, where: str) -> Document:
-    match record:
-        case str() as text:
-            return text
-        case {"text": str() as text}:
-            return text
-        case {"prompt": str() as prompt, "completion": str() as completion}:
-            return [
-                {"role": "user", "content": prompt},
-                {"role": "assistant", "content": completion},
-            ]
-        case {"messages": [*messages]} | [*messages] if messages and all(
-            isinstance(message, dict) and "role" in message for message in messages
-        ):
-            return messages
-    raise SourceError(
-        f'{where} needs "text", "messages" (each with "role" and "content"), or "prompt" and '
-        '"completion"'
-    )
+_CHATS = ("messages", "conversations", "conversation")
+_TEXTS = ("content",)
+_QUESTIONS = ("instruction", "prompt", "question")
+_ANSWERS = ("output", "completion", "response", "answer")
+_CONTEXTS = ("input", "context")
+_COLUMNS = {"text", "system", *_CHATS, *_TEXTS, *_QUESTIONS, *_ANSWERS, *_CONTEXTS}
+_ROLES = {
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(
+        ("gpt", "chatgpt", "bot", "bard", "bing", "model", "function_call"), "assistant"
+    ),
+    "observation": "tool",
+}
+_EXPECTED = (
+    'needs "text"; "messages" or "conversations", each with a speaker and its content; or a '
+    'question and an answer, such as "prompt" and "completion" or "instruction" and "output"'
+)
 
 
-def read_calibration(path: Path) -> list[Document]:
-    """Files named .jsonl, .ndjson or .json hold records. Any other file is one text."""
-    text, suffix = read_text(path), path.suffix.lower()
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if suffix == ".json" and text.lstrip().startswith("["):
-        records = [(f"{path}, item {n}", r) for n, r in enumerate(parse_json(text, path), 1)]
-    elif suffix in (".jsonl", ".ndjson", ".json"):
-        places = [(f"{path}, line {number}", line) for number, line in lines]
-        records = [(where, parse_json(line, where)) for where, line in places]
+def _first(record: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    return next((record[key] for key in keys if record.get(key) is not None), None)
+
+
+def _text(value: Any) -> str:
+    """Of typed parts, the text. A lone surrogate, as from a cut emoji, would stop the tokenizer."""
+    if isinstance(value, list):
+        parts = (part.get("text") if isinstance(part, dict) else part for part in value)
+        value = "".join(part for part in parts if isinstance(part, str))
+    if isinstance(value, dict):
+        raise ValueError
+    return re.sub("[\ud800-\udfff]", "\ufffd", str(value))
+
+
+def _message(message: Any) -> dict[str, Any]:
+    spoken, speakers = ("content", "value", "text"), ("role", "from", "speaker")
+    if not isinstance(message, dict) or not isinstance(role := _first(message, speakers), str):
+        raise ValueError
+    rest = {k: v for k, v in message.items() if v is not None and k not in (*spoken, *speakers)}
+    if (content := _first(message, spoken)) is None and not (
+        rest.get("tool_calls") or {*spoken} & {*message}
+    ):
+        raise ValueError
+    role = _ROLES.get(role.lower(), role.lower())
+    return {"role": role, "content": "" if content is None else _text(content), **rest}
+
+
+def _chat(messages: Any) -> Chat:
+    if isinstance(messages, str):  # A cell of a table.
+        messages = json.loads(messages)
+    if not isinstance(messages, list):
+        raise ValueError
+    return [_message(message) for message in messages]
+
+
+def _exchange(question: Any, context: Any, answer: Any) -> Chat:
+    if isinstance(question, list) and isinstance(answer, list):
+        return _chat(question + answer)
+    asked = "\n\n".join(_text(part) for part in (question, context) if part)
+    return [{"role": "user", "content": asked}, {"role": "assistant", "content": _text(answer)}]
+
+
+def _document(record: Any) -> Document:
+    if isinstance(record, str):
+        return _text(record)
+    if not isinstance(record, dict):
+        return _chat(record)
+    record = {key.lower(): value for key, value in record.items()}
+    if isinstance(record.get("text"), str):
+        return _text(record["text"])
+    question, answer = _first(record, _QUESTIONS), _first(record, _ANSWERS)
+    if (messages := _first(record, _CHATS)) is not None:
+        chat = _chat(messages)
+    elif answer is not None and (question is not None or record.get("input") is not None):
+        chat = _exchange(question, _first(record, _CONTEXTS), answer)
+    elif isinstance(text := _first(record, _TEXTS), str):
+        return _text(text)
+    elif _COLUMNS & record.keys() and all(record.get(key) is None for key in _COLUMNS):
+        return ""
     else:
-        # Blank lines and trailing spaces differ between editors, and tell the model nothing.
-        records = [(str(path), "\n".join(line.rstrip() for _, line in lines))]
-    documents = [_document(record, where) for where, record in records]
-    documents = [d for d in documents if not isinstance(d, str) or d.strip()]
+        raise ValueError
+    system = (
+        [{"role": "system", "content": _text(record["system"])}] if record.get("system") else []
+    )
+    return chat if not chat or chat[0]["role"] == "system" else system + chat
+
+
+def _is_empty(document: Document) -> bool:
+    if isinstance(document, str):
+        return not document.strip()
+    return not any(message["content"].strip() or message.get("tool_calls") for message in document)
+
+
+def read_calibration(path: Path, progress: Progress) -> list[Document]:
+    documents = []
+    for where, record in (records := read_records(path, _COLUMNS)):
+        try:
+            document = _document(record)
+        except (ValueError, RecursionError):
+            raise SourceError(f"{where} {_EXPECTED}") from None
+        documents += [] if _is_empty(document) else [document]
     if not documents:
         raise SourceError(f"{path} holds no text to calibrate on")
+    if empty := len(records) - len(documents):
+        progress.note(
+            f"Left out {empty} of {len(records)} calibration records, which have no text."
+        )
     return documents

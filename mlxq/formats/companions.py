@@ -22,6 +22,7 @@ TOKENIZER_PATTERNS = (
     "special_tokens_map.json",
     "chat_template.*",
 )
+_TOKENIZER_SETTINGS = ("tokenizer_config.json", "added_tokens.json", "special_*", "chat_template.*")
 LICENCE_PATTERNS = (
     *(f"{word}*" for word in ("license", "licence", "notice", "copying", "use_policy")),
     *("*[-_]license*", "third_party_notices*"),
@@ -65,3 +66,26 @@ def _code_files(folder: Folder, config: dict[str, Any]) -> set[str]:
 
 def companion_files(folder: Folder, config: dict[str, Any]) -> list[str]:
     return sorted({*filter(is_companion, folder.names), *_code_files(folder, config)})
+
+
+def tokenizer_of(folder: Folder) -> dict[str, bytes]:
+    """Its tokenizer's files, if they include a vocabulary."""
+    names = [name for name in folder.names if "/" not in name and matches(name, TOKENIZER_PATTERNS)]
+    if all(matches(name, _TOKENIZER_SETTINGS) for name in names):
+        return {}
+    return {name: folder.path(name).read_bytes() for name in names}
+
+
+def with_tokenizer(files: dict[str, bytes], tokenizer: dict[str, bytes]) -> dict[str, bytes]:
+    """`files` with another tokenizer, if one is given. A chat template stays unless it has one."""
+    if not tokenizer:
+        return files
+    has_template = any(name.startswith("chat_template") for name in tokenizer) or (
+        b'"chat_template"' in tokenizer.get("tokenizer_config.json", b"")
+    )
+    return {
+        name: content
+        for name, content in files.items()
+        if not matches(name, TOKENIZER_PATTERNS)
+        or (name.startswith("chat_template") and not has_template)
+    } | tokenizer

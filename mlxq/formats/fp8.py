@@ -9,6 +9,7 @@ import mlx.core as mx
 from mlxq.formats.packed import weight_settings
 from mlxq.runtime.errors import SourceError
 from mlxq.runtime.streams import evaluated
+from mlxq.tensor.dtypes import dtype_name, is_float
 from mlxq.tensor.lazy import LazyTensor, RowReader
 
 # Whatever its name says, each of these multiplies the weight.
@@ -54,6 +55,18 @@ def _scaled(
     return replace(weight, dtype=dtype, open=open_)
 
 
+def _as_factors(name: str, scales: LazyTensor, settings: dict[str, Any]) -> LazyTensor:
+    if is_float(scales.dtype):
+        return scales
+    if scales.dtype != mx.uint8 or settings.get("scale_fmt") != "ue8m0":
+        raise SourceError(
+            f"the scales {name} are {dtype_name(scales.dtype)}, and mlxq reads only floats, or "
+            "bytes where the config has scale_fmt ue8m0"
+        )
+    powers = scales.map(lambda rows, _: (rows.astype(mx.uint32) << 23).view(mx.float32))
+    return replace(powers, dtype=mx.float32)
+
+
 def read_fp8(
     tensors: dict[str, LazyTensor], names: Collection[str], settings: dict[str, Any]
 ) -> dict[str, LazyTensor]:
@@ -68,7 +81,8 @@ def read_fp8(
         found = next((key for key in spellings if key in tensors), None)
         if found and len(tensors[name].shape) > 1:
             dtype = mx.float16 if halves else mx.bfloat16
-            tensors[name] = _scaled(name, tensors[name], tensors.pop(found), block, dtype)
+            scales = _as_factors(found, tensors.pop(found), settings)
+            tensors[name] = _scaled(name, tensors[name], scales, block, dtype)
         elif settings:
-            raise SourceError(f"{name} is FP8, and has no scale; is a shard missing?")
+            raise SourceError(f"{name} is FP8, and the source has no scale for it")
     return tensors

@@ -1,14 +1,15 @@
 """Which tensors of a staged checkpoint are safely on disk, so that a later run can go on."""
 
 import json
-import os
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from mlxq.formats.staging import Stage, flush
+from mlxq.formats.durable import flush, put_in_place
+from mlxq.formats.staging import JOURNAL, Stage
+from mlxq.formats.writer import shards_in
 from mlxq.runtime.progress import Progress
 
 VERSION = 1
@@ -20,7 +21,7 @@ class Journal:
     """The first line identifies the job, and each other line names a finished tensor."""
 
     def __init__(self, stage: Stage, worker: ThreadPoolExecutor) -> None:
-        self.path = stage.root / "journal.jsonl"
+        self.path = stage.file(JOURNAL)
         self.done: set[str] = set()
         self._folder, self._worker = stage.checkpoint, worker
         self._unsaved: list[str] = []
@@ -41,7 +42,7 @@ class Journal:
 
     def _append(self, names: list[str]) -> None:
         # The data goes first: an entry must never outlive it, even in a power cut.
-        for shard in self._folder.glob("*.safetensors"):
+        for shard in shards_in(self._folder):
             flush(shard)
         with self.path.open("a") as file:
             file.writelines(json.dumps(name) + "\n" for name in names)
@@ -60,9 +61,22 @@ def _read(path: Path) -> list:
     return lines
 
 
-def forget_progress(stage: Stage) -> None:
-    """Call this before changing tensors that the journal lists as finished."""
-    (stage.root / "journal.jsonl").unlink(missing_ok=True)
+def _take_up(
+    stage: Stage, header: dict[str, object], shard_sizes: dict[str, int], resumable: bool
+) -> tuple[set[str], str]:
+    """Give the stage its job's folder. Returns the finished tensors, or why there are none."""
+    why = ""
+    for folder in stage.earlier_work():
+        earlier, *names = _read(folder / JOURNAL) or [None]
+        found = {file.name: file.stat().st_size for file in shards_in(folder / "checkpoint")}
+        if resumable and earlier == header and found == shard_sizes:
+            stage.work = folder
+            return set(names), ""
+        if isinstance(earlier, dict):
+            what = next((key for key in header if earlier.get(key) != header[key]), "staged files")
+            why = f"the {what} changed since the interrupted run" if resumable else _NOT_RESUMABLE
+    stage.begin()
+    return set(), why
 
 
 @contextmanager
@@ -74,25 +88,18 @@ def journal(
     resumable: bool,
 ) -> Iterator[Journal]:
     """Resume if the staged files come from the same `job`. Its keys name what may have changed."""
+    header = {"version": VERSION, **job}
+    done, why_not = _take_up(stage, header, shard_sizes, resumable)
+    if done:
+        progress.note(f"Resuming an interrupted run: {len(done)} tensors are done.")
+    elif why_not:
+        progress.note(f"Starting afresh: {why_not}. That run's work is kept until this one ends.")
     with ThreadPoolExecutor(1) as worker:
         result = Journal(stage, worker)
-        header = {"version": VERSION, **job}
-        earlier, *names = _read(result.path) or [None]
-        found = {file.name: file.stat().st_size for file in stage.checkpoint.glob("*.safetensors")}
-        if resumable and earlier == header and found == shard_sizes:
-            result.done = set(names)
-            progress.note(f"Resuming an interrupted run: {len(result.done)} tensors are done.")
-        else:
-            if isinstance(earlier, dict):
-                changed = [key for key in header if earlier.get(key) != header[key]]
-                what = changed[0] if changed else "staged files"
-                why = f"the {what} changed since the interrupted run"
-                progress.note(f"Starting afresh: {why if resumable else _NOT_RESUMABLE}.")
-            forget_progress(stage)
-            stage.clear()
+        result.done = done
         fresh = stage.scratch / "journal"
-        fresh.write_text("".join(json.dumps(line) + "\n" for line in (header, *result.done)))
-        os.replace(fresh, result.path)
+        fresh.write_text("".join(json.dumps(line) + "\n" for line in (header, *done)))
+        put_in_place(fresh, result.path)
         try:
             yield result
         finally:

@@ -1,5 +1,6 @@
 """MLX's own quantized checkpoints as lazy tensors."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import mlx.core as mx
@@ -13,7 +14,9 @@ from mlxq.tensor.scheme import DEFAULT_GROUP_SIZE, MICROSCALED, Scheme
 MLX = "MLX"
 
 
-def _scheme(path: str, settings: dict[str, Any], weight: LazyTensor, scales: LazyTensor) -> Scheme:
+def _scheme(
+    path: str, settings: dict[str, Any], width: int, weight: LazyTensor, scales: LazyTensor
+) -> Scheme:
     own = settings.get(path)
     stated = {"mode": "affine", **own} if isinstance(own, dict) else settings
     bits_per_group = 32 * weight.width // scales.width
@@ -21,26 +24,36 @@ def _scheme(path: str, settings: dict[str, Any], weight: LazyTensor, scales: Laz
         for mode, (bits, group_size) in MICROSCALED.items():
             if bits * group_size == bits_per_group:
                 return Scheme(mode)
-    # The shapes fix only the product. Older configs leave out layers that have other bits.
-    group_size = stated.get("group_size") or DEFAULT_GROUP_SIZE
+    # Without the layer's width, the shapes fix only the product. Older configs leave out layers
+    # that have other bits.
+    group_size = width // scales.width or stated.get("group_size") or DEFAULT_GROUP_SIZE
     try:
         return Scheme.for_mlx(bits_per_group // group_size, group_size)
     except (OptionError, TypeError, ZeroDivisionError) as error:
         raise SourceError(f"{path} does not fit the quantization in config.json: {error}") from None
 
 
-def read_mlx(tensors: dict[str, LazyTensor], settings: dict[str, Any]) -> dict[str, LazyTensor]:
-    """Each `weight`, `scales` and `biases` as one tensor under the weight's name."""
+def read_mlx(
+    tensors: dict[str, LazyTensor],
+    settings: dict[str, Any],
+    shapes: Mapping[str, tuple[int, ...]] | None = None,
+) -> dict[str, LazyTensor]:
+    """Each `weight`, `scales` and `biases` as one tensor under the weight's name.
+
+    `shapes` has the float model's parameters, where they are known.
+    """
+    shapes = shapes or {}
     tensors = dict(tensors)
     for path in [name.removesuffix(".scales") for name in tensors if name.endswith(".scales")]:
         weight = tensors.get(f"{path}.weight")
-        if weight is None or weight.dtype != mx.uint32:
+        if weight is None or weight.dtype != mx.uint32 or f"{path}.scales" in shapes:
             continue
         if f"{path}.global_scale" in tensors:
             raise SourceError(f"{path} has an nvfp4 global_scale, which mlxq cannot read")
         names = [f"{path}.{part}" for part in ("scales", "biases")]
         parts = [weight, *(tensors.pop(name) for name in names if name in tensors)]
-        tensors[f"{path}.weight"] = _joined(_scheme(path, settings, *parts[:2]), parts)
+        width = shapes.get(f"{path}.weight", (0,))[-1]
+        tensors[f"{path}.weight"] = _joined(_scheme(path, settings, width, *parts[:2]), parts)
     return tensors
 
 

@@ -1,7 +1,8 @@
 """The layouts of AutoAWQ, GPTQ and compressed-tensors. A weight is scale * (code - zero)."""
 
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -9,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq.runtime.errors import SourceError
-from mlxq.tensor.lazy import Encoding, LazyTensor, RowReader
+from mlxq.tensor.lazy import Encoding, LazyTensor, RowReader, widest_encoding
 from mlxq.tensor.packing import unpack
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import BITS, Scheme, largest_group
@@ -17,6 +18,8 @@ from mlxq.tensor.scheme import BITS, Scheme, largest_group
 Tensors = dict[str, LazyTensor]
 # Which nibble of an AWQ word holds each of its eight outputs.
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
+_ACTIVATION_SCALES = re.compile(r".+\.(act|gelu_impl|activation_fn)\.scales")
+_AFTER_ACTIVATION = ("c_proj", "dense_4h_to_h", "fc_out", "fc2", "down_proj")
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,8 @@ class _Layer:
             )
             return self.codes(start, stop) * scales + biases
 
-        encoding = Encoding(name, self.bits, self.group_size, reordered=reordered)
+        obstacle = "it has a g_idx that reorders its groups" * reordered
+        encoding = Encoding(name, self.bits, self.group_size, obstacle=obstacle)
         return LazyTensor(self.shape, self.dtype, lambda: values, encoding)
 
 
@@ -126,6 +130,10 @@ def _gptq(part: Callable[..., Any], settings: dict[str, Any]) -> _Layer:
     width, top = weight.shape[0] * 32 // bits, 2**bits - 1
     if bits not in (2, 3, 4, 8) or weight.dtype != mx.int32 or weight.width != height:
         raise ValueError("it is not 2, 3, 4 or 8 bits in 32-bit words")
+    index = part("g_idx", None)
+    ordered_by_input = settings.get("desc_act") and not settings.get("static_groups")
+    if index is None and ordered_by_input and groups > 1:
+        raise ValueError("the config has desc_act, and the layer has no g_idx")
     # The first format stores each zero point less one. GPTQModel takes that off whole words.
     less_one = settings.get("checkpoint_format", settings.get("format")) != "gptq_v2"
     borrows = less_one and bits != 3 and "gptqmodel" in str(settings.get("meta")).lower()
@@ -141,7 +149,7 @@ def _gptq(part: Callable[..., Any], settings: dict[str, Any]) -> _Layer:
         lambda *span: _unpacked(_columns(weight)(*span), bits)[:, :width],
         _columns(scales),
         read_zeros,
-        _group_index(part("g_idx", None), groups, width),
+        _group_index(index, groups, width),
     )
 
 
@@ -166,6 +174,8 @@ def _compressed(part: Callable[..., Any], settings: dict[str, Any]) -> _Layer:
         width = part("weight_shape").read().tolist()[1] or 32 * packed.width // stated["num_bits"]
         options = [each["num_bits"] for each in weight_settings(settings)]
         [bits] = {n for n in options if -(-width * n // 32) == packed.width}
+    if zeros is None and not any(each.get("symmetric", True) for each in weight_settings(settings)):
+        raise ValueError("the config has symmetric false, and the layer has no zero points")
     groups = scales.width if len(scales.shape) == 2 else 1
     if scales.size not in (1, height * groups):
         raise ValueError("its scales are not per tensor, channel or group")
@@ -203,6 +213,23 @@ def _holds_codes(name: str, tensors: Tensors) -> bool:
     return plain or name.endswith((".qweight", ".weight_packed"))
 
 
+def _fold_activation_scales(name: str, tensors: Tensors) -> None:
+    """AWQ divides an activation's output by these, where it cannot scale the layer before."""
+    mlp, divisors = name.rsplit(".", 2)[0], tensors[name]
+    following = [f"{mlp}.{layer}.weight" for layer in _AFTER_ACTIVATION]
+    found = [key for key in following if key in tensors and tensors[key].width == divisors.size]
+    if len(found) != 1:
+        raise SourceError(f"cannot tell which layer takes the activation that {name} scales")
+    weight = tensors[found[0]]
+    divided = weight.map(
+        lambda rows, _: rows / divisors.open()(0, divisors.rows).astype(mx.float32)
+    )
+    encoding = widest_encoding([weight])
+    obstacle = f"its inputs are divided by {name}"
+    tensors[found[0]] = replace(divided, encoding=encoding and replace(encoding, obstacle=obstacle))
+    del tensors[name]
+
+
 def read_packed(name: str, tensors: Tensors, settings: dict[str, Any]) -> Tensors:
     """Each layer's codes, scales and zero points as one tensor under the weight's name."""
     result = dict(tensors)
@@ -216,4 +243,6 @@ def read_packed(name: str, tensors: Tensors, settings: dict[str, Any]) -> Tensor
         except (ValueError, LookupError, TypeError, ZeroDivisionError) as error:
             raise SourceError(f"{path} is not a valid {name} layer: {error!r}") from None
         result[f"{path}.weight"] = layer.lazy(name)
+    for key in [key for key in result if _ACTIVATION_SCALES.fullmatch(key)]:
+        _fold_activation_scales(key, result)
     return result

@@ -11,6 +11,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxq.formats.durable import put_in_place
 from mlxq.formats.text import check_version, parse_json
 from mlxq.runtime.errors import OptionError, OutputError, SourceError
 from mlxq.tensor.blocks import block_counts
@@ -36,7 +37,7 @@ def save_tensors(path: str | os.PathLike[str], tensors: Mapping[str, QuantizedTe
     try:
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as folder:
             mx.save_safetensors(staged := f"{folder}/new.safetensors", arrays, metadata)
-            os.replace(staged, target)
+            put_in_place(Path(staged), target)
     except (OSError, RuntimeError) as error:
         raise OutputError(f"cannot write {target}: {error}") from None
 

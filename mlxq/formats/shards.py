@@ -71,7 +71,9 @@ def weight_files(folder: Folder, progress: Progress) -> list[str]:
     if not complete:
         missing = [name for name in indexed or next(iter(sets), []) if name not in present]
         if missing:
-            raise SourceError(f"{folder} lacks {some_of(missing)}; download the model again")
+            raise SourceError(
+                f"{folder} lacks {some_of(missing)}; a shard is missing, so download it again"
+            )
         raise _explain_no_weights(folder)
     standard = [s for s in complete if s[0].startswith("model")] or complete
     if len(standard) > 1:
@@ -85,6 +87,12 @@ def weight_files(folder: Folder, progress: Progress) -> list[str]:
     if others := [name for name in top if name not in files]:
         progress.note(f"Using {some_of(files)}, and not {some_of(others)}.")
     return files
+
+
+def is_counted(folder: Folder, files: list[str]) -> bool:
+    """Whether their names or an index show that these files are all of the set."""
+    named = files == [SINGLE] or all(map(_NUMBERED.fullmatch, files))
+    return named or set(_weight_map(folder).values()) == set(files)
 
 
 def read_entries(folder: Folder, files: list[str], progress: Progress) -> dict[str, Entry]:

@@ -1,7 +1,7 @@
 """A model to read: its config at once, its tensors when they are asked for."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from mlxq.formats.fp8 import read_fp8
 from mlxq.formats.mlx_checkpoint import MLX, read_mlx
 from mlxq.formats.packed import read_packed
 from mlxq.formats.quantization import integer_format, pop_settings
-from mlxq.formats.shards import read_entries, weight_files
+from mlxq.formats.shards import is_counted, read_entries, weight_files
 from mlxq.formats.tensor_files import Entry
 from mlxq.runtime.errors import SourceError
 from mlxq.runtime.progress import Progress
@@ -85,6 +85,10 @@ class Source:
     def _companions(self) -> list[str]:
         return companion_files(self.folder, self.config)
 
+    @property
+    def code_files(self) -> list[str]:
+        return [name for name in self._companions if name.endswith(".py")]
+
     def companions(self) -> dict[str, bytes]:
         """Tokenizer, licence and the like."""
         self.folder.fetch(self._companions)
@@ -108,19 +112,52 @@ class Source:
     def _entries(self) -> dict[str, Entry]:
         return read_entries(self.folder, self.weight_files, self._progress)
 
-    def tensors(self) -> dict[str, LazyTensor]:
-        """By their Hugging Face names. Before `download`, a Hub model's tensors read as zeros."""
+    def stored_tensors(self) -> dict[str, LazyTensor]:
+        """As the files have them. Before `download`, a Hub model's tensors read as zeros."""
         if self.weight_files[0].startswith(OWN_SHARDS):
             raise SourceError(f"{self.folder} has layers that only mlxq.load can run")
-        tensors = {name: entry.lazy() for name, entry in self._entries.items()}
+        return {name: entry.lazy() for name, entry in self._entries.items()}
+
+    def joined(
+        self, tensors: dict[str, LazyTensor], shapes: Mapping[str, tuple[int, ...]] | None = None
+    ) -> dict[str, LazyTensor]:
+        """An MLX checkpoint's tensors, with each weight's codes and scales as one."""
+        return read_mlx(tensors, self._quantization, shapes)
+
+    def tensors(self) -> dict[str, LazyTensor]:
+        """By their Hugging Face names, and decoded."""
+        tensors = self.stored_tensors()
         if self.format == MLX:
-            return read_mlx(tensors, self._quantization)
+            return self.joined(tensors)
         if self.format:
             tensors = read_packed(self.format, tensors, self._quantization)
-        fp8 = [
-            name for name, entry in self._entries.items() if entry.dtype in ("F8_E4M3", "F8_E5M2")
-        ]
-        return read_fp8(tensors, fp8, self._quantization)
+        return read_fp8(tensors, self._fp8, self._quantization)
+
+    @property
+    def _fp8(self) -> list[str]:
+        return [name for name, e in self._entries.items() if e.dtype in ("F8_E4M3", "F8_E5M2")]
+
+    @property
+    def has_fp8(self) -> bool:
+        return bool(self._fp8)
+
+    def stock_settings(self) -> dict[str, Any] | None:
+        """What a stock loader needs in the config to read the files. None if it misreads them."""
+        entries = self._entries
+        repeats = sum(len(self.folder.header(name)) for name in self.weight_files) > len(entries)
+        # It takes GPTQ for AWQ, and FP8 for E4M3 with float scales in blocks of 128.
+        odd_fp8 = self.has_fp8 and (
+            any(e.dtype in ("F8_E5M2", "F8_E8M0", "U8") for e in entries.values())
+            or self._quantization.get("weight_block_size") != [128, 128]
+        )
+        if repeats or odd_fp8 or self.format == "GPTQ":
+            return None
+        keys = ["quantization_config", *["quantization"] * (self.format == MLX)]
+        return dict.fromkeys(keys, self._quantization) if self._quantization else {}
+
+    @property
+    def may_lack_shards(self) -> bool:
+        return not is_counted(self.folder, self.weight_files)
 
     def stored_sizes(self, names: Collection[str]) -> Counter[str]:
         """The bytes of each of `tensors`, its scales and zero points included."""

@@ -31,7 +31,7 @@ DTYPES = {
 }
 # Types that MLX cannot compute with -> (stored bytes, the type they are read as, the decoder).
 _DECODED = {
-    "F64": (8, mx.float32, lambda raw: mx.array(raw.view(np.float64))),
+    "F64": (8, mx.float32, lambda raw: mx.array(raw.view(np.float64), mx.float32)),
     "F8_E4M3": (1, mx.bfloat16, lambda raw: mx.from_fp8(mx.array(raw), mx.float32)),
     "F8_E5M2": (1, mx.bfloat16, lambda raw: mx.array(raw.astype(np.uint16) << 8).view(mx.float16)),
     "F8_E8M0": (1, mx.float32, lambda raw: mx.array(raw.astype(np.uint32) << 23).view(mx.float32)),

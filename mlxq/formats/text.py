@@ -1,6 +1,9 @@
 """Text and JSON files as users save them, within stated limits."""
 
+import gzip
+import io
 import json
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +14,23 @@ MAX_TEXT_BYTES = 64_000_000
 MAX_NESTING = 64
 
 
+def over_limit(path: Path, limit: int = MAX_TEXT_BYTES) -> SourceError:
+    return SourceError(f"{path} is over the limit of {size_text(limit)}")
+
+
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
-    """UTF-8 with or without a byte order mark, and with any line ends."""
+    """UTF-8 with or without a byte order mark, and with any line ends. It may be a pipe, or .gz."""
     try:
-        if (size := path.stat().st_size) > limit:
-            raise SourceError(f"{path} has {size_text(size)}, over the limit of {size_text(limit)}")
-        text = path.read_text("utf-8-sig")
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            if len(content := file.read(limit + 1)) > limit:
+                raise over_limit(path, limit)
+        text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise SourceError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
-    except OSError as error:
-        raise SourceError(f"cannot read {path}: {error.strerror}") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise SourceError(
+            f"cannot read {path}: {getattr(error, 'strerror', None) or error}"
+        ) from None
     if "\0" in text:
         raise SourceError(f"{path} is not UTF-8 text (it has NUL bytes); save it as UTF-8")
     return text

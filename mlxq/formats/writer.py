@@ -111,6 +111,11 @@ def open_shards(folder: Path, layout: Layout) -> Iterator[ShardWriter]:
             os.close(descriptor)
 
 
+def shards_in(folder: Path) -> list[Path]:
+    """Not the `._NAME` files that macOS puts beside them on some volumes."""
+    return sorted(folder.glob("[!.]*.safetensors"))
+
+
 def write_files(folder: Path, files: dict[str, bytes]) -> None:
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)

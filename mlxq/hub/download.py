@@ -63,7 +63,7 @@ class HubFolder(Folder):
 
     @cached_property
     def names(self) -> list[str]:
-        return sorted(self._sizes)
+        return sorted(name for name in self._sizes if "/." not in f"/{name}")
 
     def size(self, name: str) -> int:
         return self._sizes[name]

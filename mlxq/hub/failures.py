@@ -1,11 +1,13 @@
 """The Hub client's failures, as one line with the cause and the remedy."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
-from huggingface_hub import errors
+from huggingface_hub import constants, errors, get_session
 
 from mlxq.runtime.errors import HubError, MlxqError
+from mlxq.runtime.patching import replaced
 
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
@@ -41,10 +43,31 @@ def _cause(error: BaseException, repo_id: str) -> str:
     return advice.get(status, later if status >= 500 else f"the Hub refused ({status}): {detail}")
 
 
+def _time_outs() -> AbstractContextManager[None]:
+    """The client sends most requests with none, and makes a new session after some failures."""
+    session_class = type(get_session())
+    send = session_class.send
+
+    def send_bounded(session: Any, request: Any, **options: Any) -> Any:
+        if session is get_session():
+            # The Hub may think for a while before it answers a commit.
+            patience = constants.HF_HUB_DOWNLOAD_TIMEOUT * (
+                12 if "/commit/" in request.url.path else 3
+            )
+            limits = request.extensions.get("timeout", {})
+            request.extensions["timeout"] = {
+                step: limits.get(step) or patience for step in ("connect", "read", "write", "pool")
+            }
+        return send(session, request, **options)
+
+    return replaced(session_class, "send", send_bounded)
+
+
 @contextmanager
 def hub_request(action: str, repo_id: str, afterwards: str = "") -> Iterator[None]:
     try:
-        yield
+        with _time_outs():
+            yield
     except MlxqError:
         raise
     except Exception as error:  # The client passes on those of its HTTP library, and of Xet.

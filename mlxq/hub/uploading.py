@@ -1,22 +1,34 @@
 """Publishing a checkpoint on the Hub."""
 
+import fnmatch
+import glob
 import os
+import re
 import shlex
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.utils import disable_progress_bars
 
 from mlxq.formats.folder import Folder
 from mlxq.formats.shards import INDEX
 from mlxq.formats.source import Source
 from mlxq.formats.staging import REPORT
-from mlxq.formats.text import read_text
+from mlxq.formats.text import read_json_object, read_text
 from mlxq.hub.card import CARD, with_model_name
 from mlxq.hub.download import hub_address
 from mlxq.hub.failures import hub_request, status_of
 from mlxq.runtime.errors import HubError, OptionError, SourceError
 from mlxq.runtime.progress import Progress
+from mlxq.runtime.wording import some_of
+
+_OWN_FILE = re.compile(
+    r"(mlxq_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|"
+    r"mlxq_(report\.json|recipe\.toml|layers\.json|ranges\.npz)"
+)
 
 
 def repo_name(text: str) -> str:
@@ -67,11 +79,39 @@ def check_access(repo_id: str, private: bool) -> None:
             _refuse_if_public(api, repo_id)
 
 
+def _replaced_files(api: HfApi, repo_id: str, root: Path) -> list[str]:
+    """The repo's earlier checkpoint: its shards, by their usual names or by its index."""
+    top = [name for name in api.list_repo_files(repo_id) if "/" not in name]
+    indexed = set()
+    if INDEX in top:
+        with (
+            suppress(SourceError, LookupError, AttributeError, TypeError),
+            tempfile.TemporaryDirectory() as folder,
+        ):
+            with disable_progress_bars():
+                index = api.hf_hub_download(repo_id, INDEX, cache_dir=folder)
+            indexed = set(read_json_object(Path(index))["weight_map"].values())
+    replaced = [
+        n for n in top if _OWN_FILE.fullmatch(n) or (n in indexed and n.endswith(".safetensors"))
+    ]
+    strays = [
+        n
+        for n in fnmatch.filter(top, "model*.safetensors")
+        if n not in replaced and not (root / n).exists()
+    ]
+    if strays:
+        Progress().warn(
+            f"{repo_id} also holds {some_of(strays)}, which mlx-lm will load together with this "
+            "checkpoint; rename or remove that."
+        )
+    return replaced
+
+
 def upload_model(folder: str | os.PathLike[str], repo_id: str, private: bool = False) -> str:
     """Upload a checkpoint folder in one commit, and return the repo's URL.
 
-    Shards that an earlier upload left and this checkpoint lacks are removed. The usage snippet in
-    a card that mlxq wrote is pointed at the repo.
+    The shards of the checkpoint that it replaces are removed, and no other weights. The usage
+    snippet in a card that mlxq wrote is pointed at the repo.
     """
     repo_id, root = repo_name(repo_id), Path(folder).expanduser().absolute()
     if not root.is_dir():
@@ -95,6 +135,6 @@ def upload_model(folder: str | os.PathLike[str], repo_id: str, private: bool = F
             folder_path=root,
             commit_message="Upload with mlxq",
             ignore_patterns=[".*", "*/.*"],
-            delete_patterns=["*.safetensors", INDEX, "mlxq_*"],
+            delete_patterns=list(map(glob.escape, _replaced_files(api, full_id, root))),
         )
     return str(url)

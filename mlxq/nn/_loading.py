@@ -25,7 +25,7 @@ _MODES = {(4, 32): "mxfp4", (4, 16): "nvfp4", (8, 32): "mxfp8"}
 def _read(path: Path) -> dict[str, mx.array]:
     files = [path]
     if path.is_dir():
-        files = sorted(path.glob("model*.safetensors")) or sorted(path.glob("*.safetensors"))
+        files = sorted(path.glob("model*.safetensors")) or sorted(path.glob("[!.]*.safetensors"))
     if not files:
         raise SourceError(f"{path} has no safetensors weights")
     weights: dict[str, mx.array] = {}

@@ -93,10 +93,15 @@ def clone(layer: nn.Module, cls: type | None = None, **arrays: mx.array) -> nn.M
     return copy
 
 
+def takes_mode(layer: nn.Module) -> bool:
+    """Whether its `to_quantized`, if it has one, knows of modes."""
+    accepted = inspect.signature(getattr(layer, "to_quantized", lambda mode: None)).parameters
+    return "mode" in accepted or any(p.kind is p.VAR_KEYWORD for p in accepted.values())
+
+
 def quantized_form(layer: nn.Module, **arguments: Any) -> nn.Module:
     """`layer.to_quantized`, which need not know of modes if it is only asked for the default."""
-    accepted = inspect.signature(layer.to_quantized).parameters
-    if arguments.get("mode") == "affine" and "mode" not in accepted:
+    if arguments.get("mode") == "affine" and not takes_mode(layer):
         del arguments["mode"]
     return layer.to_quantized(**arguments)
 

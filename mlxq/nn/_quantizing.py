@@ -6,10 +6,12 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlxq.nn._maybe import bare
 from mlxq.nn._modules import clone, float_form, is_packed, quantized_form
 from mlxq.observers.ranges import Observer
 from mlxq.runtime.errors import QuantizationError
 from mlxq.solvers.ranged import quantize_tensor, rounded
+from mlxq.tensor.dtypes import FLOATS, dtype_name
 from mlxq.tensor.grids import snapped
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
@@ -36,6 +38,14 @@ class Held:
     dtype: mx.Dtype
     minimum: mx.array | None = None
     maximum: mx.array | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # MLX's types can be neither copied nor pickled.
+        return _held, (self.scheme, self.shape, dtype_name(self.dtype), self.minimum, self.maximum)
+
+
+def _held(scheme: Scheme, shape: tuple[int, ...], dtype: str, *ends: mx.array | None) -> Held:
+    return Held(scheme, shape, FLOATS[dtype], *ends)
 
 
 @dataclass(frozen=True)
@@ -219,6 +229,13 @@ def record_of(layer: nn.Module) -> Record | None:
     shape = (*layer["scales"].shape[:-1], layer["scales"].shape[-1] * layer.group_size)
     dtype = layer["scales"].dtype if "biases" in layer else mx.float32
     return Record(Held(Scheme.for_mlx(layer.bits, layer.group_size, layer.mode), shape, dtype))
+
+
+def dense_form(layer: nn.Module) -> nn.Module:
+    """A quantized layer with float weights, which still quantizes its input if it did."""
+    if not isinstance(layer, QuantizingLayer):
+        return float_form(bare(layer)) if is_packed(layer) else clone(bare(layer))
+    return with_tensors(layer.to_float(), {}, layer._inputs, layer.get(INPUT_RANGE))
 
 
 def held_tensor(layer: nn.Module, key: str) -> QuantizedTensor:

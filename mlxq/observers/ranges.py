@@ -12,6 +12,7 @@ from mlxq.runtime.errors import OptionError, QuantizationError
 from mlxq.runtime.streams import evaluated
 from mlxq.runtime.wording import choices
 from mlxq.tensor.checks import is_finite
+from mlxq.tensor.dtypes import as_array
 from mlxq.tensor.scheme import Scheme
 
 Ranges = tuple[mx.array, mx.array]
@@ -43,7 +44,7 @@ class Observer:
         self._generator = np.random.default_rng(self._seed)
 
     def update(self, x: Any) -> None:
-        x = mx.atleast_1d(mx.array(x).astype(mx.float32))
+        x = mx.atleast_1d(as_array(x).astype(mx.float32))
         if x.size == 0:
             return
         if not is_finite(x):

@@ -11,10 +11,10 @@ import mlx.optimizers as optimizers
 import numpy as np
 
 from mlxq.nn._lazy_model import Forward, call_model, evaluating, listed_batches
-from mlxq.nn._modules import is_packed
-from mlxq.passes.students import Arrays, FloatStudent, QuantizedStudent
+from mlxq.passes.students import Arrays, student_of
 from mlxq.quality.divergence import Predictions, exp
 from mlxq.runtime.errors import OptionError
+from mlxq.runtime.memory import bounded_cache
 from mlxq.runtime.progress import Progress
 from mlxq.runtime.ranks import ALONE, Ranks
 from mlxq.runtime.streams import evaluated, streams
@@ -50,8 +50,7 @@ class _Loop:
     def __init__(
         self, teacher: Callable[[Any], mx.array], student: nn.Module, forward: Forward, ranks: Ranks
     ) -> None:
-        quantized = any(map(is_packed, student.modules()))
-        self.student = (QuantizedStudent if quantized else FloatStudent)(student)
+        self.student = student_of(student)
         self._teacher, self._forward, self._ranks = teacher, forward, ranks
         if not self.student.start:
             raise OptionError(
@@ -60,7 +59,7 @@ class _Loop:
 
     def validate(self, variables: Arrays, batches: Sequence[Any]) -> float:
         """With the values rounded as they will be stored."""
-        model = self.student.with_parameters(self.student.stored(variables)).eval()
+        model = self.student.with_parameters(self.student.rounded(variables)).eval()
         total = mx.zeros(2)
         for batch in self._ranks.share(batches):
             wanted, logits = self._teacher(batch), self._forward(model, batch)
@@ -136,6 +135,7 @@ def tune(
     return Distillation(before, least, steps, best_step), tuned
 
 
+@bounded_cache()
 def distill(
     teacher: nn.Module,
     student: nn.Module,
@@ -150,7 +150,7 @@ def distill(
 ) -> Distillation:
     """Tune `student` in place towards the teacher's logits, and keep its best state.
 
-    A student with stock quantized layers keeps its codes, and has its scales, biases and norms
+    A student with quantized weights keeps its codes, and has its scales, biases and norms
     tuned. Any other student has all its trainable parameters tuned. If no step improves on the
     held-out batches, the student stays as it was.
 

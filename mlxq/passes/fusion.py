@@ -11,12 +11,13 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from mlxq.formats.adapter import Adapter
+from mlxq.formats.adapters.adapter import Adapter
 from mlxq.formats.folder import Folder
 from mlxq.nn._lazy_model import Forward, LazyModel, call_model, evaluating, listed_batches
 from mlxq.nn._modules import CONVOLUTIONS, become, leaves, parameter_name
 from mlxq.nn._taps import Call, tapped
 from mlxq.runtime.errors import OptionError
+from mlxq.runtime.memory import bounded_cache
 from mlxq.runtime.progress import Progress
 from mlxq.runtime.streams import evaluated
 from mlxq.runtime.wording import some_of
@@ -120,6 +121,7 @@ def fuse_batch_norms(
     return model
 
 
+@bounded_cache()
 def fuse_lora(model: nn.Module, adapter: str | os.PathLike[str] | None = None) -> nn.Module:
     """Merge LoRA into its base layers in place, and return the model.
 
@@ -138,5 +140,10 @@ def fuse_lora(model: nn.Module, adapter: str | os.PathLike[str] | None = None) -
         return model
     lazy = LazyModel.of(model)
     merged = Adapter(Folder(Path(adapter).expanduser())).merged(lazy.tensors, lazy.embeddings)
-    arrays = evaluated({name: tensor.read() for name, tensor in merged.items()})
+    if merged.settings:
+        raise OptionError(
+            f"the adapter changes {', '.join(merged.settings)}, so it needs another model than "
+            "this; merge it by convert_model(adapter=...)"
+        )
+    arrays = evaluated({name: t.read().astype(t.dtype) for name, t in merged.tensors.items()})
     return model.load_weights(list(arrays.items()), strict=False)

@@ -5,7 +5,7 @@ far. A layer is fitted to give the first run's outputs from the second run's inp
 """
 
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,9 +20,10 @@ from mlxq.observers.moments import Hessian, MeanSquares
 from mlxq.passes.hessians import Spool, hessians_of
 from mlxq.passes.rounding import Piece, round_layers
 from mlxq.runtime.errors import QuantizationError
+from mlxq.runtime.memory import usable_memory
 from mlxq.runtime.progress import Progress
 from mlxq.runtime.ranks import ALONE, Ranks
-from mlxq.runtime.streams import chunk_elements, parallel_map, stream_count, usable_memory
+from mlxq.runtime.streams import chunk_elements, parallel_map, stream_count
 from mlxq.solvers.gptq import Curvature, error_feedback
 from mlxq.solvers.search import weighted_search
 from mlxq.tensor.checks import is_finite
@@ -36,6 +37,7 @@ _LIVE_ACTIVATIONS = 4
 
 def _groups_that_fit(model: LazyModel, batches: Sequence[Any]) -> list[list[Any]]:
     sizes: list[int] = []
+    known: dict[object, int] = {}
 
     def measure(call: Call) -> Any:
         sizes[-1] = max([sizes[-1], *(getattr(x, "size", 0) for _, x in tree_flatten(call.args))])
@@ -43,8 +45,11 @@ def _groups_that_fit(model: LazyModel, batches: Sequence[Any]) -> list[list[Any]
 
     with tapped(model.layers, measure):
         for batch in batches:
-            sizes.append(0)
-            model.forward(model.module, batch)
+            shapes = tuple(getattr(x, "shape", None) for _, x in tree_flatten(batch))
+            sizes.append(known.get(shapes, 0))
+            if shapes not in known:
+                model.forward(model.module, batch)
+                known[shapes] = sizes[-1]
     room = usable_memory() // (2 * 4 * _LIVE_ACTIVATIONS)
     groups: list[list[Any]] = [[]]
     filled = 0
@@ -155,6 +160,26 @@ def _as_lazy(rows: QuantizedTensor, weight: LazyTensor) -> LazyTensor:
     return LazyTensor(weight.shape, mx.float32, lambda: read)
 
 
+def _observed(schemes: Mapping[str, Scheme], schedule: Schedule) -> set[str]:
+    return {path for path, scheme in schemes.items() if scheme.is_integer and schedule.inputs[path]}
+
+
+def _spooled(paths: set[str], schedule: Schedule, passes: int) -> set[str]:
+    """A layer used twice is needed before its inputs are known, so a float run comes first."""
+    return {path for path in paths if passes > 1 or schedule.uses[path] > 1}
+
+
+def _spool_bytes(model: LazyModel, paths: set[str]) -> int:
+    weights = [model.weight(path) for path in paths]
+    return sum(4 * weight.width**2 * (weight.rows // weight.shape[-2]) for weight in weights)
+
+
+def scratch_bytes(model: LazyModel, schemes: Mapping[str, Scheme], batches: Sequence[Any]) -> int:
+    """What `gptq_layers` would keep on disk for such batches, with the memory now free."""
+    schedule, passes = model.schedule(batches[:1]), len(_groups_that_fit(model, batches))
+    return _spool_bytes(model, _spooled(_observed(schemes, schedule), schedule, passes))
+
+
 def _fill_spool(
     spool: Spool,
     model: LazyModel,
@@ -163,11 +188,10 @@ def _fill_spool(
     schedule: Schedule,
     progress: Progress,
 ) -> None:
-    """A layer used twice is needed before its inputs are known, so a float run comes first."""
     if groups[1:]:
         progress.note(f"The activations do not fit in memory: taking {len(groups)} passes.")
     for number, group in enumerate(groups):
-        if wanted := {path for path in paths if number or schedule.uses[path] > 1}:
+        if wanted := _spooled(paths, schedule, number + 1):
             spool.observe(model, group, wanted, progress)
 
 
@@ -182,6 +206,7 @@ def gptq_layers(
     finished: Mapping[str, LazyTensor] | None = None,
     sequential: bool = True,
     scratch: Path | None = None,
+    check_space: Callable[[int], None] = lambda _: None,
 ) -> Iterator[Piece]:
     """Every layer of `schemes`. Each rank brings its own batches, and all get the same pieces.
 
@@ -189,10 +214,12 @@ def gptq_layers(
         weights: By path, in the float type that the scales are to have.
         finished: Layers that are quantized already.
         sequential: Without it, each layer is solved as if it were the only quantized one.
+        check_space: Is told first how many bytes will be written to `scratch`.
     """
     schedule, groups = model.schedule(batches), _groups_that_fit(model, batches)
-    observed = {path for path, s in schemes.items() if s.is_integer and schedule.inputs[path]}
+    observed = _observed(schemes, schedule)
     unobserved = {path: scheme for path, scheme in schemes.items() if path not in observed}
+    check_space(_spool_bytes(model, _spooled(observed, schedule, len(groups))))
     quantized = dict(finished or {})
     quantized |= {p: _rounded_as_read(weights[p], s) for p, s in unobserved.items() if s.is_integer}
     with tempfile.TemporaryDirectory(dir=scratch) as folder:

@@ -14,6 +14,7 @@ from mlxq.passes.probe import probe
 from mlxq.passes.selecting import float_layers, output_layer
 from mlxq.plan.rules import Rule
 from mlxq.runtime.errors import OptionError
+from mlxq.runtime.memory import bounded_cache
 from mlxq.runtime.progress import Progress
 from mlxq.runtime.streams import evaluated
 
@@ -55,6 +56,7 @@ def _kept_of(sparsity: float | str) -> tuple[int, int] | None:
     return None
 
 
+@bounded_cache()
 def prune(
     model: nn.Module,
     sparsity: float | str = 0.5,
@@ -141,6 +143,7 @@ def _narrowed(
     return evaluated([*made, {"weight": mx.take_along_axis(reader["weight"], channels, -1)}])
 
 
+@bounded_cache()
 def prune_channels(
     model: nn.Module,
     share: float,

@@ -17,8 +17,10 @@ from mlxq.observers.ranges import fresh_observer
 from mlxq.passes.setup import Setup
 from mlxq.plan.config import QuantizationConfig
 from mlxq.runtime.errors import OptionError
+from mlxq.runtime.memory import bounded_cache
 
 
+@bounded_cache()
 def prepare_qat(
     model: nn.Module,
     config: QuantizationConfig | None = None,
@@ -44,6 +46,7 @@ def prepare_qat(
     return model
 
 
+@bounded_cache()
 def convert_qat(model: nn.Module) -> nn.Module:
     """Pack a prepared model's weights, in place. It gives the outputs that it gave in training."""
     prepared = {p: x for p, x in leaves(model).items() if isinstance(x, FakeQuantizedLayer)}

@@ -22,6 +22,7 @@ from mlxq.passes.rounding import METHODS
 from mlxq.passes.setup import Setup
 from mlxq.plan.config import Precision, QuantizationConfig
 from mlxq.runtime.errors import OptionError, QuantizationError
+from mlxq.runtime.memory import bounded_cache
 from mlxq.runtime.wording import choices
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
@@ -30,12 +31,16 @@ from mlxq.tensor.scheme import Scheme
 def _stock_config(
     bits: int | None, group_size: int | None, layers: Mapping[str, Precision] | Sequence[str]
 ) -> QuantizationConfig:
-    if not isinstance(layers, Mapping):
-        layers = {rule.rpartition("=")[0]: rule.rpartition("=")[2] for rule in layers}
     scheme = Scheme.for_mlx(bits, group_size)
+    if not isinstance(layers, Mapping):
+        rules, layers = [layers] if isinstance(layers, str) else layers, {}
+        for pattern, _, value in (rule.rpartition("=") for rule in rules):
+            layers.pop(pattern.strip(), None)  # A pattern that comes again takes its later place.
+            layers[pattern.strip()] = value.strip()
     return QuantizationConfig(scheme.dtype, scheme.block, output_layer=True, layers=layers)
 
 
+@bounded_cache()
 def quantize_model(
     model: nn.Module,
     config: QuantizationConfig | None = None,

@@ -59,7 +59,7 @@ def plan_model(
     advice = protected_layers(model.module, model.layers)
     if spare_output and (last := output_layer(model, batches)) in model.layers:
         advice[last] = Advice(None, "the output layer needs output_layer=True")
-    advice |= direct_read_advice(model.schedule(batches[:1]).read_directly)
+    advice |= direct_read_advice(model.schedule(batches).read_directly)
     shapes = {path: model.weight(path).shape for path in model.layers}
     plan = Plan(
         default, plan_layers(shapes, dict.fromkeys(shapes, Advice(default, "")), rules, advice)

@@ -96,7 +96,9 @@ class Setup:
             p: s.weight for p, s in self.schemes.items() if s.weight and not s.weight.is_cast
         }
         for path, scheme in schemes.items():
-            if not scheme.is_stock or (method != "rtn" and not scheme.is_integer):
+            if not scheme.is_stock or not (
+                method == "rtn" or scheme.is_integer or self.config.scheme.is_integer
+            ):
                 raise OptionError(f"{method} cannot solve {path} as {scheme}; use MLX's own groups")
         weights = {path: checked(parameter_name(path), model.weight(path)) for path in schemes}
         rows = defaultdict(list)

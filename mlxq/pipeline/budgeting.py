@@ -72,10 +72,14 @@ class Budget:
             span = " to ".join(map(str, ends))
         return OptionError(f"{asked} cannot be met{why}: this model can take from {span}")
 
-    def check(self) -> None:
+    def check(self) -> Plan | None:
+        """Refuses a budget that cannot be met. Returns the best plan if that fits `max_size`."""
         least, most = (self.size(self._extreme(pick)) for pick in (min, max))
+        if self.options.max_size and most <= self.limit:
+            return self._extreme(max)
         if not least <= self.limit <= most / (1 - _SHORTFALL):
             raise self._refusal("")
+        return None
 
     def trial_plan(self) -> Plan:
         """The width whose errors are most like those that the result will have."""

@@ -1,7 +1,6 @@
 """The text that a conversion runs through the model, and what it learns from that."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 
@@ -12,8 +11,8 @@ from mlxq.passes.probe import Probe, probe
 from mlxq.pipeline import texts
 from mlxq.pipeline.opening import OpenModel
 from mlxq.pipeline.options import ConvertOptions
-from mlxq.pipeline.sampling import sampled_windows
-from mlxq.runtime.errors import MlxqError, SourceError
+from mlxq.pipeline.sampling import sampled_windows, window_shape
+from mlxq.runtime.errors import SourceError, blaming
 from mlxq.runtime.progress import Progress
 from mlxq.runtime.ranks import Ranks
 from mlxq.runtime.streams import as_batches
@@ -22,15 +21,8 @@ _PROBE_TOKENS, _GPTQ_TOKENS, _DISTILL_TOKENS = 8192, 16_384, 16_384
 _SENSITIVITY_PASSAGE = 80
 
 
-@contextmanager
-def running_the_model(purpose: str) -> Iterator[None]:
-    """The architecture's code may raise anything."""
-    try:
-        yield
-    except (MlxqError, OSError):
-        raise
-    except Exception as error:
-        raise SourceError(f"cannot run the model {purpose}: {error!r}") from error
+def running_the_model(purpose: str) -> AbstractContextManager[None]:
+    return blaming(SourceError, f"cannot run the model {purpose}")
 
 
 class Calibration:
@@ -41,12 +33,21 @@ class Calibration:
     ) -> None:
         self._opened, self._options, self._ranks, self._progress = opened, options, ranks, progress
         path = options.calibration
-        self.documents = None if path is None else read_calibration(Path(path).expanduser())
+        self.documents = (
+            None if path is None else read_calibration(Path(path).expanduser(), progress)
+        )
+
+    @cached_property
+    def _texts(self) -> list[str]:
+        most = max(
+            _GPTQ_TOKENS, self._options.calibration_tokens or 0, self._options.distill_tokens or 0
+        )
+        return texts.rendered(self.documents or [], self._opened.tokenizer, most, self._progress)
 
     def _windows(self, tokens: int, purpose: int) -> list[list[int]]:
         opened, progress = self._opened, self._progress
         if self.documents is not None:
-            return texts.document_windows(self.documents, opened.tokenizer, tokens, progress)
+            return texts.document_windows(self._texts, opened.tokenizer, tokens, progress)
         if not opened.architecture.writes_text:
             progress.note("This model writes no text, so --calibration FILE would serve it better.")
             return self.probe_windows
@@ -65,6 +66,14 @@ class Calibration:
     @cached_property
     def gptq_windows(self) -> list[list[int]]:
         return self._windows(self._options.calibration_tokens or _GPTQ_TOKENS, 1)
+
+    def gptq_stand_ins(self) -> list[list[int]]:
+        """Windows of the shape of `gptq_windows`, without the time that sampling them takes."""
+        if self.documents is not None or not self._opened.architecture.writes_text:
+            return self.gptq_windows
+        tokens = self._options.calibration_tokens or _GPTQ_TOKENS
+        count, length = window_shape(self._opened, tokens, self._ranks)
+        return [[0] * length] * count
 
     def sensitivity_batch(self) -> mx.array:
         """For a generator, one long sequence: short ones understate what attention needs."""

@@ -17,6 +17,7 @@ from mlxq.pipeline.job import Job
 from mlxq.pipeline.opening import OpenModel
 from mlxq.pipeline.options import ConvertOptions, PathLike
 from mlxq.quality.report import Report
+from mlxq.runtime.memory import bounded_cache
 from mlxq.runtime.progress import Progress
 from mlxq.runtime.ranks import Ranks
 
@@ -40,6 +41,7 @@ def _private_stage() -> Iterator[Stage]:
         yield stage
 
 
+@bounded_cache()
 def convert_model(
     source: PathLike,
     output: PathLike | None = None,

@@ -7,12 +7,15 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxq.arch import config as configs
+from mlxq.arch.advice import tower_layers
 from mlxq.formats.recipe import RECIPE, recipe_bytes
 from mlxq.formats.source import CONFIG
 from mlxq.formats.staging import REPORT
 from mlxq.formats.text import json_bytes
 from mlxq.formats.writer import Layout
 from mlxq.hub.card import CARD, model_card, source_metadata
+from mlxq.pipeline.evaluation import parts_of
 from mlxq.pipeline.opening import OpenModel
 from mlxq.pipeline.options import ConvertOptions
 from mlxq.plan.plan import Plan
@@ -58,6 +61,7 @@ class Description:
             errors_from=("exact" if self.options.exact_errors else "sample") if errors else None,
             distillation=self.distillation,
             layers_by_rank=by_rank if by_rank and by_rank[1:] else None,
+            library=self.opened.architecture.library,
             output=self.output,
             notes=self.progress.notes,
             warnings=self.progress.warnings,
@@ -65,8 +69,13 @@ class Description:
 
     def model_files(self, plan: Plan) -> dict[str, bytes]:
         """What a loader needs beside the shards."""
-        config = self.opened.architecture.output_config(self.dtype) | plan.config_entries()
-        return self.opened.source.companions() | {CONFIG: json_bytes(config)}
+        entries = self.opened.architecture.quantization_entries(self.opened.model.module, plan)
+        config = configs.for_output(self._config, self.dtype) | entries
+        return self.opened.companions() | {CONFIG: json_bytes(config)}
+
+    @cached_property
+    def _config(self) -> configs.Config:
+        return self.opened.architecture.output_config(self.opened.model.module, self.dtype)
 
     @cached_property
     def _inherited(self) -> dict[str, Any]:
@@ -89,5 +98,11 @@ class Description:
         report.layers = [replace(x, **figures, rows_measured=10**5) for x in report.layers]
         report.errors_from = "sample"
         report.check = {"kl": long, "top1": long, "tokens": 10**4, "damaged": True}
+        report.check |= {"source_ppl": long, "source_works": False}
+        if towers := tower_layers(self.opened.model.module, plan.quantized):
+            report.check["unmeasured"] = parts_of(
+                towers, plan.layers.keys() - tower_layers(self.opened.model.module, plan.layers)
+            )
+        report.verified = {"source": 10**5, "result": 10**5}
         files = self.model_files(plan) | self.report_files(report, plan)
         return sum(map(len, files.values())) + len(Layout(plan.stored()).index()) + _SPARE_BYTES

@@ -1,26 +1,32 @@
 """`--distill`: tuning a staged checkpoint against its source."""
 
+import json
+from collections.abc import Callable
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
+from mlxq.formats.durable import put_in_place
 from mlxq.formats.folder import Folder
-from mlxq.formats.journal import forget_progress
 from mlxq.formats.staging import Stage
 from mlxq.formats.writer import Layout, open_shards
 from mlxq.nn._lockstep import run_streamed
-from mlxq.passes.distillation import tune
+from mlxq.passes.distillation import Distillation, tune
 from mlxq.passes.materialize import materialize
 from mlxq.pipeline.calibrating import running_the_model
 from mlxq.pipeline.opening import OpenModel
 from mlxq.plan.plan import Plan
 from mlxq.quality.report import figure
 from mlxq.runtime.errors import OptionError
-from mlxq.runtime.progress import Progress
+from mlxq.runtime.memory import usable_memory
+from mlxq.runtime.progress import Progress, Silence
 from mlxq.runtime.ranks import Ranks
-from mlxq.runtime.streams import on_cpu, usable_memory
+from mlxq.runtime.streams import evaluated, on_cpu
 from mlxq.runtime.wording import size_text
+
+_TUNED = "tuned.safetensors"
 
 
 def check_room(plan: Plan) -> None:
@@ -33,16 +39,16 @@ def check_room(plan: Plan) -> None:
         )
 
 
-def distill_staged(
+def _tuned(
     opened: OpenModel,
     stage: Stage,
-    plan: Plan,
     batches: list[mx.array],
     seed: int,
     ranks: Ranks,
     progress: Progress,
-) -> dict[str, Any]:
-    staged = OpenModel(Folder(stage.checkpoint), Progress(), opened.trust_remote_code)
+) -> Path:
+    """A file with the tuned tensors, and the figures in its metadata."""
+    staged = OpenModel(Folder(stage.checkpoint), Silence(), opened.trust_remote_code)
     with running_the_model("for --distill"):
         result, tuned = tune(
             lambda batch: run_streamed(opened.model, [batch])[0],
@@ -53,10 +59,29 @@ def distill_staged(
             progress=progress,
             ranks=ranks,
         )
+    mx.save_safetensors(
+        str(file := stage.scratch / _TUNED), tuned, {"result": json.dumps(asdict(result))}
+    )
+    return file
+
+
+def distill_staged(
+    opened: OpenModel,
+    stage: Stage,
+    plan: Plan,
+    batches: Callable[[], list[mx.array]],
+    seed: int,
+    ranks: Ranks,
+    progress: Progress,
+) -> tuple[dict[str, Any], dict[str, mx.array]]:
+    """The figures and the tuned tensors, which are stored apart before any shard is changed."""
+    if not (file := stage.file(_TUNED)).exists():
+        put_in_place(_tuned(opened, stage, batches(), seed, ranks, progress), file)
+    tuned, metadata = mx.load(str(file), return_metadata=True)
+    result = Distillation(**json.loads(metadata["result"]))
     if not result.improved:
         progress.note("Distillation did not help on held-out text, so the model stays as it was.")
-    forget_progress(stage)
     with open_shards(stage.checkpoint, Layout(plan.stored())) as writer:
-        for name, array in tuned.items():
+        for name, array in evaluated(tuned).items():
             writer.write(name, 0, array)
-    return {key: figure(value) for key, value in asdict(result).items()}
+    return {key: figure(value) for key, value in asdict(result).items()}, tuned

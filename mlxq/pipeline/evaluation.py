@@ -1,19 +1,25 @@
 """Scoring checkpoints against their source."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
 import numpy as np
 
+from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.pipeline.opening import OpenModel
 from mlxq.pipeline.options import PathLike
 from mlxq.pipeline.texts import evaluation_text
+from mlxq.pipeline.verification import NotLoadable, verify_reading
 from mlxq.quality.divergence import divergences, spread_windows
 from mlxq.quality.similarity import similarities
-from mlxq.runtime.errors import OptionError, SourceError
+from mlxq.runtime.errors import OptionError, SourceError, blaming
+from mlxq.runtime.memory import bounded_cache
 from mlxq.runtime.progress import Progress
 from mlxq.runtime.wording import some_of
 
@@ -57,15 +63,24 @@ def compare(
     windows: int | None,
     length: int | None,
     progress: Progress,
+    open_each: bool = False,
 ) -> list[dict[str, Any]]:
-    """Where `windows` or `length` is None, it shrinks to what the text and the model allow."""
+    """Where `windows` or `length` is None, it shrinks to what the text and the model allow.
+
+    With `open_each`, every window starts as a sequence does: some models fail without that.
+    """
+    if source.architecture.output is None:
+        raise SourceError(
+            f"{source.folder} neither writes nor embeds text, so mlxq cannot score it"
+        )
     tokenizer, context = source.tokenizer, source.architecture.context_length
     generates = source.architecture.writes_text
     if other := next((c for c in checkpoints if c.architecture.writes_text != generates), None):
         raise SourceError(f"{other.folder} is another kind of model than {source.folder}")
     # An encoder takes each window as a sentence of its own, between its special tokens.
-    tokens = tokenizer.encode(text, special=generates)
-    opening, closing = ([], []) if generates else (tokenizer.opening, tokenizer.closing)
+    tokens = tokenizer.encode(text, special=generates and not open_each)
+    opening = tokenizer.opening if open_each or not generates else []
+    closing = [] if generates else tokenizer.closing
     context -= len(opening + closing)
     if length is not None and length > context:
         raise OptionError(f"--length {length} is more than the model's context of {context}")
@@ -86,6 +101,36 @@ def compare(
     return [asdict(result) for result in measure(source.model, models, spread, progress)]
 
 
+def parts_of(paths: Collection[str], among: Iterable[str]) -> list[str]:
+    """The largest modules that hold these layers and none of the others."""
+
+    def holders(path: str) -> list[str]:
+        return list(accumulate(re.sub(r"\d+(?=\.)", "*", path).split("."), "{}.{}".format))
+
+    shared = {holder for path in among if path not in paths for holder in holders(path)}
+    return sorted(
+        {own[0] for path in paths if (own := [h for h in holders(path) if h not in shared])}
+    )
+
+
+def unreached_parts(checkpoint: OpenModel) -> list[str]:
+    """Those with quantized layers that text does not pass through, such as a vision tower."""
+    model = checkpoint.model
+    reached = model.schedule([mx.array([[0, 1]])]).order
+    return parts_of({p for p in model.layers.keys() - reached if model.weight(p).encoding}, reached)
+
+
+def _verify(opened: OpenModel, progress: Progress) -> None:
+    try:
+        verify_reading(opened)
+    except NotLoadable as error:
+        if opened.source.format == MLX:
+            progress.warn(
+                f"{opened.folder} is of no use to {opened.architecture.library}: {error}."
+            )
+
+
+@bounded_cache()
 def evaluate_models(
     source: PathLike,
     checkpoints: PathLike | Sequence[PathLike],
@@ -111,14 +156,18 @@ def evaluate_models(
     content = evaluation_text(None if text is None else Path(text).expanduser())
     names = [checkpoints] if isinstance(checkpoints, str | os.PathLike) else checkpoints
     reference = OpenModel(source, progress, trust_remote_code, revision)
-    others = [OpenModel(name, progress, trust_remote_code) for name in names]
+    others = [OpenModel(name, progress, trust_remote_code, as_stock=True) for name in names]
     for opened in (reference, *others):
-        opened.download()
-    for other in others:
-        if unused := [name for name in other.binding.dropped if other.source.format]:
-            progress.warn(f"{other.folder} has tensors that are not used: {some_of(unused)}")
+        _verify(opened.download(), progress)
     parameters = sum(tensor.size for tensor in reference.model.tensors.values())
-    scores = compare(reference, others, content, windows, length, progress)
+    with blaming(SourceError, "cannot run the models"):
+        scores = compare(reference, others, content, windows, length, progress)
+        for other in others:
+            if parts := unreached_parts(other):
+                progress.warn(
+                    f"The figures of {other.folder} come from text alone, so they leave out its "
+                    f"quantized {some_of(parts)}: no image or sound was shown to any tower."
+                )
     return [
         Evaluation(o.source.name, o.source.nbytes, 8 * o.source.nbytes / parameters, **figures)
         for o, figures in zip(others, scores, strict=True)

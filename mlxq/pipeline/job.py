@@ -4,29 +4,36 @@ import hashlib
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
+from functools import cached_property
 
 import mlx.core as mx
 
 from mlxq.formats.journal import journal
 from mlxq.formats.staging import Stage
 from mlxq.formats.writer import Layout, open_shards, write_files
-from mlxq.passes.gptq import gptq_layers
+from mlxq.passes.gptq import gptq_layers, scratch_bytes
 from mlxq.passes.probe import Probe
 from mlxq.passes.rounding import Piece, round_layers
 from mlxq.passes.sensitivity import layer_losses
 from mlxq.passes.sharing import shared_layers
 from mlxq.pipeline import distilling, planning, precision, writing
 from mlxq.pipeline.budgeting import Budget
-from mlxq.pipeline.calibrating import Calibration
-from mlxq.pipeline.checking import quick_check
+from mlxq.pipeline.calibrating import Calibration, running_the_model
+from mlxq.pipeline.checking import quick_check, warn_of_lost_adapter, warn_of_wiped_layers
 from mlxq.pipeline.describing import Description
+from mlxq.pipeline.verification import (
+    Agreement,
+    NotLoadable,
+    verify_layout,
+    verify_reading,
+    verify_result,
+)
 from mlxq.plan.plan import Plan
 from mlxq.plan.rules import parse_scheme, scheme_text
 from mlxq.quality.divergence import SCORERS
 from mlxq.quality.layers import layer_errors
 from mlxq.quality.report import Report, library_versions
-from mlxq.runtime.errors import RankError
+from mlxq.runtime.errors import QuantizationError, RankError
 from mlxq.runtime.ranks import ALONE, Ranks
 from mlxq.runtime.streams import as_batches
 from mlxq.runtime.wording import some_of
@@ -46,14 +53,19 @@ class Job:
         self.about, self.calibration, self.ranks = about, calibration, ranks
         self.opened, self.options, self.progress = about.opened, about.options, about.progress
         self.probe: Probe | None = None
+        self.allocates = self.options.has_budget
         tensors, asked = self.opened.model.tensors.values(), self.options.dtype
         about.dtype = FLOATS[dtype_name(asked)] if asked else precision.stored_dtype(tensors)
         self.narrows = about.dtype == mx.float32 and not asked and not self.options.dequantize
         if self.narrows:
             about.dtype = mx.float16
         self.plan = planning.make_plan(self.opened, self.options, about.dtype)
-        if self.options.has_budget:
-            self._budget().check()
+        if self.options.has_budget and (largest := self._budget().check()):
+            self.plan, self.allocates = largest, False
+            self.progress.note(
+                f"--max-size {self.options.max_size} is more than the model can fill, so it gets "
+                f"the finest scheme, {largest.default}."
+            )
         if dropped := self.opened.binding.dropped:
             self.progress.note(f"Dropping tensors that the model does not use: {some_of(dropped)}.")
         if not self.options.scheme.is_integer and self.options.method is None:
@@ -68,7 +80,7 @@ class Job:
     def dry_run(self) -> Report:
         if self.narrows:
             self.progress.note("The source is float32: it becomes float16, or bfloat16 if it must.")
-        if self.options.has_budget:
+        if self.allocates:
             self.progress.note("This plan only shows the size: the real one needs the weights.")
             budget = self._budget()
             self.plan = budget.with_schemes(budget.fill(budget.guessed_choices()))
@@ -89,8 +101,25 @@ class Job:
             dtype = dtype_name(self.about.dtype)
             self.progress.note(f"Casting the float32 source to {dtype}{why}.")
 
+    def _bytes_on_disk(self, plan: Plan) -> int:
+        keeps_files = self.ranks.leads or self.options.distill
+        return Layout(plan.stored()).nbytes * keeps_files + self._other_bytes * self.ranks.leads
+
+    @cached_property
+    def _other_bytes(self) -> int:
+        return self.about.most_other_bytes(self.plan)
+
+    def _check_space(self, stage: Stage) -> None:
+        scratch = 0
+        if self.about.method == "gptq" and self.plan.solved and not stage.earlier_work():
+            windows = self.calibration.gptq_stand_ins()
+            with running_the_model("on the calibration text"):
+                batches = as_batches(self.ranks.share(windows) or windows[:1])
+                scratch = scratch_bytes(self.opened.model, self.plan.solved, batches)
+        stage.check_space(self._bytes_on_disk(self.plan), scratch)
+
     def _solve(
-        self, plan: Plan, finished: Mapping[str, LazyTensor], scratch: Path, trial: bool = False
+        self, plan: Plan, finished: Mapping[str, LazyTensor], stage: Stage, trial: bool = False
     ) -> Iterator[Piece]:
         """A trial runs on this rank alone, and solves each layer as if the others stayed float."""
         model, ranks = self.opened.model, ALONE if trial else self.ranks
@@ -113,7 +142,8 @@ class Job:
                 ranks,
                 finished=kept | dict(finished),
                 sequential=not trial,
-                scratch=scratch,
+                scratch=stage.scratch,
+                check_space=lambda extra: stage.check_space(self._bytes_on_disk(plan), extra),
             )
             yield from round_layers(weights, tied, importance)
             return
@@ -131,12 +161,12 @@ class Job:
         stage.check_space(layout.nbytes)
         with stage.scratch_folder() as folder:
             with open_shards(folder, layout) as writer:
-                pieces = self._solve(trial, {}, stage.scratch, trial=True)
+                pieces = self._solve(trial, {}, stage, trial=True)
                 writing.write_pieces(writer, trial, pieces, lambda _: None, self.progress)
             batches = [self.calibration.sensitivity_batch()]
             tried, scorer = (
                 writing.written_layers(folder, trial),
-                SCORERS[self.opened.architecture.output],
+                SCORERS[str(self.opened.architecture.output)],
             )
             losses = layer_losses(model, tried, batches, scorer, self.progress)
         weights = writing.by_layer(writing.planned_tensors(model, trial), trial)
@@ -179,6 +209,10 @@ class Job:
             journal(stage, self._identity(), layout.sizes, self.progress, resumable) as record,
             open_shards(stage.checkpoint, layout) as writer,
         ):
+            stage.check_space(self._bytes_on_disk(plan))
+            write_files(stage.checkpoint, self.about.model_files(plan))
+            if self.ranks.leads and self.about.method != "rtn":
+                verify_layout(self.opened.architecture, stage.checkpoint, self.opened.model.tensors)
             done = set(self.ranks.from_leader(sorted(record.done)))
             tensors = writing.planned_tensors(self.opened.model, plan)
             written = writing.written_layers(stage.checkpoint, plan) if done else {}
@@ -187,53 +221,80 @@ class Job:
             if keeps_files:
                 left = {name: tensor for name, tensor in tensors.items() if name not in done}
                 writing.copy_unsolved(writer, plan, left, record.add, self.progress)
-            pieces = self._solve(plan, finished, stage.scratch)
+            pieces = self._solve(plan, finished, stage)
             if keeps_files:
                 writing.write_pieces(writer, plan, pieces, record.add, self.progress)
             else:
                 for piece in pieces:
                     self.progress.advance(math.prod(piece.rows.shape))
-        write_files(stage.checkpoint, self.about.model_files(plan))
 
-    def distill(self, stage: Stage) -> None:
-        batches, seed = self.calibration.distillation_batches(), self.options.seed or 0
-        self.about.distillation = distilling.distill_staged(
+    def distill(self, stage: Stage) -> dict[str, mx.array]:
+        batches, seed = self.calibration.distillation_batches, self.options.seed or 0
+        self.about.distillation, tuned = distilling.distill_staged(
             self.opened, stage, self.plan, batches, seed, self.ranks, self.progress
         )
+        return tuned
 
-    def measure(self, stage: Stage) -> Report:
+    def verify_source(self) -> int | None:
+        """How many tensors the stock loader confirmed, or None if it cannot read the source."""
+        try:
+            return self._counted(verify_reading(self.opened.base), "source")
+        except NotLoadable as error:
+            library = self.opened.architecture.library
+            self.progress.note(f"The source is not compared with {library}'s view of it: {error}.")
+            return None
+
+    def _counted(self, agreement: Agreement, side: str) -> int:
+        if agreement.unread:
+            self.progress.note(
+                f"Of the {side}'s {some_of(agreement.unread)} only the shape is verified: the "
+                "stock loader would have to read too much at once."
+            )
+        return agreement.compared
+
+    def measure(self, stage: Stage, tuned: dict[str, mx.array], confirmed: int | None) -> Report:
+        opened, plan = self.opened, self.plan
+        written = writing.written_layers(stage.checkpoint, plan)
+        meant = writing.planned_tensors(opened.model, plan)
+        meant |= {name: LazyTensor.of(array) for name, array in tuned.items() if name in meant}
+        meant |= {f"{path}.weight": layer for path, layer in written.items()}
+        agreement = verify_result(opened.architecture, stage.checkpoint, meant)
         errors = layer_errors(
-            writing.by_layer(self.opened.model.tensors, self.plan),
-            writing.written_layers(stage.checkpoint, self.plan),
+            writing.by_layer(opened.model.tensors, plan),
+            written,
             self.probe.importance if self.probe else {},
             self.options.exact_errors,
             self.progress,
         )
-        report = self.about.report(self.plan, errors)
+        report = self.about.report(plan, errors)
+        report.verified = {"source": confirmed, "result": self._counted(agreement, "result")}
+        warn_of_wiped_layers(report, plan, self.progress)
+        if opened.adapter:
+            warn_of_lost_adapter(opened, meant, self.progress)
         if self.options.check or (self.options.check is None and self.about.method != "rtn"):
-            report.check = quick_check(self.opened, stage.checkpoint, report, self.progress)
+            report.check = quick_check(opened, stage.checkpoint, report, self.progress)
         return report
 
     def run(self, stage: Stage) -> Report:
-        if self.ranks.leads:
-            stage.check_space(
-                Layout(self.plan.stored()).nbytes + self.about.most_other_bytes(self.plan)
-            )
+        self._check_space(stage)
         if self.options.distill:
             distilling.check_room(self.plan)
+        confirmed = self.verify_source() if self.ranks.leads else None
         self.calibrate()
         if self.ranks.size > 1:
             self.check_ranks_agree()
-        if self.options.has_budget:
+        if self.allocates:
             self.allocate(stage)
-            stage.check_space(Layout(self.plan.stored()).nbytes * self.ranks.leads)
-        self.write(stage)
-        if self.options.distill:
-            self.distill(stage)
-        if not self.ranks.leads:
-            self.ranks.gather(None)
-            return replace(self.about.report(self.plan, {}), output=None)
-        report = self.measure(stage)
+        try:
+            self.write(stage)
+            tuned = self.distill(stage) if self.options.distill else {}
+            if not self.ranks.leads:
+                self.ranks.gather(None)
+                return replace(self.about.report(self.plan, {}), output=None)
+            report = self.measure(stage, tuned, confirmed)
+        except QuantizationError:  # The same job would fail in the same way.
+            stage.discard()
+            raise
         write_files(stage.checkpoint, self.about.report_files(report, self.plan))
         self.ranks.gather(None)  # So that every rank ends well only if all of them do.
         stage.publish()

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import mlx.core as mx
 import mlx.nn as nn
 
 from mlxq.arch.generation import TextModel
-from mlxq.arch.tokenizer import load_stock_tokenizer
+from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.formats.source import CONFIG, LAYERS
 from mlxq.hub.download import locate
 from mlxq.nn._loading import load_weights
@@ -14,9 +15,12 @@ from mlxq.pipeline.opening import OpenModel
 from mlxq.pipeline.options import PathLike
 from mlxq.pipeline.saving import restore_saved
 from mlxq.runtime.errors import OptionError, SourceError
+from mlxq.runtime.memory import bounded_cache
 from mlxq.runtime.progress import Progress
+from mlxq.runtime.streams import evaluated
 
 
+@bounded_cache()
 def load(
     path_or_repo: PathLike,
     model: nn.Module | None = None,
@@ -39,14 +43,26 @@ def load(
     return _load(OpenModel(folder, Progress(), trust_remote_code), model)
 
 
+def _weights_for(model: nn.Module, opened: OpenModel) -> dict[str, mx.array]:
+    """From the source's own files, through the model's `sanitize`, as a stock loader does it."""
+    source = opened.source
+    tensors = source.stored_tensors() if source.format == MLX else source.tensors()
+    arrays = {
+        name: evaluated(tensor.read().astype(tensor.dtype)) for name, tensor in tensors.items()
+    }
+    if opened.architecture.is_own(model):
+        return opened.architecture.sanitize(model, arrays)
+    return model.sanitize(arrays) if hasattr(model, "sanitize") else arrays
+
+
 def _load(opened: OpenModel, model: nn.Module | None) -> tuple[nn.Module, Any]:
     folder, source, trusted = opened.download().folder, opened.source, opened.trust_remote_code
     if LAYERS in folder.names:
         model = restore_saved(opened.architecture.build() if model is None else model, folder)
     elif model is not None:
-        model = load_weights(model, folder.root)
+        model = load_weights(model, _weights_for(model, opened))
     else:
-        model = materialize(opened.bind().model)
+        model = materialize(opened.model)
     # For `save`, which takes the config and the tokenizer from there.
     where = f"{folder}/{folder.chosen or ''}" if folder.repo_id else str(source.location)
     vars(model)["_origin"] = {
@@ -56,7 +72,7 @@ def _load(opened: OpenModel, model: nn.Module | None) -> tuple[nn.Module, Any]:
     }
     if not source.has_tokenizer:
         return model, None
-    return model, load_stock_tokenizer(source, opened.architecture, trusted)
+    return model, opened.stock_tokenizer()
 
 
 def load_for_text(
@@ -64,7 +80,7 @@ def load_for_text(
 ) -> tuple[TextModel, Any]:
     opened = OpenModel(where, Progress(), trust_remote_code, revision)
     if not opened.architecture.writes_text:
-        raise OptionError(f"{where} gives embeddings, not text; its README.md shows how to use it")
+        raise OptionError(f"{where} writes no text; its README.md shows how to use it")
     if not opened.source.has_tokenizer:
         raise SourceError(f"{where} has no tokenizer")
     module, tokenizer = _load(opened, None)

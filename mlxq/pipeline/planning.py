@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import mlx.core as mx
 
+from mlxq.arch.advice import protected_layers
 from mlxq.arch.architecture import mixed_schemes
 from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.nn._modules import natural_key, weighted_layers
@@ -12,7 +13,7 @@ from mlxq.pipeline.opening import OpenModel
 from mlxq.pipeline.options import ConvertOptions
 from mlxq.plan.plan import LayerPlan, Plan, TensorSpec
 from mlxq.plan.planner import Advice, direct_read_advice, plan_layers
-from mlxq.runtime.errors import OptionError, SourceError
+from mlxq.runtime.errors import OptionError, SourceError, blaming
 from mlxq.tensor.dtypes import is_float
 from mlxq.tensor.lazy import Encoding
 from mlxq.tensor.scheme import BITS, GROUP_SIZES, Scheme
@@ -34,7 +35,7 @@ def refuse_early(opened: OpenModel, options: ConvertOptions) -> None:
         flag = "--adapter" if options.adapter else "a size budget"
         raise OptionError(f"{flag} rounds a {source_format} source again; pass --requantize")
     if options.distill and not opened.architecture.writes_text:
-        raise OptionError("--distill compares logits, and this model gives embeddings")
+        raise OptionError("--distill compares logits, and this model gives none")
     if source_format is None and options.dequantize and not opened.source.is_encoded:
         raise OptionError(f"{opened.folder} is not quantized, so there is nothing to --dequantize")
     if options.rules:
@@ -59,9 +60,9 @@ def free_layers(opened: OpenModel, options: ConvertOptions, plan: Plan) -> list[
 
 def advice_for(opened: OpenModel) -> dict[str, Advice]:
     model = opened.model
-    advice = opened.architecture.advice(model.module, model.layers)
+    advice = protected_layers(model.module, model.layers)
     # A model that cannot run is reported where that matters, by the calibration.
-    with suppress(Exception):
+    with suppress(SourceError), blaming(SourceError, "the model does not run"):
         advice |= direct_read_advice(model.schedule([mx.array([[0, 1]])]).read_directly)
     return advice
 
@@ -94,9 +95,9 @@ def _from_other_format(opened: OpenModel, options: ConvertOptions) -> dict[str, 
     for path, layer in layers.items():
         if not (encoding := encodings[path]) or not layer.scheme:
             continue
-        if encoding.reordered and not options.requantize:
+        if encoding.obstacle and not options.requantize:
             raise OptionError(
-                f"{path} has a g_idx that reorders its groups, which MLX cannot hold; pass "
+                f"MLX cannot hold the codes of {path}, since {encoding.obstacle}; pass "
                 "--requantize to round it a second time, best with more --bits"
             )
         own = _own_scheme(encoding, ConvertOptions()).scheme
@@ -128,16 +129,14 @@ def _with_ties(plan: Plan, opened: OpenModel) -> Plan:
 
     The head would then have the embedding's codes with its own scales, unless they are the same.
     """
-    model, layers, copies = opened.model, dict(plan.layers), {}
-    tables = {model.weight(path): path for path in model.embeddings}
-    for head in model.layers:
-        if (table := tables.get(model.weight(head), head)) != head:
-            finer = max(layers[head], layers[table], key=lambda layer: layer.nbytes(mx.float16))
-            for path, other in ((head, table), (table, head)):
-                if layers[path].scheme != finer.scheme:
-                    layers[path] = replace(finer, reason=f"it is tied to {other}")
-            if finer.scheme and not finer.keeps_codes:
-                copies[table] = head
+    layers, copies = dict(plan.layers), {}
+    for head, table in opened.binding.ties.items():
+        finer = max(layers[head], layers[table], key=lambda layer: layer.nbytes(mx.float16))
+        for path, other in ((head, table), (table, head)):
+            if layers[path].scheme != finer.scheme:
+                layers[path] = replace(finer, reason=f"it is tied to {other}")
+        if finer.scheme and not finer.keeps_codes:
+            copies[table] = head
     return replace(plan, layers=layers, copies=copies)
 
 
@@ -162,7 +161,8 @@ def make_plan(opened: OpenModel, options: ConvertOptions, dtype: mx.Dtype) -> Pl
 
 def with_dtype(plan: Plan, opened: OpenModel, dtype: mx.Dtype) -> Plan:
     model, tensors = opened.model, {}
+    kept = opened.architecture.kept_in_own_type(model.module, model.tensors)
     for name, tensor in model.tensors.items():
-        casts = is_float(tensor.dtype) and opened.architecture.may_cast(model.module, name)
+        casts = is_float(tensor.dtype) and name not in kept
         tensors[name] = TensorSpec(tensor.shape, dtype if casts else tensor.dtype)
     return replace(plan, tensors=tensors)

@@ -16,9 +16,10 @@ from mlxq.pipeline.opening import OpenModel
 from mlxq.pipeline.planning import advice_for
 from mlxq.plan.planner import Advice, plan_layers
 from mlxq.runtime.errors import SourceError
+from mlxq.runtime.memory import usable_memory
 from mlxq.runtime.progress import Progress
 from mlxq.runtime.ranks import Ranks
-from mlxq.runtime.streams import on_cpu, usable_memory
+from mlxq.runtime.streams import on_cpu
 from mlxq.runtime.wording import size_text
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.quantized import QuantizedTensor, join_rows
@@ -62,13 +63,17 @@ def _writer(opened: OpenModel, progress: Progress) -> nn.Module:
     )
 
 
+def window_shape(opened: OpenModel, tokens: int, ranks: Ranks) -> tuple[int, int]:
+    length = min(texts.WINDOW, opened.architecture.context_length, tokens)
+    return max(ranks.size, round(tokens / length)), length
+
+
 def sampled_windows(
     opened: OpenModel, tokens: int, seed: list[int], ranks: Ranks, progress: Progress
 ) -> list[list[int]]:
     """Each rank writes a share, and gets them all."""
     architecture, openings = opened.architecture, texts.opening_tokens(opened.tokenizer)
-    length = min(texts.WINDOW, architecture.context_length, tokens)
-    count = max(ranks.size, round(tokens / length))
+    count, length = window_shape(opened, tokens, ranks)
     order = np.random.default_rng(seed).permutation(len(openings))
     own = ranks.share([openings[order[i % len(order)]] for i in range(count)])
     model = TextModel(architecture, _writer(opened, progress))

@@ -9,9 +9,12 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
 
+from mlxq.arch.config import setting
 from mlxq.formats.folder import Folder
+from mlxq.formats.mlx_checkpoint import read_mlx
 from mlxq.formats.source import CONFIG, LAYERS, OWN_SHARDS
 from mlxq.formats.staging import staging
+from mlxq.formats.tables import head_name
 from mlxq.formats.text import check_version, json_bytes
 from mlxq.formats.writer import Layout, open_shards, write_files
 from mlxq.nn._modules import is_packed, leaves
@@ -20,8 +23,10 @@ from mlxq.nn._state import State, needs_mlxq, restore, state_of
 from mlxq.pipeline.opening import OpenModel
 from mlxq.pipeline.options import PathLike
 from mlxq.pipeline.precision import stored_dtype
+from mlxq.pipeline.verification import verify_result
 from mlxq.plan.plan import LayerPlan, Plan, TensorSpec
 from mlxq.runtime.errors import OptionError, SourceError
+from mlxq.runtime.memory import bounded_cache
 from mlxq.runtime.progress import Progress
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.scheme import Scheme
@@ -65,6 +70,8 @@ def _fit_config(opened: OpenModel, shapes: dict[str, tuple[int, ...]]) -> None:
 
 def _source_files(model: nn.Module, state: State, opened: OpenModel) -> dict[str, bytes]:
     opened.architecture.infer_tie(state.arrays)
+    if head_name(state.arrays) and setting(opened.architecture.config, "tie_word_embeddings"):
+        _ = opened.model  # Reading the source settles whether its tie flag is true.
     _fit_config(opened, shapes := _float_shapes(state))
     layers = {
         path: LayerPlan(
@@ -75,11 +82,19 @@ def _source_files(model: nn.Module, state: State, opened: OpenModel) -> dict[str
         if is_packed(x) or hasattr(x, "to_quantized")
     }
     dtype = stored_dtype(map(LazyTensor.of, state.arrays.values()))
-    config = opened.architecture.output_config(dtype)
-    config |= Plan(None, layers).with_commonest_default().config_entries()
+    architecture, plan = opened.architecture, Plan(None, layers).with_commonest_default()
+    config = architecture.output_config(model, dtype)
+    config |= architecture.quantization_entries(architecture.build(), plan)
     return opened.source.companions() | {CONFIG: json_bytes(config)}
 
 
+def _as_meant(model: nn.Module, state: State) -> dict[str, LazyTensor]:
+    tensors = {name: LazyTensor.of(array) for name, array in state.arrays.items()}
+    packed = {path: layer for path, layer in leaves(model).items() if is_packed(layer)}
+    return read_mlx(tensors, {path: {"group_size": x.group_size} for path, x in packed.items()})
+
+
+@bounded_cache()
 def save(
     model: nn.Module,
     folder: PathLike,
@@ -95,7 +110,7 @@ def save(
         source: The folder or Hub id whose config and tokenizer belong to the model. A model from
             `mlxq.load` knows its own; False saves without them.
     """
-    state, files, inputs = state_of(model), {}, []
+    state, files, inputs, opened = state_of(model), {}, [], None
     origin: dict[str, Any] = vars(model).get("_origin", {}) if source in (None, True) else {}
     if origin or not isinstance(source, bool | None):
         opened = OpenModel(progress=Progress(), **origin or {"where": source})
@@ -105,7 +120,7 @@ def save(
     layout = Layout(specs, OWN_SHARDS) if needs_mlxq(model) else Layout(specs)
     manifest = {"version": VERSION, "shards": list(layout.sizes), "layers": state.layers}
     with staging(Path(folder).expanduser().absolute(), inputs, overwrite) as stage:
-        stage.clear()
+        stage.begin()
         stage.check_space(layout.nbytes)
         with open_shards(stage.checkpoint, layout) as writer:
             for name, array in state.arrays.items():
@@ -114,6 +129,8 @@ def save(
             ranges: dict[str, Any] = {name: np.array(a) for name, a in state.ranges.items()}
             np.savez(stage.checkpoint / _RANGES, **ranges)
         write_files(stage.checkpoint, files | {LAYERS: json_bytes(manifest)})
+        if opened and not needs_mlxq(model):
+            verify_result(opened.architecture, stage.checkpoint, _as_meant(model, state))
         stage.publish()
     return stage.output
 

@@ -61,12 +61,31 @@ def _usable(windows: list[list[int]]) -> list[list[int]]:
     return windows
 
 
-def document_windows(
+def rendered(
     documents: list[Document], tokenizer: Tokenizer, budget: int, progress: Progress
-) -> list[list[int]]:
-    """All of the documents or, where they pass `budget` tokens, passages spread over them."""
+) -> list[str]:
+    """Enough of the documents for `budget` tokens, as text."""
+    texts, objections = [], []
     # No token is shorter than a byte, so this many documents are always enough.
-    texts = [d if isinstance(d, str) else tokenizer.render(d) for d in spread(documents, budget)]
+    for document in (chosen := spread(documents, budget)):
+        try:
+            texts.append(document if isinstance(document, str) else tokenizer.render(document))
+        except SourceError as error:
+            objections.append(error)
+    if not texts:
+        raise objections[0]
+    if objections:
+        progress.warn(
+            f"Left out {len(objections)} of {len(chosen)} calibration records, as {objections[0]}."
+        )
+    return texts
+
+
+def document_windows(
+    texts: list[str], tokenizer: Tokenizer, budget: int, progress: Progress
+) -> list[list[int]]:
+    """All of the texts or, where they pass `budget` tokens, passages spread over them."""
+    texts = spread(texts, budget)
     step = _PASSAGE_CHARACTERS
     passages = [f"{text}\n"[i : i + step] for text in texts for i in range(0, len(text), step)]
     count = 8

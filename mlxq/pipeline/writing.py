@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mlxq.formats.mlx_checkpoint import read_mlx
 from mlxq.formats.tensor_files import read_header
-from mlxq.formats.writer import ShardWriter
+from mlxq.formats.writer import ShardWriter, shards_in
 from mlxq.nn._lazy_model import LazyModel
 from mlxq.passes.rounding import Piece
 from mlxq.plan.plan import Plan
@@ -31,7 +31,7 @@ def by_layer(tensors: Mapping[str, LazyTensor], plan: Plan) -> dict[str, LazyTen
 
 def written_layers(folder: Path, plan: Plan) -> dict[str, LazyTensor]:
     """The quantized layers as the shards in `folder` have them."""
-    headers = map(read_header, folder.glob("*.safetensors"))
+    headers = map(read_header, shards_in(folder))
     tensors = {name: entry.lazy() for header in headers for name, entry in header.items()}
     return by_layer(read_mlx(tensors, plan.config_entries().get("quantization", {})), plan)
 

@@ -68,7 +68,7 @@ class QuantizationConfig:
         for pattern, value in self.layers.items():
             if isinstance(value, Scheme):
                 scheme: Scheme | None = value
-            elif str(value)[:1].isdigit() or str(value).lower() in ("none", "skip"):
+            elif str(value)[:1].isdigit() or str(value).lower() in ("none", "skip", *MICROSCALED):
                 scheme = parse_scheme(str(value), self.scheme)
             else:
                 scheme = self._scheme_of(str(value))

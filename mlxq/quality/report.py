@@ -17,7 +17,7 @@ from mlxq.runtime.errors import SourceError
 from mlxq.tensor.dtypes import dtype_name
 from mlxq.tensor.metrics import ErrorMetrics
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -94,6 +94,9 @@ class Report:
         distillation: The fields of `Distillation`, after `--distill`.
         layers_by_rank: How many layers each rank solved or, for `gptq`, solved rows of.
         dropped: Source tensors that the architecture does not use.
+        library: The stock library that loads the checkpoint: `mlx-lm` or `mlx-vlm`.
+        verified: How many tensors of the `source` and of the `result` that library confirmed. The
+            source's is None where it cannot read the source. Version 1 has neither field.
         output: Where the checkpoint is; None on a rank that only helped. Like `notes`,
             `warnings` and `url`, it is not saved.
     """
@@ -116,6 +119,8 @@ class Report:
     url: str | None = None
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    library: str | None = None
+    verified: dict[str, int | None] | None = None
 
     @property
     def bits_per_weight(self) -> float:

@@ -1,5 +1,9 @@
 """Expected failures. Each message names the cause and, where there is one, the remedy."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class MlxqError(Exception):
     """The base of every expected failure."""
@@ -31,3 +35,28 @@ class RankError(MlxqError):
 
 class MlxqWarning(UserWarning):
     """The work went on, but not quite as asked, or with a poor result."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """MLX reports that as a RuntimeError."""
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError)
+        and bool(
+            re.search("malloc|bad_alloc|insufficient memory|out ?of ?memory", str(error), re.I)
+        )
+    )
+
+
+@contextmanager
+def blaming(kind: type[MlxqError], what: str) -> Iterator[None]:
+    """Around an architecture's own code, which may raise anything.
+
+    Failures of the machine pass through: they say nothing about the model.
+    """
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, MlxqError | OSError) or is_out_of_memory(error):
+            raise
+        cause = " ".join(str(error).split())[:300]
+        raise kind(f"{what} ({type(error).__name__}: {cause})") from error

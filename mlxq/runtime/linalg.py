@@ -16,3 +16,17 @@ def upper_cholesky(matrix: mx.array) -> mx.array:
 
 def upper_inverse(matrix: mx.array) -> mx.array:
     return evaluated(mx.linalg.tri_inv(matrix, upper=True, stream=mx.cpu))
+
+
+def leading_column_basis(matrix: mx.array, count: int) -> mx.array:
+    """Orthonormal columns that span the first `count` of the matrix."""
+    columns = evaluated(mx.contiguous(matrix[:, :count]))
+    return evaluated(mx.linalg.qr(columns, stream=mx.cpu)[0][:, :count])
+
+
+def leading_singular_basis(matrix: mx.array, count: int) -> mx.array:
+    """Orthonormal columns that span the first `count` left singular vectors."""
+    tall = matrix.shape[0] > matrix.shape[1]
+    gram = evaluated(matrix.T @ matrix if tall else matrix @ matrix.T)
+    vectors = evaluated(mx.linalg.eigh(gram, stream=mx.cpu)[1])[:, -count:]
+    return leading_column_basis(matrix @ vectors if tall else vectors, count)

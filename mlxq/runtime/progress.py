@@ -31,3 +31,10 @@ class Progress:
 
     def _show_warning(self, message: str) -> None:
         warnings.warn(message, MlxqWarning, stacklevel=3)
+
+
+class Silence(Progress):
+    """For a second look at what has been reported on already."""
+
+    def _show_warning(self, message: str) -> None:
+        pass

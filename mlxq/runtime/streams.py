@@ -12,7 +12,6 @@ from typing import TypeVar
 
 import mlx.core as mx
 import numpy as np
-import psutil
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -57,12 +56,6 @@ def as_batches(windows: Sequence[list[int]] | np.ndarray) -> list[mx.array]:
         mx.array(part)
         for part in np.array_split(np.array(windows, np.int32), min(count, len(windows)))
     ]
-
-
-def usable_memory() -> int:
-    """Bytes that a step may fill without crowding the machine."""
-    free = psutil.virtual_memory().available
-    return int(0.6 * min(free, mx.device_info().get("max_recommended_working_set_size", free)))
 
 
 def _serve(jobs: SimpleQueue) -> None:

@@ -11,16 +11,11 @@ from mlxq.runtime.streams import chunk_elements, evaluated
 from mlxq.solvers.nearest import round_to_nearest
 from mlxq.tensor.blocks import as_block_rows, block_counts, spread
 from mlxq.tensor.checks import is_finite
-from mlxq.tensor.dtypes import FLOATS, dtype_name, is_float
+from mlxq.tensor.dtypes import FLOATS, as_array, dtype_name, is_float
 from mlxq.tensor.grids import codes_on, grid_for, usable_scales, values_on, zero_codes
 from mlxq.tensor.packing import pack
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
-
-
-def _as_array(x: Any) -> mx.array:
-    x = x if isinstance(x, mx.array) else mx.array(x)
-    return x.astype(mx.float32, stream=mx.cpu) if x.dtype == mx.float64 else x
 
 
 def _ranges(
@@ -68,7 +63,7 @@ def stand_in(
 
 
 def _per_block(given: Any, name: str, counts: tuple[int, ...]) -> mx.array:
-    array = _as_array(given)
+    array = as_array(given)
     long_axes = [[size for size in shape if size > 1] for shape in (array.shape, counts)]
     if array.size != math.prod(counts) or (len(long_axes[0]) > 1 and long_axes[0] != long_axes[1]):
         raise OptionError(
@@ -128,7 +123,7 @@ def quantize_tensor(
         >>> q.codes.nbytes, q.dequantize()[0, 0].item()
         (500, 1.0)
     """
-    x, scheme = _as_array(x), scheme if isinstance(scheme, Scheme) else Scheme(scheme or "uint4")
+    x, scheme = as_array(x), scheme if isinstance(scheme, Scheme) else Scheme(scheme or "uint4")
     if not is_float(x.dtype):
         raise QuantizationError(f"only floats can be quantized, and this is {dtype_name(x.dtype)}")
     if x.size == 0 or not is_finite(x):

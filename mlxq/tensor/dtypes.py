@@ -1,5 +1,7 @@
 """The float types that a checkpoint can hold."""
 
+from typing import Any
+
 import mlx.core as mx
 import numpy as np
 
@@ -12,6 +14,12 @@ def dtype_name(dtype: mx.Dtype) -> str:
 
 def is_float(dtype: mx.Dtype) -> bool:
     return bool(mx.issubdtype(dtype, mx.floating))
+
+
+def as_array(x: Any) -> mx.array:
+    """A user's array. float64 is narrowed on the CPU, since a GPU has no such type."""
+    x = x if isinstance(x, mx.array) else mx.array(x)
+    return x.astype(mx.float32, stream=mx.cpu) if x.dtype == mx.float64 else x
 
 
 def rounded_to(x: mx.array, dtype: mx.Dtype) -> mx.array:

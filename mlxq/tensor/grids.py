@@ -37,7 +37,7 @@ def grid_for(
     scales = mx.minimum(scales, 0.999 * mx.finfo(dtype).max / mx.maximum(zeros, top - zeros))
     if dtype == mx.float16:
         scales = mx.maximum(scales, _SMALLEST_FLOAT16)
-    scales = rounded_to(scales, dtype)
+    scales = usable_scales(rounded_to(scales, dtype))  # A GPU may flush float16's smallest to zero.
     return scales, rounded_to(-zeros * scales, dtype)
 
 
@@ -47,8 +47,9 @@ def codes_on(x: mx.array, scales: mx.array, biases: mx.array, scheme: Scheme) ->
 
 
 def values_on(codes: mx.array, scales: mx.array, biases: mx.array) -> mx.array:
-    # In halves, since a range may be wider than the largest float.
-    return 2 * (codes * (scales / 2) + biases / 2)
+    # A range wider than the largest float goes in halves. Half of a tiny scale would be subnormal.
+    part = mx.where(mx.abs(scales) > 1, 0.5, 1.0).astype(scales.dtype)
+    return (codes * (scales * part) + biases * part) / part
 
 
 def snapped(x: mx.array, low: mx.array, high: mx.array, scheme: Scheme) -> mx.array:

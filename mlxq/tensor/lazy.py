@@ -21,8 +21,8 @@ Piece = TypeVar("Piece")
 class Encoding:
     """How an already quantized source stores a tensor.
 
-    `scheme` and `read` are set where MLX can hold the codes unchanged. `reordered` groups are not
-    runs of neighbouring columns.
+    `scheme` and `read` are set where MLX can hold the codes unchanged. `obstacle` says why its
+    values lie on no grid of neighbouring columns, where they do not.
     """
 
     name: str
@@ -30,7 +30,7 @@ class Encoding:
     group_size: int
     scheme: Scheme | None = None
     read: CodeReader | None = None
-    reordered: bool = False
+    obstacle: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,5 +136,5 @@ def stored_codes(tensor: LazyTensor, start: int, stop: int) -> QuantizedTensor:
 def widest_encoding(parts: Sequence[LazyTensor]) -> Encoding | None:
     """The encoding of something computed from `parts`: their width, but not their codes."""
     widest = max((p.encoding for p in parts if p.encoding), key=lambda e: e.bits, default=None)
-    reordered = any(part.encoding.reordered for part in parts if part.encoding)
-    return widest and replace(widest, scheme=None, read=None, reordered=reordered)
+    obstacle = max((part.encoding.obstacle for part in parts if part.encoding), default="")
+    return widest and replace(widest, scheme=None, read=None, obstacle=obstacle)

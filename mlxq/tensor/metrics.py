@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mlxq.runtime.errors import OptionError
+from mlxq.tensor.dtypes import as_array
 from mlxq.tensor.quantized import QuantizedTensor
 
 
@@ -60,8 +61,8 @@ def error_metrics(original: mx.array, approximation: mx.array | QuantizedTensor)
         approximation = approximation.dequantize()
     if original.shape != approximation.shape:
         raise OptionError(f"cannot compare shapes {original.shape} and {approximation.shape}")
-    signal = mx.atleast_1d(original.astype(mx.float32))
-    error = mx.abs(approximation.astype(mx.float32) - signal)
+    signal = mx.atleast_1d(as_array(original).astype(mx.float32))
+    error = mx.abs(as_array(approximation).astype(mx.float32) - signal)
     # Row by row first: one long float32 sum loses its small terms.
     sums = [x.sum(-1).sum() for x in (error * error, signal * signal, error, mx.abs(signal))]
     return ErrorMetrics(original.size, *mx.stack([*sums, error.max()]).tolist())

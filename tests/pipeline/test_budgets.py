@@ -43,7 +43,7 @@ def test_bits_go_where_they_matter(llama, tmp_path, out):
     assert stock_kl(llama, out) < 0.7 * stock_kl(llama, uniform.output)
 
 
-@pytest.mark.parametrize("budget", [{"target_bpw": 1.0}, {"target_bpw": 12.0}, {"max_size": "5GB"}])
+@pytest.mark.parametrize("budget", [{"target_bpw": 1.0}, {"target_bpw": 12.0}, {"max_size": "5kB"}])
 def test_an_impossible_budget_is_refused_with_a_range_that_is_possible(
     llama, tmp_path, out, budget
 ):
@@ -52,6 +52,12 @@ def test_an_impossible_budget_is_refused_with_a_range_that_is_possible(
     for end in re.search(r"from (\S+) to (\S+)", str(failure.value)).groups():
         asked = {key: type(value)(end) for key, value in budget.items()}
         assert convert_model(llama, out, dry_run=True, **asked).layers_quantized == 15
+
+
+def test_a_max_size_above_the_largest_model_gives_that_model_and_says_so(llama, out):
+    report = convert_model(llama, out, max_size="5GB")
+    assert {layer.scheme for layer in report.layers} == {"8-bit/32"}
+    assert any("more than the model can fill" in note for note in report.notes)
 
 
 def test_an_edited_recipe(llama, tmp_path, out):

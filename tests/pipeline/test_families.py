@@ -10,6 +10,7 @@ import mlxq
 from tests.support.models import (
     FAMILIES,
     TOKENS,
+    UNTRAINED,
     assert_same_tensors,
     config_of,
     kl,
@@ -19,7 +20,7 @@ from tests.support.models import (
     write_model,
 )
 
-pytestmark = pytest.mark.filterwarnings("error::mlxq.MlxqWarning")
+pytestmark = pytest.mark.filterwarnings("error::mlxq.MlxqWarning", f"ignore:{UNTRAINED}")
 
 
 @pytest.mark.parametrize("family", FAMILIES)

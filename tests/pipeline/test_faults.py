@@ -144,4 +144,4 @@ def test_the_second_of_two_runs_is_refused(llama, out):
         assert "another run is writing" in error_line(
             python("-m", "mlxq.convert", llama, "-o", out, check=False)
         )
-        assert first.checkpoint.exists()
+        assert first.scratch.exists()

@@ -15,6 +15,7 @@ from tests.support.models import (
     change_config,
     config_of,
     kl,
+    other_warnings,
     random_like,
     stock_model,
     store,
@@ -77,7 +78,8 @@ def logits(folder):
 def test_the_tower_stays_float_and_stock_mlx_vlm_loads_it(tmp_path, out, family, options):
     report = convert_model(source := write_vlm(tmp_path / "vlm", family), out, bits=8, **options)
     assert all(x.quantized == x.path.startswith("language_model") for x in report.layers)
-    assert report.layers_kept and not report.warnings and kl(logits(source), logits(out)) < 0.01
+    assert report.layers_kept and not other_warnings(report)
+    assert kl(logits(source), logits(out)) < 0.01
 
 
 def test_the_tower_is_quantized_when_asked(tmp_path, out):

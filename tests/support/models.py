@@ -10,6 +10,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 VOCABULARY = 320
 TOKENS = mx.array([[(37 * i * i + 11) % 256 for i in range(48)]])
+# What the check rightly says of every random model.
+UNTRAINED = "THE SOURCE, AS READ, DOES NOT WORK"
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
 )
@@ -191,3 +193,7 @@ def stock_kl(source, checkpoint, tokens=TOKENS):
 
 def relative_error(expected, found):
     return mx.sqrt(mx.square(expected - found).sum() / mx.square(expected).sum()).item()
+
+
+def other_warnings(report):
+    return [warning for warning in report.warnings if not warning.startswith(UNTRAINED)]

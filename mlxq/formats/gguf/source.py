@@ -149,6 +149,13 @@ class GGUFSource(Source):
     def has_tokenizer(self) -> bool:
         return bool(self._tokenizer_files)
 
+    def stock_settings(self) -> None:
+        return None
+
+    @property
+    def may_lack_shards(self) -> bool:
+        return False
+
     def tensors(self) -> dict[str, LazyTensor]:
         tensors = {}
         for name, stored in self._stored.items():

@@ -1,5 +1,6 @@
 """A tokenizer's files from GGUF metadata. transformers rebuilds the vocabulary and the merges."""
 
+import json
 from typing import Any
 
 from mlxq.formats.text import json_bytes
@@ -7,6 +8,7 @@ from mlxq.runtime.errors import SourceError
 from mlxq.runtime.progress import Progress
 
 _SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+_CONTROL, _USER_DEFINED = 3, 4
 _SPLIT_DIGITS = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone")
 _WHOLE_WORDS_FIRST = ("llama3", "llama-v3", "llama-bpe", "tekken")
 # llama.cpp ends a turn at these, whatever the file calls its end of text.
@@ -70,12 +72,35 @@ def _backend(metadata: dict[str, Any], progress: Progress) -> Any:
     return backend
 
 
+def _with_whole_tokens(backend: Any, own: dict[str, Any]) -> str:
+    """Control and user tokens under their own spelling and id, and no token that the file lacks.
+
+    transformers respells those outside the byte alphabet, such as DeepSeek's, as ordinary pieces.
+    """
+    saved, tokens = json.loads(backend.to_str()), own["tokens"]
+    kinds = dict(enumerate(own.get("token_type") or ()))
+    whole = {i: kind == _CONTROL for i, kind in kinds.items() if kind in (_CONTROL, _USER_DEFINED)}
+    if own["model"] == "gpt2":
+        vocabulary = {text: i for text, i in saved["model"]["vocab"].items() if i not in whole}
+        known = set(vocabulary.values())
+        saved["model"]["vocab"] = vocabulary | {
+            t: i for i, t in enumerate(tokens) if i not in known
+        }
+        added = {x["id"]: x for x in saved["added_tokens"] if x["id"] < len(tokens)}
+        plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        added |= {
+            i: {"id": i, "content": tokens[i], "special": s, **plain} for i, s in whole.items()
+        }
+        saved["added_tokens"] = [added[i] for i in sorted(added)]
+    return json.dumps(saved, ensure_ascii=False)
+
+
 def tokenizer_files(metadata: dict[str, Any], progress: Progress) -> dict[str, bytes]:
     own = _own(metadata)
     if "tokens" not in own:
         return {}
     try:
-        files = {"tokenizer.json": _backend(metadata, progress).to_str().encode()}
+        files = {"tokenizer.json": _with_whole_tokens(_backend(metadata, progress), own).encode()}
         settings = {
             f"{name}_token": own["tokens"][own[f"{key}_token_id"]]
             for name, key in _SPECIAL.items()

@@ -1,0 +1,224 @@
+"""An adapter's files, and the tensors of the model that was trained."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+
+from mlxq.formats.adapters import updates
+from mlxq.formats.adapters.names import Names
+from mlxq.formats.folder import Folder
+from mlxq.formats.known_settings import MLX_LORA, PEFT, check_settings
+from mlxq.formats.tables import head_name, head_name_beside, same_values, table_name
+from mlxq.runtime.errors import SourceError, blaming
+from mlxq.tensor.checks import checked
+from mlxq.tensor.lazy import LazyTensor
+
+Tensors = dict[str, LazyTensor]
+
+_CONFIG = "adapter_config.json"
+_MLX_WEIGHTS, _PEFT_WEIGHTS = "adapters.safetensors", "adapter_model.safetensors"
+# What a name ends in -> the part of a layer's update that it is.
+_PARTS = {
+    "a": r"lora_(embedding_)?[aA](\.weight)?",
+    "b": r"lora_(embedding_)?[bB](\.weight)?",
+    "bias": r"lora_B\.bias",
+    "lengths": r"m|lora_magnitude_vector(\.weight)?",
+    "rows": r"(token_adapter\.)?trainable_tokens_delta",
+}
+_PART = re.compile(rf"(.+?)\.(?:{'|'.join(f'(?P<{k}>{v})' for k, v in _PARTS.items())})")
+_WRAPPER = re.compile(
+    r"\.(default|base_layer|token_adapter(?=\.base_layer)|modules_to_save)(?=\.|$)"
+)
+
+
+@dataclass(frozen=True)
+class Merged:
+    """The tensors that an adapter changes or adds, and what that changes in the config."""
+
+    tensors: Tensors
+    settings: dict[str, Any]
+
+
+class Adapter:
+    """PEFT names the source's tensors. mlx-lm names the model's, after `sanitize`."""
+
+    def __init__(self, folder: Folder) -> None:
+        files = [n for n in (folder.chosen, _MLX_WEIGHTS, _PEFT_WEIGHTS) if n and n in folder.names]
+        if _CONFIG not in folder.names or not files:
+            raise SourceError(
+                f"{folder} is not an adapter: it needs {_CONFIG}, "
+                f"and {_MLX_WEIGHTS} or {_PEFT_WEIGHTS}"
+            )
+        self._config, self.folder = folder.json(_CONFIG), folder
+        self.is_peft = "peft_type" in self._config or files[0] == _PEFT_WEIGHTS
+        self._check_settings()
+        stat = folder.path(files[0]).stat()
+        self.fingerprint = str((self._config, stat.st_size, stat.st_mtime_ns))
+        self._whole: Tensors = {}
+        self._parts: dict[str, Tensors] = defaultdict(dict)
+        self._tables: set[str] = set()
+        for key, entry in folder.header(files[0]).items():
+            name = _WRAPPER.sub("", key.removeprefix("base_model.model."))
+            if match := _PART.fullmatch(name):
+                part = next(part for part in _PARTS if match[part])
+                self._parts[match[1]][part] = checked(key, entry.lazy())
+                self._tables |= {match[1]} if "lora_embedding" in name else set()
+            elif ".original_module." not in name:
+                self._whole[name] = checked(key, entry.lazy())
+        if not self._parts and not self._whole:
+            raise SourceError(f"the adapter {folder} holds no tensors")
+
+    def _check_settings(self) -> None:
+        config, where = self._config, f"the adapter {self.folder}"
+        if (kind := config.get("peft_type", "LORA")) != "LORA":
+            raise SourceError(
+                f"{self.folder} is a {kind} adapter, and only LoRA and DoRA can be merged"
+            )
+        remedy = "merge it with the library that trained it, and convert the result"
+        if self.is_peft:
+            check_settings(config, PEFT, where, remedy)
+        else:
+            check_settings(
+                config,
+                {**dict.fromkeys(config, ".*"), "fine_tune_type": "lora|dora|full"},
+                where,
+                remedy,
+            )
+            if isinstance(own := config.get("lora_parameters"), dict):
+                check_settings(own, MLX_LORA, where, remedy)
+
+    def _peft_scale(self, path: str, rank: int) -> float:
+        patterns = (self._config.get("alpha_pattern") or {}).items()
+        alphas = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", path))
+        alpha = next(alphas, self._config["lora_alpha"])
+        return float(alpha / (math.sqrt(rank) if self._config.get("use_rslora") else rank))
+
+    def _with_peft_factors(
+        self, path: str, weight: LazyTensor, a: mx.array, b: mx.array, lengths: mx.array | None
+    ) -> LazyTensor:
+        scale, is_table = self._peft_scale(path, len(a)), path in self._tables
+        if a.ndim != 2 or len(weight.shape) != 2:
+            raise SourceError(f"the adapter's LoRA on {path}, which is no matrix, cannot be merged")
+        # The flag is one for all layers, and GPT-2 has both kinds. So it settles only squares.
+        square = len(b) == a.shape[1]
+        transposed = is_table or (
+            bool(self._config.get("fan_in_fan_out")) if square else weight.shape[0] != len(b)
+        )
+        start = str(self._config.get("init_lora_weights")).lower()
+        if start in ("pissa", "olora"):
+            if is_table:
+                raise SourceError(f"the adapter's {start} on the embedding {path} cannot be merged")
+            weight = updates.without_start(path, weight, start, len(a), scale, transposed)
+        factors = (a.T, scale * b.T) if transposed else (scale * b, a)
+        weight = updates.plus_product(path, weight, *factors)
+        if lengths is None:
+            return weight
+        stretch = updates.with_column_lengths if transposed else updates.with_row_lengths
+        return stretch(weight, lengths)
+
+    def _with_mlx_factors(
+        self, path: str, weight: LazyTensor, a: mx.array, b: mx.array, is_table: bool
+    ) -> LazyTensor:
+        b = b * self._config["lora_parameters"]["scale"]
+        factors = (b, a) if a.ndim == 3 else (a, b) if is_table else (b.T, a.T)
+        return updates.plus_product(path, weight, *factors)
+
+    def _trained_tokens(self, path: str) -> list[int]:
+        indices = self._config["trainable_token_indices"]
+        if isinstance(indices, dict):
+            [indices] = [own for key, own in indices.items() if f".{path}".endswith(f".{key}")]
+        return list(indices)
+
+    def _trained_weight(self, path: str, weight: LazyTensor, is_table: bool) -> LazyTensor:
+        parts = {k: t.read().astype(mx.float32) for k, t in self._parts[path].items()}
+        if (rows := parts.get("rows")) is not None:
+            indices = self._trained_tokens(path)
+            if (
+                rows.shape != (len(indices), weight.width)
+                or not 0 <= min(indices) <= max(indices) < weight.rows
+            ):
+                raise SourceError(f"the adapter's trainable_token_indices do not fit {path}")
+            return updates.with_rows(weight, indices, rows)
+        a, b, lengths = parts["a"], parts["b"], parts.get("lengths")
+        if lengths is None and (
+            self._config.get("use_dora") or self._config.get("fine_tune_type") == "dora"
+        ):
+            raise SourceError(f"the adapter says that it is DoRA, and has no magnitudes for {path}")
+        if self.is_peft:
+            return self._with_peft_factors(path, weight, a, b, lengths)
+        weight = self._with_mlx_factors(path, weight, a, b, is_table)
+        return weight if lengths is None else updates.with_row_lengths(weight, lengths)
+
+    def _trained_bias(self, path: str, bias: LazyTensor) -> LazyTensor:
+        parts = self._parts[path]
+        scale = self._peft_scale(path, parts["a"].shape[0])
+        return updates.plus(bias, scale * parts["bias"].read().astype(mx.float32))
+
+    def _is_own_copy(self, name: str) -> bool:
+        """Whether PEFT trained a copy of this tensor, apart from any that is tied to it."""
+        path = name.rpartition(".")[0]
+        return any(path.endswith(key) for key in self._config.get("modules_to_save") or ())
+
+    def _trained(self, base: Tensors, tables: frozenset[str], tied: tuple[str, ...]) -> Tensors:
+        names, result = Names(base), dict(base)
+        resizable = {table_name(base), head_name(base)}
+
+        def find(name: str) -> str:
+            if found := names.find(name):
+                return found
+            raise SourceError(
+                f"the adapter changes {name}, which the model lacks; is it the adapter's base?"
+            )
+
+        for name in sorted(self._whole, key=self._is_own_copy):
+            tensor, old = self._whole[name], base[key := find(name)]
+            kept_axes = slice(self.is_peft and key in resizable, None)
+            if tensor.shape[kept_axes] != old.shape[kept_axes]:
+                raise SourceError(
+                    f"the adapter's {name} is {tensor.shape}, and the model has {old.shape}"
+                )
+            shared = key in tied and not self._is_own_copy(name)
+            result |= dict.fromkeys(tied if shared else [key], tensor)
+        for path, parts in self._parts.items():
+            with blaming(SourceError, f"the adapter {self.folder} is not valid for {path}"):
+                key = find(f"{path}.weight")
+                result[key] = self._trained_weight(path, result[key], path in tables)
+                if "bias" in parts:
+                    key = find(f"{path}.bias")
+                    result[key] = self._trained_bias(path, result[key])
+        return result
+
+    def _head_follows_table(self, table: str, head: str) -> bool:
+        """Tied layers train apart in PEFT, unless it is told otherwise or only tokens train."""
+        names = Names([table, head])
+        own = {
+            names.find(f"{path}.weight") for path, parts in self._parts.items() if "rows" in parts
+        }
+        return bool(self._config.get("ensure_weight_tying")) or own - {None} == {table}
+
+    def merged(
+        self, tensors: Mapping[str, LazyTensor], tables: frozenset[str] = frozenset()
+    ) -> Merged:
+        """`tables` has the paths of embeddings, which mlx-lm's adapters do not mark."""
+        base = dict(tensors)
+        settings: dict[str, Any] = {}
+        table, head = table_name(base), head_name(base)
+        is_tied = self.is_peft and table and not head
+        if table and is_tied:
+            base[head := head_name_beside(table)] = base[table]
+        trained = self._trained(base, tables, (table, head) if table and head and is_tied else ())
+        if table and head:
+            if is_tied and (
+                self._head_follows_table(table, head) or same_values(trained[table], trained[head])
+            ):
+                del trained[head]
+            elif is_tied:
+                settings["tie_word_embeddings"] = False
+        if table and (size := trained[table].shape[0]) != base[table].shape[0]:
+            settings["vocab_size"] = size
+        return Merged({k: t for k, t in trained.items() if t is not tensors.get(k)}, settings)

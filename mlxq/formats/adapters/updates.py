@@ -1,0 +1,108 @@
+"""The arithmetic of merging. Merged values are float32, so that a small update is not lost here."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
+import mlx.core as mx
+
+from mlxq.runtime.errors import SourceError
+from mlxq.runtime.linalg import leading_column_basis, leading_singular_basis
+from mlxq.runtime.streams import evaluated
+from mlxq.tensor.lazy import LazyTensor, RowReader, widest_encoding
+
+
+def _changed(weight: LazyTensor, change: Callable[[mx.array, int], mx.array]) -> LazyTensor:
+    changed = weight.map(lambda rows, start: change(rows.astype(mx.float32), start))
+    return replace(changed, encoding=widest_encoding([weight]))
+
+
+def plus(weight: LazyTensor, update: mx.array) -> LazyTensor:
+    rows = evaluated(update.reshape(weight.rows, weight.width))
+    return _changed(weight, lambda own, start: own + rows[start : start + len(own)])
+
+
+def plus_product(name: str, weight: LazyTensor, left: mx.array, right: mx.array) -> LazyTensor:
+    """`weight + left @ right`, for a matrix or a stack of them."""
+    shape = (*left.shape[:-1], right.shape[-1])
+    if shape != weight.shape or left.shape[-1] != right.shape[-2]:
+        raise SourceError(f"the adapter makes {name} {shape}, and the model has {weight.shape}")
+    left = evaluated(left.reshape(-1, left.shape[-1]))
+    right, height = evaluated(right.reshape(-1, *right.shape[-2:])), shape[-2]
+
+    def merge(rows: mx.array, start: int) -> mx.array:
+        stop = start + len(rows)
+        updates = [
+            left[max(start, i * height) : min(stop, (i + 1) * height)] @ right[i]
+            for i in range(start // height, -(-stop // height))
+        ]
+        return rows + mx.concatenate(updates)
+
+    return _changed(weight, merge)
+
+
+def with_rows(weight: LazyTensor, indices: list[int], rows: mx.array) -> LazyTensor:
+    places = mx.full(weight.rows, -1)
+    places[mx.array(indices)] = mx.arange(len(indices))
+    mx.eval(places, rows)
+
+    def put(own: mx.array, start: int) -> mx.array:
+        chosen = places[start : start + len(own)]
+        return mx.where(chosen[:, None] < 0, own, rows[mx.maximum(chosen, 0)])
+
+    return _changed(weight, put)
+
+
+def with_row_lengths(weight: LazyTensor, lengths: mx.array) -> LazyTensor:
+    lengths = evaluated(lengths.reshape(weight.rows, 1))
+
+    def stretch(rows: mx.array, start: int) -> mx.array:
+        own = lengths[start : start + len(rows)]
+        return rows * own * mx.rsqrt(mx.square(rows).sum(-1, keepdims=True))
+
+    return _changed(weight, stretch)
+
+
+def _prepared(weight: LazyTensor, prepare: Callable[[], LazyTensor]) -> LazyTensor:
+    """A tensor that needs a pass over all of `weight`, which is made once and when it is read."""
+    prepared = cache(prepare)
+
+    def open_() -> RowReader:
+        return prepared().open()
+
+    return replace(weight, open=open_, encoding=widest_encoding([weight]))
+
+
+def with_column_lengths(weight: LazyTensor, lengths: mx.array) -> LazyTensor:
+    lengths = evaluated(lengths.reshape(weight.width))
+
+    def stretched() -> LazyTensor:
+        read, squares = weight.open(), mx.zeros(weight.width)
+        for span in weight.spans():
+            squares = evaluated(squares + mx.square(read(*span).astype(mx.float32)).sum(0))
+        factors = evaluated(lengths * mx.rsqrt(squares))
+        return _changed(weight, lambda rows, _: rows * factors)
+
+    return _prepared(weight, stretched)
+
+
+def without_start(
+    name: str, weight: LazyTensor, kind: str, rank: int, scale: float, transposed: bool
+) -> LazyTensor:
+    """What PEFT leaves of a weight when it starts the factors from a part of that weight.
+
+    PiSSA takes the leading singular components. OLoRA takes the leading ones of the QR
+    factorisation, times the adapter's scale.
+    """
+
+    def residual() -> LazyTensor:
+        matrix = weight.read().astype(mx.float32)
+        matrix = matrix.T if transposed else matrix
+        if kind == "pissa":
+            basis, share = leading_singular_basis(matrix, rank), 1.0
+        else:
+            basis, share = leading_column_basis(matrix, rank), scale
+        left, right = -share * basis, basis.T @ matrix
+        return plus_product(name, weight, *((right.T, left.T) if transposed else (left, right)))
+
+    return _prepared(weight, residual)
