@@ -1,5 +1,6 @@
 """What a model of mlx-lm's or mlx-vlm's says about its own layers."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
@@ -17,7 +18,8 @@ def own_predicates(module: nn.Module, name: str) -> list[Callable[..., Any]]:
     for part in (module, module.get("language_model")):
         with suppress(TypeError):  # Some of mlx-vlm's call a property of another class.
             found.append(getattr(part, name, None))
-    return list(filter(None, found))
+    # Some are methods that return the predicate, where a property was meant.
+    return [p if inspect.signature(p).parameters else p() for p in found if p]
 
 
 def tower_layers(module: nn.Module, paths: Iterable[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """Joining a source's tensors to its module tree, with every tensor accounted for."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +14,7 @@ from mlxq.nn._lazy_model import LazyModel
 from mlxq.nn._modules import natural_key, weighted_layers
 from mlxq.runtime.errors import MlxqError, SourceError, blaming
 from mlxq.runtime.wording import some_of
+from mlxq.tensor.dtypes import is_float
 from mlxq.tensor.lazy import LazyTensor
 
 Tensors = dict[str, LazyTensor]
@@ -51,6 +53,8 @@ def _spellings(names: list[str]) -> Iterator[dict[str, str]]:
             yield {name.removeprefix(prefix): name for name in names}
         else:
             yield {name if "lm_head" in name else prefix + name: name for name in names}
+    # transformers 5 saves a CLIP or SigLIP tower without the module that used to wrap it.
+    yield {re.sub(r"vision_tower\.(?!vision_model)", r"\g<0>vision_model.", n): n for n in names}
 
 
 def _check_fit(architecture: Architecture, results: Tensors, expected: Shapes) -> None:
@@ -65,6 +69,12 @@ def _check_fit(architecture: Architecture, results: Tensors, expected: Shapes) -
             raise SourceError(
                 f"{name} has shape {results[name].shape}, and the config says {shape}"
             )
+
+
+def _stand_in(tensor: LazyTensor) -> mx.array:
+    """Takes no memory even if the model's code evaluates it. Every pass runs in float32."""
+    dtype = mx.float32 if is_float(tensor.dtype) else tensor.dtype
+    return mx.broadcast_to(mx.array(0, dtype), tensor.shape)
 
 
 def _ties(model: LazyModel, sanitized: Sanitized) -> dict[str, str]:
@@ -94,8 +104,7 @@ def _bind(
         for name, own in parts.items()
     }
     ordered = {name: results[name] for name in sorted(expected, key=natural_key)}
-    # Should the model's code evaluate an unloaded weight, this costs less than a random one.
-    module.load_weights([(k, mx.zeros(t.shape, t.dtype)) for k, t in ordered.items()])
+    module.load_weights([(name, _stand_in(tensor)) for name, tensor in ordered.items()])
     model = LazyModel(module, ordered, weighted_layers(module), architecture.forward)
     return Binding(
         model,

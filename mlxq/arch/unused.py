@@ -6,6 +6,7 @@ import mlx.core as mx
 
 from mlxq.arch.architecture import Architecture
 from mlxq.arch.binding import Binding
+from mlxq.arch.config import without_draft_layers
 from mlxq.runtime.errors import SourceError
 from mlxq.runtime.wording import some_of
 
@@ -48,6 +49,8 @@ def check_unused(architecture: Architecture, binding: Binding) -> list[str]:
             f"{some_of(needed)} under this config, and would compute something else without that"
         )
     doubtful = [name for name in unclaimed if name not in inside and not _SPARE_PART.search(name)]
+    if without_draft_layers(config) != config:  # They may be stored as further blocks.
+        doubtful = [name for name in doubtful if not re.search(r"layers\.\d", name)]
     classes = str(config.get("architectures") or "")
     heads = [name for name in binding.dropped if _HEAD.match(name)]
     if "For" in classes and not _GENERATOR.search(classes) and architecture.writes_text:

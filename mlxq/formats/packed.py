@@ -18,7 +18,7 @@ from mlxq.tensor.scheme import BITS, Scheme, largest_group
 Tensors = dict[str, LazyTensor]
 # Which nibble of an AWQ word holds each of its eight outputs.
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
-_ACTIVATION_SCALES = re.compile(r".+\.(act|gelu_impl|activation_fn)\.scales")
+ACTIVATION_SCALES = re.compile(r".+\.(act|gelu_impl|activation_fn)\.scales")
 _AFTER_ACTIVATION = ("c_proj", "dense_4h_to_h", "fc_out", "fc2", "down_proj")
 
 
@@ -243,6 +243,6 @@ def read_packed(name: str, tensors: Tensors, settings: dict[str, Any]) -> Tensor
         except (ValueError, LookupError, TypeError, ZeroDivisionError) as error:
             raise SourceError(f"{path} is not a valid {name} layer: {error!r}") from None
         result[f"{path}.weight"] = layer.lazy(name)
-    for key in [key for key in result if _ACTIVATION_SCALES.fullmatch(key)]:
+    for key in [key for key in result if ACTIVATION_SCALES.fullmatch(key)]:
         _fold_activation_scales(key, result)
     return result

@@ -10,7 +10,7 @@ from mlxq.formats.companions import TOKENIZER_PATTERNS, companion_files, matches
 from mlxq.formats.folder import Folder
 from mlxq.formats.fp8 import read_fp8
 from mlxq.formats.mlx_checkpoint import MLX, read_mlx
-from mlxq.formats.packed import read_packed
+from mlxq.formats.packed import ACTIVATION_SCALES, read_packed
 from mlxq.formats.quantization import integer_format, pop_settings
 from mlxq.formats.shards import is_counted, read_entries, weight_files
 from mlxq.formats.tensor_files import Entry
@@ -150,7 +150,9 @@ class Source:
             any(e.dtype in ("F8_E5M2", "F8_E8M0", "U8") for e in entries.values())
             or self._quantization.get("weight_block_size") != [128, 128]
         )
-        if repeats or odd_fp8 or self.format == "GPTQ":
+        # It drops AWQ's activation scales without a word.
+        scaled = any(map(ACTIVATION_SCALES.fullmatch, entries))
+        if repeats or odd_fp8 or scaled or self.format == "GPTQ":
             return None
         keys = ["quantization_config", *["quantization"] * (self.format == MLX)]
         return dict.fromkeys(keys, self._quantization) if self._quantization else {}

@@ -92,6 +92,13 @@ class LazyModel:
     def weight(self, path: str) -> LazyTensor:
         return self.tensors[parameter_name(path)]
 
+    def traced(self, call: Call) -> Any:
+        """The call's output for a pass that only looks at shapes.
+
+        Some models evaluate as they go, which must not fill memory with unloaded weights.
+        """
+        return call.run() if self.resident else tree_map(mx.zeros_like, call.run())
+
     def schedule(self, batches: Sequence[Any]) -> Schedule:
         """Build each batch's graph without evaluating it, and note what it calls."""
         schedule = Schedule()
@@ -102,7 +109,7 @@ class LazyModel:
             called.append(call.path)
             schedule.last = call.path
             schedule.inputs[call.path] += call.multiplies_rows * repeats
-            return call.run()
+            return self.traced(call)
 
         with tapped(self.layers, record) as schedule.read_directly:
             for key, batch in {id(batch): batch for batch in batches}.items():

@@ -74,7 +74,7 @@ class _Loop:
 
     def gradients(self, variables: Arrays, batches: Sequence[Any], temperature: float) -> Arrays:
         def surrogate(variables: Arrays, batch: Any, wanted: mx.array) -> mx.array:
-            model = self.student.with_parameters(self.student.tuned(variables)).train()
+            model = self.student.in_training(variables)
             rows = _rows(self._forward(model, batch), temperature)
             # This has the gradient of the KL, and spares the backward pass a softmax.
             pull = mx.stop_gradient(_softmax(rows) - _softmax(_rows(wanted, temperature)))

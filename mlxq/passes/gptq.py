@@ -41,7 +41,7 @@ def _groups_that_fit(model: LazyModel, batches: Sequence[Any]) -> list[list[Any]
 
     def measure(call: Call) -> Any:
         sizes[-1] = max([sizes[-1], *(getattr(x, "size", 0) for _, x in tree_flatten(call.args))])
-        return call.run()
+        return model.traced(call)
 
     with tapped(model.layers, measure):
         for batch in batches:

@@ -43,6 +43,14 @@ class FloatStudent:
     def with_parameters(self, arrays: Arrays) -> nn.Module:
         return self.working.load_weights(list(arrays.items()), strict=False)
 
+    def in_training(self, variables: Arrays) -> nn.Module:
+        """That mode also turns off kernels that have no gradient."""
+        model = self.with_parameters(self.tuned(variables)).train()
+        for layer in model.modules():
+            if isinstance(layer, nn.BatchNorm):  # Its statistics are not among what is tuned.
+                layer.eval()
+        return model
+
 
 class _Grid:
     """A layer's integer weight, and the names of the parameters that hold its scales and biases."""

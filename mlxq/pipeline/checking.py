@@ -51,7 +51,7 @@ def quick_check(
             [scores] = compare(
                 opened, [result], evaluation_text(), _WINDOWS, length, progress, True
             )
-            unmeasured = unreached_parts(result)
+            unmeasured = unreached_parts(result, length)
     except SourceError as error:
         progress.warn(f"The quality check could not run: {error}")
         return None

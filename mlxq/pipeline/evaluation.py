@@ -113,10 +113,10 @@ def parts_of(paths: Collection[str], among: Iterable[str]) -> list[str]:
     )
 
 
-def unreached_parts(checkpoint: OpenModel) -> list[str]:
-    """Those with quantized layers that text does not pass through, such as a vision tower."""
+def unreached_parts(checkpoint: OpenModel, length: int) -> list[str]:
+    """Those with quantized layers that so much text does not pass through, such as a tower."""
     model = checkpoint.model
-    reached = model.schedule([mx.array([[0, 1]])]).order
+    reached = model.schedule([mx.zeros((1, length), mx.int32)]).order
     return parts_of({p for p in model.layers.keys() - reached if model.weight(p).encoding}, reached)
 
 
@@ -163,10 +163,12 @@ def evaluate_models(
     with blaming(SourceError, "cannot run the models"):
         scores = compare(reference, others, content, windows, length, progress)
         for other in others:
-            if parts := unreached_parts(other):
+            if parts := unreached_parts(other, scores[0]["length"]):
                 progress.warn(
-                    f"The figures of {other.folder} come from text alone, so they leave out its "
-                    f"quantized {some_of(parts)}: no image or sound was shown to any tower."
+                    f"The figures of {other.folder} come from text alone, which does not reach its "
+                    f"quantized {some_of(parts)}."
+                    + " No image or sound was tried."
+                    * (other.architecture.library == "mlx-vlm")
                 )
     return [
         Evaluation(o.source.name, o.source.nbytes, 8 * o.source.nbytes / parameters, **figures)

@@ -114,6 +114,8 @@ class OpenModel:
             raise SourceError(
                 f"the adapter changes {min(lost)}, which {self.architecture.library}'s "
                 f"{self.architecture.config.get('model_type')} does not read"
+                + "; it always uses the embedding as its head"
+                * bool(head_name(lost))
             )
         if self.adapter and not self.adapter.is_peft:
             model = binding.model

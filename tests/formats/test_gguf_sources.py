@@ -1,3 +1,4 @@
+import re
 import shutil
 import struct
 import subprocess
@@ -141,3 +142,14 @@ def test_a_sentencepiece_vocabulary(tmp_path):
         "</s>",
     ]
     assert tokenizer.decode(ids, skip_special_tokens=True) == "hi theé"
+
+
+def test_control_tokens_outside_the_byte_alphabet_stay_whole(llama, tmp_path, out):
+    marks = {"<|im_start|>": "<\uff5cbegin\u2581of turn\uff5c>", "<|im_end|>": "<\uff5cend\uff5c>"}
+    for file in (llama / "tokenizer.json", llama / "tokenizer_config.json"):
+        file.write_text(re.sub(r"<\|im_\w+\|>", lambda mark: marks[mark[0]], file.read_text()))
+    convert_model(write_gguf(llama, tmp_path / "m.gguf"), out, method="rtn")
+    ours, theirs = (mlx_lm.load(str(folder))[1] for folder in (out, llama))
+    text = "the".join(marks.values())
+    assert ours.encode(text) == theirs.encode(text) and len(ours.encode(text)) == 3
+    assert ours.decode(ours.encode(text)) == text and len(ours.get_vocab()) == 320

@@ -6,7 +6,15 @@ import pytest
 
 from mlxq import OptionError, SourceError, convert_model
 from tests.support.commands import ROOT
-from tests.support.models import change_config, change_tensors, config_of, tensors_of, write_model
+from tests.support.models import (
+    change_config,
+    change_tensors,
+    config_of,
+    relabel,
+    stock_kl,
+    tensors_of,
+    write_model,
+)
 
 LAYERS = np.load(ROOT / "tests/data/packed_layers.npz")
 KINDS = sorted({name.partition("/")[0] for name in LAYERS})
@@ -120,12 +128,7 @@ def test_fp8_scales_are_applied_and_then_it_is_quantized(tmp_path, out, name, sh
         1e-3 * mx.random.uniform(0.2, 1, shape),
     )
     change_tensors(source, {f"{path}.weight": codes, f"{path}.{name}": scales})
-    content = (source / "model.safetensors").read_bytes()
-    size = int.from_bytes(content[:8], "little")
-    header = content[8 : 8 + size].replace(b'"U8"', b'"F8_E4M3"')
-    (source / "model.safetensors").write_bytes(
-        len(header).to_bytes(8, "little") + header + content[8 + size :]
-    )
+    relabel(source, {f"{path}.weight": "F8_E4M3"})
     change_config(source, quantization_config=settings)
     report = convert_model(source, out, bits=8)
     if shape == (3, 2):
@@ -143,9 +146,57 @@ def test_fp8_scales_are_applied_and_then_it_is_quantized(tmp_path, out, name, sh
         ({"quant_method": "awq", "version": "gemv"}, r"awq \(gemv\)"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),
         (compressed("nvfp4-pack-quantized", type="float"), "nvfp4-pack-quantized"),
+        ({"quant_method": "awq", "backend": "llm-awq"}, "backend = llm-awq"),
+        ({"quant_method": "gptq", "rotation": "hadamard"}, "rotation = hadamard"),
+        ({"quant_method": "gptq", "adapter": {"name": "lora"}}, "adapter = "),
+        ({"quant_method": "fp8", "fmt": "e4m3fnuz"}, "fmt = e4m3fnuz"),
+        ({"quant_method": "fp8", "not_yet_invented": 3}, "not_yet_invented = 3"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
+        (compressed("pack-quantized", strategy="attn_head"), "strategy = attn_head"),
     ],
 )
 def test_other_formats_are_refused_by_name(llama, out, settings, name):
     change_config(llama, quantization_config=settings)
     with pytest.raises(SourceError, match=name):
         convert_model(llama, out)
+
+
+def test_a_setting_that_is_unknown_and_off_changes_nothing(source, out):
+    install(source, "gptq-4")
+    change_config(source, quantization_config=settings_for("gptq-4") | {"rotation": None})
+    assert convert_model(source, out).settings["method"] == "repack"
+
+
+def test_a_setting_whose_tensors_are_absent_is_refused(source, out):
+    install(source, "gptq-4", g_idx=None)
+    change_config(source, quantization_config=settings_for("gptq-4") | {"desc_act": True})
+    with pytest.raises(SourceError, match="desc_act"):
+        convert_model(source, out)
+
+
+def test_awq_activation_scales_divide_the_next_layers_inputs(source, tmp_path, out):
+    expected = install(source, "awq-4")
+    plain = write_model(
+        tmp_path / "plain", dtype=mx.float16, num_key_value_heads=1, num_hidden_layers=1
+    )
+    down, scales = "model.layers.0.mlp.down_proj.weight", mx.exp(mx.random.normal((256,)))
+    change_tensors(source, {"model.layers.0.mlp.act.scales": scales})
+    change_tensors(plain, {f"{K}.weight": expected, down: tensors_of(plain)[down] / scales})
+    assert convert_model(source, out, 8, requantize=True, method="rtn").dropped == []
+    assert stock_kl(plain, out) < 1e-3
+
+
+@pytest.mark.parametrize("stated", [{"scale_fmt": "ue8m0"}, {}])
+def test_fp8_scales_in_bytes_are_exponents_if_the_config_says_so(source, out, stated):
+    codes = mx.to_fp8(100 * mx.random.normal((32, 128)))
+    change_tensors(
+        source, {f"{K}.weight": codes, f"{K}.weight_scale_inv": mx.array([[117]], mx.uint8)}
+    )
+    relabel(source, {f"{K}.weight": "F8_E4M3"})
+    change_config(source, quantization_config={"quant_method": "fp8", **stated})
+    if not stated:
+        with pytest.raises(SourceError, match="scale_fmt ue8m0"):
+            convert_model(source, out)
+        return
+    convert_model(source, out, 8, method="rtn")
+    assert mx.allclose(values_in(out), mx.from_fp8(codes, mx.float32) / 1024, atol=5e-3)

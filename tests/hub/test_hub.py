@@ -7,7 +7,7 @@ import mlx.core as mx
 import pytest
 import yaml
 
-from mlxq import convert_model
+from mlxq import MlxqWarning, convert_model
 from tests.support.commands import error_line, python
 from tests.support.gguf_files import Type, write_gguf
 from tests.support.hub import COMMIT
@@ -168,3 +168,36 @@ def test_a_second_upload_removes_stale_shards_only(hub, checkpoint):
     )
     mlxq(hub, "upload", checkpoint, "me/q")
     assert hub.repos["me/q"] == files_of(checkpoint) | {"notes.md": b"mine"}
+
+
+def test_an_upload_spares_weights_that_are_not_the_checkpoint_it_replaces(hub, checkpoint):
+    others = ["8bit/model.safetensors", "8bit/mlxq_report.json", "adapters.safetensors"]
+    others = dict.fromkeys([*others, "model_ema.safetensors", "mlxq_notes.md"], b"mine")
+    index = json.dumps({"weight_map": {"a": "weights.[0].safetensors"}}).encode()
+    earlier = {"weights.[0].safetensors": b"old", "mlxq_recipe.toml": b"old"}
+    hub.repos["me/q"] = others | earlier | {"model.safetensors.index.json": index}
+    assert "model_ema.safetensors" in mlxq(hub, "upload", checkpoint, "me/q").stderr
+    assert hub.repos["me/q"] == files_of(checkpoint) | others
+
+
+@pytest.mark.parametrize("where", ["whoami", "revision", "tree"])
+def test_a_hub_that_never_answers_is_given_up_on(hub, llama, out, where):
+    hub.publish("org/tiny", llama)
+    hub.faults[where] = ["silence"] * 99
+    flags = ["-o", out, "--upload-repo=me/q"]
+    done = mlxq(hub, "convert", "org/tiny", *flags, check=False, HF_HUB_DOWNLOAD_TIMEOUT="1")
+    assert "timed out" in error_line(done)
+
+
+def test_aliases_cannot_multiply_the_source_card(llama, out):
+    words = ", ".join(["*word"] * 2000)
+    (llama / "README.md").write_text(f"---\nx: &word {'x' * 10_000}\nlanguage: [{words}]\n---\n")
+    with pytest.warns(MlxqWarning, match="README.md.*over the limit"):
+        convert_model(llama, out, method="rtn")
+    assert (out / "README.md").stat().st_size < 5000
+
+
+def test_the_card_calls_the_check_a_smoke_check(llama, out):
+    convert_model(llama, out)
+    [line] = [line for line in (out / "README.md").read_text().splitlines() if "KL" in line]
+    assert line.startswith("- Smoke check") and "cannot be compared" in line

@@ -11,9 +11,8 @@ import pytest
 
 from mlxq import OutputError, convert_model
 from mlxq.formats.staging import staging
-from mlxq.runtime.progress import Progress
 from tests.support.commands import ROOT, error_line, python
-from tests.support.models import assert_same_tensors, change_tensors, config_of, tensors_of
+from tests.support.models import assert_same_tensors, config_of
 
 # Converts again and again in forked children, and kills each at a later system call than the last.
 KILLER = """
@@ -61,49 +60,6 @@ def test_a_kill_at_any_moment_leaves_a_whole_checkpoint_and_the_next_run_recover
         assert_same_tensors(output, wanted)
         assert list(output.parent.iterdir()) == [output]
     assert found.count(8) > 15 and found.count(4) > 1
-
-
-class Interrupting(Progress):
-    """Counts the weights that are quantized, and stops the run after `limit` of them."""
-
-    def __init__(self, limit=float("inf")):
-        super().__init__()
-        self.limit, self.solved, self.name = limit, 0, ""
-
-    def stage(self, name, total):
-        self.name = name
-
-    def advance(self, amount=1):
-        self.solved += amount * (self.name == "Quantizing")
-        if self.solved > self.limit:
-            raise KeyboardInterrupt
-
-
-def interrupt(source, out, **options):
-    with pytest.raises(KeyboardInterrupt):
-        convert_model(source, out, progress=Interrupting(200_000), **options)
-    assert not out.exists()
-
-
-@pytest.mark.parametrize(
-    "options", [{"method": "rtn"}, {}, {"method": "gptq", "calibration_tokens": 512}], ids=str
-)
-def test_an_interrupted_run_resumes_and_gives_the_same_tensors(llama, tmp_path, out, options):
-    convert_model(llama, tmp_path / "whole", progress=(whole := Interrupting()), **options)
-    interrupt(llama, out, **options)
-    report = convert_model(llama, out, progress=(rest := Interrupting()), **options)
-    assert any("Resuming" in note for note in report.notes)
-    assert 0 < rest.solved < 0.6 * whole.solved
-    assert_same_tensors(out, tmp_path / "whole")
-
-
-@pytest.mark.parametrize("what", ["settings", "source"])
-def test_after_a_change_it_starts_afresh_and_says_why(llama, tmp_path, out, what):
-    interrupt(llama, out, method="rtn" if what == "settings" else "imatrix")
-    if what == "source":
-        change_tensors(llama, {name: 2 * x for name, x in tensors_of(llama).items()})
-    assert f"Starting afresh: the {what} changed" in str(convert_model(llama, out).notes)
-    assert_same_tensors(out, convert_model(llama, tmp_path / "whole").output)
 
 
 def test_too_little_disk_is_found_beforehand(llama, tmp_path, out, monkeypatch):

@@ -1,15 +1,19 @@
 """Small public models, downloaded from the Hub. `-m "not real"` leaves these out."""
 
+import shutil
+
 import mlx.core as mx
 import mlx_lm
 import pytest
+from huggingface_hub import snapshot_download
 from mlx_vlm.embedding_loader import load_embedding_model
 
 from mlxq import convert_model, evaluate_models
 from tests.support.commands import python
-from tests.support.models import config_of, tensors_of
+from tests.support.models import UNTRAINED, change_tensors, config_of, tensors_of
 
 pytestmark = pytest.mark.real
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def run_card_snippet(folder):
@@ -18,8 +22,8 @@ def run_card_snippet(folder):
 
 
 def test_the_default_halves_stock_mlxs_loss(tmp_path, out):
-    repo = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    assert convert_model(repo, out).bits_per_weight <= 4.52
+    report = convert_model(repo := SMOL, out)
+    assert report.bits_per_weight <= 4.52 and not report.warnings and all(report.verified.values())
     convert_model(repo, tmp_path / "rtn", method="rtn")
     ours, stock = evaluate_models(repo, [out, tmp_path / "rtn"], windows=8, length=96)
     assert ours.kl < 0.6 * stock.kl
@@ -48,9 +52,20 @@ def test_an_embedding_model(tmp_path):
 
 def test_a_vision_language_model(out):
     report = convert_model("HuggingFaceTB/SmolVLM-256M-Instruct", out)
-    assert report.dropped == [] and report.check["kl"] < 0.5
+    assert report.dropped == [] and report.check["kl"] < 0.5 and not report.warnings
     quantized = [name for name in tensors_of(out) if name.endswith(".scales")]
     assert len(quantized) > 200 and all(name.startswith("language_model.") for name in quantized)
     assert "vision_config" in config_of(out) and (out / "preprocessor_config.json").exists()
     assert run_card_snippet(out).strip()
     assert python("-m", "mlxq", "generate", out, "Hi", "--max-tokens", 2).stdout.strip()
+
+
+def test_a_source_that_is_misread_is_called_so_and_more_bits_are_not_advised(tmp_path, out):
+    source = shutil.copytree(
+        snapshot_download(SMOL, allow_patterns=["*.json", "model.s*"]), tmp_path / "s"
+    )
+    norms = {name: x - 1 for name, x in tensors_of(source).items() if "norm" in name}
+    change_tensors(source, norms)
+    report = convert_model(source, out, bits=2, method="rtn", check=True)
+    assert report.warnings[0].startswith(UNTRAINED) and "more bits" not in str(report.warnings)
+    assert "better than chance" in (out / "README.md").read_text()

@@ -68,7 +68,9 @@ class _Handler(BaseHTTPRequestHandler):
         for pattern, statuses in self.server.faults.items():
             if statuses and re.search(pattern, request):
                 status, _, code = str(statuses.pop(0)).partition(" ")
-                if status != "0":
+                if status == "silence":
+                    self.rfile.read()  # Until the client hangs up.
+                elif status != "0":
                     self._send(int(status), {"error": "fault"}, Retry_After=0, X_Error_Code=code)
                 return
         for pattern, route in _ROUTES.items():

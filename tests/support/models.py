@@ -2,6 +2,7 @@
 
 import json
 import re
+import textwrap
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
@@ -149,7 +150,9 @@ def store(folder, tensors, name="model.safetensors"):
 
 
 def tensors_of(folder):
-    tensors = {k: v for file in folder.glob("*.safetensors") for k, v in mx.load(str(file)).items()}
+    tensors = {
+        k: v for file in folder.glob("[!.]*.safetensors") for k, v in mx.load(str(file)).items()
+    }
     mx.eval(tensors)
     return tensors
 
@@ -177,7 +180,7 @@ def assert_same_tensors(first, second):
 
 def stock_model(folder):
     """As stock mlx-lm loads it, in float32."""
-    model, _ = load_model(folder)
+    model, _ = load_model(folder, trust_remote_code=True)
     model.set_dtype(mx.float32)
     return dequantize_model(model)
 
@@ -193,6 +196,29 @@ def stock_kl(source, checkpoint, tokens=TOKENS):
 
 def relative_error(expected, found):
     return mx.sqrt(mx.square(expected - found).sum() / mx.square(expected).sum()).item()
+
+
+def with_own_code(folder, body):
+    """Make the folder's Llama a subclass with this body, which the stock loader runs too."""
+    lines = [
+        "import mlx.core as mx",
+        "from mlx_lm.models import llama",
+        "from mlx_lm.models.llama import ModelArgs",
+        "class Model(llama.Model):",
+        textwrap.indent(textwrap.dedent(body), "    "),
+    ]
+    (folder / "own.py").write_text("\n".join(lines))
+    change_config(folder, model_file="own.py")
+    return folder
+
+
+def relabel(folder, dtypes):
+    """Give tensors of bytes the safetensors types that MLX cannot write."""
+    content = (file := folder / "model.safetensors").read_bytes()
+    end = 8 + int.from_bytes(content[:8], "little")
+    header = json.loads(content[8:end])
+    text = json.dumps(header | {k: header[k] | {"dtype": v} for k, v in dtypes.items()}).encode()
+    file.write_bytes(len(text).to_bytes(8, "little") + text + content[end:])
 
 
 def other_warnings(report):

@@ -189,7 +189,10 @@ class Adapter:
                 key = find(f"{path}.weight")
                 result[key] = self._trained_weight(path, result[key], path in tables)
                 if "bias" in parts:
-                    key = find(f"{path}.bias")
+                    if (key := key.removesuffix("weight") + "bias") not in result:
+                        raise SourceError(
+                            f"the adapter's lora_bias adds a bias to {path}, which has none"
+                        )
                     result[key] = self._trained_bias(path, result[key])
         return result
 

@@ -1,0 +1,88 @@
+"""Convert every architecture of mlx-lm and mlx-vlm that can be built tiny, and judge the result.
+
+python -m scripts.sweep [mlx_lm:llama ...] [--jobs 2] [--log FILE]
+
+With PyTorch installed, each is also tried in the files that transformers itself saves.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+
+import mlxq
+
+mlxq.tune_cpu()
+
+from scripts.measuring import print_heading, print_row  # noqa: E402
+from scripts.sweep.trial import Outcome, architectures, try_architecture  # noqa: E402
+
+_NAMES_FOR_A_PROCESS, _SECONDS_FOR_A_NAME = 12, 120
+_VERDICTS = ("right", "refused", "WRONG", "unbuilt")
+
+
+def _in_a_process(names: list[str]) -> list[Outcome]:
+    """An architecture may bring the interpreter down."""
+    command = [sys.executable, "-m", "scripts.sweep", "--worker", *names]
+    try:
+        printed = subprocess.run(
+            command, capture_output=True, timeout=_SECONDS_FOR_A_NAME * len(names)
+        ).stdout
+    except subprocess.TimeoutExpired as late:
+        printed = late.stdout or b""
+    outcomes = [Outcome(**json.loads(x)) for x in printed.splitlines() if x.startswith(b'{"name"')]
+    if left := [name for name in names if name not in {outcome.name for outcome in outcomes}]:
+        outcomes.append(Outcome(left[0], "WRONG", detail="the process died"))
+    return outcomes + (_in_a_process(left[1:]) if left[1:] else [])
+
+
+def _print_summary(outcomes: list[Outcome]) -> None:
+    by_name = defaultdict(list)
+    for outcome in outcomes:
+        by_name[outcome.name].append(outcome)
+    counts: Counter[tuple[str, str]] = Counter()
+    for name, own in by_name.items():
+        library, worst = name.partition(":")[0], max(own, key=lambda o: _VERDICTS.index(o.verdict))
+        counts[library, worst.verdict] += 1
+        if worst.verdict == "right":
+            counts[library, "by weights alone"] += worst.judged_by == "weights"
+            counts[library, "as transformers saves it"] += any(
+                o.layout == "transformers" for o in own
+            )
+    columns = (*_VERDICTS, "by weights alone", "as transformers saves it")
+    print_heading("library", *columns)
+    for library in sorted({library for library, _ in counts}):
+        print_row(library, *(counts[library, column] for column in columns))
+    for outcome in outcomes:
+        if outcome.verdict in ("refused", "WRONG"):
+            print(f"{outcome.name} ({outcome.layout}) is {outcome.verdict}: {outcome.detail}")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", help="by default, all")
+    parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--log", type=Path, help="for every outcome, as JSON Lines")
+    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    names = arguments.names or architectures()
+    if arguments.worker:
+        for outcome in (outcome for name in names for outcome in try_architecture(name)):
+            print(json.dumps(asdict(outcome)), flush=True)
+        return 0
+    count = max(arguments.jobs, len(names) // _NAMES_FOR_A_PROCESS)
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        shares = pool.map(_in_a_process, filter(None, (names[i::count] for i in range(count))))
+        outcomes = sorted((o for share in shares for o in share), key=lambda o: o.name)
+    if arguments.log:
+        arguments.log.write_text("".join(json.dumps(asdict(o)) + "\n" for o in outcomes))
+    _print_summary(outcomes)
+    return any(outcome.verdict == "WRONG" for outcome in outcomes)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,163 @@
+"""PEFT's adapters, against their definitions in numpy. scripts/check_peft.py asks PEFT itself."""
+
+import json
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from mlxq import MlxqWarning, Progress, SourceError, convert_model
+from mlxq.formats.adapters.names import Names
+from mlxq.pipeline.opening import OpenModel
+from tests.support.models import (
+    config_of,
+    stock_model,
+    store,
+    tensors_of,
+    write_tokenizer,
+)
+
+RANK, SCALE = 4, 2.0
+TABLE, HEAD, UP = "model.embed_tokens", "lm_head", "model.layers.0.mlp.up_proj"
+
+
+def noise(*shape, size=0.05):
+    return np.array(size * mx.random.normal(shape))
+
+
+def floats(folder):
+    return {k: np.array(x.astype(mx.float32)) for k, x in tensors_of(folder).items()}
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write_adapter(tensors, **settings):
+        (folder := tmp_path / "adapter").mkdir(exist_ok=True)
+        config = {"peft_type": "LORA", "r": RANK, "lora_alpha": SCALE * RANK, **settings}
+        (folder / "adapter_config.json").write_text(json.dumps(config))
+        arrays = {f"base_model.model.{name}": mx.array(x) for name, x in tensors.items()}
+        store(folder, arrays, "adapter_model.safetensors")
+        return folder
+
+    return write_adapter
+
+
+def merged(source, adapter):
+    opened = OpenModel(source, Progress(), adapter=adapter)
+    return {
+        k.removesuffix(".weight"): np.array(t.read().astype(mx.float32))
+        for k, t in opened.model.tensors.items()
+    }
+
+
+def factors(path, weight):
+    a, b = noise(RANK, weight.shape[1]), noise(len(weight), RANK)
+    return {f"{path}.lora_A.weight": a, f"{path}.lora_B.weight": b}, SCALE * b @ a
+
+
+def close(found, expected):
+    np.testing.assert_allclose(found, expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("path", [UP, "model.layers.1.mlp.down_proj"])
+@pytest.mark.parametrize("start", ["pissa", "olora", "gaussian"])
+def test_a_start_taken_from_the_weight_is_taken_out_of_it(llama, write, path, start):
+    weight = floats(llama)[f"{path}.weight"]
+    saved, update = factors(path, weight)
+    (u, s, v), (q, r) = np.linalg.svd(weight), np.linalg.qr(weight)
+    taken = {"pissa": u[:, :RANK] * s[:RANK] @ v[:RANK], "olora": SCALE * q[:, :RANK] @ r[:RANK]}
+    found = merged(llama, write(saved, init_lora_weights=start))[path]
+    close(found, weight - taken.get(start, 0) + update)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"init_lora_weights": "pissa_niter_4"},
+        {"init_lora_weights": "loftq"},
+        {"alora_invocation_tokens": [1, 2]},
+        {"layer_replication": [[0, 2], [1, 2]]},
+        {"target_parameters": ["experts.down_proj"]},
+        {"not_yet_invented": True},
+    ],
+    ids=str,
+)
+def test_other_settings_are_refused_by_name(llama, out, write, settings):
+    adapter = write(factors(UP, np.zeros((256, 128)))[0], **settings)
+    with pytest.raises(SourceError, match=next(iter(settings))):
+        convert_model(llama, out, adapter=adapter)
+
+
+@pytest.mark.parametrize("trained", [[TABLE], [HEAD], [TABLE, HEAD]], ids=str)
+def test_tied_layers_that_were_trained_apart_are_untied(llama, out, write, trained):
+    table = floats(llama)[f"{TABLE}.weight"]
+    saved = {f"{path}.weight": table + noise(*table.shape) for path in trained}
+    convert_model(llama, out, 8, method="rtn", adapter=write(saved, modules_to_save=trained))
+    model = stock_model(out)
+    for path, layer in ((TABLE, model.model.embed_tokens), (HEAD, model.lm_head)):
+        np.testing.assert_allclose(layer.weight, saved.get(f"{path}.weight", table), atol=0.01)
+
+
+def test_tied_layers_that_were_trained_as_one_stay_tied(llama, write):
+    table, rows = floats(llama)[f"{TABLE}.weight"], noise(2, 128)
+    saved = {f"{TABLE}.weight": 2 * table}
+    found = merged(llama, write(saved, modules_to_save=[TABLE], ensure_weight_tying=True))
+    assert HEAD not in found and np.array_equal(found[TABLE], 2 * table)
+    saved = {f"{TABLE}.token_adapter.trainable_tokens_delta": rows}
+    found, table[[300, 5]] = merged(llama, write(saved, trainable_token_indices=[300, 5])), rows
+    assert HEAD not in found and np.array_equal(found[TABLE], table)
+
+
+def test_a_head_that_the_architecture_cannot_untie_is_refused(tiny, out, write):
+    adapter = write({f"{HEAD}.weight": noise(320, 128)}, modules_to_save=[HEAD])
+    with pytest.raises(SourceError, match="always uses the embedding as its head"):
+        convert_model(tiny("gemma2"), out, adapter=adapter)
+
+
+def test_added_tokens_bring_their_rows_and_their_tokenizer(llama, tmp_path, out, write):
+    adapter = write({f"{TABLE}.weight": noise(323, 128)})
+    with pytest.warns(MlxqWarning, match="holds no tokenizer"):
+        convert_model(llama, tmp_path / "bare", method="rtn", adapter=adapter)
+    write_tokenizer(adapter)
+    (adapter / "tokenizer.json").write_text((llama / "tokenizer.json").read_text() + "\n")
+    (adapter / "chat_template.jinja").unlink()
+    convert_model(llama, out, adapter=adapter)
+    assert config_of(out)["vocab_size"] == len(stock_model(out).model.embed_tokens.weight) == 323
+    assert (out / "tokenizer.json").read_bytes() == (adapter / "tokenizer.json").read_bytes()
+    assert (out / "chat_template.jinja").exists()
+
+
+def test_dora_on_a_transposed_weight_and_a_lora_bias(tiny, write):
+    path, stored = "h.0.mlp.c_fc", floats(tiny("gpt2"))
+    saved, update = factors(f"transformer.{path}", (weight := stored[f"{path}.weight"].T))
+    lengths, bias = 1 + noise(512), noise(512)
+    saved |= {
+        f"transformer.{path}.lora_magnitude_vector": lengths,
+        f"transformer.{path}.lora_B.bias": bias,
+    }
+    found = merged(tiny("gpt2"), write(saved, use_dora=True, lora_bias=True, fan_in_fan_out=True))
+    directions = (weight + update) / np.linalg.norm(weight + update, axis=1, keepdims=True)
+    close(found[f"model.{path}"], lengths[:, None] * directions)
+    close(found[f"model.{path}.bias"], stored[f"{path}.bias"] + SCALE * bias)
+
+
+@pytest.mark.parametrize(
+    ("asked", "stored"),
+    [
+        ("model.language_model.layers.0.q.weight", "language_model.model.layers.0.q.weight"),
+        ("model.language_model.layers.0.q.weight", "model.layers.0.q.weight"),
+        ("lm_head.weight", "language_model.lm_head.weight"),
+        ("model.vision_tower.layers.0.q.weight", "vision_tower.vision_model.layers.0.q.weight"),
+    ],
+)
+def test_the_names_of_other_versions_of_transformers(asked, stored):
+    assert Names([stored, "visual.layers.0.q.weight"]).find(asked) == stored
+
+
+def test_an_update_that_rounding_erases_draws_a_warning(llama, tmp_path, out, write):
+    base = convert_model(llama, tmp_path / "base", method="rtn").output
+    saved = {name: x / 4 for name, x in factors(UP, np.zeros((256, 128)))[0].items()}
+    options = {"method": "rtn", "adapter": write(saved), "requantize": True}
+    with pytest.warns(MlxqWarning, match=r"erases much of the adapter: \d+% "):
+        convert_model(base, out, **options)
+    assert not convert_model(base, tmp_path / "fine", bits=8, **options).warnings

@@ -1,0 +1,27 @@
+"""A few architectures of the sweep, each for something that its loader does."""
+
+import pytest
+
+from scripts.sweep.trial import architectures, try_architecture
+
+LAYOUTS = {
+    "mlx_lm:falcon_h1": "1-D convolutions",  # Scales in place.
+    "mlx_lm:deepseek_v3": "latent attention",
+    "mlx_lm:granitemoe": "experts",
+    "mlx_lm:baichuan_m1": "",  # Normalises its head.
+    "mlx_lm:afm7": "",  # Its layers know of no mode.
+    "mlx_vlm:qwen3_5": "names",  # Shifts its norms in place.
+    "mlx_vlm:qwen3_5_moe": "experts",
+    "mlx_vlm:gemma3": "",  # Ties its head on loading.
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_it_ends_right(name):
+    outcomes = try_architecture(name)
+    assert {(o.verdict, o.judged_by) for o in outcomes} == {("right", "logits")}, outcomes
+    assert LAYOUTS[name] in outcomes[0].layout
+
+
+def test_both_libraries_are_listed():
+    assert set(LAYOUTS) < set(architectures())
