@@ -13,6 +13,8 @@ LAYOUTS = {
     "mlx_vlm:qwen3_5": "names",  # Shifts its norms in place.
     "mlx_vlm:qwen3_5_moe": "experts",
     "mlx_vlm:gemma3": "",  # Ties its head on loading.
+    "mlx_vlm:gemma4": "names",  # Holds a layer under a second, hidden name.
+    "mlx_vlm:deepseek_v4": "experts",  # Advises 4 bits for its experts.
 }
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import mlx.nn as nn
 
 from mlxq.arch.library import mlx_vlm
+from mlxq.nn._modules import is_hidden, leaves
 from mlxq.plan.planner import Advice
 from mlxq.tensor.scheme import Scheme
 
@@ -45,6 +46,11 @@ def protected_layers(module: nn.Module, layers: dict[str, nn.Module]) -> dict[st
     """Its towers, and what its `quant_predicate` sets apart, such as MoE routers."""
     tower = Advice(None, "a tower stays float unless --layer names it")
     advice = dict.fromkeys(tower_layers(module, layers), tower)
+    hidden = {id(layer) for path, layer in leaves(module).items() if is_hidden(path)}
+    alias = Advice(
+        None, "the loader would leave its second name on an unloaded layer", binding=True
+    )
+    advice |= {path: alias for path, layer in layers.items() if id(layer) in hidden}
     for predicate in own_predicates(module, "quant_predicate")[:1]:
         for path in [path for path in layers if path not in advice]:
             if isinstance(verdict := predicate(path, layers[path]), dict) or not verdict:

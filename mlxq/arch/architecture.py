@@ -4,6 +4,7 @@ import copy
 import importlib.util
 import sys
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -140,11 +141,13 @@ class Architecture:
         config = configs.for_output(self.config, dtype)
         if config.get("eos_token_id") is None and (stops := self._stop_tokens()) is not None:
             config["eos_token_id"] = stops  # mlx-lm does not look into text_config.
-        bare = configs.without_draft_layers(config)
-        if bare != config and self._shapes_with(bare) == self._shapes_with(config):
-            config = bare
-        for key in self._lost_towers(module):
-            config.pop(key, None)
+        changes = [configs.without_draft_layers]
+        changes += [partial(configs.without, key) for key in self._lost_towers(module)]
+        for change in changes:
+            if (bare := change(config)) != config and self._shapes_with(bare) == self._shapes_with(
+                config
+            ):
+                config = bare
         return mlx_lm().utils._encode_tagged_floats(config)
 
     def _lost_towers(self, module: nn.Module) -> list[str]:

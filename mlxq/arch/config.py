@@ -94,6 +94,10 @@ def add_required(config: Config, arguments: type) -> None:
             config |= {name: getattr(known, name) for name in missing if hasattr(known, name)}
 
 
+def without(key: str, config: Config) -> Config:
+    return {name: value for name, value in config.items() if name != key}
+
+
 def without_draft_layers(config: Config) -> Config:
     """Runtimes look for the tensors of speculative decoding wherever these settings are on."""
     config = copy.deepcopy(config)

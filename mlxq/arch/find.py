@@ -1,5 +1,6 @@
 """Choosing the code for a source, before any weights are downloaded."""
 
+import inspect
 import re
 
 import mlx.core as mx
@@ -27,13 +28,19 @@ _INSTALL = "`pip install 'mlxq[vlm]'`"
 
 def _has_tower(source: Source) -> bool:
     """A text-only conversion may have left the tower's config behind, and not its tensors."""
-    if not any(source.config.get(key) for key in ("vision_config", "audio_config")):
+    if not any(
+        value
+        for key, value in source.config.items()
+        if re.match(r"(vision|audio)_(config|\w*layers)", key)
+    ):
         return False
     return any(_TOWER.search(n) for file in source.weight_files for n in source.folder.header(file))
 
 
 def _embeds_text(architecture: EmbeddingArchitecture) -> bool:
     module = architecture.build()
+    if "attention_mask" not in inspect.signature(module.__call__).parameters:
+        return False
     try:
         with blaming(SourceError, "it does not"):
             return architecture.forward(module, mx.array([[0, 1]])).ndim > 1
@@ -46,20 +53,18 @@ def _from_mlx_vlm(source: Source, pools: bool) -> Architecture | None:
     config, names = source.config, source.folder.names
     if (package := vlm_package(config, embedding=pools) or vlm_package(config, True)) is None:
         return None
-    if not pools:
-        (generator := MultimodalArchitecture(config, package)).repair_config()
-        if hasattr(module := generator.build(), "language_model"):
-            towers = tower_layers(module, weighted_layers(module))
-            return (MultimodalArchitecture if towers else TextOnlyArchitecture)(config, package)
+    pooling = source.folder.json(_POOLING) if pools else None
+    (embedder := EmbeddingArchitecture(config, package, pooling)).repair_config()
+    if not pools and not _embeds_text(embedder):
+        if not hasattr(module := embedder.build(), "language_model"):
+            return OtherArchitecture(config, package)
+        towers = tower_layers(module, weighted_layers(module))
+        return (MultimodalArchitecture if towers else TextOnlyArchitecture)(config, package)
     if dense := [name for name in names if re.match(r"\d+_Dense/", name)]:
         raise SourceError(
             f"{source.folder} has {dense[0]}, a layer that no stock checkpoint can hold"
         )
-    pooling = source.folder.json(_POOLING) if pools else None
-    (embedder := EmbeddingArchitecture(config, package, pooling)).repair_config()
-    if pools or _embeds_text(embedder):
-        return EmbeddingArchitecture(config, package, pooling)
-    return OtherArchitecture(config, package)
+    return EmbeddingArchitecture(config, package, pooling)
 
 
 def find_architecture(source: Source, trust_remote_code: bool, progress: Progress) -> Architecture:

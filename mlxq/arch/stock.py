@@ -38,6 +38,10 @@ class StockWeight:
             return shape
         return (*shape[:-1], shape[-1] * 32 // self.arguments["bits"])
 
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays)
+
     def values(self, rows: list[int] | None = None) -> mx.array:
         """All of them, or these rows of each matrix. Either reads the whole tensor."""
         mx.eval(arrays := self.arrays)

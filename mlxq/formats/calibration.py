@@ -54,7 +54,7 @@ def _message(message: Any) -> dict[str, Any]:
         rest.get("tool_calls") or {*spoken} & {*message}
     ):
         raise ValueError
-    role = _ROLES.get(role.lower(), role.lower())
+    role = _ROLES.get(role := role.strip().lower(), role)
     return {"role": role, "content": "" if content is None else _text(content), **rest}
 
 

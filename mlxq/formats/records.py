@@ -12,7 +12,7 @@ from mlxq.runtime.errors import SourceError
 
 # Where it stands, for messages, and its value.
 Record = tuple[str, Any]
-_PARQUET_ROWS_AT_ONCE = 64
+_BYTES_FOR_A_ROW = 16
 
 
 def _json_records(text: str, path: Path) -> list[Record]:
@@ -71,7 +71,17 @@ def _parquet_records(path: Path, columns: set[str]) -> Iterator[Record]:
         file, size, number = pyarrow.parquet.ParquetFile(path), 0, 0
         names = file.schema_arrow.names
         wanted = [name for name in names if name.lower() in columns] or names[:1]
-        for batch in file.iter_batches(_PARQUET_ROWS_AT_ONCE, columns=wanted):
+        groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
+        chunks = [group.column(i) for group in groups for i in range(group.num_columns)]
+        sizes = [
+            c.total_uncompressed_size for c in chunks if c.path_in_schema.split(".")[0] in wanted
+        ]
+        if max(sum(sizes), _BYTES_FOR_A_ROW * file.metadata.num_rows) > MAX_TEXT_BYTES:
+            raise over_limit(path)
+        # A value that is stored once may stand in every row.
+        for batch in file.iter_batches(
+            min(1024, MAX_TEXT_BYTES // max([1, *sizes])), columns=wanted
+        ):
             if (size := size + batch.nbytes) > MAX_TEXT_BYTES:
                 raise over_limit(path)
             for row in batch.to_pylist():

@@ -59,12 +59,18 @@ def leaves(model: nn.Module) -> dict[str, nn.Module]:
     return dict(tree_flatten(model.leaf_modules(), is_leaf=nn.Module.is_module)) or {"": model}
 
 
+def is_hidden(path: str) -> bool:
+    """MLX counts nothing below such a name among a model's parameters."""
+    return "._" in f".{path}"
+
+
 def weighted_layers(model: nn.Module) -> dict[str, nn.Module]:
     """The quantizable leaves that keep a float matrix, or a stack of them, as `weight`."""
     return {
         path: layer
         for path, layer in leaves(model).items()
         if hasattr(layer, "to_quantized")
+        and not is_hidden(path)
         and isinstance(weight := layer.get("weight"), mx.array)
         and weight.ndim in (2, 3)
         and mx.issubdtype(weight.dtype, mx.floating)

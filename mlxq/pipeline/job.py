@@ -107,7 +107,8 @@ class Job:
 
     @cached_property
     def _other_bytes(self) -> int:
-        return self.about.most_other_bytes(self.plan)
+        """Roughly, which is much quicker than making the files."""
+        return sum(map(len, self.opened.companions().values())) + 1000 * len(self.plan.tensors)
 
     def _check_space(self, stage: Stage) -> None:
         scratch = 0

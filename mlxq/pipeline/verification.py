@@ -21,15 +21,17 @@ from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.formats.source import CONFIG
 from mlxq.formats.text import json_bytes
 from mlxq.pipeline.opening import OpenModel
+from mlxq.quality.layers import read_spans
 from mlxq.runtime.errors import MlxqError, QuantizationError, SourceError, blaming
+from mlxq.tensor.dtypes import raw_bytes
 from mlxq.tensor.lazy import LazyTensor
 
 # Up to this many values, every tensor is compared, and whole.
-_SMALL = 1 << 18
-# Above this, the loader gets a few rows in place of a tensor that it only renames or stacks.
-_THINNED = 1 << 22
+_SMALL = 1 << 16
+# Above this many bytes, the loader gets a few rows of a tensor that it only renames or stacks.
+_THINNED = 1 << 24
 # If it cannot work with those, it reads the tensor whole up to this size.
-_READABLE = 1 << 27
+_READABLE = 1 << 28
 # For values that the two sides round to 16 bits at different steps.
 _ROUNDING = 2.0**-6
 
@@ -72,12 +74,19 @@ def _rows_of(tensor: LazyTensor) -> list[int] | None:
 def _own_values(tensor: LazyTensor, rows: list[int] | None) -> mx.array:
     if rows is None:
         return tensor.read()
-    read, tops = tensor.open(), range(0, tensor.rows, tensor.shape[-2])
-    return mx.concatenate([read(top + row, top + row + 1) for top in tops for row in rows])
+    tops = range(0, tensor.rows, tensor.shape[-2])
+    return read_spans(tensor.open(), [(top + row, top + row + 1) for top in tops for row in rows])
 
 
 def _as_numpy(array: mx.array) -> np.ndarray:
-    return np.array(array.astype(mx.float32) if array.dtype == mx.bfloat16 else array)
+    if array.dtype != mx.bfloat16:
+        return np.array(array)
+    # Widened here, which spares each of many small tensors a trip through a stream.
+    return (
+        (raw_bytes(array).view(np.uint16).astype(np.uint32) << 16)
+        .view(np.float32)
+        .reshape(array.shape)
+    )
 
 
 def _check_values(name: str, own: np.ndarray, stock: np.ndarray, packed: bool, exact: bool) -> None:
@@ -144,10 +153,10 @@ def compare_with_stock(
     _check_shapes(own, stock)
     names = _sample(own, streamed)
     stock = {name: stock[name] for name in names}
-    large = [k for k in names if k in streamed and own[k].size > _THINNED and _rows_of(own[k])]
+    large = [k for k in names if k in streamed and stock[k].nbytes > _THINNED and _rows_of(own[k])]
     sources = {name: streamed[name] for name in large if streamed[name]}
     thin = _thinned(architecture, folder, own, sources) if sources else {}
-    unread = [name for name in large if name not in thin and own[name].size > _READABLE]
+    unread = [name for name in large if name not in thin and stock[name].nbytes > _READABLE]
     for name in names:
         weight, tensor, rows = stock.pop(name), own[name], _rows_of(own[name])
         packed = weight.arguments is not None

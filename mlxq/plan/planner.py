@@ -32,7 +32,10 @@ def fitted(shape: tuple[int, ...], scheme: Scheme | None, reason: str) -> LayerP
 
 
 def _is_safer(scheme: Scheme | None, advised: Scheme | None) -> bool:
-    return scheme is None or (advised is not None and scheme.bits >= advised.bits)
+    def precision(each: Scheme) -> int:
+        return 6 if each.dtype == "mxfp8" else each.bits  # The rest of its bits are an exponent.
+
+    return scheme is None or (advised is not None and precision(scheme) >= precision(advised))
 
 
 def plan_layers(
@@ -42,6 +45,8 @@ def plan_layers(
     advice: dict[str, Advice],
 ) -> dict[str, LayerPlan]:
     """Later rules win. A protected layer gives up precision only to a rule that names it."""
+    # Some architectures name a scheme for their experts that is coarser than the one asked for.
+    advice = {p: a for p, a in advice.items() if _is_safer(a.scheme, defaults[p].scheme)}
     chosen = defaults | advice
     for rule in rules:
         matched = rule.matching(shapes)

@@ -27,7 +27,8 @@ def _guarded(tensor: LazyTensor, dtype: mx.Dtype | None, complaint: str) -> Lazy
         if dtype is not None and x.dtype == dtype:
             return x
         x = x if dtype is None else x.astype(dtype)
-        if not is_finite(x):
+        # A single infinite value is a bound that is turned off, as in Gemma 4's towers.
+        if not is_finite(x) and (tensor.shape or mx.isnan(x).any()):
             raise QuantizationError(complaint)
         return x
 

@@ -7,7 +7,6 @@ import pkgutil
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -98,23 +97,29 @@ def _load(library: str, folder: Path) -> nn.Module:
     return mlx_vlm.utils.load_model(folder)
 
 
+def _generated(model: nn.Module, tokens: mx.array) -> mx.array:
+    features = vars(model.get_input_embeddings(tokens, None))
+    output = model.language_model(tokens, **{k: v for k, v in features.items() if v is not None})
+    return getattr(output, "logits", output)
+
+
+def _embedded(model: nn.Module, tokens: mx.array) -> mx.array:
+    return model(tokens, attention_mask=mx.ones_like(tokens)).text_embeds.astype(mx.float32)
+
+
 def _output(model: nn.Module) -> np.ndarray | None:
     """Logits, or embeddings of text. None for a model that does not run on text alone."""
     model.set_dtype(mx.float32)
     tokens = mx.array(TOKENS)
+    mx.random.seed(0)  # Diffusion models draw their canvas.
     if type(model).__module__.startswith("mlx_lm"):
         return np.nan_to_num(np.array(model(tokens)), nan=np.nan, neginf=0)  # Some forbid tokens.
-    if hasattr(model, "language_model") and hasattr(model, "get_input_embeddings"):
-        with suppress(Exception):
-            features = vars(model.get_input_embeddings(tokens, None))
-            given = {key: value for key, value in features.items() if value is not None}
-            return np.array(
-                getattr(output := model.language_model(tokens, **given), "logits", output)
-            )
-    try:
-        return np.array(model(tokens, attention_mask=mx.ones_like(tokens)).text_embeds)
-    except Exception:
-        return None
+    for run in (_generated, _embedded):
+        try:
+            return np.array(run(model, tokens))
+        except Exception:  # It is another kind of model.
+            continue
+    return None
 
 
 def _dense_weights(model: nn.Module) -> dict[str, np.ndarray]:
@@ -126,10 +131,15 @@ def _dense_weights(model: nn.Module) -> dict[str, np.ndarray]:
             arrays[f"{path}.weight"] = mx.dequantize(
                 layer.weight, *grid, group_size=layer.group_size, bits=layer.bits, mode=mode
             )
-    return {name: np.array(array.astype(mx.float32)) for name, array in arrays.items()}
+    return {
+        name: np.array(mx.clip(array.astype(mx.float32), -1e9, 1e9))
+        for name, array in arrays.items()
+    }
 
 
-def _error(expected: np.ndarray, found: np.ndarray, axis: int | None = None) -> float:
+def _error(expected: Any, found: Any, axis: int | None = None) -> float:
+    if found is None or np.shape(expected) != found.shape:
+        return np.inf
     sizes = [np.sqrt(np.square(x).sum(axis)) for x in (found - expected, expected)]
     return float(np.median(sizes[0] / np.maximum(sizes[1], 1e-9)))
 
@@ -146,7 +156,7 @@ def _judge(name: str, layout: str, source: Path, output: Path) -> Outcome:
     outcome = Outcome(name, "right", layout, "weights" if expected is None else "logits")
     outcome.detail = " ".join(w for w in report.warnings if "DOES NOT WORK" not in w)
     weights, results = _dense_weights(before), _dense_weights(after)
-    errors = {k: _error(x, results[k]) if k in results else np.inf for k, x in weights.items()}
+    errors = {k: _error(x, results.get(k)) for k, x in weights.items()}
     if not errors[worst := max(errors, key=errors.__getitem__)] < _WEIGHT_ERROR:
         outcome.verdict, outcome.detail = "WRONG", f"{worst} is off by {errors[worst]:.3g}"
     elif expected is not None:
@@ -154,7 +164,7 @@ def _judge(name: str, layout: str, source: Path, output: Path) -> Outcome:
         # rounded weights counts too. So does transformers, where stock misreads a config.
         before.load_weights([(key, mx.array(results[key])) for key in weights])
         wanted = [expected, _output(before), *map(np.load, source.glob(LOGITS))]
-        error = min(np.inf if found is None or x is None else _error(x, found, -1) for x in wanted)
+        error = min(_error(x, found, -1) for x in wanted)
         if not error < _OUTPUT_ERROR:
             outcome.verdict, outcome.detail = "WRONG", f"the output is off by {error:.3g}"
     return outcome
