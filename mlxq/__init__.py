@@ -1,65 +1,101 @@
 """Quantize models for MLX with far less quality loss, in the stock checkpoint format.
 
-The exports load on first use, because the choice of BLAS has to come before MLX does.
+The exports load on first use, because the choice of BLAS has to come before MLX does. Editors
+and type checkers get them from plain imports.
 """
 
+import typing as _typing
 from importlib import import_module as _import_module
-from typing import Any as _Any
 
 __version__ = "0.1.0"
 
 _HOMES = {
-    "pipeline.conversion": ("convert_model",),
-    "pipeline.options": ("ConvertOptions",),
-    "pipeline.evaluation": ("Evaluation", "evaluate_models"),
-    "pipeline.loading": ("load",),
-    "pipeline.saving": ("save",),
-    "passes.quantizing": ("quantize_model", "quantized_tensors"),
-    "passes.qat": ("convert_qat", "prepare_qat"),
-    "passes.distillation": ("Distillation", "distill"),
-    "passes.pruning": ("prune", "prune_channels"),
-    "passes.fusion": ("fuse_batch_norms", "fuse_lora"),
-    "formats.saved_tensors": ("load_tensors", "save_tensors"),
-    "plan.config": ("QuantizationConfig",),
-    "solvers.ranged": ("quantize_tensor",),
+    "api.convert": ("convert_model",),
+    "api.evaluate": ("Evaluation", "evaluate_models"),
+    "api.load": ("load",),
+    "api.options": ("ConvertOptions",),
+    "api.quantize": ("quantize_model", "quantized_tensors"),
+    "api.save": ("save",),
+    "formats.saved_tensors": ("load_tensors",),
+    "hub.upload": ("upload_model",),
     "observers.ranges": (
-        "EntropyObserver",
-        "MinMaxObserver",
-        "MovingAverageObserver",
-        "MSEObserver",
-        "Observer",
-        "PercentileObserver",
+        *("EntropyObserver", "MinMaxObserver", "MovingAverageObserver", "MSEObserver"),
+        *("Observer", "PercentileObserver"),
     ),
-    "hub.uploading": ("upload_model",),
+    "output.saved_tensors": ("save_tensors",),
+    "plan.config": ("QuantizationConfig",),
     "quality.report": ("LayerReport", "Report"),
+    "runtime.cpu": ("tune_cpu",),
+    "runtime.errors": (
+        *("HubError", "MlxqError", "MlxqWarning", "OptionError", "OutputError"),
+        *("QuantizationError", "RankError", "SourceError"),
+    ),
+    "runtime.progress": ("Progress",),
+    "solvers.ranged": ("quantize_tensor",),
     "tensor.metrics": ("ErrorMetrics", "error_metrics"),
     "tensor.quantized": ("QuantizedTensor",),
     "tensor.scheme": ("Scheme",),
-    "runtime.progress": ("Progress",),
-    "runtime.cpu": ("tune_cpu",),
-    "runtime.errors": (
-        "HubError",
-        "MlxqError",
-        "MlxqWarning",
-        "OptionError",
-        "OutputError",
-        "QuantizationError",
-        "RankError",
-        "SourceError",
-    ),
+    "train.distillation": ("Distillation", "distill"),
+    "train.qat": ("convert_qat", "prepare_qat"),
+    "transforms.fusion": ("fuse_batch_norms", "fuse_lora"),
+    "transforms.pruning": ("prune", "prune_channels"),
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 
-__all__ = sorted([*_HOME_OF, "nn"])
+if _typing.TYPE_CHECKING:
+    from mlxq import nn as nn
+    from mlxq.api.convert import convert_model as convert_model
+    from mlxq.api.evaluate import Evaluation as Evaluation
+    from mlxq.api.evaluate import evaluate_models as evaluate_models
+    from mlxq.api.load import load as load
+    from mlxq.api.options import ConvertOptions as ConvertOptions
+    from mlxq.api.quantize import quantize_model as quantize_model
+    from mlxq.api.quantize import quantized_tensors as quantized_tensors
+    from mlxq.api.save import save as save
+    from mlxq.formats.saved_tensors import load_tensors as load_tensors
+    from mlxq.hub.upload import upload_model as upload_model
+    from mlxq.observers.ranges import EntropyObserver as EntropyObserver
+    from mlxq.observers.ranges import MinMaxObserver as MinMaxObserver
+    from mlxq.observers.ranges import MovingAverageObserver as MovingAverageObserver
+    from mlxq.observers.ranges import MSEObserver as MSEObserver
+    from mlxq.observers.ranges import Observer as Observer
+    from mlxq.observers.ranges import PercentileObserver as PercentileObserver
+    from mlxq.output.saved_tensors import save_tensors as save_tensors
+    from mlxq.plan.config import QuantizationConfig as QuantizationConfig
+    from mlxq.quality.report import LayerReport as LayerReport
+    from mlxq.quality.report import Report as Report
+    from mlxq.runtime.cpu import tune_cpu as tune_cpu
+    from mlxq.runtime.errors import HubError as HubError
+    from mlxq.runtime.errors import MlxqError as MlxqError
+    from mlxq.runtime.errors import MlxqWarning as MlxqWarning
+    from mlxq.runtime.errors import OptionError as OptionError
+    from mlxq.runtime.errors import OutputError as OutputError
+    from mlxq.runtime.errors import QuantizationError as QuantizationError
+    from mlxq.runtime.errors import RankError as RankError
+    from mlxq.runtime.errors import SourceError as SourceError
+    from mlxq.runtime.progress import Progress as Progress
+    from mlxq.solvers.ranged import quantize_tensor as quantize_tensor
+    from mlxq.tensor.metrics import ErrorMetrics as ErrorMetrics
+    from mlxq.tensor.metrics import error_metrics as error_metrics
+    from mlxq.tensor.quantized import QuantizedTensor as QuantizedTensor
+    from mlxq.tensor.scheme import Scheme as Scheme
+    from mlxq.train.distillation import Distillation as Distillation
+    from mlxq.train.distillation import distill as distill
+    from mlxq.train.qat import convert_qat as convert_qat
+    from mlxq.train.qat import prepare_qat as prepare_qat
+    from mlxq.transforms.fusion import fuse_batch_norms as fuse_batch_norms
+    from mlxq.transforms.fusion import fuse_lora as fuse_lora
+    from mlxq.transforms.pruning import prune as prune
+    from mlxq.transforms.pruning import prune_channels as prune_channels
+else:
+    __all__ = sorted([*_HOME_OF, "nn"])
 
+    def __getattr__(name: str) -> object:
+        if name == "nn":
+            return _import_module("mlxq.nn")
+        if name not in _HOME_OF:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(_import_module(f"mlxq.{_HOME_OF[name]}"), name)
 
-def __getattr__(name: str) -> _Any:
-    if name == "nn":
-        return _import_module("mlxq.nn")
-    if name not in _HOME_OF:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(_import_module(f"mlxq.{_HOME_OF[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -6,6 +6,7 @@ python -m scripts.benchmark_pruning SOURCE [--text FILE]
 import argparse
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import mlxq
 from scripts.measuring import local_copy, print_heading, print_row
@@ -19,13 +20,13 @@ def main() -> None:
     mlxq.tune_cpu()
     import mlx.core as mx
 
-    from mlxq.pipeline.opening import OpenModel
-    from mlxq.pipeline.texts import built_in_windows
+    from mlxq.api.open_model import OpenModel
     from mlxq.runtime.progress import Progress
+    from mlxq.tasks.text.windows import built_in_windows
 
     source = local_copy(arguments.source)
     batch = mx.array(built_in_windows(OpenModel(source, Progress()).tokenizer))
-    kinds = {
+    kinds: dict[str, tuple[Any, Any]] = {
         "30% of weights": (mlxq.prune, 0.3),
         "2:4": (mlxq.prune, "2:4"),
         "12.5% of MLP channels": (mlxq.prune_channels, 0.125),

@@ -44,8 +44,8 @@ def _cast(source: Path, output: Path, dtype_name: str) -> None:
 
 def _write_calibration(source: Path, file: Path) -> None:
     """The peers get text that the model wrote itself, as `--method gptq` does."""
-    from mlxq.pipeline.opening import OpenModel
-    from mlxq.pipeline.sampling import sampled_windows
+    from mlxq.api.open_model import OpenModel
+    from mlxq.api.sampled_text import sampled_windows
     from mlxq.runtime.progress import Progress
     from mlxq.runtime.ranks import ALONE
 
@@ -113,7 +113,7 @@ def main() -> None:
             f"{r.ppl:.1f}",
         )
         print_row(series.partition(",")[0], f"`{flags}`", *figures)
-        points.append(Point(series, r.bpw, r.kl, r.kl_stderr))
+        points.append(Point(series, r.bpw, r.kl or 0, r.kl_stderr))
     print(f"\nThe source's perplexity is {results[0].source_ppl:.1f}.")
     if arguments.plot:
         name = Path(arguments.source).name

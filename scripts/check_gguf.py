@@ -50,7 +50,7 @@ def main() -> None:
             file = Path(name, f"{kind}.gguf")
             subprocess.run(["llama-quantize", floats, file, kind], check=True, capture_output=True)
             report = mlxq.convert_model(file, Path(name, kind), check=False)
-            folders = [_dequantized(file, source, Path(name, f"{kind}-own")), report.output]
+            folders = [_dequantized(file, source, Path(name, f"{kind}-own")), Path(name, kind)]
             results = mlxq.evaluate_models(source, folders, text=arguments.text, windows=2)
             repacked = sum("repacked" in layer.reason for layer in report.layers)
             print_row(

@@ -10,7 +10,7 @@ from mlx.utils import tree_flatten
 
 from mlxq.arch.architecture import Architecture
 from mlxq.arch.sanitizing import Sanitized, sanitize_lazily
-from mlxq.nn._lazy_model import LazyModel
+from mlxq.engine.model import LazyModel
 from mlxq.nn._modules import natural_key, weighted_layers
 from mlxq.runtime.errors import MlxqError, SourceError, blaming
 from mlxq.runtime.wording import some_of

@@ -11,7 +11,7 @@ from mlxq.arch.library import mlx_lm
 from mlxq.formats.calibration import Chat
 from mlxq.formats.source import CONFIG
 from mlxq.formats.text import json_bytes
-from mlxq.formats.writer import write_files
+from mlxq.output.files import write_files
 from mlxq.runtime.errors import SourceError, blaming
 
 

@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+from mlxq.api.convert import convert_model
 from mlxq.cli.terminal import TerminalProgress, number, print_table
-from mlxq.pipeline.conversion import convert_model
 from mlxq.quality.report import LayerReport, Report
 from mlxq.runtime.errors import OptionError
 from mlxq.runtime.wording import size_text

@@ -5,8 +5,8 @@ from json import dumps
 from pathlib import Path
 from typing import Any
 
+from mlxq.api.evaluate import Evaluation, evaluate_models
 from mlxq.cli.terminal import TerminalProgress, number, print_table
-from mlxq.pipeline.evaluation import Evaluation, evaluate_models
 from mlxq.quality.plots import Point, new_figure, plot_loss_against_size
 from mlxq.quality.report import figure
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from mlxq.api.load import load_for_text
 from mlxq.arch.generation import stream_text
 from mlxq.cli.terminal import TerminalProgress
-from mlxq.pipeline.loading import load_for_text
 from mlxq.runtime.errors import OptionError
 
 

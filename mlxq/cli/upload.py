@@ -1,7 +1,7 @@
 """`mlxq upload`."""
 
 from mlxq.cli.terminal import TerminalProgress
-from mlxq.hub.uploading import upload_model
+from mlxq.hub.upload import upload_model
 
 
 def run(_: TerminalProgress, folder: str, repo_id: str, private: bool) -> None:

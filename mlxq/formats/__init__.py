@@ -1,3 +1,3 @@
-"""Readers of model files, and the checkpoint writer."""
+"""Readers: from files to lazy tensors, records and settings."""
 
 __all__: list[str] = []

@@ -1,6 +1,5 @@
 """A plan as a TOML file that a person can read and edit."""
 
-import json
 import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,14 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from mlxq.formats.text import MAX_NESTING, check_version, read_text
-from mlxq.plan.plan import Plan
-from mlxq.plan.rules import Rule, parse_scheme, scheme_text
+from mlxq.plan.rules import Rule, parse_scheme
 from mlxq.runtime.errors import OptionError, SourceError
 from mlxq.runtime.wording import choices, size_text
 from mlxq.tensor.scheme import Scheme
 
 RECIPE = "mlxq_recipe.toml"
-VERSION = 1
+RECIPE_VERSION = 1
 _KEYS = ("version", "method", "default", "layers")
 _MAX_BYTES, _MAX_LINE = 4_000_000, 2_000
 
@@ -63,7 +61,7 @@ def read_recipe(path: Path) -> Recipe:
         raise SourceError(f"{path} has a line over the limit of {size_text(_MAX_LINE)}")
     try:
         document = tomllib.loads(text)
-        check_version(document, VERSION, path)
+        check_version(document, RECIPE_VERSION, path)
         return _recipe(document)
     except RecursionError:
         raise SourceError(
@@ -71,17 +69,3 @@ def read_recipe(path: Path) -> Recipe:
         ) from None
     except (tomllib.TOMLDecodeError, OptionError) as error:
         raise SourceError(f"{path} is not a valid recipe: {error}") from None
-
-
-def recipe_bytes(plan: Plan, method: str) -> bytes:
-    lines = [
-        "# Replay with: mlxq convert SOURCE --recipe THIS_FILE",
-        '# A scheme is "BITS:GROUP" or "none". Names may be patterns, and the last match wins.',
-        f"version = {VERSION}",
-        f'method = "{method}"',
-        f'default = "{scheme_text(plan.default)}"',
-        "",
-        "[layers]",
-        *(f'{json.dumps(path)} = "{scheme_text(x.scheme)}"' for path, x in plan.layers.items()),
-    ]
-    return ("\n".join(lines) + "\n").encode()

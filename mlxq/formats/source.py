@@ -18,7 +18,7 @@ from mlxq.runtime.errors import SourceError
 from mlxq.runtime.progress import Progress
 from mlxq.tensor.lazy import LazyTensor
 
-CONFIG = "config.json"
+CONFIG, REPORT = "config.json", "mlxq_report.json"
 # Describes the layers of a model that `mlxq.save` wrote, and starts the names of its own shards.
 LAYERS, OWN_SHARDS = "mlxq_layers.json", "mlxq_model"
 

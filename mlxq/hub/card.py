@@ -8,8 +8,7 @@ from typing import Any
 import yaml
 
 from mlxq.formats.folder import Folder
-from mlxq.formats.source import Source
-from mlxq.formats.staging import REPORT
+from mlxq.formats.source import REPORT, Source
 from mlxq.formats.text import read_text
 from mlxq.quality.report import Report
 from mlxq.runtime.errors import SourceError

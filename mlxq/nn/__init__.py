@@ -1,8 +1,8 @@
 """`mlx.nn`, with layers that may be quantized: `import mlxq.nn as nn`."""
 
 import sys as _sys
+import typing as _typing
 from importlib import import_module as _import_module
-from typing import Any as _Any
 
 import mlx.nn as _stock
 from mlx.nn import *  # noqa: F403
@@ -11,6 +11,9 @@ from mlxq.nn._loading import load_weights
 from mlxq.nn._maybe import MaybeQuantized
 from mlxq.nn._modules import Quantizable, parameter_count
 from mlxq.nn._quantize import dequantize, quantize
+
+if _typing.TYPE_CHECKING:
+    from mlxq.nn._ggml import GGMLEmbedding as GGMLEmbedding
 
 # Imported on first use, so that importing this module costs what importing mlx.nn costs.
 _LAZY = {"GGMLEmbedding": "_ggml"}
@@ -29,7 +32,7 @@ _sys.modules.update(
 )
 
 
-def __getattr__(name: str) -> _Any:
+def __getattr__(name: str) -> _typing.Any:
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(_import_module(f"{__name__}.{_LAZY[name]}"), name)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
-from mlxq.nn._lazy_model import LazyModel
-from mlxq.nn._lockstep import run_streamed
+from mlxq.engine.lockstep import run_streamed
+from mlxq.engine.model import LazyModel
 from mlxq.quality.similarity import cosines
 from mlxq.runtime.errors import SourceError
 from mlxq.runtime.progress import Progress

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from mlxq.formats.staging import REPORT
+from mlxq.formats.source import REPORT
 from mlxq.formats.text import check_version, json_bytes, read_json_object
 from mlxq.plan.plan import Plan
 from mlxq.quality.layers import LayerError

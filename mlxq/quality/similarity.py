@@ -8,8 +8,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlxq.nn._lazy_model import LazyModel
-from mlxq.nn._lockstep import run_streamed
+from mlxq.engine.lockstep import run_streamed
+from mlxq.engine.model import LazyModel
 from mlxq.runtime.progress import Progress
 from mlxq.runtime.streams import as_batches
 

@@ -14,7 +14,7 @@ from mlxq.tensor.scheme import Scheme
 # (start, stop) -> [stop - start, width]. Every axis but the last counts as rows.
 RowReader = Callable[[int, int], mx.array]
 CodeReader = Callable[[int, int], QuantizedTensor]
-Piece = TypeVar("Piece")
+Rows = TypeVar("Rows")
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def stack(parts: Sequence[LazyTensor]) -> LazyTensor:
     """Equal tensors on a new first axis. Reading one part touches no other."""
     first, height = parts[0], parts[0].rows
 
-    def across(read: Callable[[LazyTensor, int, int], Piece], start: int, stop: int) -> list[Piece]:
+    def across(read: Callable[[LazyTensor, int, int], Rows], start: int, stop: int) -> list[Rows]:
         return [
             read(parts[i], max(start - i * height, 0), min(stop - i * height, height))
             for i in range(start // height, -(-stop // height))

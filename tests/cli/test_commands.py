@@ -12,7 +12,7 @@ import pytest
 
 from mlxq import convert_model
 from mlxq.cli.main import main
-from mlxq.pipeline import texts
+from mlxq.tasks.text import windows as texts
 from tests.support.commands import error_line, python
 from tests.support.models import assert_same_tensors, stock_kl
 

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from mlxq import Scheme
 from mlxq.observers.moments import Hessian
-from mlxq.passes.sampling import draw
 from mlxq.solvers import gptq
 from mlxq.solvers.nearest import round_to_nearest
 from mlxq.solvers.search import stock_grid, weighted_search
+from mlxq.tasks.text.sampler import draw
 from mlxq.tensor.scheme import BITS, GROUP_SIZES
 
 schemes = st.builds(Scheme.for_mlx, st.sampled_from(BITS), st.sampled_from(GROUP_SIZES))

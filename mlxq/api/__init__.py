@@ -1,0 +1,3 @@
+"""The public functions: the stages in order."""
+
+__all__: list[str] = []

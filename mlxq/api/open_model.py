@@ -1,0 +1,160 @@
+"""A model by name: its files, its architecture and, on demand, its weights and tokenizer."""
+
+import os
+from functools import cached_property
+from typing import Any
+
+from mlxq.arch.binding import Binding, MissingTensors, bind
+from mlxq.arch.config import setting
+from mlxq.arch.find import find_architecture
+from mlxq.arch.tokenizer import Tokenizer, load_stock_tokenizer
+from mlxq.arch.unused import check_unused
+from mlxq.engine.model import LazyModel
+from mlxq.formats.adapters.adapter import Adapter
+from mlxq.formats.companions import tokenizer_of, with_tokenizer
+from mlxq.formats.detect import open_source
+from mlxq.formats.folder import Folder
+from mlxq.formats.mlx_checkpoint import MLX
+from mlxq.formats.tables import head_name, same_values, table_name
+from mlxq.hub.download import locate
+from mlxq.runtime.errors import SourceError
+from mlxq.runtime.progress import Progress, Silence
+from mlxq.runtime.wording import some_of
+from mlxq.tensor.lazy import LazyTensor
+
+
+class OpenModel:
+    """Creating one reads the config, and refuses what cannot be read, but downloads no weights.
+
+    Args:
+        as_stock: Leave an MLX checkpoint's config as it is, even where its loader misreads it.
+    """
+
+    def __init__(
+        self,
+        where: Folder | str | os.PathLike[str],
+        progress: Progress,
+        trust_remote_code: bool = False,
+        revision: str | None = None,
+        adapter: str | os.PathLike[str] | None = None,
+        as_stock: bool = False,
+    ) -> None:
+        self.folder = where if isinstance(where, Folder) else locate(where, revision)
+        self.source = open_source(self.folder, progress)
+        self.architecture = find_architecture(self.source, trust_remote_code, progress)
+        self.trust_remote_code, self._progress = trust_remote_code, progress
+        self.adapter = None if adapter is None else Adapter(locate(adapter))
+        self._repairs = not (as_stock and self.source.format == MLX)
+        if self._repairs:
+            self.architecture.repair_config()
+
+    def fingerprint(self) -> str:
+        return self.source.fingerprint() + (self.adapter.fingerprint if self.adapter else "")
+
+    def download(self) -> "OpenModel":
+        self.source.download()
+        return self
+
+    @cached_property
+    def base(self) -> "OpenModel":
+        """The model without its adapter."""
+        return OpenModel(self.folder, Silence(), self.trust_remote_code) if self.adapter else self
+
+    def _settle_tie(self, tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+        """The tensors, without a head that only repeats the embedding."""
+        architecture, table, head = self.architecture, table_name(tensors), head_name(tensors)
+        architecture.infer_tie(tensors)
+        if not (table and head and setting(architecture.config, "tie_word_embeddings")):
+            return tensors
+        if tensors[head].encoding or same_values(tensors[table], tensors[head]):
+            return {name: t for name, t in tensors.items() if name != head or not self.adapter}
+        self._progress.note(f"The config ties {head}, but it has values of its own: keeping those.")
+        architecture.change(tie_word_embeddings=False)
+        return tensors
+
+    @cached_property
+    def _tensors(self) -> tuple[dict[str, LazyTensor], set[str]]:
+        """By the source's own names, and those of them that the model must not go without."""
+        if self._sanitizes_codes:
+            tensors = self.source.stored_tensors()
+            if self._repairs:
+                self.architecture.infer_tie(tensors)
+            return tensors, set()
+        tensors = self._settle_tie(self.source.tensors())
+        if not (self.adapter and self.adapter.is_peft):
+            return tensors, set()
+        merged = self.adapter.merged(tensors)
+        self.architecture.change(**merged.settings)
+        if "tie_word_embeddings" in merged.settings:
+            self._progress.note(
+                "The adapter trained the tied head and embedding apart: untying them."
+            )
+        if "vocab_size" in merged.settings and not self._adapter_tokenizer:
+            self._progress.warn(
+                "The adapter changes the vocabulary's size and holds no tokenizer; save the one "
+                "that it was trained with into its folder."
+            )
+        return tensors | merged.tensors, set(merged.tensors)
+
+    @property
+    def _sanitizes_codes(self) -> bool:
+        return self.source.format == MLX and not (self.adapter and self.adapter.is_peft)
+
+    def bind(self) -> Binding:
+        """A new module tree on every call."""
+        tensors, trained = self._tensors
+        try:
+            binding = bind(
+                self.architecture, tensors, self.source.joined if self._sanitizes_codes else None
+            )
+        except MissingTensors as error:
+            hint = "; is a shard missing?" * self.source.may_lack_shards
+            raise SourceError(f"{error}{hint}") from None
+        if lost := trained.intersection(binding.dropped):
+            raise SourceError(
+                f"the adapter changes {min(lost)}, which {self.architecture.library}'s "
+                f"{self.architecture.config.get('model_type')} does not read"
+                + "; it always uses the embedding as its head"
+                * bool(head_name(lost))
+            )
+        if self.adapter and not self.adapter.is_peft:
+            model = binding.model
+            model.tensors |= self.adapter.merged(model.tensors, model.embeddings).tensors
+        return binding
+
+    @cached_property
+    def binding(self) -> Binding:
+        binding = self.bind()
+        if doubtful := check_unused(self.architecture, binding):
+            self._progress.warn(
+                f"{self.folder} has tensors that {self.architecture.library} does not use: "
+                f"{some_of(doubtful)}. Whatever they do is left out."
+            )
+        return binding
+
+    @property
+    def model(self) -> LazyModel:
+        return self.binding.model
+
+    @cached_property
+    def _adapter_tokenizer(self) -> dict[str, bytes]:
+        files = tokenizer_of(self.adapter.folder) if self.adapter else {}
+        if files:
+            self._progress.note("Using the tokenizer that was saved with the adapter.")
+        return files
+
+    def companions(self) -> dict[str, bytes]:
+        """Tokenizer, licence and the like."""
+        return with_tokenizer(self.source.companions(), self._adapter_tokenizer)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        _ = self._tensors  # An adapter may change the vocabulary's size.
+        return Tokenizer(self.stock_tokenizer(), self.architecture)
+
+    def stock_tokenizer(self) -> Any:
+        if not (self.source.has_tokenizer or self._adapter_tokenizer):
+            raise SourceError(f"{self.folder} has no tokenizer")
+        return load_stock_tokenizer(
+            self.companions(), self.architecture, self.trust_remote_code, str(self.folder)
+        )

@@ -1,0 +1,185 @@
+"""What a conversion was asked to do, checked before anything is downloaded."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from mlxq.formats.recipe import Recipe, read_recipe
+from mlxq.hub.upload import repo_name
+from mlxq.methods.method import METHODS
+from mlxq.plan.budget import parse_size
+from mlxq.plan.rules import Rule, parse_rules
+from mlxq.runtime.errors import OptionError
+from mlxq.runtime.wording import choices
+from mlxq.tensor.dtypes import FLOATS, dtype_name
+from mlxq.tensor.scheme import Scheme
+
+MIXED_RECIPES = ("mixed_2_6", "mixed_3_4", "mixed_3_6", "mixed_4_6")
+
+PathLike = str | os.PathLike[str]
+
+# An option, and those that make no sense beside it.
+_CONFLICTS = {
+    "dequantize": (
+        *("bits", "group_size", "mode", "method", "layers", "quant_predicate", "calibration"),
+        *("requantize", "target_bpw", "max_size", "recipe", "distill"),
+    ),
+    "target_bpw": ("max_size", "recipe", "bits", "quant_predicate"),
+    "max_size": ("recipe", "bits", "quant_predicate"),
+    "recipe": ("bits", "group_size", "mode", "quant_predicate"),
+}
+_NEEDS = {"private": "upload_repo", "distill_tokens": "distill"}
+
+
+def _flag(name: str) -> str:
+    return "--layer" if name == "layers" else "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertOptions:
+    """The keyword arguments of `convert_model`. Each is the flag of that name in docs/convert.md.
+
+    None leaves the choice to mlxq: 4 bits in groups of 64 by `imatrix`, for a float source.
+    `layers` is `--layer`: a list such as `["lm_head=8"]`, or a dict such as `{"lm_head": 8}`.
+    """
+
+    bits: int | None = None
+    group_size: int | None = None
+    mode: str | None = None
+    method: str | None = None
+    layers: Sequence[str] | Mapping[str, int | str | None] = ()
+    quant_predicate: str | None = None
+    target_bpw: float | None = None
+    max_size: str | int | None = None
+    recipe: PathLike | None = None
+    calibration: PathLike | None = None
+    calibration_tokens: int | None = None
+    distill: bool = False
+    distill_tokens: int | None = None
+    seed: int | None = None
+    adapter: PathLike | None = None
+    dtype: str | None = None
+    requantize: bool = False
+    dequantize: bool = False
+    revision: str | None = None
+    trust_remote_code: bool = False
+    overwrite: bool = False
+    dry_run: bool = False
+    check: bool | None = None
+    exact_errors: bool = False
+    base_model: str | None = None
+    upload_repo: str | None = None
+    private: bool = False
+
+    def __post_init__(self) -> None:
+        for name, valid in (("method", METHODS), ("quant_predicate", MIXED_RECIPES)):
+            if getattr(self, name) not in (None, *valid):
+                given = getattr(self, name)
+                raise OptionError(f"unknown {_flag(name)} {given!r}; choose from {choices(valid)}")
+        if self.dtype is not None and dtype_name(self.dtype) not in FLOATS:
+            raise OptionError(f"unknown --dtype {self.dtype!r}; choose from {choices(FLOATS)}")
+        for name, others in _CONFLICTS.items():
+            for other in filter(self._given, others if self._given(name) else ()):
+                raise OptionError(f"{_flag(name)} cannot be combined with {_flag(other)}")
+        for name, needed in _NEEDS.items():
+            if self._given(name) and not self._given(needed):
+                raise OptionError(f"{_flag(name)} needs {_flag(needed)}")
+        for name in ("upload_repo", "base_model"):
+            if self._given(name):
+                object.__setattr__(self, name, repo_name(getattr(self, name)))
+        self._check_numbers()
+        self._check_method()
+        _ = self.rules
+
+    def _given(self, name: str) -> bool:
+        value = getattr(self, name)
+        return value is not None and value is not False and value not in ((), [], {})
+
+    def _check_numbers(self) -> None:
+        for name, least in (("calibration_tokens", 16), ("distill_tokens", 512), ("seed", 0)):
+            if self._given(name) and getattr(self, name) < least:
+                raise OptionError(f"{_flag(name)} must be at least {least}")
+        if self.target_bpw is not None and not 0 < self.target_bpw < math.inf:
+            raise OptionError("--target-bpw must be a positive number, such as 4.5")
+        if self.max_size is not None:
+            parse_size(self.max_size)
+
+    def _check_method(self) -> None:
+        if self.solver not in METHODS:
+            raise OptionError(
+                f"the recipe's method {self.solver!r} is not one of {choices(METHODS)}"
+            )
+        if not self.scheme.is_integer:
+            flags = ("quant_predicate", "target_bpw", "max_size", "distill")
+            others = [*map(_flag, filter(self._given, flags))]
+            for other in others + [f"--method {self.solver}"] * (self.solver != "rtn"):
+                raise OptionError(
+                    f"{other} needs --mode affine; {self.scheme} is rounded to nearest"
+                )
+        if self.quant_predicate and self.bits not in (None, self.scheme.bits):
+            raise OptionError(f"{self.quant_predicate} sets the bits itself; drop --bits")
+        if self.calibration is not None and not (self.calibrates or self.must_run_the_model):
+            raise OptionError("rounding to nearest uses no --calibration; drop one of the two")
+        if self.calibration_tokens and self.calibration is None and self.solver != "gptq":
+            raise OptionError("--calibration-tokens needs --calibration or --method gptq")
+
+    @cached_property
+    def _recipe(self) -> Recipe | None:
+        return None if self.recipe is None else read_recipe(Path(self.recipe).expanduser())
+
+    @cached_property
+    def scheme(self) -> Scheme:
+        """What a layer gets when nothing else speaks for it."""
+        if self._recipe:
+            return self._recipe.default
+        bits = int(self.quant_predicate.split("_")[1]) if self.quant_predicate else self.bits
+        return Scheme.for_mlx(bits, self.group_size, self.mode or "affine")
+
+    @cached_property
+    def rules(self) -> list[Rule]:
+        return [*(self._recipe.rules if self._recipe else ()), *self._own_rules]
+
+    @cached_property
+    def _own_rules(self) -> list[Rule]:
+        return parse_rules(self.layers, self.scheme)
+
+    @property
+    def solver(self) -> str:
+        usual = "imatrix" if self.scheme.is_integer else "rtn"
+        return self.method or (self._recipe and self._recipe.method) or usual
+
+    @property
+    def calibrates(self) -> bool:
+        return self.solver != "rtn" and not self.dequantize
+
+    @property
+    def has_budget(self) -> bool:
+        return self._given("target_bpw") or self._given("max_size")
+
+    @property
+    def names_a_scheme(self) -> bool:
+        return self.has_budget or any(map(self._given, ("bits", "group_size", "mode", "recipe")))
+
+    @property
+    def must_run_the_model(self) -> bool:
+        return self.solver == "gptq" or self.has_budget or self.distill
+
+    @property
+    def input_paths(self) -> list[Path]:
+        """Not the recipe: it has been read, and may lie in the output that is to be replaced."""
+        return [Path(path).expanduser() for path in (self.calibration, self.adapter) if path]
+
+    def recorded(self) -> dict[str, Any]:
+        """Those that shape the weights and were given. Of a path, only the last name."""
+        names = (
+            *("quant_predicate", "target_bpw", "max_size", "calibration_tokens", "distill"),
+            *("distill_tokens", "seed", "requantize", "dequantize"),
+        )
+        given = {name: getattr(self, name) for name in names if self._given(name)}
+        paths = {name: getattr(self, name) for name in ("recipe", "calibration", "adapter")}
+        given |= {name: Path(path).absolute().name for name, path in paths.items() if path}
+        return given | ({"layers": list(map(str, self._own_rules))} if self._own_rules else {})

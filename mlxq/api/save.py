@@ -1,0 +1,154 @@
+"""Saving a model from memory, and the part of loading that undoes it."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_flatten
+
+from mlxq.api.open_model import OpenModel
+from mlxq.api.options import PathLike
+from mlxq.api.saved_state import State, needs_mlxq, restore, state_of
+from mlxq.api.verification import verify_result
+from mlxq.arch.config import setting
+from mlxq.formats.folder import Folder
+from mlxq.formats.mlx_checkpoint import read_mlx
+from mlxq.formats.source import CONFIG, LAYERS, OWN_SHARDS
+from mlxq.formats.tables import head_name
+from mlxq.formats.text import check_version, json_bytes
+from mlxq.nn._modules import is_packed, leaves
+from mlxq.nn._quantizing import record_of
+from mlxq.output.files import write_files
+from mlxq.output.shards import Layout, open_shards
+from mlxq.output.staging import staging
+from mlxq.plan.plan import LayerPlan, Plan, TensorSpec
+from mlxq.plan.precision import stored_dtype
+from mlxq.runtime.errors import OptionError, SourceError
+from mlxq.runtime.memory import bounded_cache
+from mlxq.runtime.progress import Progress
+from mlxq.tensor.lazy import LazyTensor
+from mlxq.tensor.scheme import Scheme
+
+VERSION = 1
+_RANGES = "mlxq_ranges.npz"
+_MLP_WIDTH_KEY = re.compile("intermediate|inner|ffn|ff_dim|mlp_dim|hidden_dim")
+
+
+def _float_shapes(state: State) -> dict[str, tuple[int, ...]]:
+    shapes = {name: array.shape for name, array in state.arrays.items()}
+    for path, described in state.layers.items():
+        held = {key: described[key] for key in ("weight", "bias") if key in described}
+        shapes |= {f"{path}.{key}": tuple(each["shape"]) for key, each in held.items()}
+    return shapes
+
+
+def _fit_config(opened: OpenModel, shapes: dict[str, tuple[int, ...]]) -> None:
+    """Put the widths of pruned MLPs into the config, and make sure that it builds this model."""
+    architecture = opened.architecture
+
+    def misfits() -> dict[str, tuple[int, ...]]:
+        built = tree_flatten(architecture.build().parameters())
+        return {name: array.shape for name, array in built if shapes.get(name) != array.shape}
+
+    widths = {
+        old[-1]: shapes[name][-1]
+        for name, old in misfits().items()
+        if name in shapes and len(old) > 1 and old[-1] != shapes[name][-1]
+    }
+    for section in architecture.language_sections:
+        for key, value in section.items():
+            if _MLP_WIDTH_KEY.search(key) and isinstance(value, int) and value in widths:
+                section[key] = widths[value]
+    if left := misfits():
+        raise OptionError(
+            f"no config of {opened.folder} gives {next(iter(left))} the shape that it has here, so "
+            "only your own code can load this model; save it with source=False"
+        )
+
+
+def _source_files(model: nn.Module, state: State, opened: OpenModel) -> dict[str, bytes]:
+    opened.architecture.infer_tie(state.arrays)
+    if head_name(state.arrays) and setting(opened.architecture.config, "tie_word_embeddings"):
+        _ = opened.model  # Reading the source settles whether its tie flag is true.
+    _fit_config(opened, shapes := _float_shapes(state))
+    layers = {
+        path: LayerPlan(
+            shapes[f"{path}.weight"],
+            Scheme.for_mlx(x.bits, x.group_size, x.mode) if is_packed(x) else None,
+        )
+        for path, x in leaves(model).items()
+        if is_packed(x) or hasattr(x, "to_quantized")
+    }
+    dtype = stored_dtype(map(LazyTensor.of, state.arrays.values()))
+    architecture, plan = opened.architecture, Plan(None, layers).with_commonest_default()
+    config = architecture.output_config(model, dtype)
+    config |= architecture.quantization_entries(architecture.build(), plan)
+    return opened.source.companions() | {CONFIG: json_bytes(config)}
+
+
+def _as_meant(model: nn.Module, state: State) -> dict[str, LazyTensor]:
+    tensors = {name: LazyTensor.of(array) for name, array in state.arrays.items()}
+    packed = {path: layer for path, layer in leaves(model).items() if is_packed(layer)}
+    return read_mlx(tensors, {path: {"group_size": x.group_size} for path, x in packed.items()})
+
+
+@bounded_cache()
+def save(
+    model: nn.Module,
+    folder: PathLike,
+    *,
+    source: PathLike | bool | None = None,
+    overwrite: bool = False,
+) -> Path:
+    """Write a model so that `mlxq.load` restores it whole, and return the folder.
+
+    If MLX's own layers can run it, the result is a stock checkpoint.
+
+    Args:
+        source: The folder or Hub id whose config and tokenizer belong to the model. A model from
+            `mlxq.load` knows its own; False saves without them.
+    """
+    state, files, inputs, opened = state_of(model), {}, [], None
+    origin: dict[str, Any] = vars(model).get("_origin", {}) if source in (None, True) else {}
+    if origin or not isinstance(source, bool | None):
+        opened = OpenModel(progress=Progress(), **origin or {"where": source})
+        files, inputs = _source_files(model, state, opened), [opened.source.location]
+    specs = {name: TensorSpec(array.shape, array.dtype) for name, array in state.arrays.items()}
+    # mlx-lm looks for model*.safetensors, so it refuses what it would run wrongly.
+    layout = Layout(specs, OWN_SHARDS) if needs_mlxq(model) else Layout(specs)
+    manifest = {"version": VERSION, "shards": list(layout.sizes), "layers": state.layers}
+    with staging(Path(folder).expanduser().absolute(), inputs, overwrite) as stage:
+        stage.begin()
+        stage.check_space(layout.nbytes)
+        with open_shards(stage.checkpoint, layout) as writer:
+            for name, array in state.arrays.items():
+                writer.write(name, 0, array)
+        if state.ranges:
+            ranges: dict[str, Any] = {name: np.array(a) for name, a in state.ranges.items()}
+            np.savez(stage.checkpoint / _RANGES, **ranges)
+        write_files(stage.checkpoint, files | {LAYERS: json_bytes(manifest)})
+        if opened and not needs_mlxq(model):
+            verify_result(opened.architecture, stage.checkpoint, _as_meant(model, state))
+        stage.publish()
+    return stage.output
+
+
+def restore_saved(model: nn.Module, folder: Folder) -> nn.Module:
+    manifest = folder.json(LAYERS)
+    check_version(manifest, VERSION, f"{LAYERS} of {folder}")
+    try:
+        shards = [name for name in folder.names if name in manifest["shards"]]
+        if missing := set(manifest["shards"]) - set(shards):
+            raise SourceError(f"{folder} lacks {min(missing)}; download it again")
+        folder.fetch(shards)
+        arrays = {k: e.lazy().read() for name in shards for k, e in folder.header(name).items()}
+        ranges = mx.load(str(folder.path(_RANGES))) if _RANGES in folder.names else {}
+        mx.eval(arrays, ranges)
+        if any(map(record_of, model.modules())):
+            raise ValueError("it is quantized already; pass a freshly built one")
+        return restore(model, State(arrays, manifest["layers"], ranges))
+    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        raise SourceError(f"{folder} does not fit this model: {error}") from error

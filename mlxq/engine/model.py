@@ -1,0 +1,135 @@
+"""A module tree whose large weights are read when a pass needs them."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_flatten, tree_map
+
+from mlxq.engine.taps import Call, tapped
+from mlxq.nn._modules import parameter_name, weighted_layers
+from mlxq.runtime.errors import OptionError
+from mlxq.runtime.streams import evaluated
+from mlxq.tensor.dtypes import is_float
+from mlxq.tensor.lazy import LazyTensor
+
+Forward = Callable[[nn.Module, Any], Any]
+
+
+def call_model(model: nn.Module, batch: Any) -> Any:
+    """A batch is one input, a tuple of positional inputs, or a dict of named ones."""
+    if isinstance(batch, dict):
+        return model(**batch)
+    return model(*batch) if isinstance(batch, tuple) else model(batch)
+
+
+def listed_batches(batches: Iterable[Any]) -> list[Any]:
+    """A lone array or dict is one batch, and not a batch for each of its rows or keys."""
+    listed = [batches] if isinstance(batches, mx.array | np.ndarray | dict) else list(batches)
+    if not listed:
+        raise OptionError("there are no batches; give at least one input for the model")
+    return evaluated(tree_map(lambda x: mx.array(x) if isinstance(x, np.ndarray) else x, listed))
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Calibration must neither drop activations out nor move running statistics."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module._set_training_mode(training)
+
+
+@dataclass
+class Schedule:
+    """How the forward pass uses the layers.
+
+    Attributes:
+        order: Paths by their first use.
+        uses: The most calls that one batch makes to each.
+        inputs: The calls of all batches together that show what a layer multiplies.
+        read_directly: Layers whose weight the model's own code reads.
+        last: The layer that is called last.
+    """
+
+    order: list[str] = field(default_factory=list)
+    uses: Counter[str] = field(default_factory=Counter)
+    inputs: Counter[str] = field(default_factory=Counter)
+    read_directly: set[str] = field(default_factory=set)
+    last: str | None = None
+
+
+@dataclass(eq=False)
+class LazyModel:
+    """`tensors` has every parameter of `module`, which holds them only if it is `resident`.
+
+    `layers` are those that passes stop at.
+    """
+
+    module: nn.Module
+    tensors: dict[str, LazyTensor]
+    layers: dict[str, nn.Module]
+    forward: Forward = call_model
+    resident: bool = False
+
+    @classmethod
+    def of(cls, module: nn.Module, forward: Forward = call_model) -> "LazyModel":
+        tensors = {name: LazyTensor.of(a) for name, a in tree_flatten(module.parameters())}
+        return cls(module, tensors, weighted_layers(module), forward, resident=True)
+
+    @property
+    def embeddings(self) -> frozenset[str]:
+        return frozenset(path for path, layer in self.layers.items() if hasattr(layer, "as_linear"))
+
+    def weight(self, path: str) -> LazyTensor:
+        return self.tensors[parameter_name(path)]
+
+    def traced(self, call: Call) -> Any:
+        """The call's output for a pass that only looks at shapes.
+
+        Some models evaluate as they go, which must not fill memory with unloaded weights.
+        """
+        return call.run() if self.resident else tree_map(mx.zeros_like, call.run())
+
+    def schedule(self, batches: Sequence[Any]) -> Schedule:
+        """Build each batch's graph without evaluating it, and note what it calls."""
+        schedule = Schedule()
+        called: list[str] = []
+        counts, repeats = Counter(map(id, batches)), 0
+
+        def record(call: Call) -> Any:
+            called.append(call.path)
+            schedule.last = call.path
+            schedule.inputs[call.path] += call.multiplies_rows * repeats
+            return self.traced(call)
+
+        with tapped(self.layers, record) as schedule.read_directly:
+            for key, batch in {id(batch): batch for batch in batches}.items():
+                called.clear()
+                repeats = counts[key]
+                self.forward(self.module, batch)
+                position = 0
+                for path in dict.fromkeys(called):
+                    if path in schedule.uses:
+                        position = schedule.order.index(path) + 1
+                    else:
+                        schedule.order.insert(position, path)
+                        position += 1
+                schedule.uses |= Counter(called)
+        schedule.inputs = +schedule.inputs
+        return schedule
+
+    def load(self, names: Sequence[str], dtype: mx.Dtype = mx.float32) -> None:
+        """Put these parameters into the module."""
+        arrays = {name: self.tensors[name].read() for name in names}
+        arrays = {k: a.astype(dtype) if is_float(a.dtype) else a for k, a in arrays.items()}
+        mx.eval(arrays)
+        self.module.load_weights(list(arrays.items()), strict=False)

@@ -1,0 +1,139 @@
+"""Publishing a checkpoint on the Hub."""
+
+import fnmatch
+import glob
+import os
+import re
+import shlex
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub import HfApi, get_token
+from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.utils import disable_progress_bars
+
+from mlxq.formats.folder import Folder
+from mlxq.formats.shards import INDEX
+from mlxq.formats.source import REPORT, Source
+from mlxq.formats.text import read_json_object, read_text
+from mlxq.hub.card import CARD, with_model_name
+from mlxq.hub.download import hub_address
+from mlxq.hub.failures import hub_request, status_of
+from mlxq.runtime.errors import HubError, OptionError, SourceError
+from mlxq.runtime.progress import Progress
+from mlxq.runtime.wording import some_of
+
+_OWN_FILE = re.compile(
+    r"(mlxq_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|"
+    r"mlxq_(report\.json|recipe\.toml|layers\.json|ranges\.npz)"
+)
+
+
+def repo_name(text: str) -> str:
+    address = hub_address(text)
+    if not address or address["revision"] or address["file"]:
+        raise OptionError(f"{text!r} is not a Hub id such as org/name")
+    return address["repo"]
+
+
+def _require_token(repo_id: str, afterwards: str = "") -> None:
+    if not get_token():
+        raise HubError(
+            f"cannot upload to {repo_id} without a token; log in with `hf auth login` or set "
+            f"HF_TOKEN{afterwards}"
+        )
+
+
+def _refuse_if_public(api: HfApi, repo_id: str) -> None:
+    """Creating a repo that exists changes nothing, so `private` alone would not protect it."""
+    try:
+        public = api.model_info(repo_id).private is False
+    except HfHubHTTPError as error:
+        if status_of(error) != 404:
+            raise
+        public = False
+    if public:
+        raise HubError(f"{repo_id} exists and is public; make it private, or drop --private")
+
+
+def check_access(repo_id: str, private: bool) -> None:
+    """Fail now, and not after a long conversion."""
+    _require_token(repo_id)
+    api = HfApi()
+    with hub_request("upload to", repo_id):
+        try:
+            account = api.whoami()
+        except HfHubHTTPError as error:
+            if status_of(error) != 404:
+                raise
+            account = {}
+        token = account.get("auth", {}).get("accessToken", {})
+        if token.get("role") == "read":
+            raise HubError(f"cannot upload to {repo_id}: the token is read-only; use a write token")
+        # Only the Hub knows what a narrower token, or anyone in another namespace, may write.
+        if token.get("role") != "write" or repo_id.rpartition("/")[0] not in ("", account["name"]):
+            api.create_repo(repo_id, private=private, exist_ok=True)
+        if private:
+            _refuse_if_public(api, repo_id)
+
+
+def _replaced_files(api: HfApi, repo_id: str, root: Path) -> list[str]:
+    """The repo's earlier checkpoint: its shards, by their usual names or by its index."""
+    top = [name for name in api.list_repo_files(repo_id) if "/" not in name]
+    indexed = set()
+    if INDEX in top:
+        with (
+            suppress(SourceError, LookupError, AttributeError, TypeError),
+            tempfile.TemporaryDirectory() as folder,
+        ):
+            with disable_progress_bars():
+                index = api.hf_hub_download(repo_id, INDEX, cache_dir=folder)
+            indexed = set(read_json_object(Path(index))["weight_map"].values())
+    replaced = [
+        n for n in top if _OWN_FILE.fullmatch(n) or (n in indexed and n.endswith(".safetensors"))
+    ]
+    strays = [
+        n
+        for n in fnmatch.filter(top, "model*.safetensors")
+        if n not in replaced and not (root / n).exists()
+    ]
+    if strays:
+        Progress().warn(
+            f"{repo_id} also holds {some_of(strays)}, which mlx-lm will load together with this "
+            "checkpoint; rename or remove that."
+        )
+    return replaced
+
+
+def upload_model(folder: str | os.PathLike[str], repo_id: str, private: bool = False) -> str:
+    """Upload a checkpoint folder in one commit, and return the repo's URL.
+
+    The shards of the checkpoint that it replaces are removed, and no other weights. The usage
+    snippet in a card that mlxq wrote is pointed at the repo.
+    """
+    repo_id, root = repo_name(repo_id), Path(folder).expanduser().absolute()
+    if not root.is_dir():
+        raise SourceError(f"{root} is not a folder")
+    Source(Folder(root), Progress()).tensors()  # Never publish a missing or truncated shard.
+    command = ["python", "-m", "mlxq.upload", str(root), repo_id, *["--private"] * private]
+    retry = f". The checkpoint is kept; to retry, run: {shlex.join(command)}"
+    _require_token(repo_id, retry)
+    api = HfApi()
+    with hub_request("upload to", repo_id, retry):
+        url = api.create_repo(repo_id, private=private, exist_ok=True)
+        full_id = repo_id if "/" in repo_id else url.repo_id
+        if private:
+            _refuse_if_public(api, full_id)
+        if (root / REPORT).exists() and (root / CARD).exists():
+            card = read_text(root / CARD)
+            if (renamed := with_model_name(card, full_id)) != card:
+                (root / CARD).write_text(renamed, "utf-8")
+        api.upload_folder(
+            repo_id=full_id,
+            folder_path=root,
+            commit_message="Upload with mlxq",
+            ignore_patterns=[".*", "*/.*"],
+            delete_patterns=list(map(glob.escape, _replaced_files(api, full_id, root))),
+        )
+    return str(url)

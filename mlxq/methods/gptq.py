@@ -1,0 +1,254 @@
+"""Solving layers in the order of the forward pass, each on the inputs that it will really get.
+
+Every batch runs twice, side by side: through the float model, and through the layers quantized so
+far. A layer is fitted to give the first run's outputs from the second run's inputs.
+"""
+
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+
+from mlxq.engine.lockstep import answer, lockstep
+from mlxq.engine.model import LazyModel, Schedule
+from mlxq.engine.taps import Call, tapped
+from mlxq.methods.hessians import Spool, hessians_of
+from mlxq.methods.method import Piece, round_layers
+from mlxq.observers.moments import Hessian, MeanSquares
+from mlxq.runtime.errors import QuantizationError
+from mlxq.runtime.memory import usable_memory
+from mlxq.runtime.progress import Progress
+from mlxq.runtime.ranks import ALONE, Ranks
+from mlxq.runtime.streams import chunk_elements, parallel_map, stream_count
+from mlxq.solvers.gptq import Curvature, error_feedback
+from mlxq.solvers.search import weighted_search
+from mlxq.tensor.checks import is_finite
+from mlxq.tensor.lazy import LazyTensor, RowReader
+from mlxq.tensor.quantized import QuantizedTensor, join_rows
+from mlxq.tensor.scheme import Scheme
+
+# Copies of the widest activation that one run of a batch holds at its worst moment.
+_LIVE_ACTIVATIONS = 4
+
+
+def _groups_that_fit(model: LazyModel, batches: Sequence[Any]) -> list[list[Any]]:
+    sizes: list[int] = []
+    known: dict[object, int] = {}
+
+    def measure(call: Call) -> Any:
+        sizes[-1] = max([sizes[-1], *(getattr(x, "size", 0) for _, x in tree_flatten(call.args))])
+        return model.traced(call)
+
+    with tapped(model.layers, measure):
+        for batch in batches:
+            shapes = tuple(getattr(x, "shape", None) for _, x in tree_flatten(batch))
+            sizes.append(known.get(shapes, 0))
+            if shapes not in known:
+                model.forward(model.module, batch)
+                known[shapes] = sizes[-1]
+    room = usable_memory() // (2 * 4 * _LIVE_ACTIVATIONS)
+    groups: list[list[Any]] = [[]]
+    filled = 0
+    for batch, size in zip(batches, sizes, strict=True):
+        if filled and filled + size > room:
+            groups.append([])
+            filled = 0
+        groups[-1].append(batch)
+        filled += size
+    return groups
+
+
+class _Solver:
+    """Solves one layer. The curvature stays until a layer comes that has another input."""
+
+    def __init__(self, spool: Spool, ranks: Ranks) -> None:
+        self._spool, self._ranks = spool, ranks
+        self._inputs: list[mx.array] = []
+        self._curvature: Curvature | None = None
+
+    def _pooled(self, hessian: Hessian, path: str, matrix: int) -> Hessian:
+        hessian, ranks = self._spool.add_to(hessian, path, matrix), self._ranks
+        counts = ranks.gather([hessian.count, hessian.drift is not None])
+        hessian.sums, hessian.count = ranks.total(hessian.sums), sum(n for n, _ in counts)
+        if any(drifts for _, drifts in counts):
+            drift = mx.zeros_like(hessian.sums) if hessian.drift is None else hessian.drift
+            hessian.drift = ranks.total(drift)
+        if not (is_finite(hessian.sums) and is_finite(hessian.drift)):
+            raise QuantizationError(f"the calibration gives {path} inputs that are not finite")
+        return hessian
+
+    def _mean_squares(self, calls: Sequence[Call], width: int) -> mx.array:
+        """Of all the experts together, for those that see few tokens."""
+        observer = MeanSquares(width)
+        for call in calls:
+            if call.multiplies_rows and call.x.size:
+                observer.update(call.samples()[0])
+                mx.eval(observer.sums)
+        observer.sums, observer.counts = map(self._ranks.total, (observer.sums, observer.counts))
+        return observer.importance()[0]
+
+    def _curvatures(
+        self, path: str, calls: Sequence[Call], twins: Sequence[Call | None], weight: LazyTensor
+    ) -> Iterator[Curvature]:
+        inputs = [call.x for call in calls]
+        shareable = len(weight.shape) == 2 and path not in self._spool
+        same = inputs and [*map(id, inputs)] == [*map(id, self._inputs)]
+        if all(self._ranks.gather(bool(shareable and same))) and self._curvature:
+            yield self._curvature
+            return
+        self._inputs, self._curvature = [], None
+        prior = self._mean_squares(calls, weight.width) if len(weight.shape) == 3 else None
+        looked_up = any(call.is_lookup for call in calls)
+        for matrix, hessian in enumerate(hessians_of(calls, twins, weight.shape)):
+            curvature = Curvature.of(*self._pooled(hessian, path, matrix).damped(prior, looked_up))
+            del hessian
+            if shareable:
+                self._inputs, self._curvature = inputs, curvature
+            yield curvature
+
+    def _rows(
+        self, read: RowReader, rows: range, width: int, scheme: Scheme, curvature: Curvature
+    ) -> QuantizedTensor:
+        """Every rank solves a part of the rows, on all of its cores, and gets all of them back."""
+        ranks = self._ranks if len(rows) >= self._ranks.size else ALONE
+        own = rows[
+            len(rows) * ranks.rank // ranks.size : len(rows) * (ranks.rank + 1) // ranks.size
+        ]
+        # Each column costs a few operations whatever the rows, so these runs are long.
+        most = max(512, 4 * chunk_elements() // width)
+        runs = stream_count() * -(-len(own) // (most * stream_count()))
+        step = max(-(-len(own) // runs), 64)
+
+        def solve(start: int) -> QuantizedTensor:
+            weight = read(start, min(start + step, own.stop))
+            return error_feedback(weight, scheme, curvature)._evaluated()
+
+        solved = join_rows(list(parallel_map(solve, own[::step])), (len(own), width))
+        parts = {k: ranks.gather_rows(getattr(solved, k)) for k in ("codes", "scales", "biases")}
+        return replace(solved, shape=(len(rows), width), **parts)
+
+    def solve(
+        self,
+        path: str,
+        weight: LazyTensor,
+        scheme: Scheme,
+        calls: Sequence[Call],
+        twins: Sequence[Call | None],
+    ) -> QuantizedTensor:
+        read, height = weight.open(), weight.shape[-2]
+        matrices = [
+            self._rows(read, range(i * height, (i + 1) * height), weight.width, scheme, curvature)
+            for i, curvature in enumerate(self._curvatures(path, calls, twins, weight))
+        ]
+        return join_rows(matrices, (weight.rows, weight.width))
+
+
+def _rounded_as_read(weight: LazyTensor, scheme: Scheme) -> LazyTensor:
+    """For a table that is only looked up: just the rows that the batches use get solved."""
+    return weight.map(lambda rows, _: weighted_search(rows, scheme).dequantize())
+
+
+def _as_lazy(rows: QuantizedTensor, weight: LazyTensor) -> LazyTensor:
+    def read(start: int, stop: int) -> mx.array:
+        parts = {k: getattr(rows, k)[start:stop] for k in ("codes", "scales", "biases")}
+        return replace(rows, shape=(stop - start, weight.width), **parts).dequantize()
+
+    return LazyTensor(weight.shape, mx.float32, lambda: read)
+
+
+def _observed(schemes: Mapping[str, Scheme], schedule: Schedule) -> set[str]:
+    return {path for path, scheme in schemes.items() if scheme.is_integer and schedule.inputs[path]}
+
+
+def _spooled(paths: set[str], schedule: Schedule, passes: int) -> set[str]:
+    """A layer used twice is needed before its inputs are known, so a float run comes first."""
+    return {path for path in paths if passes > 1 or schedule.uses[path] > 1}
+
+
+def _spool_bytes(model: LazyModel, paths: set[str]) -> int:
+    weights = [model.weight(path) for path in paths]
+    return sum(4 * weight.width**2 * (weight.rows // weight.shape[-2]) for weight in weights)
+
+
+def scratch_bytes(model: LazyModel, schemes: Mapping[str, Scheme], batches: Sequence[Any]) -> int:
+    """What `gptq_layers` would keep on disk for such batches, with the memory now free."""
+    schedule, passes = model.schedule(batches[:1]), len(_groups_that_fit(model, batches))
+    return _spool_bytes(model, _spooled(_observed(schemes, schedule), schedule, passes))
+
+
+def _fill_spool(
+    spool: Spool,
+    model: LazyModel,
+    groups: list[list[Any]],
+    paths: set[str],
+    schedule: Schedule,
+    progress: Progress,
+) -> None:
+    if groups[1:]:
+        progress.note(f"The activations do not fit in memory: taking {len(groups)} passes.")
+    for number, group in enumerate(groups):
+        if wanted := _spooled(paths, schedule, number + 1):
+            spool.observe(model, group, wanted, progress)
+
+
+def gptq_layers(
+    model: LazyModel,
+    weights: Mapping[str, LazyTensor],
+    schemes: Mapping[str, Scheme],
+    batches: Sequence[Any],
+    progress: Progress,
+    ranks: Ranks = ALONE,
+    *,
+    finished: Mapping[str, LazyTensor] | None = None,
+    sequential: bool = True,
+    scratch: Path | None = None,
+    check_space: Callable[[int], None] = lambda _: None,
+) -> Iterator[Piece]:
+    """Every layer of `schemes`. Each rank brings its own batches, and all get the same pieces.
+
+    Args:
+        weights: By path, in the float type that the scales are to have.
+        finished: Layers that are quantized already.
+        sequential: Without it, each layer is solved as if it were the only quantized one.
+        check_space: Is told first how many bytes will be written to `scratch`.
+    """
+    schedule, groups = model.schedule(batches), _groups_that_fit(model, batches)
+    observed = _observed(schemes, schedule)
+    unobserved = {path: scheme for path, scheme in schemes.items() if path not in observed}
+    check_space(_spool_bytes(model, _spooled(observed, schedule, len(groups))))
+    quantized = dict(finished or {})
+    quantized |= {p: _rounded_as_read(weights[p], s) for p, s in unobserved.items() if s.is_integer}
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        spool, waiting, lanes = Spool(Path(folder)), set(observed), len(groups[0])
+        _fill_spool(spool, model, groups, observed, schedule, progress)
+        solver = _Solver(spool, ranks)
+        progress.stage("Quantizing", sum(weights[path].size for path in schemes))
+        with lockstep(model, groups[0] * (1 + sequential)) as run:
+            for calls in run if waiting else ():
+                path = calls[0].path
+                floats = {call.lane: call for call in calls if call.lane < lanes}
+                seconds = [call for call in calls if call.lane >= lanes]
+                if path in waiting:
+                    waiting.remove(path)
+                    seen = seconds or calls
+                    if schedule.uses[path] > 1:
+                        seen = [call for call in seen if call.is_lookup]
+                    twins = [floats.get(call.lane - lanes) for call in seen]
+                    rows = solver.solve(path, weights[path], schemes[path], seen, twins)
+                    quantized[path] = _as_lazy(rows, weights[path])
+                    yield Piece(path, 0, rows)
+                    if not waiting:
+                        break
+                if floats:
+                    answer(list(floats.values()), model.weight(path))
+                if seconds:
+                    answer(seconds, quantized.get(path, model.weight(path)))
+                if schedule.uses[path] == 1:
+                    quantized.pop(path, None)
+        for path in sorted(waiting):  # Only the batches of a later pass, if any, reached these.
+            yield Piece(path, 0, solver.solve(path, weights[path], schemes[path], [], []))
+    yield from round_layers(weights, unobserved, {})

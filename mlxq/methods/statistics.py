@@ -1,0 +1,68 @@
+"""One float pass that measures how much each input column of each layer matters."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+
+from mlxq.engine.lockstep import answer, lockstep, on_streams
+from mlxq.engine.model import LazyModel
+from mlxq.engine.taps import Call
+from mlxq.observers.moments import MeanSquares
+from mlxq.runtime.progress import Progress
+from mlxq.tensor.checks import is_finite
+
+
+@dataclass
+class Probe:
+    """`importance` is [matrices, width] for each layer that multiplies something.
+
+    `peak` is the largest input or output of any of those layers, if that was asked for.
+    """
+
+    importance: dict[str, mx.array] = field(default_factory=dict)
+    peak: float = 0.0
+
+
+def _peak(call: Call) -> mx.array:
+    seen = [x for _, x in tree_flatten([call.x, call.result]) if isinstance(x, mx.array)]
+    return mx.stack([mx.abs(x).max().astype(mx.float32) for x in seen]).max()
+
+
+def probe(
+    model: LazyModel, batches: Sequence[Any], progress: Progress, find_peak: bool = False
+) -> Probe:
+    """Raises FloatingPointError if the activations are not finite."""
+    observers: dict[str, MeanSquares] = {}
+    result = Probe()
+
+    def observe(call: Call) -> tuple[mx.array, mx.array]:
+        weight = model.weight(call.path)
+        if call.path not in observers:
+            observers[call.path] = MeanSquares(
+                weight.width, weight.shape[0] if call.is_stack else 1
+            )
+        observer = observers[call.path]
+        observer.update(*call.samples())
+        return observer.sums, observer.counts
+
+    with lockstep(model, batches) as run:
+        unseen = run.schedule.inputs.total()
+        progress.stage("Calibrating", unseen)
+        for calls in run:
+            inputs = [call for call in calls if call.multiplies_rows]
+            for sums, _ in on_streams([call for call in inputs if call.x.size], observe):
+                if not is_finite(sums):
+                    raise FloatingPointError(f"the input of {calls[0].path} is not finite")
+            progress.advance(len(inputs))
+            unseen -= len(inputs)
+            if unseen == 0:  # No need for the last layer's output, which is often the largest.
+                break
+            answer(calls, model.weight(calls[0].path))
+            if find_peak and inputs:
+                result.peak = max(result.peak, *map(float, on_streams(inputs, _peak)))
+    result.importance = {path: observer.importance() for path, observer in observers.items()}
+    mx.eval(result.importance)
+    return result

@@ -1,0 +1,34 @@
+"""QuantizedTensors into a file of their own. `formats.saved_tensors` reads it."""
+
+import json
+import os
+import tempfile
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+
+import mlx.core as mx
+
+from mlxq.formats.saved_tensors import TENSOR_PARTS, TENSORS_KEY, TENSORS_VERSION
+from mlxq.output.durable import put_in_place
+from mlxq.runtime.errors import OptionError, OutputError
+from mlxq.tensor.quantized import QuantizedTensor
+
+
+def save_tensors(path: str | os.PathLike[str], tensors: Mapping[str, QuantizedTensor]) -> None:
+    """Write them to exactly this path. A file that is there is replaced in one step."""
+    if not isinstance(tensors, Mapping) or not all(
+        isinstance(t, QuantizedTensor) for t in tensors.values()
+    ):
+        raise OptionError("give a dict of QuantizedTensors by name")
+    described = {k: {"scheme": asdict(t.scheme), "shape": t.shape} for k, t in tensors.items()}
+    parts = {f"{k}.{part}": getattr(t, part) for k, t in tensors.items() for part in TENSOR_PARTS}
+    arrays = {name: array for name, array in parts.items() if array is not None}
+    metadata = {TENSORS_KEY: json.dumps({"version": TENSORS_VERSION, "tensors": described})}
+    target = Path(path).expanduser()
+    try:
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as folder:
+            mx.save_safetensors(staged := f"{folder}/new.safetensors", arrays, metadata)
+            put_in_place(Path(staged), target)
+    except (OSError, RuntimeError) as error:
+        raise OutputError(f"cannot write {target}: {error}") from None

@@ -1,3 +1,0 @@
-"""Functions on a module tree."""
-
-__all__: list[str] = []

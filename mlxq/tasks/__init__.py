@@ -1,0 +1,3 @@
+"""One file for each kind of model."""
+
+__all__: list[str] = []

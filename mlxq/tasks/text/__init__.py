@@ -1,0 +1,3 @@
+"""What the kinds of model that read text share."""
+
+__all__: list[str] = []

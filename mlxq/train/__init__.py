@@ -1,0 +1,3 @@
+"""Training that knows of quantization."""
+
+__all__: list[str] = []

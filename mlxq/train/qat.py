@@ -1,0 +1,61 @@
+"""Quantization-aware training."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlxq.engine.model import Forward, call_model
+from mlxq.methods.modules import Setup
+from mlxq.nn._maybe import bare, replace_in_place
+from mlxq.nn._modules import leaves
+from mlxq.nn._quantize import naming
+from mlxq.nn._quantizing import (
+    FakeQuantizedLayer,
+)
+from mlxq.observers.ranges import fresh_observer
+from mlxq.plan.config import QuantizationConfig
+from mlxq.runtime.errors import OptionError
+from mlxq.runtime.memory import bounded_cache
+
+
+@bounded_cache()
+def prepare_qat(
+    model: nn.Module,
+    config: QuantizationConfig | None = None,
+    *,
+    calibration: Iterable[Any] | None = None,
+    forward: Forward = call_model,
+) -> nn.Module:
+    """Make the model compute with quantized values while its float parameters stay trainable.
+
+    Static input ranges start from `calibration` or else from the first batch, and follow a moving
+    average in training mode. Changes the model in place, and returns it.
+    """
+    config = config or QuantizationConfig()
+    setup = Setup(model, config, calibration, forward, convolutions=True)
+    static = config.activations == "static"
+    ranges = setup.input_ranges() if static and setup.batches else {}
+    forms = {}
+    for path, schemes in setup.schemes.items():
+        layer = bare(setup.model.layers[path])
+        ends = ranges.get(path, mx.zeros(2)) if static and schemes.inputs else None
+        forms[path] = FakeQuantizedLayer(layer, schemes, fresh_observer(config.observer), ends)
+    setup.install(forms)
+    return model
+
+
+@bounded_cache()
+def convert_qat(model: nn.Module) -> nn.Module:
+    """Pack a prepared model's weights, in place. It gives the outputs that it gave in training."""
+    prepared = {p: x for p, x in leaves(model).items() if isinstance(x, FakeQuantizedLayer)}
+    if not prepared:
+        raise OptionError("the model has no layer from prepare_qat")
+    forms = {}
+    for path, layer in prepared.items():
+        with naming(path, layer, "convert"):
+            forms[path] = layer.converted()
+    for path, form in forms.items():
+        replace_in_place(prepared[path], form)
+    return model

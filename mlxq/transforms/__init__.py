@@ -1,0 +1,3 @@
+"""Changes to a float model's structure."""
+
+__all__: list[str] = []

@@ -1,0 +1,149 @@
+"""Folding a BatchNorm or an adapter into the layer that it belongs to."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+
+from mlxq.engine.model import Forward, LazyModel, call_model, evaluating, listed_batches
+from mlxq.engine.taps import Call, tapped
+from mlxq.formats.adapters.adapter import Adapter
+from mlxq.formats.folder import Folder
+from mlxq.nn._modules import CONVOLUTIONS, become, leaves, parameter_name
+from mlxq.runtime.errors import OptionError
+from mlxq.runtime.memory import bounded_cache
+from mlxq.runtime.progress import Progress
+from mlxq.runtime.streams import evaluated
+from mlxq.runtime.wording import some_of
+
+Pair = tuple[str, str]
+_AFFINE = (nn.Linear, *CONVOLUTIONS)
+
+
+def _neighbours(model: nn.Module) -> list[Pair]:
+    return [
+        (parameter_name(path, f"layers.{i}"), parameter_name(path, f"layers.{i + 1}"))
+        for path, module in model.named_modules()
+        if isinstance(module, nn.Sequential)
+        for i, (layer, norm) in enumerate(pairwise(module.layers))
+        if isinstance(layer, _AFFINE) and isinstance(norm, nn.BatchNorm)
+    ]
+
+
+def _traced(model: nn.Module, example: Any, forward: Forward) -> list[Pair]:
+    """Pairs where the norm, and nothing else, reads the layer's output."""
+    layers = {p: x for p, x in leaves(model).items() if isinstance(x, (*_AFFINE, nn.BatchNorm))}
+    calls: list[Call] = []
+
+    def record(call: Call) -> Any:
+        calls.append(call)
+        call.result = call.run()
+        return call.result
+
+    def has_other_readers(maker: Call, norm: Call) -> bool:
+        # With the layer's output spoilt and the norm's intact, only another reader can tell.
+        results = {maker.path: maker.result * mx.nan, norm.path: norm.result}
+        with tapped({path: layers[path] for path in results}, lambda call: results[call.path]):
+            outputs = tree_flatten([forward(model, example)])
+        return any(mx.isnan(x).any() for _, x in outputs if isinstance(x, mx.array))
+
+    with tapped(layers, record):
+        forward(model, example)
+    uses = Counter(call.path for call in calls)
+    once = [call for call in calls if uses[call.path] == 1]
+    makers = {id(call.result): call for call in once if isinstance(call.layer, _AFFINE)}
+    return [
+        (maker.path, norm.path)
+        for norm in once
+        if isinstance(norm.layer, nn.BatchNorm)
+        and (maker := makers.get(id(norm.x)))
+        and not has_other_readers(maker, norm)
+    ]
+
+
+def _folded(layer: nn.Module, norm: nn.Module) -> dict[str, mx.array]:
+    weight = layer["weight"]
+    factors = norm.get("weight", 1.0) * mx.rsqrt(norm["running_var"].astype(mx.float32) + norm.eps)
+    bias = (layer.get("bias", 0.0) - norm["running_mean"]) * factors + norm.get("bias", 0.0)
+    scaled = weight * factors.reshape(-1, *[1] * (weight.ndim - 1))
+    return evaluated({"weight": scaled.astype(weight.dtype), "bias": bias.astype(weight.dtype)})
+
+
+def fuse_batch_norms(
+    model: nn.Module,
+    example: Any = None,
+    *,
+    pairs: Sequence[Pair] | None = None,
+    forward: Forward = call_model,
+) -> nn.Module:
+    """Fold each BatchNorm's running statistics into the Linear or convolution before it, in place.
+
+    The norm becomes an Identity. The model then gives what it gave in evaluation mode.
+
+    Args:
+        example: One batch, which shows what feeds what in any model. Without it, only neighbours
+            in an `nn.Sequential` are found.
+        pairs: The paths of layers and their norms, if you would rather name them.
+    """
+    layers = leaves(model)
+    if pairs is None:
+        with evaluating(model):
+            found = (
+                _neighbours(model)
+                if example is None
+                else _traced(model, listed_batches([example])[0], forward)
+            )
+        pairs = [pair for pair in found if "running_mean" in layers[pair[1]]]
+        norms = [path for path, layer in layers.items() if isinstance(layer, nn.BatchNorm)]
+        if left := [path for path in norms if path not in {norm for _, norm in pairs}]:
+            hint = "; an example input would show more" * (example is None)
+            Progress().warn(f"{some_of(left)} cannot be folded into a layer{hint}.")
+    for path, norm in pairs:
+        layer, statistics = layers.get(path), layers.get(norm, {}).get("running_mean")
+        if (
+            not isinstance(layer, _AFFINE)
+            or statistics is None
+            or len(statistics) != len(layer["weight"])
+        ):
+            raise OptionError(
+                f"{path} and {norm} are not a float layer and a BatchNorm of its outputs"
+            )
+    for path, norm in pairs:
+        dict.update(layers[path], _folded(layers[path], layers[norm]))
+        layers[path]._reshaped = True
+        become(layers[norm], nn.Identity())
+    return model
+
+
+@bounded_cache()
+def fuse_lora(model: nn.Module, adapter: str | os.PathLike[str] | None = None) -> nn.Module:
+    """Merge LoRA into its base layers in place, and return the model.
+
+    Args:
+        adapter: A folder that mlx-lm or PEFT saved, for a float model. Without it, the model's own
+            LoRA and DoRA layers are merged, and those on quantized layers become float.
+    """
+    if adapter is None:
+        wrapped = [
+            module for module in model.modules() if "lora_a" in module and hasattr(module, "fuse")
+        ]
+        if not wrapped:
+            raise OptionError("the model has no LoRA layers; give the folder of an adapter")
+        for module, fused in [(module, module.fuse(dequantize=True)) for module in wrapped]:
+            become(module, fused.train(module.training))
+        return model
+    lazy = LazyModel.of(model)
+    merged = Adapter(Folder(Path(adapter).expanduser())).merged(lazy.tensors, lazy.embeddings)
+    if merged.settings:
+        raise OptionError(
+            f"the adapter changes {', '.join(merged.settings)}, so it needs another model than "
+            "this; merge it by convert_model(adapter=...)"
+        )
+    arrays = evaluated({name: t.read().astype(t.dtype) for name, t in merged.tensors.items()})
+    return model.load_weights(list(arrays.items()), strict=False)

@@ -1,0 +1,103 @@
+"""Kills, full disks, rival runs and outputs that must not be replaced."""
+
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from mlxq import OutputError, convert_model
+from mlxq.output.staging import staging
+from tests.support.commands import ROOT, error_line, python
+from tests.support.models import assert_same_tensors, config_of
+
+# Converts again and again in forked children, and kills each at a later system call than the last.
+KILLER = """
+import json, os, shutil, signal, sys
+from pathlib import Path
+import mlx_lm.utils, mlxq.api.convert
+source, earlier, root = map(Path, sys.argv[1:])
+
+def die_at(moment):
+    def counted(call):
+        def wrapper(*args, **kwargs):
+            nonlocal moment
+            if (moment := moment - (0.1 if call.__name__ == "pwrite" else 1)) <= 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return call(*args, **kwargs)
+        return wrapper
+    for name in ("pwrite", "rename", "replace", "mkdir", "rmdir", "fsync"):
+        setattr(os, name, counted(getattr(os, name)))
+
+for moment in range(1, 200):
+    shutil.copytree(earlier, output := root / str(moment) / "out")
+    if not (child := os.fork()):
+        die_at(moment)
+        mlxq.convert_model(source, output, method="rtn", overwrite=True)
+        os._exit(0)
+    if not os.WIFSIGNALED(status := os.waitpid(child, 0)[1]):
+        sys.exit(os.WEXITSTATUS(status))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Metal cannot be used after a fork")
+def test_a_kill_at_any_moment_leaves_a_whole_checkpoint_and_the_next_run_recovers(llama, tmp_path):
+    earlier = convert_model(llama, tmp_path / "earlier", 8, method="rtn").output
+    wanted = convert_model(llama, tmp_path / "wanted", method="rtn").output
+    python("-c", KILLER, llama, earlier, tmp_path / "runs")
+    found = []
+    for output in [run / "out" for run in (tmp_path / "runs").iterdir()]:
+        # Even a run that is refused puts back an output that a kill caught between two renames.
+        with pytest.raises(OutputError, match="already exists"):
+            convert_model(llama, output, method="rtn")
+        found.append(config_of(output)["quantization"]["bits"])
+        assert_same_tensors(output, {8: earlier, 4: wanted}[found[-1]])
+        assert len(list(output.iterdir())) == len(list(wanted.iterdir()))
+        convert_model(llama, output, method="rtn", overwrite=True)
+        assert_same_tensors(output, wanted)
+        assert list(output.parent.iterdir()) == [output]
+    assert found.count(8) > 15 and found.count(4) > 1
+
+
+def test_too_little_disk_is_found_beforehand(llama, tmp_path, out, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=50_000))
+    with pytest.raises(OutputError, match=r"needs .* of disk space, and 50\.00 kB is free"):
+        convert_model(llama, out)
+    assert list(tmp_path.iterdir()) == [llama]
+
+
+def test_a_failed_write(llama, tmp_path, out):
+    def limit_file_size():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    command = [sys.executable, "-m", "mlxq.convert", llama, "-o", out, "--method", "rtn"]
+    done = subprocess.run(
+        command, preexec_fn=limit_file_size, capture_output=True, text=True, cwd=ROOT
+    )
+    assert "cannot write" in error_line(done) and list(tmp_path.iterdir()) == [llama]
+
+
+def test_outputs_that_would_destroy_something(llama, tmp_path, out):
+    (tmp_path / "link").symlink_to(llama)
+    for output in (llama, tmp_path, tmp_path / "link"):
+        with pytest.raises(OutputError, match="is or holds the source"):
+            convert_model(llama, output, overwrite=True)
+    out.mkdir()
+    (out / "thesis.txt").write_text("mine")
+    with pytest.raises(OutputError, match="already exists"):
+        convert_model(llama, out)
+    with pytest.raises(OutputError, match=r"only a checkpoint folder.*thesis\.txt"):
+        convert_model(llama, out, overwrite=True)
+    assert (out / "thesis.txt").read_text() == "mine"
+
+
+def test_the_second_of_two_runs_is_refused(llama, out):
+    with staging(out, [], False) as first:
+        assert "another run is writing" in error_line(
+            python("-m", "mlxq.convert", llama, "-o", out, check=False)
+        )
+        assert first.scratch.exists()

@@ -1,0 +1,176 @@
+"""Sampled text, distillation, adapters and ranks in whole conversions."""
+
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import mlx.core as mx
+import mlx_lm
+import pytest
+from mlx.utils import tree_flatten
+from mlx_lm.tuner.utils import linear_to_lora_layers
+
+import mlxq
+from mlxq import SourceError, convert_model
+from mlxq.api import sampled_text as sampling
+from tests.support.models import (
+    TOKENS,
+    assert_same_tensors,
+    change_tensors,
+    kl,
+    stock_kl,
+    stock_model,
+    store,
+    tensors_of,
+)
+
+GPTQ = {"method": "gptq", "calibration_tokens": 1024, "check": False}
+
+
+def test_sampled_text_follows_the_seed(llama, tmp_path):
+    runs = [
+        convert_model(llama, tmp_path / str(i), seed=s, **GPTQ).output
+        for i, s in enumerate((1, 1, 2))
+    ]
+    assert_same_tensors(runs[0], runs[1])
+    assert stock_kl(runs[0], runs[2]) > 0
+
+
+def test_a_source_too_large_for_memory_samples_from_a_quantized_copy(llama, out, monkeypatch):
+    from_floats = convert_model(llama, out.with_name("usual"), **GPTQ).output
+    monkeypatch.setattr(sampling, "usable_memory", lambda: 300_000)
+    assert "sampling from a 6-bit copy" in str(convert_model(llama, out, **GPTQ).notes)
+    assert stock_kl(llama, out) < 1.3 * stock_kl(llama, from_floats)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_distillation_keeps_the_codes_and_lowers_the_loss(tiny, tmp_path, out, family):
+    plain = convert_model(tiny(family), tmp_path / "plain", 2, method="rtn").output
+    report = convert_model(tiny(family), out, 2, method="rtn", distill=True, distill_tokens=6000)
+    assert report.distillation["kl_after"] < report.distillation["kl_before"]
+    assert stock_kl(tiny(family), out) < stock_kl(tiny(family), plain)
+    before, after = tensors_of(plain), tensors_of(out)
+    changed = {name for name in before if not mx.array_equal(before[name], after[name])}
+    assert "model.norm.weight" in changed and all(
+        before[name].dtype != mx.uint32 for name in changed
+    )
+
+
+def write_mlx_adapter(source, folder, kind, keys):
+    """Returns the logits that mlx-lm gives with the adapter attached."""
+    model, settings = (
+        stock_model(source).freeze(),
+        {"rank": 4, "scale": 2.0, "dropout": 0.0, "keys": keys},
+    )
+    linear_to_lora_layers(model, 2, settings, use_dora=kind == "dora")
+    arrays = {
+        k: v + 0.05 * mx.random.normal(v.shape)
+        for k, v in tree_flatten(model.trainable_parameters())
+    }
+    folder.mkdir()
+    store(folder, arrays, "adapters.safetensors")
+    config = {"fine_tune_type": kind, "num_layers": 2, "lora_parameters": settings}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return model.load_weights(list(arrays.items()), strict=False).eval()(TOKENS)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "keys"),
+    [
+        ("qwen2", "lora", ["self_attn.q_proj", "mlp.down_proj", "model.embed_tokens"]),
+        ("llama", "dora", ["self_attn.v_proj", "mlp.up_proj"]),
+        ("qwen3_moe", "lora", ["mlp.switch_mlp.down_proj", "self_attn.o_proj"]),
+    ],
+)
+def test_an_adapter_of_mlx_lm_is_merged(tiny, tmp_path, out, family, kind, keys):
+    source, adapter = tiny(family), tmp_path / "adapter"
+    wanted = write_mlx_adapter(source, adapter, kind, keys)
+    convert_model(source, out, 8, adapter=adapter)
+    assert kl(wanted, stock_model(out)(TOKENS)) < 0.05 * kl(wanted, stock_model(source)(TOKENS))
+    assert mx.allclose(mlxq.fuse_lora(stock_model(source), adapter)(TOKENS), wanted, atol=1e-3)
+    attached = mlx_lm.load(str(source), adapter_path=str(adapter))[0]
+    attached.set_dtype(mx.float32)
+    assert mx.allclose(mlxq.fuse_lora(attached)(TOKENS), wanted, atol=1e-3)
+    assert not any("lora" in name for name, _ in tree_flatten(attached.parameters()))
+
+
+def test_an_adapter_of_peft_is_merged(llama, tmp_path, out):
+    path, adapter = "model.layers.1.mlp.up_proj", tmp_path / "adapter"
+    adapter.mkdir()
+    a, b = 0.1 * mx.random.normal((4, 128)), 0.1 * mx.random.normal((256, 4))
+    factors = {f"base_model.model.{path}.lora_{k}.weight": v for k, v in (("A", a), ("B", b))}
+    store(adapter, factors, "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 4, "lora_alpha": 8}
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    convert_model(llama, out, method="rtn", adapter=adapter)
+    merged = tensors_of(llama)[f"{path}.weight"] + 2 * b @ a
+    change_tensors(llama, {f"{path}.weight": merged.astype(mx.bfloat16)})
+    assert_same_tensors(out, convert_model(llama, tmp_path / "merged", method="rtn").output)
+    store(
+        adapter,
+        {k.replace(".1.", ".9."): v for k, v in factors.items()},
+        "adapter_model.safetensors",
+    )
+    with pytest.raises(SourceError, match=r"layers\.9.*the model lacks"):
+        convert_model(llama, tmp_path / "other", adapter=adapter)
+
+
+# Each rank works in a folder of its own, as it would on a machine of its own.
+RANK = """
+import os, signal, sys
+from mlxq.cli.main import main
+from mlxq.cli.terminal import TerminalProgress
+os.mkdir(rank := os.environ["MLX_RANK"])
+os.chdir(rank)
+if rank == os.environ.get("DYING_RANK"):
+    TerminalProgress.stage = lambda _, name, total: name == "Quantizing" and os.kill(os.getpid(), 9)
+sys.exit(main(["convert", "-o", "out", *sys.argv[1:]]))
+"""
+
+
+def launch(folder, *arguments, dying="none"):
+    (folder / "rank.py").write_text(RANK)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = 20_000 + probe.getsockname()[1] % 5_000 * 2
+    launcher = [Path(sys.executable).with_name("mlx.launch"), "-n", 2, "--backend", "ring"]
+    launcher += [
+        "--starting-port",
+        port,
+        "--env",
+        f"DYING_RANK={dying}",
+        "--python",
+        sys.executable,
+    ]
+    command = [*map(str, [*launcher, "rank.py", *arguments])]
+    done = subprocess.run(
+        command, cwd=folder, input="", capture_output=True, text=True, timeout=300
+    )
+    return done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    "options", [{"method": "rtn"}, {"method": "imatrix"}, {"target_bpw": 5.0}], ids=str
+)
+def test_two_ranks_give_the_tensors_of_one(tiny, tmp_path, out, options):
+    flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
+    printed = launch(tmp_path, tiny("qwen3_moe"), *flags)
+    assert "rank 0 solved 9 layers, rank 1 solved 9 layers" in printed
+    assert_same_tensors(tmp_path / "0/out", convert_model(tiny("qwen3_moe"), out, **options).output)
+    assert not list((tmp_path / "1").iterdir())
+
+
+def test_two_ranks_share_gptq_and_distillation(tiny, tmp_path, out):
+    flags = ["--method=gptq", "--calibration-tokens=2048", "--distill", "--distill-tokens=2048"]
+    printed = launch(tmp_path, tiny("llama"), *flags)
+    assert "rank 1 solved its rows of 15 layers" in printed and "Distilled" in printed
+    convert_model(tiny("llama"), out, method="gptq", calibration_tokens=2048)
+    assert stock_kl(tiny("llama"), tmp_path / "0/out") < 1.2 * stock_kl(tiny("llama"), out)
+
+
+@pytest.mark.parametrize("dying", ["0", "1"])
+def test_when_a_rank_dies_the_other_stops_and_nothing_is_published(tiny, tmp_path, dying):
+    assert "error:" in launch(tmp_path, tiny("llama"), "--method=rtn", dying=dying)
+    assert not (tmp_path / "0/out").exists()
