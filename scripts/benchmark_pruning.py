@@ -22,10 +22,11 @@ def main() -> None:
 
     from mlxq.api.open_model import OpenModel
     from mlxq.runtime.progress import Progress
-    from mlxq.tasks.text.windows import built_in_windows
+    from mlxq.tasks.task import Sampling
 
     source = local_copy(arguments.source)
-    batch = mx.array(built_in_windows(OpenModel(source, Progress()).tokenizer))
+    opened = OpenModel(source, Progress())
+    batch = mx.concatenate(opened.task.samples(Sampling(lambda: opened.model, Progress())).few())
     kinds: dict[str, tuple[Any, Any]] = {
         "30% of weights": (mlxq.prune, 0.3),
         "2:4": (mlxq.prune, "2:4"),

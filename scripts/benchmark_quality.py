@@ -45,13 +45,15 @@ def _cast(source: Path, output: Path, dtype_name: str) -> None:
 def _write_calibration(source: Path, file: Path) -> None:
     """The peers get text that the model wrote itself, as `--method gptq` does."""
     from mlxq.api.open_model import OpenModel
-    from mlxq.api.sampled_text import sampled_windows
     from mlxq.runtime.progress import Progress
-    from mlxq.runtime.ranks import ALONE
+    from mlxq.tasks.task import Sampling
 
     opened = OpenModel(source, Progress())
-    tokenizer = opened.stock_tokenizer()
-    windows = sampled_windows(opened, 16_384, [0, 1], ALONE, Progress())
+    sampling = Sampling(lambda: opened.bind().model, Progress())
+    windows = [
+        window for batch in opened.task.samples(sampling).many() for window in batch.tolist()
+    ]
+    tokenizer = opened.task.preprocessor()
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text("\n".join(map(tokenizer.decode, windows)), "utf-8")
 

@@ -1,48 +1,37 @@
-"""Filling a checkpoint's shards according to a plan."""
+"""A conversion's sink: staged shards, filled according to a plan."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 
-from mlxq.engine.model import LazyModel
+from mlxq.api.job import Job
+from mlxq.api.reports import model_files
+from mlxq.api.verification import verify_layout
 from mlxq.formats.mlx_checkpoint import read_mlx
 from mlxq.formats.tensor_files import read_header
-from mlxq.methods.method import Piece
-from mlxq.output.shards import ShardWriter, shards_in
+from mlxq.methods.driver import by_layer, layers_by_rank, planned_tensors, solve_plan
+from mlxq.methods.method import Method, Piece, Workplace
+from mlxq.methods.statistics import Statistics
+from mlxq.output.files import write_files
+from mlxq.output.journal import journal
+from mlxq.output.shards import Layout, ShardWriter, open_shards, shards_in
+from mlxq.output.staging import Stage
 from mlxq.plan.plan import Plan
+from mlxq.runtime.errors import SourceError, blaming
 from mlxq.runtime.progress import Progress
 from mlxq.runtime.streams import bulk_elements
-from mlxq.tensor.checks import cast
-from mlxq.tensor.dtypes import is_float
 from mlxq.tensor.lazy import LazyTensor, stored_codes
-
-
-def planned_tensors(model: LazyModel, plan: Plan) -> dict[str, LazyTensor]:
-    """The parameters in the float types that the plan gives them."""
-    tensors = {name: model.tensors[name] for name in plan.tensors}
-    return {
-        k: cast(k, t, plan.tensors[k].dtype) if is_float(t.dtype) else t for k, t in tensors.items()
-    }
-
-
-def by_layer(tensors: Mapping[str, LazyTensor], plan: Plan) -> dict[str, LazyTensor]:
-    return {path: tensors[f"{path}.weight"] for path in plan.quantized}
 
 
 def written_layers(folder: Path, plan: Plan) -> dict[str, LazyTensor]:
     """The quantized layers as the shards in `folder` have them."""
     headers = map(read_header, shards_in(folder))
     tensors = {name: entry.lazy() for header in headers for name, entry in header.items()}
-    return by_layer(read_mlx(tensors, plan.config_entries().get("quantization", {})), plan)
+    return by_layer(read_mlx(tensors, plan.config_entries()), plan)
 
 
-def samples_of(model: LazyModel) -> list[object]:
-    """A few values of a few tensors, which tell two sources of the same shape apart."""
-    tensors = [tensor for tensor in model.tensors.values() if tensor.size]
-    return [t.open()(0, 1)[0, :16].tolist() for t in tensors[:: max(1, len(tensors) // 16)]]
-
-
-def copy_unsolved(
+def _copy_unsolved(
     writer: ShardWriter,
     plan: Plan,
     tensors: Mapping[str, LazyTensor],
@@ -74,9 +63,64 @@ def write_pieces(
     progress: Progress,
 ) -> None:
     for piece in pieces:
-        for path in (piece.path, *(k for k, v in plan.copies.items() if v == piece.path)):
+        for path in plan.sharing_codes(piece.path):
             writer.write_layer(path, piece.start, piece.rows)
         rows, width = piece.rows.shape
         progress.advance(rows * width)
         if piece.start + rows == math.prod(plan.layers[piece.path].shape[:-1]):
             finished(f"{piece.path}.weight")
+
+
+def _bytes_on_disk(job: Job, plan: Plan) -> int:
+    """The other files count roughly, which is much quicker than making them."""
+    others = sum(map(len, job.opened.task.origin.companions().values())) + 1000 * len(plan.tensors)
+    return (Layout(plan.stored()).nbytes + others) * job.keeps_files
+
+
+def check_disk(job: Job, plan: Plan, stage: Stage) -> None:
+    scratch, method = 0, job.options._method
+    # Earlier work may leave little to solve. The method itself asks again when it knows.
+    if method.scratch_bytes and plan.solved and not stage.earlier_work():
+        with blaming(SourceError, "cannot run the model on the calibration text"):
+            batches = job.samples.shaped_like_many()
+            scratch = method.scratch_bytes(
+                job.opened.model, plan.solved, job.ranks.share(batches) or batches[:1]
+            )
+    stage.check_space(_bytes_on_disk(job, plan), scratch)
+
+
+def write_checkpoint(
+    job: Job, plan: Plan, method: Method, statistics: Statistics, stage: Stage
+) -> list[int]:
+    """Goes on from the journal. Returns how many layers each rank solved."""
+    model, ranks, progress, layout = (
+        job.opened.model,
+        job.ranks,
+        job.progress,
+        Layout(plan.stored()),
+    )
+    # Other ranks would lack the finished layers, which these build on.
+    resumable = ranks.size == 1 or not (method.sequential or job.options.distill)
+    place = Workplace(
+        progress, ranks, stage.scratch, partial(stage.check_space, _bytes_on_disk(job, plan))
+    )
+    with (
+        journal(stage, job.identity(plan, method), layout.sizes, progress, resumable) as record,
+        open_shards(stage.checkpoint, layout) as writer,
+    ):
+        place.check_space(0)
+        write_files(stage.checkpoint, model_files(job, plan))
+        if ranks.leads and method.needs:
+            verify_layout(job.opened.task, stage.checkpoint, model.tensors)
+        done = set(ranks.from_leader(sorted(record.done)))
+        written = written_layers(stage.checkpoint, plan) if done else {}
+        finished = {path: layer for path, layer in written.items() if f"{path}.weight" in done}
+        if job.keeps_files:
+            left = {k: t for k, t in planned_tensors(model, plan).items() if k not in done}
+            _copy_unsolved(writer, plan, left, record.add, progress)
+        pieces = solve_plan(model, plan, method, statistics, place, finished)
+        if job.keeps_files:
+            write_pieces(writer, plan, pieces, record.add, progress)
+        for piece in pieces:
+            progress.advance(math.prod(piece.rows.shape))
+    return layers_by_rank(method, len(plan.solved.keys() - finished), ranks)

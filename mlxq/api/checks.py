@@ -1,89 +1,67 @@
 """What a conversion says of its own result: a short comparison with the source, and warnings."""
 
-import math
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
-from mlxq.api.evaluate import compare, unreached_parts
+from mlxq.api.checkpoint import written_layers
+from mlxq.api.job import Job
 from mlxq.api.open_model import OpenModel
-from mlxq.api.verification import verify_reading
+from mlxq.api.verification import verify_reading, verify_result
+from mlxq.engine.layers import unreached_parts
 from mlxq.formats.folder import Folder
+from mlxq.methods.driver import by_layer, planned_tensors
+from mlxq.methods.method import Method
+from mlxq.methods.statistics import Statistics
+from mlxq.output.staging import Stage
 from mlxq.plan.plan import Plan
-from mlxq.quality.layers import read_spans, sample_spans
-from mlxq.quality.report import Report, figure
+from mlxq.quality.layers import layer_errors, read_spans, sample_spans
+from mlxq.quality.measures import check_text
+from mlxq.quality.report import LayerReport, figure, layer_reports, worst_first
 from mlxq.runtime.errors import SourceError, blaming
 from mlxq.runtime.progress import Progress, Silence
 from mlxq.runtime.wording import some_of
-from mlxq.tasks.text.windows import evaluation_text
+from mlxq.tasks.task import Figures
 from mlxq.tensor.lazy import LazyTensor
 
-_WINDOWS, _LENGTH = 4, 48
-_DAMAGED_KL, _DAMAGED_COSINE = 1.0, 0.9
-# Of the loss that guessing gives. Trained models stay under 0.5.
-_NEAR_CHANCE = 0.75
 _LEAST_SHARE_OF_ADAPTER = 0.8
 
 
-def _source_works(opened: OpenModel, perplexity: float, progress: Progress) -> bool:
-    model = opened.model
-    vocabulary = max(model.weight(path).shape[-2] for path in model.embeddings or model.layers)
-    if math.log(perplexity) < _NEAR_CHANCE * math.log(vocabulary):
-        return True
-    progress.warn(
-        f"THE SOURCE, AS READ, DOES NOT WORK: its perplexity on ordinary text is {perplexity:.3g}, "
-        f"where guessing gives {vocabulary}. It is untrained or damaged, or its config, weights "
-        f"or tokenizer are not what {opened.architecture.library} expects. The result is no better."
-    )
-    return False
-
-
-def quick_check(
-    opened: OpenModel, staged: Path, report: Report, progress: Progress
-) -> dict[str, Any] | None:
+def _smoke_check(job: Job, staged: Path, layers: list[LayerReport]) -> Figures | None:
     """Reads the written files back, so that it judges what a user will load."""
+    opened, progress = job.opened, job.progress
     try:
         with blaming(SourceError, "the model does not run"):
             result = OpenModel(Folder(staged), Silence(), opened.trust_remote_code, as_stock=True)
-            verify_reading(result)
-            length = min(_LENGTH, opened.architecture.context_length - 2)
-            [scores] = compare(
-                opened, [result], evaluation_text(), _WINDOWS, length, progress, True
-            )
-            unmeasured = unreached_parts(result, length)
+            verify_reading(result, Silence())
+            check = opened.task.smoke_check(opened.model, result.model, progress)
+            unmeasured = unreached_parts(result.model, [opened.task.example(48)])
     except SourceError as error:
         progress.warn(f"The quality check could not run: {error}")
         return None
-    check: dict[str, Any] = {
-        key: figure(scores[key]) for key in ("kl", "top1", "cosine", "source_ppl") if key in scores
-    }
-    if "kl" in scores:
-        check["source_works"] = _source_works(opened, scores["source_ppl"], progress)
-        damaged, verdict = not scores["kl"] < _DAMAGED_KL, f"KL {scores['kl']:.2f} from"
-    else:
-        damaged = not scores["cosine"] > _DAMAGED_COSINE
-        verdict = f"cosine {scores['cosine']:.2f} with"
-    if damaged:
-        worst = ", ".join(layer.path for layer in report.worst_layers())
+    if check["damaged"]:
+        worst = ", ".join(layer.path for layer in worst_first(layers)[:5])
         advice = " Use more bits or a better --method, or protect them with --layer."
         progress.warn(
-            f"THE MODEL IS BADLY DAMAGED: {verdict} its source. The worst layers are {worst}."
-            + advice * check.get("source_works", True)
+            f"THE MODEL IS BADLY DAMAGED: {check_text(check)} against its source. The worst layers "
+            f"are {worst}." + advice * check.get("source_works", True)
         )
     if unmeasured:
         check["unmeasured"] = unmeasured
         progress.warn(
             f"The check runs text alone, which misses the quantized {some_of(unmeasured)}."
         )
-    return check | {"tokens": _WINDOWS * length, "damaged": damaged}
+    return {key: figure(value) for key, value in check.items()}
 
 
-def warn_of_wiped_layers(report: Report, plan: Plan, progress: Progress) -> None:
-    """A sound layer keeps about 6 dB a bit, less 4. gptq gives up some for a better output."""
-    slack = 16 if report.settings.get("method") == "gptq" else 10
+def _warn_of_wiped_layers(
+    layers: list[LayerReport], plan: Plan, method: Method, progress: Progress
+) -> None:
+    """A sound layer keeps about 6 dB a bit, less 4."""
+    slack = 10 + method.weight_loss_db
     wiped = []
-    for layer in report.worst_layers(len(report.layers)):
+    for layer in worst_first(layers):
         kept = max(x for x in (layer.sqnr_db, layer.weighted_sqnr_db) if x is not None)
         if kept < max(1, min(6 * plan.quantized[layer.path].bits, 30) - slack):
             wiped.append(f"{layer.path} ({layer.scheme}, off by {10 ** (-kept / 20):.0%})")
@@ -94,7 +72,7 @@ def warn_of_wiped_layers(report: Report, plan: Plan, progress: Progress) -> None
         )
 
 
-def warn_of_lost_adapter(
+def _warn_of_lost_adapter(
     opened: OpenModel, stored: dict[str, LazyTensor], progress: Progress
 ) -> None:
     """An update smaller than a step is rounded away where the base lies on the grid already."""
@@ -114,3 +92,35 @@ def warn_of_lost_adapter(
             f"Rounding erases much of the adapter: {max(kept / total, 0):.0%} of its update is "
             "left. Use more --bits, or merge it into the float model."
         )
+
+
+def examine(
+    job: Job,
+    plan: Plan,
+    method: Method,
+    statistics: Statistics,
+    tuned: dict[str, mx.array],
+    stage: Stage,
+    confirmed: int | None,
+) -> dict[str, Any]:
+    """Verify and measure the written checkpoint. Returns the report's fields."""
+    opened, options, progress = job.opened, job.options, job.progress
+    staged = stage.checkpoint
+    written, meant = written_layers(staged, plan), planned_tensors(opened.model, plan)
+    meant |= {name: LazyTensor.of(array) for name, array in tuned.items() if name in meant}
+    meant |= {f"{path}.weight": layer for path, layer in written.items()}
+    verified = verify_result(opened.task, staged, meant, progress)
+    sources, exact = by_layer(opened.model.tensors, plan), options.exact_errors
+    layers = layer_reports(
+        plan, layer_errors(sources, written, statistics.importance, exact, progress)
+    )
+    _warn_of_wiped_layers(layers, plan, method, progress)
+    if opened.adapter:
+        _warn_of_lost_adapter(opened, meant, progress)
+    checks = bool(method.needs) if options.check is None else options.check
+    return {
+        "layers": layers,
+        "errors_from": ("exact" if exact else "sample") if written else None,
+        "check": _smoke_check(job, staged, layers) if checks else None,
+        "verified": {"source": confirmed, "result": verified},
+    }

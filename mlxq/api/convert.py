@@ -3,20 +3,27 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import mlx.core as mx
-
-from mlxq.api import plans as planning
+from mlxq.api.budget import budget_for, fill_budget
+from mlxq.api.checkpoint import check_disk, write_checkpoint
+from mlxq.api.checks import examine
 from mlxq.api.job import Job
 from mlxq.api.open_model import OpenModel
 from mlxq.api.options import ConvertOptions, PathLike
-from mlxq.api.reports import Description
-from mlxq.api.samples import Calibration
+from mlxq.api.plans import calibrate, plan_from_headers, refuse_early, repacks, settle_dtype
+from mlxq.api.reports import make_report, report_files
+from mlxq.api.tuning import check_memory, tune_checkpoint
+from mlxq.api.verification import verify_source
 from mlxq.hub.upload import check_access, upload_model
+from mlxq.methods.statistics import Statistics
+from mlxq.output.files import write_files
 from mlxq.output.staging import Stage, check_output, staging
+from mlxq.plan.plan import Plan
 from mlxq.quality.report import Report
+from mlxq.runtime.errors import QuantizationError
 from mlxq.runtime.memory import bounded_cache
 from mlxq.runtime.progress import Progress
 from mlxq.runtime.ranks import Ranks
@@ -29,7 +36,7 @@ def _default_output(opened: OpenModel, options: ConvertOptions) -> str:
         suffix = str(options.max_size or f"{options.target_bpw:g}bpw").replace(" ", "")
     elif options.dequantize:
         suffix = "float"
-    elif planning.keeps_own_widths(opened, options):
+    elif repacks(opened, options) and not options.names_a_scheme:
         suffix = "mlx"
     return f"{opened.source.name}-{suffix}"
 
@@ -39,6 +46,47 @@ def _private_stage() -> Iterator[Stage]:
     """For a rank that only helps. It shares no disk with the leader."""
     with tempfile.TemporaryDirectory() as name, staging(Path(name, "out"), [], False) as stage:
         yield stage
+
+
+def _first_plan(job: Job) -> Plan:
+    plan = plan_from_headers(job)
+    if job.options.has_budget:
+        budget_for(job, plan).check()
+    return plan
+
+
+def _dry_run(job: Job) -> Report:
+    method = job.options._method
+    return make_report(job, fill_budget(job, _first_plan(job), method, Statistics(), None), method)
+
+
+def _convert(job: Job, stage: Stage) -> Report:
+    """Every rank takes the same steps, and the leader alone verifies and publishes."""
+    opened, ranks = job.opened.download(), job.ranks
+    plan = _first_plan(job)
+    check_disk(job, plan, stage)
+    check_memory(job, plan)
+    confirmed = verify_source(opened, job.progress) if ranks.leads else None
+    method, statistics = calibrate(job, plan)
+    plan = settle_dtype(job, plan, statistics)
+    job.check_ranks_agree(plan, method)
+    plan = fill_budget(job, plan, method, statistics, stage)
+    with stage.discarded_on(QuantizationError):  # The same job would fail in the same way.
+        counts = write_checkpoint(job, plan, method, statistics, stage)
+        distillation, tuned = tune_checkpoint(job, plan, stage)
+        found = (
+            examine(job, plan, method, statistics, tuned, stage, confirmed) if ranks.leads else {}
+        )
+    by_rank = counts if counts[1:] else None
+    report = make_report(
+        job, plan, method, **found, distillation=distillation, layers_by_rank=by_rank
+    )
+    if ranks.leads:
+        write_files(stage.checkpoint, report_files(job, plan, method, report))
+    ranks.gather(None)  # So that every rank ends well only if all of them do.
+    if ranks.leads:
+        stage.publish()
+    return report
 
 
 @bounded_cache()
@@ -65,23 +113,21 @@ def convert_model(
     asked = ConvertOptions(bits=bits, group_size=group_size, **options)
     progress, ranks = progress or Progress(), Ranks.launched()
     opened = OpenModel(source, progress, asked.trust_remote_code, asked.revision, asked.adapter)
-    planning.refuse_early(opened, asked)
-    calibration = Calibration(opened, asked, ranks, progress)
+    refuse_early(opened, asked)
     target = Path(output or _default_output(opened, asked)).expanduser().absolute()
-    about = Description(opened, asked, target, asked.solver, mx.float32, progress)
+    samples = opened.task.samples(asked._sampling(lambda: opened.bind().model, progress, ranks))
+    job = Job(opened, asked, target, samples, ranks, progress)
     if asked.dry_run:
-        return Job(about, calibration, ranks).dry_run()
+        return _dry_run(job)
     if not ranks.leads:
         with _private_stage() as stage:
-            opened.download()
-            return Job(about, calibration, ranks).run(stage)
+            return _convert(job, stage)
     inputs = [opened.source.location, *asked.input_paths]
     check_output(target, inputs, asked.overwrite)
     if asked.upload_repo:
         check_access(asked.upload_repo, asked.private)
     with staging(target, inputs, asked.overwrite) as stage:
-        opened.download()
-        report = Job(about, calibration, ranks).run(stage)
+        report = _convert(job, stage)
     if asked.upload_repo:
-        report.url = upload_model(target, asked.upload_repo, asked.private)
+        return replace(report, url=upload_model(target, asked.upload_repo, asked.private))
     return report

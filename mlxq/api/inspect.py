@@ -6,10 +6,10 @@ from mlxq.api.options import PathLike
 from mlxq.formats.detect import open_source
 from mlxq.formats.source import REPORT
 from mlxq.hub.download import locate
-from mlxq.nn._modules import natural_key
 from mlxq.quality.report import Report
 from mlxq.runtime.progress import Progress
 from mlxq.tensor.dtypes import dtype_name
+from mlxq.tensor.names import natural_key
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,21 @@
 """A model in memory, ready to run."""
 
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxq.api.open_model import OpenModel
+from mlxq.api.open_model import OpenModel, Provenance
 from mlxq.api.options import PathLike
 from mlxq.api.save import restore_saved
-from mlxq.arch.generation import TextModel
 from mlxq.engine.materialize import materialize
 from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.formats.source import CONFIG, LAYERS
 from mlxq.hub.download import locate
 from mlxq.nn._loading import load_weights
-from mlxq.runtime.errors import OptionError, SourceError
+from mlxq.runtime.errors import SourceError
 from mlxq.runtime.memory import bounded_cache
 from mlxq.runtime.progress import Progress
 from mlxq.runtime.streams import evaluated
@@ -40,7 +41,8 @@ def load(
         if model is None:
             raise SourceError(f"{folder} has no {CONFIG}; build the model, and pass it as model=")
         return restore_saved(model, folder), None
-    return _load(OpenModel(folder, Progress(), trust_remote_code), model)
+    opened = OpenModel(folder, Progress(), trust_remote_code)
+    return _load(opened, model), opened.task.preprocessor()
 
 
 def _weights_for(model: nn.Module, opened: OpenModel) -> dict[str, mx.array]:
@@ -50,38 +52,26 @@ def _weights_for(model: nn.Module, opened: OpenModel) -> dict[str, mx.array]:
     arrays = {
         name: evaluated(tensor.read().astype(tensor.dtype)) for name, tensor in tensors.items()
     }
-    if opened.architecture.is_own(model):
+    if isinstance(model, opened.architecture.model_class):
         return opened.architecture.sanitize(model, arrays)
     return model.sanitize(arrays) if hasattr(model, "sanitize") else arrays
 
 
-def _load(opened: OpenModel, model: nn.Module | None) -> tuple[nn.Module, Any]:
-    folder, source, trusted = opened.download().folder, opened.source, opened.trust_remote_code
+def _load(opened: OpenModel, model: nn.Module | None) -> nn.Module:
+    folder = opened.download().folder
     if LAYERS in folder.names:
         model = restore_saved(opened.architecture.build() if model is None else model, folder)
     elif model is not None:
         model = load_weights(model, _weights_for(model, opened))
     else:
         model = materialize(opened.model)
-    # For `save`, which takes the config and the tokenizer from there.
-    where = f"{folder}/{folder.chosen or ''}" if folder.repo_id else str(source.location)
-    vars(model)["_origin"] = {
-        "where": where,
-        "revision": folder.commit,
-        "trust_remote_code": trusted,
-    }
-    if not source.has_tokenizer:
-        return model, None
-    return model, opened.stock_tokenizer()
+    vars(model)[Provenance.KEY] = Provenance.of(opened)
+    return model
 
 
-def load_for_text(
-    where: PathLike, revision: str | None, trust_remote_code: bool
-) -> tuple[TextModel, Any]:
-    opened = OpenModel(where, Progress(), trust_remote_code, revision)
-    if not opened.architecture.writes_text:
-        raise OptionError(f"{where} writes no text; its README.md shows how to use it")
-    if not opened.source.has_tokenizer:
-        raise SourceError(f"{where} has no tokenizer")
-    module, tokenizer = _load(opened, None)
-    return TextModel(opened.architecture, module), tokenizer
+def generate_text(
+    checkpoint: PathLike, revision: str | None, trust_remote_code: bool, **asked: Any
+) -> Iterator[str]:
+    """`asked` are the arguments of `Task.stream_text`."""
+    opened = OpenModel(checkpoint, Progress(), trust_remote_code, revision)
+    return opened.task.stream_text(partial(_load, opened, None), **asked)

@@ -1,25 +1,30 @@
-"""A model by name: its files, its architecture and, on demand, its weights and tokenizer."""
+"""A model by name: its files, its task and, on demand, its weights."""
 
 import os
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from mlxq.arch.binding import Binding, MissingTensors, bind
 from mlxq.arch.config import setting
-from mlxq.arch.find import find_architecture
-from mlxq.arch.tokenizer import Tokenizer, load_stock_tokenizer
+from mlxq.arch.origin import Origin
+from mlxq.arch.result_config import float_config
 from mlxq.arch.unused import check_unused
 from mlxq.engine.model import LazyModel
 from mlxq.formats.adapters.adapter import Adapter
-from mlxq.formats.companions import tokenizer_of, with_tokenizer
+from mlxq.formats.companions import tokenizer_of
 from mlxq.formats.detect import open_source
 from mlxq.formats.folder import Folder
 from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.formats.tables import head_name, same_values, table_name
+from mlxq.hub.card import source_metadata
 from mlxq.hub.download import locate
+from mlxq.plan.request import Inventory
 from mlxq.runtime.errors import SourceError
 from mlxq.runtime.progress import Progress, Silence
 from mlxq.runtime.wording import some_of
+from mlxq.tasks.find import find_task
+from mlxq.tasks.task import Task
 from mlxq.tensor.lazy import LazyTensor
 
 
@@ -41,12 +46,13 @@ class OpenModel:
     ) -> None:
         self.folder = where if isinstance(where, Folder) else locate(where, revision)
         self.source = open_source(self.folder, progress)
-        self.architecture = find_architecture(self.source, trust_remote_code, progress)
         self.trust_remote_code, self._progress = trust_remote_code, progress
         self.adapter = None if adapter is None else Adapter(locate(adapter))
-        self._repairs = not (as_stock and self.source.format == MLX)
-        if self._repairs:
-            self.architecture.repair_config()
+        if tokenizer := tokenizer_of(self.adapter.folder) if self.adapter else {}:
+            progress.note("Using the tokenizer that was saved with the adapter.")
+        repair = not (as_stock and self.source.format == MLX)
+        self.task = find_task(Origin(self.source, trust_remote_code, repair, progress, tokenizer))
+        self.architecture = self.task.architecture
 
     def fingerprint(self) -> str:
         return self.source.fingerprint() + (self.adapter.fingerprint if self.adapter else "")
@@ -77,8 +83,7 @@ class OpenModel:
         """By the source's own names, and those of them that the model must not go without."""
         if self._sanitizes_codes:
             tensors = self.source.stored_tensors()
-            if self._repairs:
-                self.architecture.infer_tie(tensors)
+            self.architecture.infer_tie(tensors)
             return tensors, set()
         tensors = self._settle_tie(self.source.tensors())
         if not (self.adapter and self.adapter.is_peft):
@@ -89,7 +94,7 @@ class OpenModel:
             self._progress.note(
                 "The adapter trained the tied head and embedding apart: untying them."
             )
-        if "vocab_size" in merged.settings and not self._adapter_tokenizer:
+        if "vocab_size" in merged.settings and not self.task.origin.tokenizer:
             self._progress.warn(
                 "The adapter changes the vocabulary's size and holds no tokenizer; save the one "
                 "that it was trained with into its folder."
@@ -117,15 +122,17 @@ class OpenModel:
                 + "; it always uses the embedding as its head"
                 * bool(head_name(lost))
             )
+        model = binding.model
+        model.forward = self.task.forward
         if self.adapter and not self.adapter.is_peft:
-            model = binding.model
             model.tensors |= self.adapter.merged(model.tensors, model.embeddings).tensors
         return binding
 
     @cached_property
     def binding(self) -> Binding:
         binding = self.bind()
-        if doubtful := check_unused(self.architecture, binding):
+        doubtful = check_unused(self.architecture, binding)
+        if doubtful := self.task.check_dropped(binding.dropped, doubtful):
             self._progress.warn(
                 f"{self.folder} has tensors that {self.architecture.library} does not use: "
                 f"{some_of(doubtful)}. Whatever they do is left out."
@@ -137,24 +144,43 @@ class OpenModel:
         return self.binding.model
 
     @cached_property
-    def _adapter_tokenizer(self) -> dict[str, bytes]:
-        files = tokenizer_of(self.adapter.folder) if self.adapter else {}
-        if files:
-            self._progress.note("Using the tokenizer that was saved with the adapter.")
-        return files
-
-    def companions(self) -> dict[str, bytes]:
-        """Tokenizer, licence and the like."""
-        return with_tokenizer(self.source.companions(), self._adapter_tokenizer)
+    def inventory(self) -> Inventory:
+        model = self.model
+        uncast = self.architecture.kept_in_own_type(model.module, model.tensors)
+        return replace(self.task.inventory(model), uncast=uncast)
 
     @cached_property
-    def tokenizer(self) -> Tokenizer:
-        _ = self._tensors  # An adapter may change the vocabulary's size.
-        return Tokenizer(self.stock_tokenizer(), self.architecture)
+    def float_config(self) -> dict[str, Any]:
+        return float_config(self.architecture, self.model.module)
 
-    def stock_tokenizer(self) -> Any:
-        if not (self.source.has_tokenizer or self._adapter_tokenizer):
-            raise SourceError(f"{self.folder} has no tokenizer")
-        return load_stock_tokenizer(
-            self.companions(), self.architecture, self.trust_remote_code, str(self.folder)
-        )
+    @cached_property
+    def card_metadata(self) -> dict[str, Any]:
+        return source_metadata(self.source, self._progress)
+
+
+class Provenance:
+    """Where a loaded model came from, for its config, its tokenizer and its task."""
+
+    KEY = "_provenance"
+
+    def __init__(self, where: str, revision: str | None, trusted: bool) -> None:
+        self._address = where, revision, trusted
+
+    @classmethod
+    def of(cls, opened: OpenModel) -> "Provenance":
+        folder = opened.folder
+        where = f"{folder}/{folder.chosen or ''}" if folder.repo_id else str(opened.source.location)
+        provenance = cls(where, folder.commit, opened.trust_remote_code)
+        provenance.task = opened.task
+        return provenance
+
+    def open(self) -> OpenModel:
+        where, revision, trusted = self._address
+        return OpenModel(where, Silence(), trusted, revision)
+
+    @cached_property
+    def task(self) -> Task:
+        return self.open().task
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Provenance, self._address

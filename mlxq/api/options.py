@@ -2,19 +2,24 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from mlxq.engine.model import LazyModel
 from mlxq.formats.recipe import Recipe, read_recipe
 from mlxq.hub.upload import repo_name
-from mlxq.methods.method import METHODS
+from mlxq.methods.method import Method
+from mlxq.methods.table import find_method
 from mlxq.plan.budget import parse_size
 from mlxq.plan.rules import Rule, parse_rules
 from mlxq.runtime.errors import OptionError
+from mlxq.runtime.progress import Progress
+from mlxq.runtime.ranks import Ranks
 from mlxq.runtime.wording import choices
+from mlxq.tasks.task import Sampling
 from mlxq.tensor.dtypes import FLOATS, dtype_name
 from mlxq.tensor.scheme import Scheme
 
@@ -76,10 +81,11 @@ class ConvertOptions:
     private: bool = False
 
     def __post_init__(self) -> None:
-        for name, valid in (("method", METHODS), ("quant_predicate", MIXED_RECIPES)):
-            if getattr(self, name) not in (None, *valid):
-                given = getattr(self, name)
-                raise OptionError(f"unknown {_flag(name)} {given!r}; choose from {choices(valid)}")
+        if self.quant_predicate not in (None, *MIXED_RECIPES):
+            given = self.quant_predicate
+            raise OptionError(
+                f"unknown --quant-predicate {given!r}; choose from {choices(MIXED_RECIPES)}"
+            )
         if self.dtype is not None and dtype_name(self.dtype) not in FLOATS:
             raise OptionError(f"unknown --dtype {self.dtype!r}; choose from {choices(FLOATS)}")
         for name, others in _CONFLICTS.items():
@@ -109,23 +115,17 @@ class ConvertOptions:
             parse_size(self.max_size)
 
     def _check_method(self) -> None:
-        if self.solver not in METHODS:
-            raise OptionError(
-                f"the recipe's method {self.solver!r} is not one of {choices(METHODS)}"
-            )
-        if not self.scheme.is_integer:
-            flags = ("quant_predicate", "target_bpw", "max_size", "distill")
-            others = [*map(_flag, filter(self._given, flags))]
-            for other in others + [f"--method {self.solver}"] * (self.solver != "rtn"):
-                raise OptionError(
-                    f"{other} needs --mode affine; {self.scheme} is rounded to nearest"
-                )
+        method, flags = self._method, ("quant_predicate", "target_bpw", "max_size", "distill")
+        for flag in map(_flag, filter(self._given, () if self.scheme.is_integer else flags)):
+            raise OptionError(f"{flag} needs --mode affine; {self.scheme} is rounded to nearest")
         if self.quant_predicate and self.bits not in (None, self.scheme.bits):
             raise OptionError(f"{self.quant_predicate} sets the bits itself; drop --bits")
         if self.calibration is not None and not (self.calibrates or self.must_run_the_model):
             raise OptionError("rounding to nearest uses no --calibration; drop one of the two")
-        if self.calibration_tokens and self.calibration is None and self.solver != "gptq":
-            raise OptionError("--calibration-tokens needs --calibration or --method gptq")
+        if self.calibration_tokens and self.calibration is None and "batches" not in method.needs:
+            raise OptionError(
+                "--calibration-tokens needs --calibration, or a --method that samples text"
+            )
 
     @cached_property
     def _recipe(self) -> Recipe | None:
@@ -148,13 +148,18 @@ class ConvertOptions:
         return parse_rules(self.layers, self.scheme)
 
     @property
+    def _method(self) -> Method:
+        return find_method(
+            self.method or (self._recipe.method if self._recipe else None), self.scheme
+        )
+
+    @property
     def solver(self) -> str:
-        usual = "imatrix" if self.scheme.is_integer else "rtn"
-        return self.method or (self._recipe and self._recipe.method) or usual
+        return self._method.name
 
     @property
     def calibrates(self) -> bool:
-        return self.solver != "rtn" and not self.dequantize
+        return bool(self._method.needs) and not self.dequantize
 
     @property
     def has_budget(self) -> bool:
@@ -166,12 +171,22 @@ class ConvertOptions:
 
     @property
     def must_run_the_model(self) -> bool:
-        return self.solver == "gptq" or self.has_budget or self.distill
+        return "batches" in self._method.needs or self.has_budget or self.distill
 
     @property
     def input_paths(self) -> list[Path]:
         """Not the recipe: it has been read, and may lie in the output that is to be replaced."""
         return [Path(path).expanduser() for path in (self.calibration, self.adapter) if path]
+
+    def _sampling(
+        self, fresh_model: Callable[[], LazyModel], progress: Progress, ranks: Ranks
+    ) -> Sampling:
+        path = None if self.calibration is None else Path(self.calibration).expanduser()
+        tokens, many = (
+            (self.calibration_tokens, self.distill_tokens),
+            "batches" in self._method.needs,
+        )
+        return Sampling(fresh_model, progress, path, *tokens, self.seed or 0, many, ranks)
 
     def recorded(self) -> dict[str, Any]:
         """Those that shape the weights and were given. Of a path, only the last name."""

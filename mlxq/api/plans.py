@@ -1,22 +1,24 @@
-"""From the options, the source and the architecture to a plan."""
-
-from contextlib import suppress
-from dataclasses import replace
+"""From a conversion's options to the planner's request, and the output's float type."""
 
 import mlx.core as mx
 
+from mlxq.api.job import Job
 from mlxq.api.open_model import OpenModel
 from mlxq.api.options import ConvertOptions
-from mlxq.arch.advice import protected_layers
-from mlxq.arch.architecture import mixed_schemes
+from mlxq.arch.advice import mixed_schemes
 from mlxq.formats.mlx_checkpoint import MLX
-from mlxq.nn._modules import natural_key, weighted_layers
-from mlxq.plan.plan import LayerPlan, Plan, TensorSpec
-from mlxq.plan.planner import Advice, direct_read_advice, plan_layers
+from mlxq.methods.method import Method
+from mlxq.methods.statistics import Statistics, gather_statistics
+from mlxq.methods.table import PLAIN
+from mlxq.nn._modules import weighted_layers
+from mlxq.plan.plan import Plan
+from mlxq.plan.planner import make_plan, with_dtype
+from mlxq.plan.precision import NEAR_OVERFLOW, largest_weight, stored_dtype
+from mlxq.plan.request import Advice, Repacking, Request
 from mlxq.runtime.errors import OptionError, SourceError, blaming
-from mlxq.tensor.dtypes import is_float
-from mlxq.tensor.lazy import Encoding
-from mlxq.tensor.scheme import BITS, GROUP_SIZES, Scheme
+from mlxq.runtime.wording import some_of
+from mlxq.tensor.dtypes import FLOATS, dtype_name
+from mlxq.tensor.names import natural_key
 
 
 def refuse_early(opened: OpenModel, options: ConvertOptions) -> None:
@@ -34,7 +36,7 @@ def refuse_early(opened: OpenModel, options: ConvertOptions) -> None:
     ):
         flag = "--adapter" if options.adapter else "a size budget"
         raise OptionError(f"{flag} rounds a {source_format} source again; pass --requantize")
-    if options.distill and not opened.architecture.writes_text:
+    if options.distill and not opened.task.distills:
         raise OptionError("--distill compares logits, and this model gives none")
     if source_format is None and options.dequantize and not opened.source.is_encoded:
         raise OptionError(f"{opened.folder} is not quantized, so there is nothing to --dequantize")
@@ -45,124 +47,81 @@ def refuse_early(opened: OpenModel, options: ConvertOptions) -> None:
             rule.matching(paths)
 
 
-def keeps_own_widths(opened: OpenModel, options: ConvertOptions) -> bool:
-    return opened.source.format not in (None, MLX) and not options.names_a_scheme
+def repacks(opened: OpenModel, options: ConvertOptions) -> bool:
+    return opened.source.format not in (None, MLX) and not (
+        options.has_budget or options.dequantize
+    )
 
 
-def free_layers(opened: OpenModel, options: ConvertOptions, plan: Plan) -> list[str]:
-    """Those that neither a rule nor the architecture has settled, for a budget to decide."""
-    ruled = {path for rule in options.rules for path in rule.matching(plan.layers)}
-    settled = ruled | advice_for(opened).keys() | {*plan.copies.values()}
-    if not (free := [path for path in plan.solved if path not in settled]):
-        raise OptionError("--layer settles every layer, which leaves a size budget no choice")
-    return free
+def _narrows(job: Job) -> bool:
+    """Whether the source has no 16-bit type of its own, so that one must be chosen."""
+    asked = job.options.dtype or job.options.dequantize
+    return not asked and stored_dtype(job.opened.model.tensors.values()) == mx.float32
 
 
-def advice_for(opened: OpenModel) -> dict[str, Advice]:
-    model = opened.model
-    advice = protected_layers(model.module, model.layers)
-    # A model that cannot run is reported where that matters, by the calibration.
-    with suppress(SourceError), blaming(SourceError, "the model does not run"):
-        advice |= direct_read_advice(model.schedule([mx.array([[0, 1]])]).read_directly)
-    return advice
+def _request(job: Job) -> Request:
+    options, model, scheme = job.options, job.opened.model, job.options.scheme
+    dtype = (
+        FLOATS[dtype_name(options.dtype)] if options.dtype else stored_dtype(model.tensors.values())
+    )
+    presets, repacking = {}, None
+    if name := options.quant_predicate:
+        mixed = mixed_schemes(name, model.module, model.layers, scheme.group_size)
+        presets = {path: Advice(own, name * (own != scheme)) for path, own in mixed.items()}
+    if repacks(job.opened, options):
+        sizes = (
+            (scheme.bits, scheme.group_size)
+            if options.recipe
+            else (options.bits, options.group_size)
+        )
+        repacking = Repacking(options.names_a_scheme, *sizes, options.requantize)
+    dtype = mx.float16 if _narrows(job) else dtype
+    return Request(None if options.dequantize else scheme, options.rules, dtype, presets, repacking)
 
 
-def _own_scheme(encoding: Encoding | None, options: ConvertOptions) -> Advice:
-    """What a layer of a source in another integer format gets."""
-    asked = options.names_a_scheme
-    if encoding is None:
-        return Advice(options.scheme, "") if asked else Advice(None, "float in the source")
-    bits = next(bits for bits in BITS if bits >= min(encoding.bits, BITS[-1]))
-    group = max((g for g in GROUP_SIZES if g <= encoding.group_size), default=GROUP_SIZES[0])
-    own = encoding.scheme or Scheme.for_mlx(bits, group)
-    if options.scheme.is_integer and not options.recipe:
-        wanted = Scheme.for_mlx(options.bits or own.bits, options.group_size or own.group_size)
-    else:
-        wanted = options.scheme
-    if wanted == encoding.scheme:
-        return Advice(wanted, f"{encoding.name} codes, repacked unchanged")
-    return Advice(wanted, f"{encoding.name}, dequantized and quantized again")
+def plan_from_headers(job: Job) -> Plan:
+    options, progress = job.options, job.progress
+    plan = make_plan(job.opened.inventory, _request(job))
+    if dropped := job.opened.binding.dropped:
+        progress.note(f"Dropping tensors that the model does not use: {some_of(dropped)}.")
+    if not options.scheme.is_integer and options.method is None:
+        progress.note(f"{options.scheme} has no grid to search: rounding to nearest.")
+    if not plan.solved and (options.method or options.calibration):
+        progress.warn("The source's codes are kept, so no method has anything to solve.")
+    if options.dry_run and _narrows(job):
+        progress.note("The source is float32: it becomes float16, or bfloat16 if it must.")
+    return plan
 
 
-def _from_other_format(opened: OpenModel, options: ConvertOptions) -> dict[str, LayerPlan]:
-    model = opened.model
-    encodings = {path: model.weight(path).encoding for path in model.layers}
-    defaults = {path: _own_scheme(encoding, options) for path, encoding in encodings.items()}
-    # Protection cannot win back what the source has lost already.
-    advice = {p: a for p, a in advice_for(opened).items() if a.binding or not encodings[p]}
-    advice = {p: a for p, a in advice.items() if defaults[p].scheme}
-    layers = _planned(opened, options, defaults, advice)
-    for path, layer in layers.items():
-        if not (encoding := encodings[path]) or not layer.scheme:
-            continue
-        if encoding.obstacle and not options.requantize:
-            raise OptionError(
-                f"MLX cannot hold the codes of {path}, since {encoding.obstacle}; pass "
-                "--requantize to round it a second time, best with more --bits"
+def calibrate(job: Job, plan: Plan) -> tuple[Method, Statistics]:
+    """The method that is really used, which is the plain one if the model cannot be run."""
+    options, method = job.options, job.options._method
+    needs = {*method.needs} if plan.solved else set()
+    # The report and a budget weigh errors by their importance.
+    needs |= {"importance"} if needs or options.must_run_the_model else set()
+    needs |= {"peak"} if _narrows(job) else set()
+    try:
+        with blaming(SourceError, "cannot run the model on the calibration text"):
+            return method, gather_statistics(job.opened.model, job.samples, needs, job.progress)
+    except SourceError as error:
+        if job.samples.given or options.must_run_the_model:
+            raise
+        if options.calibrates and plan.solved:
+            job.progress.warn(
+                f"The model cannot be probed ({error}), so its weights are rounded to nearest, as "
+                f"by --method {PLAIN.name}."
             )
-        own = _own_scheme(encoding, ConvertOptions()).scheme
-        if layer.scheme != own and layer.shape[-1] % GROUP_SIZES[0] == 0 and not options.requantize:
-            raise OptionError(
-                f"{path} is {encoding.name} ({own}), and making it {layer.scheme} rounds it a "
-                "second time; pass --requantize to accept that, or keep the source's own widths"
-            )
-        layers[path] = replace(layer, keeps_codes=layer.scheme == encoding.scheme)
-    return layers
+        return PLAIN, Statistics()
 
 
-def _planned(
-    opened: OpenModel,
-    options: ConvertOptions,
-    defaults: dict[str, Advice],
-    advice: dict[str, Advice],
-) -> dict[str, LayerPlan]:
-    model = opened.model
-    if recipe := options.quant_predicate:
-        mixed = mixed_schemes(recipe, model.module, model.layers, options.scheme.group_size)
-        defaults = {p: Advice(s, recipe * (s != options.scheme)) for p, s in mixed.items()}
-    shapes = {path: model.weight(path).shape for path in sorted(model.layers, key=natural_key)}
-    return plan_layers(shapes, defaults, options.rules, advice)
-
-
-def _with_ties(plan: Plan, opened: OpenModel) -> Plan:
-    """Where `sanitize` gives a head the embedding's weight, it may do so again on loading.
-
-    The head would then have the embedding's codes with its own scales, unless they are the same.
-    """
-    layers, copies = dict(plan.layers), {}
-    for head, table in opened.binding.ties.items():
-        finer = max(layers[head], layers[table], key=lambda layer: layer.nbytes(mx.float16))
-        for path, other in ((head, table), (table, head)):
-            if layers[path].scheme != finer.scheme:
-                layers[path] = replace(finer, reason=f"it is tied to {other}")
-        if finer.scheme and not finer.keeps_codes:
-            copies[table] = head
-    return replace(plan, layers=layers, copies=copies)
-
-
-def make_plan(opened: OpenModel, options: ConvertOptions, dtype: mx.Dtype) -> Plan:
-    model = opened.model
-    default: Scheme | None = options.scheme
-    if options.dequantize:
-        default = None
-        layers = {path: LayerPlan(model.weight(path).shape, None) for path in model.layers}
-    elif opened.source.format not in (None, MLX) and not options.has_budget:
-        layers = _from_other_format(opened, options)
-        default = Plan(default, layers).with_commonest_default().default
-    else:
-        defaults = dict.fromkeys(model.layers, Advice(default, ""))
-        layers = _planned(opened, options, defaults, advice_for(opened))
-    plan = _with_ties(Plan(default, layers), opened)
-    if default and not plan.quantized:
-        reasons = "; ".join(dict.fromkeys(reason for _, reason in plan.exceptions()))
-        raise OptionError(f"no layer of {opened.folder} would be quantized: {reasons}")
-    return with_dtype(plan, opened, dtype)
-
-
-def with_dtype(plan: Plan, opened: OpenModel, dtype: mx.Dtype) -> Plan:
-    model, tensors = opened.model, {}
-    kept = opened.architecture.kept_in_own_type(model.module, model.tensors)
-    for name, tensor in model.tensors.items():
-        casts = is_float(tensor.dtype) and name not in kept
-        tensors[name] = TensorSpec(tensor.shape, dtype if casts else tensor.dtype)
-    return replace(plan, tensors=tensors)
+def settle_dtype(job: Job, plan: Plan, statistics: Statistics) -> Plan:
+    if not _narrows(job):
+        return plan
+    peak, why = max(largest_weight(job.opened.model.tensors.values()), statistics.peak), ""
+    if peak > NEAR_OVERFLOW:
+        plan, why = (
+            with_dtype(plan, job.opened.inventory, mx.bfloat16),
+            f", as values of {peak:.3g} endanger float16",
+        )
+    job.progress.note(f"Casting the float32 source to {dtype_name(plan.dtype)}{why}.")
+    return plan

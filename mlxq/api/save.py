@@ -1,5 +1,6 @@
 """Saving a model from memory, and the part of loading that undoes it."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,13 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
 
-from mlxq.api.open_model import OpenModel
+from mlxq.api.open_model import OpenModel, Provenance
 from mlxq.api.options import PathLike
 from mlxq.api.saved_state import State, needs_mlxq, restore, state_of
 from mlxq.api.verification import verify_result
+from mlxq.arch import config as configs
 from mlxq.arch.config import setting
+from mlxq.arch.result_config import float_config, result_config
 from mlxq.formats.folder import Folder
 from mlxq.formats.mlx_checkpoint import read_mlx
 from mlxq.formats.source import CONFIG, LAYERS, OWN_SHARDS
@@ -28,7 +31,7 @@ from mlxq.plan.plan import LayerPlan, Plan, TensorSpec
 from mlxq.plan.precision import stored_dtype
 from mlxq.runtime.errors import OptionError, SourceError
 from mlxq.runtime.memory import bounded_cache
-from mlxq.runtime.progress import Progress
+from mlxq.runtime.progress import Silence
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.scheme import Scheme
 
@@ -58,7 +61,7 @@ def _fit_config(opened: OpenModel, shapes: dict[str, tuple[int, ...]]) -> None:
         for name, old in misfits().items()
         if name in shapes and len(old) > 1 and old[-1] != shapes[name][-1]
     }
-    for section in architecture.language_sections:
+    for section in configs.sections(architecture.config):
         for key, value in section.items():
             if _MLP_WIDTH_KEY.search(key) and isinstance(value, int) and value in widths:
                 section[key] = widths[value]
@@ -83,9 +86,11 @@ def _source_files(model: nn.Module, state: State, opened: OpenModel) -> dict[str
         if is_packed(x) or hasattr(x, "to_quantized")
     }
     dtype = stored_dtype(map(LazyTensor.of, state.arrays.values()))
-    architecture, plan = opened.architecture, Plan(None, layers).with_commonest_default()
-    config = architecture.output_config(model, dtype)
-    config |= architecture.quantization_entries(architecture.build(), plan)
+    architecture, plan = (
+        opened.architecture,
+        Plan(None, layers, dtype=dtype).with_commonest_default(),
+    )
+    config = result_config(float_config(architecture, model), leaves(architecture.build()), plan)
     return opened.source.companions() | {CONFIG: json_bytes(config)}
 
 
@@ -112,9 +117,11 @@ def save(
             `mlxq.load` knows its own; False saves without them.
     """
     state, files, inputs, opened = state_of(model), {}, [], None
-    origin: dict[str, Any] = vars(model).get("_origin", {}) if source in (None, True) else {}
-    if origin or not isinstance(source, bool | None):
-        opened = OpenModel(progress=Progress(), **origin or {"where": source})
+    provenance = vars(model).get(Provenance.KEY) if source in (None, True) else None
+    if not isinstance(source, bool | None):
+        provenance = Provenance(os.fspath(source), None, False)
+    if provenance:
+        opened = provenance.open()
         files, inputs = _source_files(model, state, opened), [opened.source.location]
     specs = {name: TensorSpec(array.shape, array.dtype) for name, array in state.arrays.items()}
     # mlx-lm looks for model*.safetensors, so it refuses what it would run wrongly.
@@ -131,7 +138,7 @@ def save(
             np.savez(stage.checkpoint / _RANGES, **ranges)
         write_files(stage.checkpoint, files | {LAYERS: json_bytes(manifest)})
         if opened and not needs_mlxq(model):
-            verify_result(opened.architecture, stage.checkpoint, _as_meant(model, state))
+            verify_result(opened.task, stage.checkpoint, _as_meant(model, state), Silence())
         stage.publish()
     return stage.output
 

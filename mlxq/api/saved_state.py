@@ -8,7 +8,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from mlxq.nn._maybe import bare, replace_in_place
-from mlxq.nn._modules import clone, leaves, parameter_name
+from mlxq.nn._modules import clone, leaves
 from mlxq.nn._quantize import undone_on_failure
 from mlxq.nn._quantizing import (
     INPUT_RANGE,
@@ -21,6 +21,7 @@ from mlxq.nn._quantizing import (
 from mlxq.runtime.errors import OptionError
 from mlxq.solvers.ranged import stand_in
 from mlxq.tensor.dtypes import FLOATS, dtype_name
+from mlxq.tensor.names import parameter_name
 from mlxq.tensor.scheme import Scheme
 
 _ENDS = ("minimum", "maximum")

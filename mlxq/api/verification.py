@@ -3,171 +3,29 @@
 A check that reads a model through mlxq's own code cannot see that code's faults.
 """
 
-import re
 import tempfile
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
-import mlx.core as mx
-import numpy as np
-
 from mlxq.api.open_model import OpenModel
-from mlxq.arch.architecture import Architecture
-from mlxq.arch.graph import Graph
-from mlxq.arch.stock import StockWeight, sampled_rows, stock_weights, thinned_weights
+from mlxq.arch.stock import stock_weights
 from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.formats.source import CONFIG
 from mlxq.formats.text import json_bytes
-from mlxq.quality.layers import read_spans
-from mlxq.runtime.errors import MlxqError, QuantizationError, SourceError, blaming
-from mlxq.tensor.dtypes import raw_bytes
+from mlxq.quality.agreement import (
+    Agreement,
+    Difference,
+    NotLoadable,
+    check_shapes,
+    compare_with_stock,
+    stock_code,
+)
+from mlxq.runtime.errors import QuantizationError, SourceError
+from mlxq.runtime.progress import Progress
+from mlxq.runtime.wording import some_of
+from mlxq.tasks.task import Task
 from mlxq.tensor.lazy import LazyTensor
-
-# Up to this many values, every tensor is compared, and whole.
-_SMALL = 1 << 16
-# Above this many bytes, the loader gets a few rows of a tensor that it only renames or stacks.
-_THINNED = 1 << 24
-# If it cannot work with those, it reads the tensor whole up to this size.
-_READABLE = 1 << 28
-# For values that the two sides round to 16 bits at different steps.
-_ROUNDING = 2.0**-6
-
-
-class NotLoadable(SourceError):
-    """The stock loader does not take the files, so it has no view of them."""
-
-
-class Difference(MlxqError):
-    """The stock loader takes the files, and gets another model from them."""
-
-
-@dataclass(frozen=True)
-class Agreement:
-    """How many tensors were `compared` by value, and those of the sample that were too large."""
-
-    compared: int
-    unread: list[str]
-
-
-def _sample(tensors: Mapping[str, LazyTensor], streamed: Mapping[str, set[str]]) -> list[str]:
-    """All the small ones, and the first and the last of each pattern of large ones."""
-    patterns = defaultdict(list)
-    for name, tensor in tensors.items():
-        pattern = name if tensor.size <= _SMALL else re.sub(r"\d+", "*", name)
-        scheme = tensor.encoding and tensor.encoding.scheme
-        patterns[pattern, tensor.shape, tensor.dtype, scheme, name in streamed].append(name)
-    return [name for same in patterns.values() for name in dict.fromkeys((same[0], same[-1]))]
-
-
-def _rows_of(tensor: LazyTensor) -> list[int] | None:
-    by_rows = tensor.size > _SMALL and len(tensor.shape) in (2, 3)
-    return (
-        sampled_rows(tensor.shape[-2])
-        if by_rows and tensor.rows <= 1024 * tensor.shape[-2]
-        else None
-    )
-
-
-def _own_values(tensor: LazyTensor, rows: list[int] | None) -> mx.array:
-    if rows is None:
-        return tensor.read()
-    tops = range(0, tensor.rows, tensor.shape[-2])
-    return read_spans(tensor.open(), [(top + row, top + row + 1) for top in tops for row in rows])
-
-
-def _as_numpy(array: mx.array) -> np.ndarray:
-    if array.dtype != mx.bfloat16:
-        return np.array(array)
-    # Widened here, which spares each of many small tensors a trip through a stream.
-    return (
-        (raw_bytes(array).view(np.uint16).astype(np.uint32) << 16)
-        .view(np.float32)
-        .reshape(array.shape)
-    )
-
-
-def _check_values(name: str, own: np.ndarray, stock: np.ndarray, packed: bool, exact: bool) -> None:
-    own = own.reshape(stock.shape)
-    if np.array_equal(own, stock):
-        return
-    own, stock = own.astype(np.float64), stock.astype(np.float64)
-    gaps, size = np.abs(own - stock), np.abs(own)
-    if packed:  # A bias is as large as the largest weight, and so is its rounding.
-        size = size.max(-1, keepdims=True)
-    if exact or not (gaps <= _ROUNDING * size + 1e-7).all():
-        raise Difference(f"{name} differs by up to {gaps.max():.3g}")
-
-
-def _check_shapes(own: Mapping[str, LazyTensor], stock: Mapping[str, StockWeight]) -> None:
-    for name in sorted(own.keys() | stock.keys()):
-        shapes = [side[name].shape if name in side else "nothing" for side in (stock, own)]
-        if shapes[0] != shapes[1]:
-            raise Difference(f"for {name} it has {shapes[0]}, and mlxq has {shapes[1]}")
-
-
-@contextmanager
-def _loading() -> Iterator[None]:
-    with blaming(NotLoadable, "its loader fails"):
-        yield
-
-
-def _thinned(
-    architecture: Architecture,
-    folder: Path,
-    own: Mapping[str, LazyTensor],
-    sources: Mapping[str, set[str]],
-) -> dict[str, StockWeight]:
-    """Those of the tensors `sources` that the loader makes as well from a few rows."""
-    try:
-        with _loading():
-            found = thinned_weights(
-                architecture.load_stock, folder, own, set().union(*sources.values())
-            )
-    except NotLoadable:  # Its `sanitize` goes by their shapes.
-        return {}
-    shapes = {k: (*own[k].shape[:-2], len(_rows_of(own[k]) or ()), own[k].width) for k in sources}
-    return {k: found[k] for k in sources if k in found and found[k].shape == shapes[k]}
-
-
-def compare_with_stock(
-    architecture: Architecture,
-    folder: Path,
-    own: Mapping[str, LazyTensor],
-    streamed: Mapping[str, set[str]],
-    exact: bool = False,
-    fp8: bool = False,
-) -> Agreement:
-    """One tensor is in memory at a time, and a large one only if a conversion holds it whole too.
-
-    Args:
-        streamed: For those of `own` that are read by rows, the tensors of the files behind each.
-        fp8: The files hold FP8, which only some architectures of the library decode.
-    """
-    with _loading():
-        stock = stock_weights(architecture.load_stock, folder, own)
-    if fp8 and not Graph({}, {name: w.arrays[0] for name, w in stock.items()}).decodes_fp8:
-        raise NotLoadable("its loader does not decode FP8")
-    _check_shapes(own, stock)
-    names = _sample(own, streamed)
-    stock = {name: stock[name] for name in names}
-    large = [k for k in names if k in streamed and stock[k].nbytes > _THINNED and _rows_of(own[k])]
-    sources = {name: streamed[name] for name in large if streamed[name]}
-    thin = _thinned(architecture, folder, own, sources) if sources else {}
-    unread = [name for name in large if name not in thin and stock[name].nbytes > _READABLE]
-    for name in names:
-        weight, tensor, rows = stock.pop(name), own[name], _rows_of(own[name])
-        packed = weight.arguments is not None
-        # Where the loader quantizes what it has computed, its own rounding would be the difference.
-        if name in unread or (packed and not (tensor.encoding and tensor.encoding.scheme)):
-            continue
-        with _loading():
-            values = _as_numpy(thin[name].values() if name in thin else weight.values(rows))
-        del weight
-        _check_values(name, _as_numpy(_own_values(tensor, rows)), values, packed, exact)
-    return Agreement(len(names) - len(unread), unread)
 
 
 @contextmanager
@@ -182,68 +40,73 @@ def _for_stock(opened: OpenModel, settings: dict[str, object]) -> Iterator[Path]
         yield Path(name)
 
 
-def verify_reading(opened: OpenModel) -> Agreement:
-    """Raises NotLoadable where the library cannot judge how mlxq reads these files."""
-    source, architecture, binding = opened.source, opened.architecture, opened.binding
+def _counted(agreement: Agreement, progress: Progress) -> int:
+    if agreement.unread:
+        progress.note(
+            f"Of {some_of(agreement.unread)} only the shape is verified: the stock loader would "
+            "have to read too much at once."
+        )
+    return agreement.compared
+
+
+def verify_reading(opened: OpenModel, progress: Progress) -> int:
+    """How many tensors agree. Raises NotLoadable where the library cannot judge these files."""
+    source, library, binding = opened.source, opened.architecture.library, opened.binding
     settings, foreign = source.stock_settings(), source.is_encoded and source.format != MLX
     # mlx-vlm rounds such formats again, and may write to their files.
-    if settings is None or (foreign and architecture.library != "mlx-lm"):
+    if settings is None or (foreign and library != "mlx-lm"):
         raise NotLoadable("its loader does not read this format faithfully")
     streamed = {name: set() if foreign else own for name, own in binding.streamed.items()}
+    load, tensors, exact = opened.task.load_stock, binding.model.tensors, not source.is_encoded
     with _for_stock(opened, settings) as folder:
         try:
-            tensors, exact = binding.model.tensors, not source.is_encoded
-            return compare_with_stock(
-                architecture, folder, tensors, streamed, exact, source.has_fp8
-            )
+            agreement = compare_with_stock(load, folder, tensors, streamed, exact, source.has_fp8)
         except Difference as error:
             raise SourceError(
-                f"mlxq reads {opened.folder} otherwise than {architecture.library} does ({error}), "
-                f"so it cannot be trusted with this model; use {architecture.library} for it"
+                f"mlxq reads {opened.folder} otherwise than {library} does ({error}), so it cannot "
+                f"be trusted with this model; use {library} for it"
             ) from None
+    return _counted(agreement, progress)
 
 
-def verify_result(
-    architecture: Architecture, folder: Path, meant: Mapping[str, LazyTensor]
-) -> Agreement:
-    """The library must load `folder` strictly, and get the tensors that were meant from it."""
-    streamed = {
-        name: {
-            name,
-            *(
-                name.removesuffix("weight") + part
-                for part in ("scales", "biases")
-                if tensor.encoding
-            ),
-        }
-        for name, tensor in meant.items()
-    }
-    with _refusing(architecture):
-        return compare_with_stock(architecture, folder, meant, streamed)
-
-
-def verify_layout(
-    architecture: Architecture, folder: Path, meant: Mapping[str, LazyTensor]
-) -> None:
-    """What can be said of a result from its config and headers, before any long work."""
-    with _refusing(architecture):
-        with _loading():
-            stock = stock_weights(architecture.load_stock, folder, meant)
-        _check_shapes(meant, stock)
+def verify_source(opened: OpenModel, progress: Progress) -> int | None:
+    """Without its adapter. None, with a note, where the library cannot judge."""
+    try:
+        return verify_reading(opened.base, progress)
+    except NotLoadable as error:
+        library = opened.architecture.library
+        progress.note(f"The source is not compared with {library}'s view of it: {error}.")
+        return None
 
 
 @contextmanager
-def _refusing(architecture: Architecture) -> Iterator[None]:
-    library, kind = architecture.library, architecture.config.get("model_type")
+def _refusing(task: Task) -> Iterator[None]:
+    library, kind = task.architecture.library, task.architecture.config.get("model_type")
     try:
         yield
-    except NotLoadable as error:
+    except (NotLoadable, Difference) as error:
+        what = "get another model from" if isinstance(error, Difference) else "not load"
         raise QuantizationError(
-            f"{library} would not load this {kind} once it is converted: {error}; "
+            f"{library} would {what} this {kind} once it is converted: {error}; "
             "nothing was published"
         ) from error
-    except Difference as error:
-        raise QuantizationError(
-            f"{library} would get another model from the converted {kind} than was written: "
-            f"{error}; nothing was published"
-        ) from None
+
+
+def verify_result(
+    task: Task, folder: Path, meant: Mapping[str, LazyTensor], progress: Progress
+) -> int:
+    """The library must load `folder` strictly, and get the tensors that were meant from it."""
+    streamed = {
+        name: {name, name.replace(".weight", ".scales"), name.replace(".weight", ".biases")}
+        if tensor.encoding
+        else {name}
+        for name, tensor in meant.items()
+    }
+    with _refusing(task):
+        return _counted(compare_with_stock(task.load_stock, folder, meant, streamed), progress)
+
+
+def verify_layout(task: Task, folder: Path, meant: Mapping[str, LazyTensor]) -> None:
+    """What can be said of a result from its config and headers, before any long work."""
+    with _refusing(task), stock_code():
+        check_shapes(meant, stock_weights(task.load_stock, folder, meant))

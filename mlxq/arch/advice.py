@@ -1,15 +1,18 @@
 """What a model of mlx-lm's or mlx-vlm's says about its own layers."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import mlx.nn as nn
 
-from mlxq.arch.library import mlx_vlm
+from mlxq.arch.library import mlx_lm, mlx_vlm
+from mlxq.engine.model import LazyModel
 from mlxq.nn._modules import is_hidden, leaves
-from mlxq.plan.planner import Advice
+from mlxq.plan.request import Advice, Inventory
+from mlxq.runtime.errors import OptionError
+from mlxq.tensor.names import natural_key
 from mlxq.tensor.scheme import Scheme
 
 
@@ -42,7 +45,7 @@ def tower_layers(module: nn.Module, paths: Iterable[str]) -> list[str]:
     return list(filter(in_tower, paths))
 
 
-def protected_layers(module: nn.Module, layers: dict[str, nn.Module]) -> dict[str, Advice]:
+def _protected(module: nn.Module, layers: dict[str, nn.Module]) -> dict[str, Advice]:
     """Its towers, and what its `quant_predicate` sets apart, such as MoE routers."""
     tower = Advice(None, "a tower stays float unless --layer names it")
     advice = dict.fromkeys(tower_layers(module, layers), tower)
@@ -57,3 +60,26 @@ def protected_layers(module: nn.Module, layers: dict[str, nn.Module]) -> dict[st
                 scheme = Scheme.for_mlx(**verdict) if verdict else None
                 advice[path] = Advice(scheme, "the architecture protects it")
     return advice
+
+
+def take_inventory(model: LazyModel, batches: Sequence[Any]) -> Inventory:
+    # Code that multiplies by `layer.weight` itself would get packed integers instead.
+    read_directly = model.schedule(batches).read_directly
+    direct = Advice(None, "the model reads its weight directly", binding=True)
+    advice = _protected(model.module, model.layers) | dict.fromkeys(read_directly, direct)
+    layers = {path: model.weight(path) for path in sorted(model.layers, key=natural_key)}
+    return Inventory(model.tensors, layers, advice, model.ties)
+
+
+def mixed_schemes(
+    recipe: str, module: nn.Module, layers: dict[str, nn.Module], group_size: int
+) -> dict[str, Scheme]:
+    """What one of mlx_lm.convert's `--quant-predicate` recipes gives each layer."""
+    mlx_lm()
+    from mlx_lm.convert import mixed_quant_predicate_builder
+
+    try:
+        predicate = mixed_quant_predicate_builder(recipe, module, group_size)
+        return {path: Scheme.for_mlx(**predicate(path, layer)) for path, layer in layers.items()}
+    except ValueError as error:
+        raise OptionError(f"{recipe} does not suit this model ({error}); use --layer") from None

@@ -9,13 +9,14 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from mlxq.arch.architecture import Architecture
-from mlxq.arch.sanitizing import Sanitized, sanitize_lazily
+from mlxq.arch.sanitizing import sanitize_lazily
 from mlxq.engine.model import LazyModel
-from mlxq.nn._modules import natural_key, weighted_layers
+from mlxq.nn._modules import weighted_layers
 from mlxq.runtime.errors import MlxqError, SourceError, blaming
 from mlxq.runtime.wording import some_of
 from mlxq.tensor.dtypes import is_float
 from mlxq.tensor.lazy import LazyTensor
+from mlxq.tensor.names import natural_key
 
 Tensors = dict[str, LazyTensor]
 Shapes = dict[str, tuple[int, ...]]
@@ -31,14 +32,12 @@ class Binding:
         dropped: The source's tensors that the architecture does not use.
         unclaimed: Those of them that `sanitize` lets through, by the names that it gives them.
         streamed: For each parameter that is only renamed or stacked, the source's tensors.
-        ties: For each head that `sanitize` gives an embedding's weight, that embedding.
     """
 
     model: LazyModel
     dropped: list[str]
     unclaimed: Tensors
     streamed: dict[str, set[str]]
-    ties: dict[str, str]
 
 
 class MissingTensors(SourceError):
@@ -77,12 +76,6 @@ def _stand_in(tensor: LazyTensor) -> mx.array:
     return mx.broadcast_to(mx.array(0, dtype), tensor.shape)
 
 
-def _ties(model: LazyModel, sanitized: Sanitized) -> dict[str, str]:
-    weights = {path: sanitized.tensors[f"{path}.weight"] for path in model.layers}
-    tables = {weights[path]: path for path in model.embeddings}
-    return {head: tables[w] for head, w in weights.items() if tables.get(w, head) != head}
-
-
 def _bind(
     architecture: Architecture, tensors: Tensors, spelling: dict[str, str], join: Join | None
 ) -> Binding:
@@ -105,13 +98,12 @@ def _bind(
     }
     ordered = {name: results[name] for name in sorted(expected, key=natural_key)}
     module.load_weights([(name, _stand_in(tensor)) for name, tensor in ordered.items()])
-    model = LazyModel(module, ordered, weighted_layers(module), architecture.forward)
+    model = LazyModel(module, ordered, weighted_layers(module)).with_ties(sanitized.tensors)
     return Binding(
         model,
         sorted(tensors.keys() - set().union(*origins.values()), key=natural_key),
         {name: tensor for name, tensor in results.items() if name not in expected},
         {k: origins[k] for k, own in parts.items() if sanitized.streamed.issuperset(own)},
-        _ties(model, sanitized),
     )
 
 

@@ -14,10 +14,10 @@ from functools import lru_cache, partial
 import mlx.core as mx
 
 from mlxq.arch.graph import Arrays, Graph
-from mlxq.nn._modules import natural_key
 from mlxq.runtime.streams import evaluated
 from mlxq.tensor.checks import checked
 from mlxq.tensor.lazy import LazyTensor, stack, widest_encoding
+from mlxq.tensor.names import natural_key
 
 Sanitize = Callable[[Arrays], Arrays]
 

@@ -8,6 +8,7 @@ from typing import Any
 from mlxq.arch import config as configs
 from mlxq.arch.architecture import Architecture
 from mlxq.arch.library import mlx_lm
+from mlxq.arch.origin import Origin
 from mlxq.formats.calibration import Chat
 from mlxq.formats.source import CONFIG
 from mlxq.formats.text import json_bytes
@@ -15,20 +16,21 @@ from mlxq.output.files import write_files
 from mlxq.runtime.errors import SourceError, blaming
 
 
-def load_stock_tokenizer(
-    files: dict[str, bytes], architecture: Architecture, trust_remote_code: bool, origin: str
-) -> Any:
+def load_stock_tokenizer(origin: Origin, architecture: Architecture) -> Any:
     """mlx-lm's tokenizer object, from just the files that the output will have."""
+    if not origin.has_tokenizer:
+        raise SourceError(f"{origin.source.folder} has no tokenizer")
+    files, where = origin.companions(), str(origin.source.folder)
     with tempfile.TemporaryDirectory() as name:
         write_files(Path(name), files | {CONFIG: json_bytes(architecture.config)})
         try:
             stops = mlx_lm().utils.load_config(Path(name)).get("eos_token_id")
             stops = configs.setting(architecture.config, "eos_token_id") if stops is None else stops
-            settings = {"trust_remote_code": trust_remote_code}
+            settings = {"trust_remote_code": origin.trusted}
             return mlx_lm().utils.load_tokenizer(name, settings, eos_token_ids=stops)
         except Exception as error:  # transformers raises many kinds.
-            cause = str(error).strip().split("\n")[0].replace(name, origin)
-            raise SourceError(f"the tokenizer of {origin} does not load: {cause}") from error
+            cause = str(error).strip().split("\n")[0].replace(name, where)
+            raise SourceError(f"the tokenizer of {where} does not load: {cause}") from error
 
 
 def render_chat(stock: Any, chat: Chat, prompt: bool) -> str:
@@ -62,15 +64,14 @@ def render_chat(stock: Any, chat: Chat, prompt: bool) -> str:
 
 
 class Tokenizer:
-    def __init__(self, stock: Any, architecture: Architecture) -> None:
-        self._stock = stock
-        self._vocabulary = configs.setting(architecture.config, "vocab_size") or 1 << 31
-        self.context_length = architecture.context_length
+    def __init__(self, stock: Any, config: configs.Config, context_length: int) -> None:
+        self._stock, self._config, self.context_length = stock, config, context_length
 
     def encode(self, text: str, special: bool = True) -> list[int]:
         """Leaves out tokens that the model has no embedding for: MLX checks no index."""
         tokens = self._stock.encode(text, add_special_tokens=special, verbose=False)
-        return [token for token in tokens if token < self._vocabulary]
+        vocabulary = configs.setting(self._config, "vocab_size") or 1 << 31
+        return [token for token in tokens if token < vocabulary]
 
     @property
     def opening(self) -> list[int]:

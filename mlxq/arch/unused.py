@@ -18,11 +18,6 @@ _BUFFER = re.compile(
 )
 # Parts that text does not pass through.
 _SPARE_PART = re.compile(r"mtp|nextn|draft|vis(ion|ual)|audio|image|multi_modal|mm_proj|pooler\.")
-_GENERATOR = re.compile(r"CausalLM|Generation|LMHead|Chat")
-_HEAD = re.compile(
-    r"(model\.)?(score|classifier|projector|reward_head|value_head|regression|qa_outputs|"
-    r"custom_text_proj|ranking_head|(\w+_)?linear)\w*\."
-)
 
 
 def _is_inside(name: str, paths: set[str]) -> bool:
@@ -51,16 +46,4 @@ def check_unused(architecture: Architecture, binding: Binding) -> list[str]:
     doubtful = [name for name in unclaimed if name not in inside and not _SPARE_PART.search(name)]
     if without_draft_layers(config) != config:  # They may be stored as further blocks.
         doubtful = [name for name in doubtful if not re.search(r"layers\.\d", name)]
-    classes = str(config.get("architectures") or "")
-    heads = [name for name in binding.dropped if _HEAD.match(name)]
-    if "For" in classes and not _GENERATOR.search(classes) and architecture.writes_text:
-        heads += doubtful
-    elif not architecture.writes_text or _GENERATOR.search(classes):
-        doubtful, heads = sorted({*doubtful, *heads}), []
-    if heads:
-        raise SourceError(
-            f"this model has a head of its own ({some_of(sorted(set(heads)))}), which "
-            f"{architecture.library}'s {config.get('model_type')} lacks, so the output would be "
-            "another model"
-        )
     return doubtful

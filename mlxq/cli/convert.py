@@ -10,6 +10,8 @@ from typing import Any
 
 from mlxq.api.convert import convert_model
 from mlxq.cli.terminal import TerminalProgress, number, print_table
+from mlxq.methods.table import METHODS, PLAIN
+from mlxq.quality.measures import check_text
 from mlxq.quality.report import LayerReport, Report
 from mlxq.runtime.errors import OptionError
 from mlxq.runtime.wording import size_text
@@ -54,13 +56,12 @@ def _print_plan(report: Report) -> None:
 
 def _command_to_try(report: Report, source: str, trusted: bool) -> str:
     program = ["mlxq"] if shutil.which("mlxq") else [sys.executable, "-m", "mlxq"]
-    if report.task == "feature-extraction":
-        arguments = ["evaluate", source, str(report.output)]
-    elif report.task == "other":
-        return shlex.join([*program, "inspect", str(report.output)])
-    else:
-        arguments = ["generate", str(report.output), "--prompt", "Hello"]
-    return shlex.join([*program, *arguments, *["--trust-remote-code"] * trusted])
+    output, flags = str(report.output), ["--trust-remote-code"] * trusted
+    operands = {
+        "generate": [output, "--prompt", "Hello", *flags],
+        "evaluate": [source, output, *flags],
+    }
+    return shlex.join([*program, report.command, *operands.get(report.command, [output])])
 
 
 def _print_report(report: Report, dry_run: bool, verbose: bool, command: str) -> None:
@@ -86,12 +87,10 @@ def _print_report(report: Report, dry_run: bool, verbose: bool, command: str) ->
     if report.mean_sqnr_db is not None:
         lines["Mean SQNR"] = f"{report.mean_sqnr_db:.1f} dB, from {rows}"
     if check := report.check:
-        names = {"kl": "KL {:.3g}", "top1": "top-1 agreement {:.1%}", "cosine": "cosine {:.4f}"}
-        figures = [v.format(check[k]) for k, v in names.items() if check.get(k) is not None]
         verdict = ": BADLY DAMAGED" if check["damaged"] else ""
         verdict += "; THE SOURCE DOES NOT WORK" * (not check.get("source_works", True))
         lines["Check"] = (
-            f"{', '.join(figures)} in a smoke check on {check['tokens']} tokens{verdict}"
+            f"{check_text(check)} in a smoke check on {check['tokens']} tokens{verdict}"
         )
     if verified := report.verified:
         sides = " and ".join(f"{n} tensors of the {side}" for side, n in verified.items() if n)
@@ -99,7 +98,7 @@ def _print_report(report: Report, dry_run: bool, verbose: bool, command: str) ->
     if tuning := report.distillation:
         lines["Distilled"] = f"held-out KL {tuning['kl_before']:.3g} -> {tuning['kl_after']:.3g}"
     if counts := report.layers_by_rank:
-        what = "its rows of " * (report.settings.get("method") == "gptq")
+        what = "its rows of " * METHODS.get(report.settings.get("method", ""), PLAIN).sequential
         lines["Ranks"] = ", ".join(
             f"rank {r} solved {what}{n} layers" for r, n in enumerate(counts)
         )

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from mlxq.api.load import load_for_text
-from mlxq.arch.generation import stream_text
+from mlxq.api.load import generate_text
 from mlxq.cli.terminal import TerminalProgress
 from mlxq.runtime.errors import OptionError
 
@@ -22,9 +21,11 @@ def run(
         raise OptionError("give one prompt, such as --prompt 'Why is the sky blue?'")
     if max_tokens < 1 or temperature < 0:
         raise OptionError("--max-tokens must be positive, and --temperature not negative")
-    model, tokenizer = load_for_text(checkpoint, **access)
-    for text in stream_text(
-        model, tokenizer, words or prompt or "", max_tokens, temperature, not raw
-    ):
+    asked: dict[str, Any] = {
+        "prompt": words or prompt,
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+    }
+    for text in generate_text(checkpoint, **access, **asked, chat=not raw):
         print(text, end="", flush=True)
     print()

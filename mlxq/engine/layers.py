@@ -1,7 +1,9 @@
 """Finding a model's layers by their role."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import mlx.nn as nn
@@ -37,3 +39,21 @@ def output_layer(model: LazyModel, batches: Sequence[Any]) -> str | None:
     tied = _TIED_HEADS if hasattr(model.module, "model_type") else ()
     named = [path for name in (*_HEADS, *tied) for path in blockless if path.split(".")[-1] == name]
     return named[0] if named else next(reversed(layers), None)
+
+
+def parts_of(paths: Collection[str], among: Iterable[str]) -> list[str]:
+    """The largest modules that hold these layers and none of the others."""
+
+    def holders(path: str) -> list[str]:
+        return list(accumulate(re.sub(r"\d+(?=\.)", "*", path).split("."), "{}.{}".format))
+
+    shared = {holder for path in among if path not in paths for holder in holders(path)}
+    return sorted(
+        {own[0] for path in paths if (own := [h for h in holders(path) if h not in shared])}
+    )
+
+
+def unreached_parts(model: LazyModel, batches: Sequence[Any]) -> list[str]:
+    """Those with quantized layers that these batches do not pass through, such as a tower."""
+    reached = model.schedule(batches).order
+    return parts_of({p for p in model.layers.keys() - reached if model.weight(p).encoding}, reached)

@@ -18,9 +18,9 @@ from greenlet import getcurrent, greenlet
 
 from mlxq.engine.model import LazyModel, Schedule
 from mlxq.engine.taps import Call, tapped
-from mlxq.nn._modules import parameter_name
 from mlxq.runtime.streams import bulk_elements, chunk_elements, evaluated, parallel_map, streams
 from mlxq.tensor.lazy import LazyTensor
+from mlxq.tensor.names import parameter_name
 
 Result = TypeVar("Result")
 
@@ -67,11 +67,12 @@ class Lockstep:
 @contextmanager
 def lockstep(model: LazyModel, batches: Sequence[Any]) -> Iterator[Lockstep]:
     schedule = model.schedule(batches)
-    if not model.resident:
-        streamed = {parameter_name(p) for p in model.layers.keys() - schedule.read_directly}
-        model.load([name for name in model.tensors if name not in streamed])
+    streamed = {parameter_name(path) for path in model.layers.keys() - schedule.read_directly}
     run = Lockstep(model, batches, schedule)
-    with tapped(model.layers, getcurrent().switch):
+    with (
+        model.holding([name for name in model.tensors if name not in streamed]),
+        tapped(model.layers, getcurrent().switch),
+    ):
         try:
             yield run
         finally:

@@ -4,8 +4,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxq.engine.model import LazyModel
-from mlxq.nn._modules import parameter_name
-from mlxq.nn._quantize import install_codes
+from mlxq.nn._loading import load_weights
 from mlxq.runtime.streams import evaluated
 from mlxq.tensor.dtypes import is_float
 
@@ -21,15 +20,17 @@ def materialize(model: LazyModel, dtype: mx.Dtype | None = None, packed: bool = 
     def loaded(array: mx.array, stored: mx.Dtype) -> mx.array:
         return evaluated(array.astype(dtype or stored) if is_float(array.dtype) else array)
 
-    floats = dict(model.tensors)
-    for path, layer in model.layers.items():
-        weight = model.weight(path)
-        if packed and (encoding := weight.encoding) and encoding.scheme and encoding.read:
-            arrays = {
-                part: loaded(array.reshape(*weight.shape[:-1], -1), weight.dtype)
-                for part, array in encoding.read(0, weight.rows).to_mlx().items()
-            }
-            install_codes(layer, encoding.scheme.mlx_arguments(), arrays)
-            del floats[parameter_name(path)]
-    arrays = {name: loaded(tensor.read(), tensor.dtype) for name, tensor in floats.items()}
-    return model.module.load_weights(list(arrays.items()), strict=False)
+    arrays = {}
+    for name, tensor in model.tensors.items():
+        path, encoding = name.removesuffix(".weight"), tensor.encoding
+        if packed and path in model.layers and encoding and encoding.scheme and encoding.read:
+            for part, array in encoding.read(0, tensor.rows).to_mlx().items():
+                arrays[f"{path}.{part}"] = loaded(
+                    array.reshape(*tensor.shape[:-1], -1), tensor.dtype
+                )
+        else:
+            arrays[name] = loaded(tensor.read(), tensor.dtype)
+    for head, table in model.ties.items():
+        if model.weight(head) is model.weight(table):
+            arrays[f"{head}.weight"] = arrays[f"{table}.weight"]
+    return load_weights(model.module, arrays, strict=False)

@@ -1,9 +1,9 @@
 """A module tree whose large weights are read when a pass needs them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import mlx.core as mx
@@ -12,11 +12,13 @@ import numpy as np
 from mlx.utils import tree_flatten, tree_map
 
 from mlxq.engine.taps import Call, tapped
-from mlxq.nn._modules import parameter_name, weighted_layers
+from mlxq.nn._modules import weighted_layers
 from mlxq.runtime.errors import OptionError
 from mlxq.runtime.streams import evaluated
+from mlxq.tensor.checks import checked
 from mlxq.tensor.dtypes import is_float
 from mlxq.tensor.lazy import LazyTensor
+from mlxq.tensor.names import parameter_name
 
 Forward = Callable[[nn.Module, Any], Any]
 
@@ -28,7 +30,7 @@ def call_model(model: nn.Module, batch: Any) -> Any:
     return model(*batch) if isinstance(batch, tuple) else model(batch)
 
 
-def listed_batches(batches: Iterable[Any]) -> list[Any]:
+def listed_batches(batches: Any) -> list[Any]:
     """A lone array or dict is one batch, and not a batch for each of its rows or keys."""
     listed = [batches] if isinstance(batches, mx.array | np.ndarray | dict) else list(batches)
     if not listed:
@@ -71,7 +73,8 @@ class Schedule:
 class LazyModel:
     """`tensors` has every parameter of `module`, which holds them only if it is `resident`.
 
-    `layers` are those that passes stop at.
+    `layers` are those that passes stop at. `ties` maps each head that its loader gives an
+    embedding's weight to that embedding.
     """
 
     module: nn.Module
@@ -79,11 +82,24 @@ class LazyModel:
     layers: dict[str, nn.Module]
     forward: Forward = call_model
     resident: bool = False
+    ties: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, module: nn.Module, forward: Forward = call_model) -> "LazyModel":
-        tensors = {name: LazyTensor.of(a) for name, a in tree_flatten(module.parameters())}
-        return cls(module, tensors, weighted_layers(module), forward, resident=True)
+        arrays = dict(tree_flatten(module.parameters()))
+        tensors = {name: checked(name, LazyTensor.of(array)) for name, array in arrays.items()}
+        model = cls(module, tensors, weighted_layers(module), forward, resident=True)
+        has_loader = any(hasattr(part, "sanitize") for part in module.modules())
+        return model.with_ties(arrays) if has_loader else model
+
+    def with_ties(self, parameters: Mapping[str, object]) -> "LazyModel":
+        """Tied layers have the very same object among these."""
+        weights = {path: id(parameters[parameter_name(path)]) for path in self.layers}
+        tables = {weights[path]: path for path in self.embeddings}
+        ties = {
+            p: tables[w] for p, w in weights.items() if w in tables and p not in self.embeddings
+        }
+        return replace(self, ties=ties)
 
     @property
     def embeddings(self) -> frozenset[str]:
@@ -127,9 +143,14 @@ class LazyModel:
         schedule.inputs = +schedule.inputs
         return schedule
 
-    def load(self, names: Sequence[str], dtype: mx.Dtype = mx.float32) -> None:
-        """Put these parameters into the module."""
-        arrays = {name: self.tensors[name].read() for name in names}
-        arrays = {k: a.astype(dtype) if is_float(a.dtype) else a for k, a in arrays.items()}
-        mx.eval(arrays)
-        self.module.load_weights(list(arrays.items()), strict=False)
+    @contextmanager
+    def holding(self, names: Sequence[str]) -> Iterator[None]:
+        """With these parameters in the module as float32. A resident one gets its own back."""
+        own = dict(tree_flatten(self.module.parameters())) if self.resident else {}
+        arrays = {name: own[name] if own else self.tensors[name].read() for name in names}
+        arrays = {k: a.astype(mx.float32) if is_float(a.dtype) else a for k, a in arrays.items()}
+        self.module.load_weights(list(evaluated(arrays).items()), strict=False)
+        try:
+            yield
+        finally:
+            self.module.load_weights([(k, own[k]) for k in names if own], strict=False)

@@ -9,7 +9,7 @@ from mlxq.runtime.errors import OptionError, SourceError
 from mlxq.tensor.dtypes import is_float
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.quantized import QuantizedTensor
-from mlxq.tensor.scheme import DEFAULT_GROUP_SIZE, MICROSCALED, Scheme
+from mlxq.tensor.scheme import DEFAULT_GROUP_SIZE, Scheme, microscaled_mode
 
 MLX = "MLX"
 
@@ -20,10 +20,8 @@ def _scheme(
     own = settings.get(path)
     stated = {"mode": "affine", **own} if isinstance(own, dict) else settings
     bits_per_group = 32 * weight.width // scales.width
-    if not is_float(scales.dtype):
-        for mode, (bits, group_size) in MICROSCALED.items():
-            if bits * group_size == bits_per_group:
-                return Scheme(mode)
+    if not is_float(scales.dtype) and (mode := microscaled_mode(bits_per_group)):
+        return Scheme(mode)
     # Without the layer's width, the shapes fix only the product. Older configs leave out layers
     # that have other bits.
     group_size = width // scales.width or stated.get("group_size") or DEFAULT_GROUP_SIZE

@@ -10,60 +10,17 @@ import yaml
 from mlxq.formats.folder import Folder
 from mlxq.formats.source import REPORT, Source
 from mlxq.formats.text import read_text
+from mlxq.quality.measures import check_text
 from mlxq.quality.report import Report
 from mlxq.runtime.errors import SourceError
 from mlxq.runtime.progress import Progress
 from mlxq.runtime.wording import size_text
+from mlxq.tasks.task import Task
 
 CARD = "README.md"
 _KEPT = ("license", "license_name", "license_link", "language", "tags", "pipeline_tag")
 _MAX_FRONT_MATTER = 1_000_000
 _MODEL_LINE = re.compile(r'^MODEL = ".*"$', re.MULTILINE)
-_TEXT_BY_MLX_VLM = """\
-from mlx_vlm import apply_chat_template, generate, load
-
-MODEL = ""
-model, processor = load(MODEL)
-prompt = apply_chat_template(processor, model.config, "Why is the sky blue?")
-print(generate(model, processor, prompt, max_tokens=32).text)"""
-_USAGE = {
-    "text-generation": """\
-from mlx_lm import generate, load
-
-MODEL = ""
-model, tokenizer = load(MODEL)
-prompt = "Why is the sky blue?"
-if tokenizer.has_chat_template:
-    messages = [{"role": "user", "content": prompt}]
-    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
-print(generate(model, tokenizer, prompt, max_tokens=32))""",
-    "image-text-to-text": """\
-from mlx_vlm import apply_chat_template, generate, load
-
-MODEL = ""
-model, processor = load(MODEL)
-images = []  # Paths or URLs.
-prompt = apply_chat_template(processor, model.config, "Hello!", num_images=len(images))
-print(generate(model, processor, prompt, images or None, max_tokens=32).text)""",
-    "other": """\
-from mlx_vlm.utils import get_model_path, load_model
-
-MODEL = ""
-model = load_model(get_model_path(MODEL))""",
-    "feature-extraction": """\
-import mlx.core as mx
-from mlx_vlm.embedding_loader import load_embedding_model
-from mlx_vlm.models.pooling import read_pooling_config
-from mlx_vlm.utils import get_model_path
-from transformers import AutoTokenizer
-
-MODEL = ""
-path = get_model_path(MODEL)
-model, tokenizer = load_embedding_model(path), AutoTokenizer.from_pretrained(path)
-model.pooling_config = read_pooling_config(path)
-batch = tokenizer(["The sky is blue.", "Grass is green."], padding=True, return_tensors="np")
-print(model(mx.array(batch["input_ids"]), mx.array(batch["attention_mask"])).text_embeds)""",
-}
 
 
 def _is_text(value: Any) -> bool:
@@ -121,18 +78,8 @@ def with_model_name(card: str, name: str) -> str:
     return _MODEL_LINE.sub(lambda _: f"MODEL = {json.dumps(name)}", card, count=1)
 
 
-def _usage(report: Report) -> str:
-    by_mlx_vlm = (report.task, report.library) == ("text-generation", "mlx-vlm")
-    return _TEXT_BY_MLX_VLM if by_mlx_vlm else _USAGE[report.task]
-
-
 def _smoke_check(check: dict[str, Any]) -> list[str]:
-    names = {
-        "kl": "KL divergence {:.2g}",
-        "top1": "the same most likely token {:.0%} of the time",
-        "cosine": "cosine {:.4f}",
-    }
-    figures = ", ".join(v.format(check[k]) for k, v in names.items() if check.get(k) is not None)
+    figures = check_text(check).replace("KL ", "KL divergence ")
     verdict = "**found this model badly damaged**" if check["damaged"] else "passed"
     lines = [
         f"- Smoke check against the source, on {check['tokens']} tokens: {verdict} ({figures}). It "
@@ -166,11 +113,13 @@ def _quality(report: Report) -> list[str]:
     return lines if check else [*lines, "- Not compared with the source end to end"]
 
 
-def model_card(report: Report, name: str, inherited: dict[str, Any], base_model: str | None) -> str:
+def model_card(
+    report: Report, name: str, usage: str, inherited: dict[str, Any], base_model: str | None
+) -> str:
     """`name` is what the usage snippet loads: the Hub id to be, or the folder's name."""
     tags = inherited.get("tags", [])
     tags = [*([tags] if isinstance(tags, str) else tags), "mlx", "mlxq"]
-    data: dict[str, Any] = {} if report.task == "other" else {"pipeline_tag": report.task}
+    data: dict[str, Any] = {"pipeline_tag": report.task} if report.task != Task.name else {}
     data |= inherited | {"library_name": "mlx"}
     data["tags"] = list(dict.fromkeys(tags))
     if base_model:
@@ -203,7 +152,7 @@ def model_card(report: Report, name: str, inherited: dict[str, Any], base_model:
         "## Use",
         "",
         "```python",
-        with_model_name(_usage(report), name),
+        with_model_name(usage, name),
         "```",
     ]
     return "\n".join(lines) + "\n"

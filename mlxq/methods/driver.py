@@ -1,18 +1,21 @@
-"""Layers that do not depend on each other, dealt out to the ranks."""
+"""The one driver: a method solves a plan's layers, for a checkpoint or for a module in memory."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
 
-from mlxq.methods.method import Piece
+from mlxq.engine.model import LazyModel
+from mlxq.methods.method import Method, Piece, Problem, Workplace
+from mlxq.methods.statistics import Statistics
 from mlxq.plan.plan import Plan
 from mlxq.runtime.ranks import Ranks
-from mlxq.tensor.dtypes import raw_bytes
+from mlxq.tensor.checks import cast
+from mlxq.tensor.dtypes import is_float, raw_bytes
+from mlxq.tensor.lazy import LazyTensor
+from mlxq.tensor.names import parameter_name
 from mlxq.tensor.quantized import QuantizedTensor, join_rows
-from mlxq.tensor.scheme import Scheme
-
-Solve = Callable[[Mapping[str, Scheme]], Iterator[Piece]]
 
 
 def _received(data: np.ndarray, path: str, plan: Plan) -> Piece:
@@ -24,20 +27,61 @@ def _received(data: np.ndarray, path: str, plan: Plan) -> Piece:
     return Piece(path, 0, QuantizedTensor.from_mlx(layer.scheme, **arrays))
 
 
-def shared_layers(
-    solve: Solve, plan: Plan, schemes: Mapping[str, Scheme], ranks: Ranks
-) -> Iterator[Piece]:
+def _dealt(method: Method, problem: Problem, plan: Plan) -> Iterator[Piece]:
     """In each round every rank solves one layer, and then all ranks have all of them."""
-    if ranks.size == 1:
-        yield from solve(schemes)
-        return
+    schemes, ranks = problem.schemes, problem.place.ranks
     # By size, so that no rank waits long for another.
     paths = sorted(schemes, key=lambda path: -plan.tensors[f"{path}.weight"].nbytes)
     for start in range(0, len(paths), ranks.size):
         dealt, data = paths[start : start + ranks.size], np.empty(0, np.uint8)
         for path in ranks.share(dealt):
-            pieces = [piece.rows for piece in solve({path: schemes[path]})]
+            pieces = [
+                piece.rows
+                for piece in method.solve(replace(problem, schemes={path: schemes[path]}))
+            ]
             arrays = join_rows(pieces, plan.layers[path].shape).to_mlx()
             data = np.concatenate([raw_bytes(array) for array in arrays.values()])
         for path, received in zip(dealt, ranks.gather_bytes(data), strict=False):
             yield _received(received, path, plan)
+
+
+def planned_tensors(model: LazyModel, plan: Plan) -> dict[str, LazyTensor]:
+    """The parameters in the float types that the plan gives them."""
+    tensors = {name: model.tensors[name] for name in plan.tensors}
+    return {
+        k: cast(k, t, plan.tensors[k].dtype) if is_float(t.dtype) else t for k, t in tensors.items()
+    }
+
+
+def by_layer(tensors: Mapping[str, LazyTensor], plan: Plan) -> dict[str, LazyTensor]:
+    return {path: tensors[parameter_name(path)] for path in plan.quantized}
+
+
+def layers_by_rank(method: Method, count: int, ranks: Ranks) -> list[int]:
+    """How many of `count` layers each rank solves, or solves rows of."""
+    return [
+        count if method.sequential else len(range(r, count, ranks.size)) for r in range(ranks.size)
+    ]
+
+
+def solve_plan(
+    model: LazyModel,
+    plan: Plan,
+    method: Method,
+    statistics: Statistics,
+    place: Workplace,
+    finished: Mapping[str, LazyTensor] | None = None,
+    apart: bool = False,
+) -> Iterator[Piece]:
+    """The layers of `plan.solved` that are not `finished`. Every rank gets all the pieces."""
+    weights, finished = by_layer(planned_tensors(model, plan), plan), finished or {}
+    schemes = {path: scheme for path, scheme in plan.solved.items() if path not in finished}
+    kept = {path: weights[path] for path, layer in plan.layers.items() if layer.keeps_codes}
+    shared = set(plan.copies.values())
+    problem = Problem(
+        model, weights, schemes, statistics, place, {**kept, **finished}, shared, apart
+    )
+    if method.sequential:
+        return method.solve(problem) if schemes else iter(())
+    place.progress.stage("Quantizing", sum(weights[path].size for path in schemes))
+    return method.solve(problem) if place.ranks.size == 1 else _dealt(method, problem, plan)

@@ -5,7 +5,7 @@ far. A layer is fitted to give the first run's outputs from the second run's inp
 """
 
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,9 @@ from mlx.utils import tree_flatten
 from mlxq.engine.lockstep import answer, lockstep
 from mlxq.engine.model import LazyModel, Schedule
 from mlxq.engine.taps import Call, tapped
+from mlxq.methods import imatrix
 from mlxq.methods.hessians import Spool, hessians_of
-from mlxq.methods.method import Piece, round_layers
+from mlxq.methods.method import Piece, Problem
 from mlxq.observers.moments import Hessian, MeanSquares
 from mlxq.runtime.errors import QuantizationError
 from mlxq.runtime.memory import usable_memory
@@ -175,7 +176,7 @@ def _spool_bytes(model: LazyModel, paths: set[str]) -> int:
 
 
 def scratch_bytes(model: LazyModel, schemes: Mapping[str, Scheme], batches: Sequence[Any]) -> int:
-    """What `gptq_layers` would keep on disk for such batches, with the memory now free."""
+    """What `solve` would keep on disk for such batches, with the memory now free."""
     schedule, passes = model.schedule(batches[:1]), len(_groups_that_fit(model, batches))
     return _spool_bytes(model, _spooled(_observed(schemes, schedule), schedule, passes))
 
@@ -195,34 +196,19 @@ def _fill_spool(
             spool.observe(model, group, wanted, progress)
 
 
-def gptq_layers(
-    model: LazyModel,
-    weights: Mapping[str, LazyTensor],
-    schemes: Mapping[str, Scheme],
-    batches: Sequence[Any],
-    progress: Progress,
-    ranks: Ranks = ALONE,
-    *,
-    finished: Mapping[str, LazyTensor] | None = None,
-    sequential: bool = True,
-    scratch: Path | None = None,
-    check_space: Callable[[int], None] = lambda _: None,
-) -> Iterator[Piece]:
-    """Every layer of `schemes`. Each rank brings its own batches, and all get the same pieces.
-
-    Args:
-        weights: By path, in the float type that the scales are to have.
-        finished: Layers that are quantized already.
-        sequential: Without it, each layer is solved as if it were the only quantized one.
-        check_space: Is told first how many bytes will be written to `scratch`.
-    """
+def solve(problem: Problem) -> Iterator[Piece]:
+    """Each rank runs its share of the batches, and all get the same pieces."""
+    model, weights, schemes, place = problem.model, problem.weights, problem.schemes, problem.place
+    progress, ranks, sequential = place.progress, place.ranks, not problem.apart
+    batches = ranks.share(problem.statistics.batches) or problem.statistics.batches[:1]
     schedule, groups = model.schedule(batches), _groups_that_fit(model, batches)
-    observed = _observed(schemes, schedule)
-    unobserved = {path: scheme for path, scheme in schemes.items() if path not in observed}
-    check_space(_spool_bytes(model, _spooled(observed, schedule, len(groups))))
-    quantized = dict(finished or {})
+    # Aiming a shared head at its own outputs would spoil the table that has the same codes.
+    observed = _observed(schemes, schedule).difference(problem.shared)
+    unobserved = {p: s for p, s in schemes.items() if p not in observed and p not in problem.shared}
+    place.check_space(_spool_bytes(model, _spooled(observed, schedule, len(groups))))
+    quantized = dict(problem.finished)
     quantized |= {p: _rounded_as_read(weights[p], s) for p, s in unobserved.items() if s.is_integer}
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+    with tempfile.TemporaryDirectory(dir=place.scratch) as folder:
         spool, waiting, lanes = Spool(Path(folder)), set(observed), len(groups[0])
         _fill_spool(spool, model, groups, observed, schedule, progress)
         solver = _Solver(spool, ranks)
@@ -251,4 +237,6 @@ def gptq_layers(
                     quantized.pop(path, None)
         for path in sorted(waiting):  # Only the batches of a later pass, if any, reached these.
             yield Piece(path, 0, solver.solve(path, weights[path], schemes[path], [], []))
-    yield from round_layers(weights, unobserved, {})
+    yield from imatrix.solve(
+        replace(problem, schemes={p: schemes[p] for p in schemes if p not in observed})
+    )

@@ -1,20 +1,22 @@
-"""Quantizing layers that do not depend on each other, a run of rows at a time on every core."""
+"""What a method is, what it is given, and what it gives."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import call
+from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 
-from mlxq.runtime.streams import bulk_elements, chunk_elements, parallel_map
-from mlxq.solvers.nearest import round_to_nearest
-from mlxq.solvers.search import weighted_search
+from mlxq.engine.model import LazyModel
+from mlxq.methods.statistics import Statistics
+from mlxq.runtime.progress import Progress
+from mlxq.runtime.ranks import ALONE, Ranks
+from mlxq.runtime.streams import parallel_map
 from mlxq.tensor.lazy import LazyTensor, RowReader
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
-
-METHODS = ("imatrix", "rtn", "gptq")
 
 
 @dataclass(frozen=True)
@@ -26,28 +28,71 @@ class Piece:
     rows: QuantizedTensor
 
 
-def round_layers(
-    weights: Mapping[str, LazyTensor],
-    schemes: Mapping[str, Scheme],
-    importance: Mapping[str, mx.array] | None,
-) -> Iterator[Piece]:
-    """By the weighted search, or without `importance`, as stock MLX rounds.
+@dataclass(frozen=True)
+class Workplace:
+    """What a run has at hand. `check_space` is told how many bytes will go into `scratch`."""
 
-    A layer with no entry in `importance`, such as an untied embedding, weighs its columns alike.
+    progress: Progress
+    ranks: Ranks = ALONE
+    scratch: Path | None = None
+    check_space: Callable[[int], None] = lambda _: None
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The layers to solve, by their `schemes`.
+
+    Attributes:
+        weights: In the float type that the scales are to have.
+        finished: Layers that are quantized already.
+        shared: Heads whose codes an embedding will have too.
+        apart: Solve each layer as if it were the only quantized one.
     """
 
-    def solve(path: str, read: RowReader, start: int, stop: int) -> Piece:
-        rows, scheme = read(start, stop), schemes[path]
-        if importance is None or not scheme.is_integer:
-            return Piece(path, start, round_to_nearest(rows, scheme)._evaluated())
-        columns = importance[path][start // weights[path].shape[-2]] if path in importance else None
-        return Piece(path, start, weighted_search(rows, scheme, columns)._evaluated())
+    model: LazyModel
+    weights: Mapping[str, LazyTensor]
+    schemes: Mapping[str, Scheme]
+    statistics: Statistics
+    place: Workplace
+    finished: Mapping[str, LazyTensor]
+    shared: Collection[str]
+    apart: bool
+
+
+@dataclass(frozen=True)
+class Method:
+    """A row of `METHODS`.
+
+    Attributes:
+        needs: The fields of `Statistics` that it reads: `importance`, `batches`, both or neither.
+        sequential: Each layer builds on those before it. Ranks then share each layer's rows, and
+            cannot resume. Otherwise they are dealt whole layers.
+        microscaled: It can be the method of a model in mxfp4, nvfp4 or mxfp8.
+        weight_loss_db: What it may give up in the weights' own SQNR, for a better output.
+        scratch_bytes: What it keeps on disk for these schemes and batches of these shapes.
+    """
+
+    name: str
+    solve: Callable[[Problem], Iterator[Piece]]
+    needs: Collection[str] = ()
+    sequential: bool = False
+    microscaled: bool = False
+    weight_loss_db: float = 0
+    scratch_bytes: Callable[[LazyModel, Mapping[str, Scheme], Sequence[Any]], int] | None = None
+
+
+def by_rows(
+    problem: Problem, solve: Callable[[str, int, mx.array], QuantizedTensor], elements: int
+) -> Iterator[Piece]:
+    """`solve(path, first row, rows)` on every core, for runs of about `elements` weights."""
+
+    def piece(path: str, read: RowReader, start: int, stop: int) -> Piece:
+        return Piece(path, start, solve(path, start, read(start, stop))._evaluated())
 
     def jobs() -> Iterator[Callable[[], Piece]]:
-        elements = bulk_elements() if importance is None else chunk_elements()
-        for path in schemes:
-            read = weights[path].open()
-            for span in weights[path].spans(elements):
-                yield partial(solve, path, read, *span)
+        for path in problem.schemes:
+            read = problem.weights[path].open()
+            for span in problem.weights[path].spans(elements):
+                yield partial(piece, path, read, *span)
 
     return parallel_map(call, jobs())

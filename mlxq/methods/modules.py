@@ -1,152 +1,74 @@
-"""The steps that quantizing a model in memory shares with preparing it for training."""
+"""From a `QuantizationConfig` to a plan for a module in memory, and to ranges for its inputs."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxq.arch.advice import protected_layers
+from mlxq.arch.advice import take_inventory
 from mlxq.engine.layers import float_layers, output_layer
-from mlxq.engine.model import Forward, LazyModel, evaluating, listed_batches
+from mlxq.engine.model import Forward, LazyModel, evaluating
 from mlxq.engine.taps import Call, tapped
-from mlxq.methods.gptq import gptq_layers
-from mlxq.methods.method import round_layers
-from mlxq.methods.statistics import probe
-from mlxq.nn._maybe import replace_in_place
-from mlxq.nn._modules import CONVOLUTIONS, leaves, parameter_name
+from mlxq.nn._modules import CONVOLUTIONS, is_hidden, leaves
 from mlxq.nn._quantize import naming
-from mlxq.nn._quantizing import (
-    LayerSchemes,
-    record_of,
-)
-from mlxq.observers.ranges import fresh_observer
+from mlxq.nn._quantizing import LayerSchemes, record_of
+from mlxq.observers.ranges import Observer, fresh_observer
 from mlxq.plan.config import QuantizationConfig
 from mlxq.plan.plan import Plan
-from mlxq.plan.planner import Advice, direct_read_advice, plan_layers
+from mlxq.plan.planner import make_plan
+from mlxq.plan.request import Advice, Request
 from mlxq.plan.rules import Rule
 from mlxq.runtime.errors import OptionError
 from mlxq.runtime.progress import Progress
 from mlxq.runtime.wording import some_of
-from mlxq.tensor.checks import checked
-from mlxq.tensor.quantized import QuantizedTensor, join_rows
+from mlxq.tasks.task import Task
 from mlxq.tensor.scheme import Scheme
 
 
-class Setup:
-    """A model, its batches, and the schemes that a config gives its layers."""
-
-    def __init__(
-        self,
-        module: nn.Module,
-        config: QuantizationConfig,
-        calibration: Iterable[Any] | None,
-        forward: Forward,
-        convolutions: bool,
-    ) -> None:
-        if not isinstance(module, nn.Module):
-            raise TypeError(f"the model must be an nn.Module, not a {type(module).__name__}")
-        self.config, self.progress = config, Progress()
-        self.batches = [] if calibration is None else listed_batches(calibration)
-        model = LazyModel.of(module, forward)
-        layers = {p: x for p, x in float_layers(model).items() if convolutions or p in model.layers}
-        # A layer that is reached by two paths is one layer.
-        layers = dict({id(layer): (path, layer) for path, layer in layers.items()}.values())
-        if not layers and not any(map(record_of, module.modules())):
-            raise OptionError("the model has no layer that can be quantized")
-        opaque = [
-            p
-            for p, x in leaves(module).items()
-            if hasattr(x, "to_quantized") and p not in model.layers
-        ]
-        if opaque:
-            self.progress.warn(f"{some_of(opaque)}: no `weight` matrix to solve; use nn.quantize.")
-        self.model = replace(model, layers=layers)
-        rules, spare_output = config._rules(), not config.output_layer
-        with evaluating(module):
-            plan = plan_model(
-                self.model, config.scheme, rules, self.batches, spare_output, self.progress
-            )
-        self.schemes: dict[str, LayerSchemes] = {
-            path: layer_schemes(layers[path], scheme, config)
-            for path, scheme in plan.quantized.items()
-        }
-
-    def input_ranges(self) -> dict[str, mx.array]:
-        """Static ranges. A layer that is only looked up has no input to quantize."""
-        wanted = {path: s.inputs for path, s in self.schemes.items() if s.inputs}
-        observers = {path: fresh_observer(self.config.activation_observer) for path in wanted}
-
-        def observe(call: Call) -> Any:
-            if not call.is_lookup:
-                with naming(call.path, call.layer, "calibrate"):
-                    observers[call.path].update(call.x)
-            return call.run()
-
-        layers = {path: self.model.layers[path] for path in wanted}
-        with evaluating(self.model.module), tapped(layers, observe):
-            for batch in self.batches:
-                self.model.forward(self.model.module, batch)
-        unseen = [path for path, observer in observers.items() if not observer.count]
-        self.schemes |= {path: replace(self.schemes[path], inputs=None) for path in unseen}
-        if idle := [path for path in unseen if not hasattr(layers[path], "as_linear")]:
-            self.progress.warn(f"No batch reached {some_of(idle)}, whose inputs stay float.")
-        return {p: mx.array(o.range(wanted[p])) for p, o in observers.items() if o.count}
-
-    def solved_weights(self, method: str) -> dict[str, QuantizedTensor]:
-        model, batches = self.model, self.batches
-        schemes = {
-            p: s.weight for p, s in self.schemes.items() if s.weight and not s.weight.is_cast
-        }
-        for path, scheme in schemes.items():
-            if not scheme.is_stock or not (
-                method == "rtn" or scheme.is_integer or self.config.scheme.is_integer
-            ):
-                raise OptionError(f"{method} cannot solve {path} as {scheme}; use MLX's own groups")
-        weights = {path: checked(parameter_name(path), model.weight(path)) for path in schemes}
-        rows = defaultdict(list)
-        with evaluating(model.module):
-            if method == "gptq":
-                pieces = gptq_layers(model, weights, schemes, batches, self.progress)
-            else:
-                importance = (
-                    None if method == "rtn" else probe(model, batches, self.progress).importance
-                )
-                pieces = round_layers(weights, schemes, importance)
-            for piece in pieces:
-                rows[piece.path].append(piece.rows)
-        return {path: join_rows(rows[path], weights[path].shape) for path in schemes}
-
-    def install(self, forms: Mapping[str, nn.Module]) -> None:
-        for path, form in forms.items():
-            replace_in_place(self.model.layers[path], form)
+def resident_model(module: nn.Module, forward: Forward, convolutions: bool) -> LazyModel:
+    """With just the layers that are still to be quantized."""
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"the model must be an nn.Module, not a {type(module).__name__}")
+    model = LazyModel.of(module, forward)
+    layers = {p: x for p, x in float_layers(model).items() if convolutions or p in model.layers}
+    # A layer that is reached by two paths is one layer.
+    layers = dict({id(layer): (path, layer) for path, layer in layers.items()}.values())
+    if not layers and not any(map(record_of, module.modules())):
+        raise OptionError("the model has no layer that can be quantized")
+    quantizable = (path for path, x in leaves(module).items() if hasattr(x, "to_quantized"))
+    if opaque := [p for p in quantizable if p not in model.layers and not is_hidden(p)]:
+        Progress().warn(f"{some_of(opaque)}: no `weight` matrix to solve; use nn.quantize.")
+    ties = {head: table for head, table in model.ties.items() if {head, table} <= layers.keys()}
+    return replace(model, layers=layers, ties=ties)
 
 
-def plan_model(
+def plan_module(
     model: LazyModel,
-    default: Scheme,
+    config: QuantizationConfig,
     rules: Sequence[Rule],
     batches: Sequence[Any],
-    spare_output: bool,
-    progress: Progress,
+    task: Task | None = None,
 ) -> Plan:
-    advice = protected_layers(model.module, model.layers)
-    if spare_output and (last := output_layer(model, batches)) in model.layers:
+    """Warns of each layer that gets something other than what was asked.
+
+    The batches show how the model uses its layers, or else its task's example does.
+    """
+    with evaluating(model.module):
+        inventory = task.inventory(model) if task else take_inventory(model, batches)
+        last = None if config.output_layer else output_layer(model, batches)
+    advice = dict(inventory.advice)
+    if last in model.layers and not (last in advice and advice[last].binding):
         advice[last] = Advice(None, "the output layer needs output_layer=True")
-    advice |= direct_read_advice(model.schedule(batches).read_directly)
-    shapes = {path: model.weight(path).shape for path in model.layers}
-    plan = Plan(
-        default, plan_layers(shapes, dict.fromkeys(shapes, Advice(default, "")), rules, advice)
-    )
+    # Only a stock checkpoint meets a loader that ties layers again.
+    schemes = (config.scheme, *(rule.scheme for rule in rules if rule.scheme))
+    ties = model.ties if last is None and all(scheme.is_stock for scheme in schemes) else {}
+    plan = make_plan(replace(inventory, advice=advice, ties=ties), Request(config.scheme, rules))
     asked = {rule.reason for rule in rules} | {a.reason for a in advice.values() if not a.binding}
-    if shapes and not plan.quantized:
-        reasons = "; ".join(dict.fromkeys(reason for _, reason in plan.exceptions()))
-        raise OptionError(f"no layer would be quantized: {reasons}")
     for (scheme, reason), paths in plan.exceptions().items():
         if reason not in asked:
-            progress.warn(f"{some_of(paths)}: {scheme or 'left in float'}, since {reason}.")
+            Progress().warn(f"{some_of(paths)}: {scheme or 'left in float'}, since {reason}.")
     return plan
 
 
@@ -164,3 +86,26 @@ def layer_schemes(layer: nn.Module, scheme: Scheme, config: QuantizationConfig) 
     has_bias = config.biases and "bias" in layer and scheme.is_integer
     bias = Scheme(scheme.dtype, "tensor", scheme.symmetric) if has_bias else None
     return LayerSchemes(scheme if config.weights else None, bias, config._input_scheme())
+
+
+def with_input_ranges(
+    model: LazyModel, schemes: dict[str, LayerSchemes], batches: Sequence[Any], kind: str | Observer
+) -> tuple[dict[str, LayerSchemes], dict[str, mx.array]]:
+    """Static ranges, and the schemes without the inputs that no batch showed."""
+    observers = {path: fresh_observer(kind) for path, own in schemes.items() if own.inputs}
+    layers = {path: model.layers[path] for path in observers}
+
+    def observe(call: Call) -> Any:
+        if not call.is_lookup:
+            with naming(call.path, call.layer, "calibrate"):
+                observers[call.path].update(call.x)
+        return call.run()
+
+    with evaluating(model.module), tapped(layers, observe):
+        for batch in batches:
+            model.forward(model.module, batch)
+    unseen = [path for path, observer in observers.items() if not observer.count]
+    if idle := [path for path in unseen if not hasattr(layers[path], "as_linear")]:
+        Progress().warn(f"No batch reached {some_of(idle)}, whose inputs stay float.")
+    ranges = {p: mx.array(o.range(schemes[p].inputs)) for p, o in observers.items() if o.count}
+    return schemes | {path: replace(schemes[path], inputs=None) for path in unseen}, ranges

@@ -1,7 +1,7 @@
-"""One float pass that measures how much each input column of each layer matters."""
+"""What calibration learns of a source, whatever scheme it is then given."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import mlx.core as mx
@@ -12,18 +12,25 @@ from mlxq.engine.model import LazyModel
 from mlxq.engine.taps import Call
 from mlxq.observers.moments import MeanSquares
 from mlxq.runtime.progress import Progress
+from mlxq.runtime.streams import evaluated
+from mlxq.tasks.task import Samples
 from mlxq.tensor.checks import is_finite
 
 
-@dataclass
-class Probe:
-    """`importance` is [matrices, width] for each layer that multiplies something.
+@dataclass(frozen=True)
+class Statistics:
+    """A value: it refers to no model, scheme or method.
 
-    `peak` is the largest input or output of any of those layers, if that was asked for.
+    Attributes:
+        importance: [matrices, width] for each layer that multiplies something: how much each of
+            its input columns matters.
+        peak: The largest input or output of any of those layers, if that was asked for.
+        batches: Inputs enough for second moments, which a method takes one layer at a time.
     """
 
-    importance: dict[str, mx.array] = field(default_factory=dict)
+    importance: Mapping[str, mx.array] = field(default_factory=dict)
     peak: float = 0.0
+    batches: Sequence[Any] = ()
 
 
 def _peak(call: Call) -> mx.array:
@@ -33,10 +40,10 @@ def _peak(call: Call) -> mx.array:
 
 def probe(
     model: LazyModel, batches: Sequence[Any], progress: Progress, find_peak: bool = False
-) -> Probe:
-    """Raises FloatingPointError if the activations are not finite."""
+) -> Statistics:
+    """One float pass. Raises FloatingPointError if the activations are not finite."""
     observers: dict[str, MeanSquares] = {}
-    result = Probe()
+    peak = 0.0
 
     def observe(call: Call) -> tuple[mx.array, mx.array]:
         weight = model.weight(call.path)
@@ -62,7 +69,17 @@ def probe(
                 break
             answer(calls, model.weight(calls[0].path))
             if find_peak and inputs:
-                result.peak = max(result.peak, *map(float, on_streams(inputs, _peak)))
-    result.importance = {path: observer.importance() for path, observer in observers.items()}
-    mx.eval(result.importance)
-    return result
+                peak = max(peak, *map(float, on_streams(inputs, _peak)))
+    return Statistics(
+        evaluated({path: each.importance() for path, each in observers.items()}), peak
+    )
+
+
+def gather_statistics(
+    model: LazyModel, samples: Samples, needs: Collection[str], progress: Progress
+) -> Statistics:
+    """`needs` names the fields to fill."""
+    found = Statistics()
+    if "importance" in needs or "peak" in needs:
+        found = probe(model, samples.few(), progress, "peak" in needs)
+    return replace(found, batches=samples.many()) if "batches" in needs else found

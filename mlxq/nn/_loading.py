@@ -8,18 +8,13 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxq.nn._maybe import bare, replace_in_place
-from mlxq.nn._modules import (
-    float_form,
-    is_packed,
-    leaves,
-    parameter_name,
-    quantized_form,
-)
+from mlxq.nn._modules import float_form, is_packed, leaves, quantized_form
 from mlxq.nn._quantize import naming, undone_on_failure
 from mlxq.runtime.errors import SourceError
+from mlxq.tensor.names import parameter_name
+from mlxq.tensor.scheme import microscaled_mode
 
 Weights = str | os.PathLike[str] | Mapping[str, mx.array] | Iterable[tuple[str, mx.array]]
-_MODES = {(4, 32): "mxfp4", (4, 16): "nvfp4", (8, 32): "mxfp8"}
 
 
 def _read(path: Path) -> dict[str, mx.array]:
@@ -53,7 +48,7 @@ def _form_for(layer: nn.Module, weight: mx.array, scales: mx.array | None) -> nn
         return None
     width = layer["weight"].shape[-1]
     bits, group_size = weight.shape[-1] * 32 // width, width // scales.shape[-1]
-    mode = _MODES.get((bits, group_size), "unknown") if scales.dtype == mx.uint8 else "affine"
+    mode = microscaled_mode(bits * group_size) if scales.dtype == mx.uint8 else "affine"
     return quantized_form(layer, group_size=group_size, bits=bits, mode=mode)
 
 

@@ -1,7 +1,6 @@
 """What every pass needs to know about modules, and to do to them."""
 
 import inspect
-import re
 import sys
 from typing import Any, Protocol, runtime_checkable
 
@@ -49,11 +48,6 @@ def parameter_count(module: nn.Module) -> int:
     return total
 
 
-def natural_key(path: str) -> list[Any]:
-    """Sorts layers.2 before layers.10."""
-    return [int(part) if part.isdigit() else part for part in re.split(r"([0-9]+)", path)]
-
-
 def leaves(model: nn.Module) -> dict[str, nn.Module]:
     """The modules without children, by path. A single layer is its own leaf, at the path ''."""
     return dict(tree_flatten(model.leaf_modules(), is_leaf=nn.Module.is_module)) or {"": model}
@@ -75,10 +69,6 @@ def weighted_layers(model: nn.Module) -> dict[str, nn.Module]:
         and weight.ndim in (2, 3)
         and mx.issubdtype(weight.dtype, mx.floating)
     }
-
-
-def parameter_name(path: str, key: str = "weight") -> str:
-    return f"{path}.{key}" if path else key
 
 
 def become(target: nn.Module, source: nn.Module, cls: type | None = None) -> nn.Module:

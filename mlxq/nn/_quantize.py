@@ -7,11 +7,13 @@ from typing import Any
 import mlx.nn as nn
 
 from mlxq.nn._maybe import MaybeQuantized, bare, replace_in_place
-from mlxq.nn._modules import become, clone, float_form, is_packed, parameter_name, quantized_form
+from mlxq.nn._modules import become, clone, float_form, is_packed, quantized_form
 from mlxq.runtime.errors import QuantizationError
+from mlxq.runtime.wording import choices
+from mlxq.tensor.names import parameter_name
+from mlxq.tensor.scheme import MODES, Scheme
 
 Predicate = Callable[[str, nn.Module], bool | dict[str, Any]]
-_MODE_DEFAULTS = {"affine": (64, 4), "mxfp4": (32, 4), "nvfp4": (16, 4), "mxfp8": (32, 8)}
 
 
 @contextmanager
@@ -101,14 +103,12 @@ def quantize(
         class_predicate: Given a path and a layer, returns whether to quantize it, or a dict of
             arguments for its `to_quantized`.
     """
-    if mode not in _MODE_DEFAULTS:
-        raise QuantizationError(
-            f"MLX has no mode {mode!r}; choose from {', '.join(_MODE_DEFAULTS)}"
-        )
-    usual_group_size, usual_bits = _MODE_DEFAULTS[mode]
+    if mode not in MODES:
+        raise QuantizationError(f"MLX has no mode {mode!r}; choose from {choices(MODES)}")
+    usual = Scheme.for_mlx(mode=mode)
     defaults = {
-        "group_size": usual_group_size if group_size is None else group_size,
-        "bits": usual_bits if bits is None else bits,
+        "group_size": usual.group_size if group_size is None else group_size,
+        "bits": usual.bits if bits is None else bits,
         "mode": mode,
         "quantize_input": quantize_input,
     }
@@ -140,9 +140,3 @@ def dequantize(model: Any) -> Any:
         return float_form(bare(layer)) if is_packed(layer) else None
 
     return _change(model, "dequantize", form_of)
-
-
-def install_codes(layer: nn.Module, arguments: dict[str, Any], arrays: dict[str, Any]) -> None:
-    """Make a float layer its stock quantized form, with arrays that are solved already."""
-    # The form's own rounding is lazy, and is replaced before anything evaluates it.
-    replace_in_place(layer, quantized_form(bare(layer), **arguments).update(arrays))

@@ -14,7 +14,7 @@ from mlxq.runtime.progress import Progress
 
 VERSION = 1
 _SECONDS_BETWEEN_ENTRIES = 0.5
-_NOT_RESUMABLE = "several ranks cannot resume gptq or distillation"
+_NOT_RESUMABLE = "several ranks cannot resume work that builds on finished layers"
 
 
 class Journal:

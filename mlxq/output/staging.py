@@ -109,10 +109,14 @@ class Stage:
                 entry.unlink()
         shutil.rmtree(job / "checkpoint" if job == self.root else job, ignore_errors=True)
 
-    def discard(self) -> None:
-        """This job can never be finished."""
-        if self.work:
-            self._clear(self.work)
+    @contextmanager
+    def discarded_on(self, kind: type[Exception]) -> Iterator[None]:
+        try:
+            yield
+        except kind:
+            if self.work:
+                self._clear(self.work)
+            raise
 
     def check_output(self) -> None:
         check_output(self.output, self._inputs, self._overwrite)

@@ -1,6 +1,6 @@
 """One description of how to quantize a model in memory. It resolves to the converter's plan."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from mlxq.observers.ranges import Observer, fresh_observer
@@ -63,16 +63,18 @@ class QuantizationConfig:
     def _scheme_of(self, dtype: str) -> Scheme:
         return Scheme(dtype, None if dtype in MICROSCALED else self.block, self.symmetric)
 
-    def _rules(self) -> list[Rule]:
+    def _rules(self, more: Iterable[tuple[str, Precision]] = ()) -> list[Rule]:
         rules = []
-        for pattern, value in self.layers.items():
+        for pattern, value in (*self.layers.items(), *more):
             if isinstance(value, Scheme):
                 scheme: Scheme | None = value
-            elif str(value)[:1].isdigit() or str(value).lower() in ("none", "skip", *MICROSCALED):
-                scheme = parse_scheme(str(value), self.scheme)
+            elif (text := str(value).strip().lower()).startswith(
+                ("int", "uint", "float", "bfloat")
+            ):
+                scheme = self._scheme_of(text)
             else:
-                scheme = self._scheme_of(str(value))
-            rules.append(Rule(pattern, scheme, f"the rule for {pattern}"))
+                scheme = parse_scheme(text, self.scheme)
+            rules.append(Rule(pattern.strip(), scheme, f"the rule for {pattern}"))
         return rules
 
     def _input_scheme(self) -> Scheme | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxq.tensor.names import parameter_name
 from mlxq.tensor.scheme import Scheme
 
 
@@ -60,12 +61,14 @@ class Plan:
     """`layers` has every layer that could be quantized. `tensors` has every parameter as floats.
 
     `copies` maps a layer to the one whose codes it must have, because a loader ties the two.
+    `dtype` is what floats are cast to, if they are.
     """
 
     default: Scheme | None
     layers: dict[str, LayerPlan]
     tensors: dict[str, TensorSpec] = field(default_factory=dict)
     copies: dict[str, str] = field(default_factory=dict)
+    dtype: mx.Dtype | None = field(default=None, repr=False)
 
     @property
     def quantized(self) -> dict[str, Scheme]:
@@ -86,13 +89,16 @@ class Plan:
         tensors = {f"{path}.weight": self.tensors[f"{path}.weight"] for path in layers}
         return replace(self, layers=layers, tensors=tensors, copies={})
 
+    def sharing_codes(self, path: str) -> list[str]:
+        return [path, *(copy for copy, original in self.copies.items() if original == path)]
+
     def with_commonest_default(self) -> "Plan":
         """That keeps config.json short, and is what a loader shows as the model's width."""
         counts = Counter(self.quantized.values())
         return replace(self, default=max(counts, key=counts.__getitem__, default=self.default))
 
     def dtype_of(self, path: str) -> mx.Dtype:
-        return self.tensors[f"{path}.weight"].dtype
+        return self.tensors[parameter_name(path)].dtype
 
     def stored_as(self, name: str) -> dict[str, TensorSpec]:
         """The tensors that the checkpoint has for the parameter `name`."""
@@ -106,14 +112,14 @@ class Plan:
         return {k: spec for name in self.tensors for k, spec in self.stored_as(name).items()}
 
     def config_entries(self) -> dict[str, Any]:
-        """What config.json needs. A layer that differs gets a whole entry, for older loaders."""
+        """config.json's `quantization`. A layer that differs has a whole entry, for old loaders."""
         if self.default is None or not self.quantized:
             return {}
         entry: dict[str, Any] = self.default.mlx_arguments()
         for path, layer in self.layers.items():
             if layer.scheme != self.default:
                 entry[path] = layer.scheme.mlx_arguments() if layer.scheme else False
-        return {"quantization": entry, "quantization_config": entry}
+        return entry
 
     def exceptions(self) -> dict[tuple[Scheme | None, str], list[str]]:
         """The layers that differ from the default, by scheme and reason."""

@@ -1,28 +1,20 @@
-"""From a default scheme, rules and the architecture's advice to a scheme for each layer."""
+"""The one planner: from a request and a model's inventory to what happens to every tensor."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from mlxq.plan.plan import LayerPlan
+import mlx.core as mx
+
+from mlxq.plan.plan import LayerPlan, Plan, TensorSpec
+from mlxq.plan.repacking import default_for, with_codes
+from mlxq.plan.request import Advice, Inventory, Request
 from mlxq.plan.rules import Rule
+from mlxq.runtime.errors import OptionError
+from mlxq.tensor.dtypes import is_float
 from mlxq.tensor.scheme import Scheme, largest_group
 
 
-@dataclass(frozen=True)
-class Advice:
-    """What the architecture wants for a layer. No rule overrides advice that is `binding`."""
-
-    scheme: Scheme | None
-    reason: str
-    binding: bool = False
-
-
-def direct_read_advice(paths: Iterable[str]) -> dict[str, Advice]:
-    """Code that multiplies by `layer.weight` itself would get packed integers instead."""
-    return dict.fromkeys(paths, Advice(None, "the model reads its weight directly", binding=True))
-
-
-def fitted(shape: tuple[int, ...], scheme: Scheme | None, reason: str) -> LayerPlan:
+def _fitted(shape: tuple[int, ...], scheme: Scheme | None, reason: str) -> LayerPlan:
     """The scheme, or the nearest thing to it that the layer's width allows."""
     if scheme is None or not scheme.is_stock or shape[-1] % scheme.group_size == 0:
         return LayerPlan(shape, scheme, reason)
@@ -38,18 +30,15 @@ def _is_safer(scheme: Scheme | None, advised: Scheme | None) -> bool:
     return scheme is None or (advised is not None and precision(scheme) >= precision(advised))
 
 
-def plan_layers(
-    shapes: dict[str, tuple[int, ...]],
-    defaults: dict[str, Advice],
-    rules: Sequence[Rule],
-    advice: dict[str, Advice],
-) -> dict[str, LayerPlan]:
+def _chosen(
+    defaults: dict[str, Advice], advice: Mapping[str, Advice], rules: Sequence[Rule]
+) -> dict[str, Advice]:
     """Later rules win. A protected layer gives up precision only to a rule that names it."""
     # Some architectures name a scheme for their experts that is coarser than the one asked for.
     advice = {p: a for p, a in advice.items() if _is_safer(a.scheme, defaults[p].scheme)}
     chosen = defaults | advice
     for rule in rules:
-        matched = rule.matching(shapes)
+        matched = rule.matching(defaults)
         only_protected = all(path in advice for path in matched)
         for path in matched:
             given = advice.get(path)
@@ -58,7 +47,52 @@ def plan_layers(
                 and (only_protected or rule.names(path) or _is_safer(rule.scheme, given.scheme))
             ):
                 chosen[path] = Advice(rule.scheme, rule.reason)
-    return {
-        path: fitted(shape, chosen[path].scheme, chosen[path].reason)
-        for path, shape in shapes.items()
-    }
+    return chosen
+
+
+def _layers(model: Inventory, request: Request) -> dict[str, LayerPlan]:
+    weights, advice = model.layers, model.advice if request.scheme else {}
+    defaults = dict.fromkeys(weights, Advice(request.scheme, ""))
+    if (asked := request.repacking) and request.scheme:
+        defaults = {p: default_for(w.encoding, request.scheme, asked) for p, w in weights.items()}
+        # Protection cannot win back what the source has lost already.
+        advice = {p: a for p, a in advice.items() if a.binding or not weights[p].encoding}
+        advice = {p: a for p, a in advice.items() if defaults[p].scheme}
+    chosen = _chosen({**defaults, **request.presets}, advice, request.rules)
+    layers = {p: _fitted(w.shape, chosen[p].scheme, chosen[p].reason) for p, w in weights.items()}
+    if asked:
+        return {p: with_codes(p, x, weights[p].encoding, asked) for p, x in layers.items()}
+    return layers
+
+
+def _with_ties(plan: Plan, ties: Mapping[str, str]) -> Plan:
+    """Where `sanitize` gives a head the embedding's weight, it may do so again on loading.
+
+    The head would then have the embedding's codes with its own scales, unless they are the same.
+    """
+    layers, copies = dict(plan.layers), {}
+    for head, table in ties.items():
+        finer = max(layers[head], layers[table], key=lambda layer: layer.nbytes(mx.float16))
+        for path, other in ((head, table), (table, head)):
+            if layers[path].scheme != finer.scheme:
+                layers[path] = replace(finer, reason=f"it is tied to {other}")
+        if finer.scheme and not finer.keeps_codes:
+            copies[table] = head
+    return replace(plan, layers=layers, copies=copies)
+
+
+def with_dtype(plan: Plan, model: Inventory, dtype: mx.Dtype | None) -> Plan:
+    tensors = {}
+    for name, tensor in model.tensors.items():
+        casts = dtype and is_float(tensor.dtype) and name not in model.uncast
+        tensors[name] = TensorSpec(tensor.shape, dtype if casts else tensor.dtype)
+    return replace(plan, tensors=tensors, dtype=dtype)
+
+
+def make_plan(model: Inventory, request: Request) -> Plan:
+    plan = Plan(request.scheme, _layers(model, request))
+    plan = _with_ties(plan.with_commonest_default() if request.repacking else plan, model.ties)
+    if request.scheme and plan.layers and not plan.quantized:
+        reasons = "; ".join(dict.fromkeys(reason for _, reason in plan.exceptions()))
+        raise OptionError(f"no layer of this model would be quantized: {reasons}")
+    return with_dtype(plan, model, request.dtype)

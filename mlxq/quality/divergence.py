@@ -9,7 +9,6 @@ import numpy as np
 
 from mlxq.engine.lockstep import run_streamed
 from mlxq.engine.model import LazyModel
-from mlxq.quality.similarity import cosines
 from mlxq.runtime.errors import SourceError
 from mlxq.runtime.progress import Progress
 from mlxq.runtime.streams import as_batches, chunk_elements, evaluated, parallel_map, stream_count
@@ -67,18 +66,10 @@ class Predictions:
         return _long_sum(self.probs * gaps)[:, 0]
 
 
-def _kl_from(source: mx.array) -> Callable[[mx.array], mx.array]:
+def kl_from(source: mx.array) -> Callable[[mx.array], mx.array]:
     wanted = Predictions.of(source.flatten(0, -2))
     mx.eval(wanted.probs, wanted.log_probs)
     return lambda other: wanted.kl_to(Predictions.of(other.flatten(0, -2))).mean()
-
-
-def _cosine_gap_from(source: mx.array) -> Callable[[mx.array], mx.array]:
-    return lambda other: 1 - cosines(source, other).mean()
-
-
-# By what a model gives: from the source's output to a function that scores another's.
-SCORERS = {"logits": _kl_from, "embeddings": _cosine_gap_from}
 
 
 def token_scores(source: mx.array, other: mx.array, window: np.ndarray) -> np.ndarray:

@@ -74,6 +74,11 @@ def layer_reports(plan: Plan, errors: dict[str, LayerError]) -> list[LayerReport
     return reports
 
 
+def worst_first(layers: list[LayerReport]) -> list[LayerReport]:
+    measured = [layer for layer in layers if layer.sqnr_db is not None]
+    return sorted(measured, key=lambda layer: layer.weighted_sqnr_db or layer.sqnr_db or 0)
+
+
 def library_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for name in ("mlxq", "mlx", "mlx-lm", "mlx-vlm", "transformers", "numpy"):
@@ -92,13 +97,14 @@ class Report:
         errors_from: `sample` or `exact`: which rows the layers' errors were measured on.
         check: The end-to-end comparison with the source, if it ran.
         distillation: The fields of `Distillation`, after `--distill`.
-        layers_by_rank: How many layers each rank solved or, for `gptq`, solved rows of.
+        layers_by_rank: How many layers each rank solved, or solved rows of.
         dropped: Source tensors that the architecture does not use.
         library: The stock library that loads the checkpoint: `mlx-lm` or `mlx-vlm`.
         verified: How many tensors of the `source` and of the `result` that library confirmed. The
             source's is None where it cannot read the source. Version 1 has neither field.
         output: Where the checkpoint is; None on a rank that only helped. Like `notes`,
-            `warnings` and `url`, it is not saved.
+            `warnings`, `url` and `command`, it is not saved.
+        command: The command of mlxq's that the checkpoint is best tried with.
     """
 
     source: str
@@ -121,6 +127,7 @@ class Report:
     warnings: list[str] = field(default_factory=list)
     library: str | None = None
     verified: dict[str, int | None] | None = None
+    command: str = "inspect"
 
     @property
     def bits_per_weight(self) -> float:
@@ -145,9 +152,7 @@ class Report:
 
     def worst_layers(self, count: int = 5) -> list[LayerReport]:
         """By the SQNR of the output where the inputs are known, else by that of the weight."""
-        measured = [layer for layer in self.layers if layer.sqnr_db is not None]
-        measured.sort(key=lambda layer: layer.weighted_sqnr_db or layer.sqnr_db or 0)
-        return measured[:count]
+        return worst_first(self.layers)[:count]
 
     def to_json(self) -> bytes:
         saved = {k: v for k, v in asdict(self).items() if k not in _UNSAVED}
@@ -169,7 +174,7 @@ class Report:
             raise SourceError(f"{path} is not a report of mlxq's: {error}") from None
 
 
-_UNSAVED = ("output", "url", "notes", "warnings")
+_UNSAVED = ("output", "url", "notes", "warnings", "command")
 _TOTALS = (
     "bits_per_weight",
     "compression_ratio",

@@ -31,6 +31,13 @@ def _is_size(value: object) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and value > 0
 
 
+def microscaled_mode(bits_per_group: int) -> str | None:
+    """Packed shapes tell these modes apart."""
+    return next(
+        (m for m, (bits, size) in MICROSCALED.items() if bits * size == bits_per_group), None
+    )
+
+
 def largest_group(width: int, limit: int = GROUP_SIZES[-1]) -> int | None:
     """The largest of MLX's group sizes, up to `limit`, that divides `width`."""
     return next((g for g in reversed(GROUP_SIZES) if g <= limit and width % g == 0), None)

@@ -6,8 +6,8 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxq.engine.model import Forward, call_model
-from mlxq.methods.modules import Setup
+from mlxq.engine.model import Forward, call_model, listed_batches
+from mlxq.methods.modules import layer_schemes, plan_module, resident_model, with_input_ranges
 from mlxq.nn._maybe import bare, replace_in_place
 from mlxq.nn._modules import leaves
 from mlxq.nn._quantize import naming
@@ -34,15 +34,19 @@ def prepare_qat(
     average in training mode. Changes the model in place, and returns it.
     """
     config = config or QuantizationConfig()
-    setup = Setup(model, config, calibration, forward, convolutions=True)
-    static = config.activations == "static"
-    ranges = setup.input_ranges() if static and setup.batches else {}
-    forms = {}
-    for path, schemes in setup.schemes.items():
-        layer = bare(setup.model.layers[path])
-        ends = ranges.get(path, mx.zeros(2)) if static and schemes.inputs else None
-        forms[path] = FakeQuantizedLayer(layer, schemes, fresh_observer(config.observer), ends)
-    setup.install(forms)
+    lazy, static = resident_model(model, forward, convolutions=True), config.activations == "static"
+    batches = [] if calibration is None else listed_batches(calibration)
+    plan = plan_module(lazy, config, config._rules(), batches)
+    schemes = {p: layer_schemes(lazy.layers[p], s, config) for p, s in plan.quantized.items()}
+    ranges: dict[str, mx.array] = {}
+    if static and batches:
+        schemes, ranges = with_input_ranges(lazy, schemes, batches, config.activation_observer)
+    for path, own in schemes.items():
+        ends = ranges.get(path, mx.zeros(2)) if static and own.inputs else None
+        layer = lazy.layers[path]
+        replace_in_place(
+            layer, FakeQuantizedLayer(bare(layer), own, fresh_observer(config.observer), ends)
+        )
     return model
 
 

@@ -9,10 +9,11 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from mlxq.nn._maybe import replace_in_place
-from mlxq.nn._modules import leaves, parameter_name
+from mlxq.nn._modules import leaves
 from mlxq.nn._quantizing import dense_form, held_tensor, record_of
 from mlxq.runtime.streams import on_cpu
 from mlxq.tensor.dtypes import is_float
+from mlxq.tensor.names import parameter_name
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
 

@@ -15,12 +15,13 @@ from mlxq.engine.model import Forward, LazyModel, call_model, evaluating, listed
 from mlxq.engine.taps import Call, tapped
 from mlxq.formats.adapters.adapter import Adapter
 from mlxq.formats.folder import Folder
-from mlxq.nn._modules import CONVOLUTIONS, become, leaves, parameter_name
+from mlxq.nn._modules import CONVOLUTIONS, become, leaves
 from mlxq.runtime.errors import OptionError
 from mlxq.runtime.memory import bounded_cache
 from mlxq.runtime.progress import Progress
 from mlxq.runtime.streams import evaluated
 from mlxq.runtime.wording import some_of
+from mlxq.tensor.names import parameter_name
 
 Pair = tuple[str, str]
 _AFFINE = (nn.Linear, *CONVOLUTIONS)

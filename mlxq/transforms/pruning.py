@@ -11,12 +11,13 @@ import mlx.nn as nn
 from mlxq.engine.layers import float_layers, output_layer
 from mlxq.engine.model import Forward, LazyModel, call_model, evaluating, listed_batches
 from mlxq.methods.statistics import probe
-from mlxq.nn._modules import CONVOLUTIONS, parameter_name
+from mlxq.nn._modules import CONVOLUTIONS
 from mlxq.plan.rules import Rule
 from mlxq.runtime.errors import OptionError
 from mlxq.runtime.memory import bounded_cache
 from mlxq.runtime.progress import Progress
 from mlxq.runtime.streams import evaluated
+from mlxq.tensor.names import parameter_name
 
 # The layers that make an MLP's channels, and last the one that reads them.
 _MLPS = (

@@ -9,9 +9,9 @@ import pytest
 import mlxq
 import mlxq.nn as nn
 from mlxq import QuantizationConfig as Config
-from tests.api.test_towers import write_vlm
 from tests.support.models import TOKENS
 from tests.support.nets import ConvNet, images, mlp
+from tests.tasks.test_towers import write_vlm
 
 CONFIGS = {
     "stock": None,

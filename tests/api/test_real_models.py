@@ -9,6 +9,8 @@ from huggingface_hub import snapshot_download
 from mlx_vlm.embedding_loader import load_embedding_model
 
 from mlxq import convert_model, evaluate_models
+from mlxq.api import plans
+from mlxq.methods.statistics import Statistics
 from tests.support.commands import python
 from tests.support.models import UNTRAINED, change_tensors, config_of, tensors_of
 
@@ -69,3 +71,18 @@ def test_a_source_that_is_misread_is_called_so_and_more_bits_are_not_advised(tmp
     report = convert_model(source, out, bits=2, method="rtn", check=True)
     assert report.warnings[0].startswith(UNTRAINED) and "more bits" not in str(report.warnings)
     assert "better than chance" in (out / "README.md").read_text()
+
+
+def test_gptq_beats_the_default_and_the_default_needs_its_importance(tmp_path, monkeypatch):
+    """On the first blocks alone, which keeps it quick."""
+    asked = {"bits": 3, "layers": ["*=none", "layers.[0-3]=3"], "check": False}
+    folders = [
+        convert_model(
+            SMOL, tmp_path / "gptq", method="gptq", calibration_tokens=4096, **asked
+        ).output,
+        convert_model(SMOL, tmp_path / "imatrix", **asked).output,
+    ]
+    monkeypatch.setattr(plans, "gather_statistics", lambda *_: Statistics())
+    folders.append(convert_model(SMOL, tmp_path / "unweighted", **asked).output)
+    gptq, imatrix, unweighted = (r.kl for r in evaluate_models(SMOL, folders, windows=6, length=96))
+    assert gptq < 0.75 * imatrix and imatrix < 0.75 * unweighted

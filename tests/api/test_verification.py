@@ -9,6 +9,7 @@ from mlxq import MlxqWarning, QuantizationError, SourceError, convert_model, eva
 from mlxq.api import verification
 from mlxq.api.open_model import OpenModel
 from mlxq.formats.tensor_files import Entry
+from mlxq.quality import agreement
 from mlxq.runtime.progress import Progress
 from tests.support.models import (
     TOKENS,
@@ -38,10 +39,10 @@ def misread(monkeypatch, shape):
 def any_size(request, monkeypatch):
     """Tiny matrices take the way of larger ones."""
     if request.param != "whole":
-        monkeypatch.setattr(verification, "_SMALL", 1000)
+        monkeypatch.setattr(agreement, "_SMALL", 1000)
     if request.param == "thinned":
-        monkeypatch.setattr(verification, "_THINNED", 1000)
-        monkeypatch.setattr(verification, "_READABLE", 0)
+        monkeypatch.setattr(agreement, "_THINNED", 1000)
+        monkeypatch.setattr(agreement, "_READABLE", 0)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe", "deepseek_v3"])
@@ -70,7 +71,7 @@ def test_large_tensors_are_verified_without_being_read_whole(tmp_path):
     _ = opened.binding
     mx.reset_peak_memory()
     before = mx.get_active_memory()
-    assert verification.verify_reading(opened).unread == []
+    assert verification.verify_reading(opened, progress := Progress()) and not progress.notes
     assert mx.get_peak_memory() - before < 0.1 * (source / "model.safetensors").stat().st_size
 
 

@@ -6,6 +6,7 @@ import textwrap
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
+from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import _get_classes, dequantize_model, load_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -192,6 +193,17 @@ def kl(logits, other):
 
 def stock_kl(source, checkpoint, tokens=TOKENS):
     return kl(stock_model(source)(tokens), stock_model(checkpoint)(tokens))
+
+
+def own_text(source, count=16, length=64):
+    """Tokens that stock mlx-lm samples from the model: what it would really meet."""
+    model, tokens = stock_model(source), mx.random.randint(0, 256, (count, 1), key=mx.random.key(9))
+    cache = make_prompt_cache(model)
+    for i in range(length - 1):
+        logits = model(tokens[:, -1:], cache=cache)
+        tokens = mx.concatenate([tokens, mx.random.categorical(logits, key=mx.random.key(i))], 1)
+        mx.eval(tokens)
+    return tokens
 
 
 def relative_error(expected, found):

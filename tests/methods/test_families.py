@@ -14,6 +14,7 @@ from tests.support.models import (
     assert_same_tensors,
     config_of,
     kl,
+    own_text,
     stock_kl,
     stock_model,
     tensors_of,
@@ -44,12 +45,16 @@ def test_rtn_gives_the_tensors_of_mlx_lm_convert(tiny, family, tmp_path, out):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2", "qwen3_moe", "deepseek_v3", "jamba"])
-def test_gptq_loses_less_than_rounding_to_nearest(tiny, family, tmp_path, out):
-    mlxq.convert_model(
-        tiny(family), out, bits=3, method="gptq", calibration_tokens=2048, check=False
-    )
-    mlxq.convert_model(tiny(family), tmp_path / "rtn", bits=3, method="rtn")
-    assert stock_kl(tiny(family), out) < 0.85 * stock_kl(tiny(family), tmp_path / "rtn")
+def test_each_method_loses_less_than_the_one_before(tiny, family, tmp_path):
+    def loss(method, **options):
+        output = mlxq.convert_model(
+            tiny(family), tmp_path / method, 3, method=method, check=False, **options
+        ).output
+        return stock_kl(tiny(family), output, text)
+
+    text = own_text(tiny(family))
+    rtn, imatrix, gptq = loss("rtn"), loss("imatrix"), loss("gptq", calibration_tokens=2048)
+    assert gptq < 0.93 * imatrix < 0.85 * rtn
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])

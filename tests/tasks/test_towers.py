@@ -1,6 +1,7 @@
 """Tiny vision-language models, with and without mlx-vlm."""
 
 import json
+import sys
 
 import mlx.core as mx
 import pytest
@@ -8,7 +9,7 @@ from mlx.utils import tree_flatten
 from mlx_vlm import utils
 
 from mlxq import MlxqWarning, SourceError, convert_model
-from mlxq.arch import find, multimodal
+from mlxq.arch import multimodal
 from tests.support.models import (
     FAMILIES,
     TOKENS,
@@ -90,8 +91,10 @@ def test_the_tower_is_quantized_when_asked(tmp_path, out):
 
 def test_without_the_extra(tmp_path, out, monkeypatch):
     source = write_vlm(tmp_path / "vlm", "gemma3")
-    for module in (find, multimodal):
-        monkeypatch.setattr(module, "mlx_vlm", lambda: None)
+    convert_model(source, out, dry_run=True)  # So that every task has been imported.
+    for name, module in list(sys.modules.items()):
+        if name.startswith("mlxq.") and hasattr(module, "mlx_vlm"):
+            monkeypatch.setattr(module, "mlx_vlm", lambda: None)
     with pytest.warns(MlxqWarning, match=r"without its vision.*mlxq\[vlm\]"):
         report = convert_model(source, out)
     assert any("vision_tower" in name for name in report.dropped)

@@ -1,0 +1,106 @@
+"""A source, and the code that the stock libraries have for it. No weights are downloaded."""
+
+import importlib.util
+import re
+import sys
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import mlx.nn as nn
+
+from mlxq.arch import config as configs
+from mlxq.arch.architecture import Architecture
+from mlxq.arch.library import mlx_lm
+from mlxq.arch.multimodal import MultimodalArchitecture, vlm_package
+from mlxq.arch.private import lm_classes
+from mlxq.formats.companions import with_tokenizer
+from mlxq.formats.source import Source
+from mlxq.runtime.errors import SourceError
+from mlxq.runtime.progress import Progress
+
+_TOWER_SETTING, _TOWER_TENSOR = r"(vision|audio)_(config|\w*layers)", "vis(ion|ual)|audio"
+
+
+def _custom_classes(source: Source) -> tuple[type, type]:
+    """The classes of the repo's own `model_file`. This runs its code."""
+    name = source.config["model_file"]
+    if name not in source.folder.names:
+        raise SourceError(f"{source.folder} lacks its model_file {name!r}")
+    mlx_lm()
+    spec = importlib.util.spec_from_file_location("mlxq_custom_model", source.folder.path(name))
+    if spec is None or spec.loader is None:
+        raise SourceError(f"the model_file {name!r} is not a Python file")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module.Model, module.ModelArgs
+
+
+@dataclass
+class Origin:
+    """What a task looks at to claim a model, and where it finds the model's other files.
+
+    Attributes:
+        trusted: The repo's own code may run.
+        repair: Make the config mean to the stock loader what it means to transformers.
+        tokenizer: Files that replace the source's own, as an adapter brings them.
+    """
+
+    source: Source
+    trusted: bool
+    repair: bool
+    progress: Progress
+    tokenizer: dict[str, bytes] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        configs.check_limits(config := self.source.config)
+        if self.has_own_code and not self.trusted:
+            raise SourceError(
+                f"{self.source.folder} builds its model with its own code (model_file "
+                f"{config['model_file']!r}); read it, and pass --trust-remote-code to run it"
+            )
+        if not self.has_own_code and not isinstance(config.get("model_type"), str):
+            raise SourceError(f"config.json of {self.source.folder} names no model_type")
+
+    @property
+    def has_own_code(self) -> bool:
+        return self.source.config.get("model_file") is not None
+
+    @cached_property
+    def mlx_lm(self) -> Architecture | None:
+        config = self.source.config
+        classes = _custom_classes(self.source) if self.has_own_code else lm_classes(config)
+        return Architecture(config, *classes, self.repair) if classes else None
+
+    @cached_property
+    def mlx_vlm(self) -> MultimodalArchitecture | None:
+        package = None if self.has_own_code else vlm_package(self.source.config)
+        return MultimodalArchitecture(self.source.config, package, self.repair) if package else None
+
+    @cached_property
+    def vlm_module(self) -> nn.Module | None:
+        """What kind a model is shows in the model itself: the packages follow no one pattern."""
+        return self.mlx_vlm.build() if self.mlx_vlm else None
+
+    @cached_property
+    def has_tower(self) -> bool:
+        """A text-only conversion may have left the tower's config behind, and not its tensors."""
+        source = self.source
+        names = (name for file in source.weight_files for name in source.folder.header(file))
+        return any(v for k, v in source.config.items() if re.match(_TOWER_SETTING, k)) and any(
+            re.search(_TOWER_TENSOR, name) for name in names
+        )
+
+    @property
+    def pooling(self) -> dict[str, Any] | None:
+        """How sentence-transformers turns the model's outputs into one vector."""
+        folder, name = self.source.folder, "1_Pooling/config.json"
+        return folder.json(name) if self.source.owns_folder and name in folder.names else None
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return bool(self.source.has_tokenizer or self.tokenizer)
+
+    def companions(self) -> dict[str, bytes]:
+        """Tokenizer, licence and the like."""
+        return with_tokenizer(self.source.companions(), self.tokenizer)

@@ -1,0 +1,31 @@
+"""Every private name of the stock libraries that mlxq uses. A test fails when one changes."""
+
+from typing import Any
+
+import mlx.nn as nn
+
+from mlxq.arch.library import mlx_lm
+
+
+def lm_classes(config: dict[str, Any]) -> tuple[type, type] | None:
+    """mlx-lm's Model and ModelArgs, if it has them."""
+    get_classes = mlx_lm().utils._get_classes
+    try:
+        return get_classes(config)
+    except (ValueError, AttributeError, KeyError, TypeError):
+        return None
+
+
+def decode_floats(config: dict[str, Any]) -> dict[str, Any]:
+    """A copy, with the tags that transformers writes for infinite numbers as those numbers."""
+    return mlx_lm().utils._decode_tagged_floats(config)
+
+
+def encode_floats(config: dict[str, Any]) -> dict[str, Any]:
+    return mlx_lm().utils._encode_tagged_floats(config)
+
+
+def forget_positions(language_model: nn.Module) -> None:
+    """mlx-vlm's Qwen models would reuse those of another batch."""
+    if hasattr(language_model, "_position_ids"):
+        language_model._position_ids = None

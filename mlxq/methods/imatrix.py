@@ -1,0 +1,26 @@
+"""Searching each group's grid for the least error, with each column weighted by its input."""
+
+from collections.abc import Iterator
+
+import mlx.core as mx
+
+from mlxq.methods.method import Piece, Problem, by_rows
+from mlxq.runtime.streams import chunk_elements
+from mlxq.solvers.nearest import round_to_nearest
+from mlxq.solvers.search import weighted_search
+from mlxq.tensor.quantized import QuantizedTensor
+
+
+def solve(problem: Problem) -> Iterator[Piece]:
+    """A layer that has no importance, such as an untied embedding, weighs its columns alike."""
+    importance = problem.statistics.importance
+
+    def search(path: str, start: int, rows: mx.array) -> QuantizedTensor:
+        if not (scheme := problem.schemes[path]).is_integer:
+            return round_to_nearest(rows, scheme)
+        matrix = start // problem.weights[path].shape[-2]
+        return weighted_search(
+            rows, scheme, importance[path][matrix] if path in importance else None
+        )
+
+    return by_rows(problem, search, chunk_elements())

@@ -1,0 +1,57 @@
+"""What the planner is given: a model, and what is asked for it."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import mlx.core as mx
+
+from mlxq.plan.rules import Rule
+from mlxq.tensor.lazy import LazyTensor
+from mlxq.tensor.scheme import Scheme
+
+
+@dataclass(frozen=True)
+class Advice:
+    """What the architecture wants for a layer. No rule overrides advice that is `binding`."""
+
+    scheme: Scheme | None
+    reason: str
+    binding: bool = False
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """All that planning needs to know of a model, whether it is in files or in memory.
+
+    Attributes:
+        layers: The weight of each layer that can be quantized.
+        ties: Each head that a loader gives an embedding's weight, and that embedding.
+        uncast: The parameters that keep their own float type.
+    """
+
+    tensors: Mapping[str, LazyTensor]
+    layers: Mapping[str, LazyTensor]
+    advice: Mapping[str, Advice]
+    ties: Mapping[str, str]
+    uncast: Collection[str] = ()
+
+
+@dataclass(frozen=True)
+class Repacking:
+    """For a source with codes of its own: what was asked for in their place, if anything."""
+
+    names_a_scheme: bool = False
+    bits: int | None = None
+    group_size: int | None = None
+    requantize: bool = False
+
+
+@dataclass(frozen=True)
+class Request:
+    """`scheme` is the default, and None for all floats. `presets` replace it for some layers."""
+
+    scheme: Scheme | None
+    rules: Sequence[Rule] = ()
+    dtype: mx.Dtype | None = None
+    presets: Mapping[str, Advice] = field(default_factory=dict)
+    repacking: Repacking | None = None

@@ -1,0 +1,154 @@
+"""Whether a stock loader gets the same tensors from some files as mlxq has, in bounded memory."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+
+from mlxq.arch.graph import Graph
+from mlxq.arch.stock import Loader, StockWeight, sampled_rows, stock_weights, thinned_weights
+from mlxq.quality.layers import read_spans
+from mlxq.runtime.errors import MlxqError, SourceError, blaming
+from mlxq.tensor.dtypes import raw_bytes
+from mlxq.tensor.lazy import LazyTensor
+
+# Up to this many values, every tensor is compared, and whole.
+_SMALL = 1 << 16
+# Above this many bytes, the loader gets a few rows of a tensor that it only renames or stacks.
+_THINNED = 1 << 24
+# If it cannot work with those, it reads the tensor whole up to this size.
+_READABLE = 1 << 28
+# For values that the two sides round to 16 bits at different steps.
+_ROUNDING = 2.0**-6
+
+
+class NotLoadable(SourceError):
+    """The stock loader does not take the files, so it has no view of them."""
+
+
+class Difference(MlxqError):
+    """The stock loader takes the files, and gets another model from them."""
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """How many tensors were `compared` by value, and those of the sample that were too large."""
+
+    compared: int
+    unread: list[str]
+
+
+def _sample(tensors: Mapping[str, LazyTensor], streamed: Mapping[str, set[str]]) -> list[str]:
+    """All the small ones, and the first and the last of each pattern of large ones."""
+    patterns = defaultdict(list)
+    for name, tensor in tensors.items():
+        pattern = name if tensor.size <= _SMALL else re.sub(r"\d+", "*", name)
+        scheme = tensor.encoding and tensor.encoding.scheme
+        patterns[pattern, tensor.shape, tensor.dtype, scheme, name in streamed].append(name)
+    return [name for same in patterns.values() for name in dict.fromkeys((same[0], same[-1]))]
+
+
+def _rows_of(tensor: LazyTensor) -> list[int] | None:
+    by_rows = tensor.size > _SMALL and len(tensor.shape) in (2, 3)
+    return (
+        sampled_rows(tensor.shape[-2])
+        if by_rows and tensor.rows <= 1024 * tensor.shape[-2]
+        else None
+    )
+
+
+def _own_values(tensor: LazyTensor, rows: list[int] | None) -> mx.array:
+    if rows is None:
+        return tensor.read()
+    tops = range(0, tensor.rows, tensor.shape[-2])
+    return read_spans(tensor.open(), [(top + row, top + row + 1) for top in tops for row in rows])
+
+
+def _as_numpy(array: mx.array) -> np.ndarray:
+    if array.dtype != mx.bfloat16:
+        return np.array(array)
+    # Widened here, which spares each of many small tensors a trip through a stream.
+    halves = raw_bytes(array).view(np.uint16).reshape(array.shape)
+    return np.array(halves.astype(np.uint32) << 16).view(np.float32)
+
+
+def _check_values(name: str, own: np.ndarray, stock: np.ndarray, packed: bool, exact: bool) -> None:
+    own = own.reshape(stock.shape)
+    if np.array_equal(own, stock):
+        return
+    own, stock = own.astype(np.float64), stock.astype(np.float64)
+    gaps, size = np.abs(own - stock), np.abs(own)
+    if packed:  # A bias is as large as the largest weight, and so is its rounding.
+        size = size.max(-1, keepdims=True)
+    if exact or not (gaps <= _ROUNDING * size + 1e-7).all():
+        raise Difference(f"{name} differs by up to {gaps.max():.3g}")
+
+
+def check_shapes(own: Mapping[str, LazyTensor], stock: Mapping[str, StockWeight]) -> None:
+    for name in sorted(own.keys() | stock.keys()):
+        shapes = [side[name].shape if name in side else "nothing" for side in (stock, own)]
+        if shapes[0] != shapes[1]:
+            raise Difference(f"for {name} it has {shapes[0]}, and mlxq has {shapes[1]}")
+
+
+def stock_code() -> AbstractContextManager[None]:
+    return blaming(NotLoadable, "its loader fails")
+
+
+def _thinned(
+    load: Loader,
+    folder: Path,
+    own: Mapping[str, LazyTensor],
+    sources: Mapping[str, set[str]],
+) -> dict[str, StockWeight]:
+    """Those of the tensors `sources` that the loader makes as well from a few rows."""
+    try:
+        with stock_code():
+            found = thinned_weights(load, folder, own, set().union(*sources.values()))
+    except NotLoadable:  # Its `sanitize` goes by their shapes.
+        return {}
+    shapes = {k: (*own[k].shape[:-2], len(_rows_of(own[k]) or ()), own[k].width) for k in sources}
+    return {k: found[k] for k in sources if k in found and found[k].shape == shapes[k]}
+
+
+def compare_with_stock(
+    load: Loader,
+    folder: Path,
+    own: Mapping[str, LazyTensor],
+    streamed: Mapping[str, set[str]],
+    exact: bool = False,
+    fp8: bool = False,
+) -> Agreement:
+    """One tensor is in memory at a time, and a large one only if a conversion holds it whole too.
+
+    Args:
+        streamed: For those of `own` that are read by rows, the tensors of the files behind each.
+        fp8: The files hold FP8, which only some architectures of the library decode.
+    """
+    with stock_code():
+        stock = stock_weights(load, folder, own)
+    if fp8 and not Graph({}, {name: w.arrays[0] for name, w in stock.items()}).decodes_fp8:
+        raise NotLoadable("its loader does not decode FP8")
+    check_shapes(own, stock)
+    names = _sample(own, streamed)
+    stock = {name: stock[name] for name in names}
+    large = [k for k in names if k in streamed and stock[k].nbytes > _THINNED and _rows_of(own[k])]
+    sources = {name: streamed[name] for name in large if streamed[name]}
+    thin = _thinned(load, folder, own, sources) if sources else {}
+    unread = [name for name in large if name not in thin and stock[name].nbytes > _READABLE]
+    for name in names:
+        weight, tensor, rows = stock.pop(name), own[name], _rows_of(own[name])
+        packed = weight.arguments is not None
+        # Where the loader quantizes what it has computed, its own rounding would be the difference.
+        if name in unread or (packed and not (tensor.encoding and tensor.encoding.scheme)):
+            continue
+        with stock_code():
+            values = _as_numpy(thin[name].values() if name in thin else weight.values(rows))
+        del weight
+        _check_values(name, _as_numpy(_own_values(tensor, rows)), values, packed, exact)
+    return Agreement(len(names) - len(unread), unread)

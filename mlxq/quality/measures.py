@@ -1,0 +1,42 @@
+"""How the figures of any task are shown. One that is not listed goes by its own name."""
+
+from collections.abc import Mapping
+from typing import Any
+
+# A key -> its heading, and its format.
+_MEASURES = {
+    "bpw": ("bits/weight", ".3f"),
+    "kl": ("KL", ".4g"),
+    "kl_stderr": ("± error", ".2g"),
+    "kl_p99": ("KL p99", ".3g"),
+    "top1": ("top-1", ".1%"),
+    "ppl": ("perplexity", ".2f"),
+    "source_ppl": ("source's", ".2f"),
+    "cosine": ("cosine", ".5f"),
+    "cosine_stderr": ("± error", ".2g"),
+    "cosine_min": ("least cosine", ".5f"),
+}
+# Those for which 1 is the best.
+_SIMILARITIES = {"cosine"}
+
+
+def heading(key: str) -> str:
+    return _MEASURES.get(key, (key,))[0]
+
+
+def shown(key: str, value: float | None) -> str:
+    return "-" if value is None else format(value, _MEASURES.get(key, (key, ".4g"))[1])
+
+
+def check_text(check: Mapping[str, Any]) -> str:
+    """A smoke check's figures of the result."""
+    own = (key for key, x in check.items() if isinstance(x, float) and not key.startswith("source"))
+    return ", ".join(f"{heading(key)} {shown(key, check[key])}" for key in own)
+
+
+def chief_loss(figures: Mapping[str, Any]) -> tuple[str, float, float | None]:
+    """The first figure as a loss: its name, its value and its standard error."""
+    key, value = next(iter(figures.items()))
+    if key in _SIMILARITIES:
+        return f"1 - {heading(key)} with the source", 1 - value, figures.get(f"{key}_stderr")
+    return f"{heading(key)} from the source", value, figures.get(f"{key}_stderr")

@@ -1,0 +1,36 @@
+"""Which kind of model a source is."""
+
+import pkgutil
+import re
+from importlib import import_module
+
+import mlxq.tasks
+from mlxq.arch.library import mlx_vlm
+from mlxq.arch.origin import Origin
+from mlxq.runtime.errors import SourceError
+from mlxq.tasks.task import Task
+
+_INSTALL = "`pip install 'mlxq[vlm]'`"
+
+
+def _task_classes() -> list[type[Task]]:
+    names = (module.name for module in pkgutil.iter_modules(mlxq.tasks.__path__))
+    modules = [import_module(f"mlxq.tasks.{name}") for name in names]
+    return sorted((m.TASK for m in modules if hasattr(m, "TASK")), key=lambda task: task.precedence)
+
+
+def find_task(origin: Origin) -> Task:
+    config, folder = origin.source.config, origin.source.folder
+    classes = str(config.get("architectures"))
+    head = re.search(r"\w+For(\w+Classification|QuestionAnswering)", classes)
+    if head and not origin.has_own_code:
+        raise SourceError(f"{folder} is a {head[0]}, whose head the output would lack")
+    if task := next(filter(None, (cls.claim(origin) for cls in _task_classes())), None):
+        return task
+    kind = config["model_type"]
+    if mlx_vlm():
+        raise SourceError(f"neither mlx-lm nor mlx-vlm has model_type {kind!r}; newer ones may")
+    raise SourceError(
+        f"mlx-lm has no model_type {kind!r}; if it is a vision or an embedding model, run "
+        f"{_INSTALL} to get mlx-vlm"
+    )

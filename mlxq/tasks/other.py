@@ -1,0 +1,21 @@
+"""Any other model of mlx-vlm's, such as an image encoder. It can only be rounded."""
+
+from mlxq.arch.origin import Origin
+from mlxq.tasks.task import Task
+
+_USAGE = """\
+from mlx_vlm.utils import get_model_path, load_model
+
+MODEL = ""
+model = load_model(get_model_path(MODEL))"""
+
+
+class Other(Task):
+    precedence, usage, command = 99, _USAGE, "inspect"
+
+    @classmethod
+    def claim(cls, origin: Origin) -> Task | None:
+        return cls(origin, origin.mlx_vlm) if origin.mlx_vlm else None
+
+
+TASK = Other

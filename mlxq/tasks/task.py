@@ -1,0 +1,168 @@
+"""All that depends on the kind of model. No other code asks what kind a model is."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlxq.arch.advice import take_inventory
+from mlxq.arch.architecture import Architecture
+from mlxq.arch.origin import Origin
+from mlxq.arch.tokenizer import load_stock_tokenizer
+from mlxq.engine.model import LazyModel
+from mlxq.plan.request import Inventory
+from mlxq.runtime.errors import OptionError, SourceError, blaming
+from mlxq.runtime.progress import Progress
+from mlxq.runtime.ranks import ALONE, Ranks
+
+Figures = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Which inputs to calibrate on: the user's `path`, or else the task's own.
+
+    `many` says that `Samples.many` will be asked for. `fresh_model` gives a copy to fill.
+    """
+
+    fresh_model: Callable[[], LazyModel]
+    progress: Progress
+    path: Path | None = None
+    tokens: int | None = None
+    tuning_tokens: int | None = None
+    seed: int = 0
+    many: bool = False
+    ranks: Ranks = ALONE
+
+
+class Samples:
+    """Batches to calibrate on. These serve every purpose; a task may have others for each.
+
+    Attributes:
+        given: What was read of the user's files, if any. A change in it starts a job afresh.
+    """
+
+    given: object = None
+
+    def __init__(self, batches: Sequence[Any]) -> None:
+        self._batches = batches
+
+    def few(self) -> Sequence[Any]:
+        """Enough for the size of each input column."""
+        return self._batches
+
+    def many(self) -> Sequence[Any]:
+        """Enough for the correlations between columns."""
+        return self.few()
+
+    def shaped_like_many(self) -> Sequence[Any]:
+        return self.many()
+
+    def for_sensitivity(self) -> Sequence[Any]:
+        return self.few()
+
+    def for_tuning(self) -> Sequence[Any]:
+        return self.many()
+
+
+class Task:
+    """A kind of model. Each module of this package that has a `TASK` adds one.
+
+    Attributes:
+        name: The Hub's pipeline tag, or `other`.
+        precedence: Tasks are offered a source in the order of this number.
+        usage: The card's Python lines, with `MODEL = ""` for the checkpoint.
+        command: The command of mlxq's that a result is best tried with.
+        distills: Its output is logits, which `--distill` can compare.
+    """
+
+    name = "other"
+    precedence = 50
+    usage = ""
+    command = "evaluate"
+    distills = False
+
+    def __init__(self, origin: Origin, architecture: Architecture) -> None:
+        self.origin, self.architecture = origin, architecture
+
+    @classmethod
+    def claim(cls, origin: Origin) -> "Task | None":
+        """The task for this source, if it is of this kind."""
+        raise NotImplementedError
+
+    def _unable(self, action: str) -> SourceError:
+        kind = self.architecture.config.get("model_type")
+        return SourceError(
+            f"mlxq cannot {action} a {kind} model, which neither writes nor embeds text"
+        )
+
+    def load_stock(self, folder: Path, strict: bool) -> nn.Module:
+        """As a user of the library would, but with nothing read yet."""
+        return self.architecture.load_stock(folder, strict)
+
+    def preprocessor(self) -> Any:
+        """What `mlxq.load` returns beside the model."""
+        return (
+            load_stock_tokenizer(self.origin, self.architecture)
+            if self.origin.has_tokenizer
+            else None
+        )
+
+    def check_dropped(self, dropped: list[str], doubtful: list[str]) -> list[str]:
+        """Refuse to go without tensors that make the model what it is. Returns those to warn of."""
+        return doubtful
+
+    def forward(self, module: nn.Module, batch: Any) -> mx.array:
+        raise self._unable("run")
+
+    def example(self, length: int = 2) -> Any:
+        """A small batch, whose values do not matter."""
+        raise self._unable("run")
+
+    def inventory(self, model: LazyModel) -> Inventory:
+        """A model that cannot run is reported where that matters, by the calibration."""
+        with suppress(SourceError), blaming(SourceError, "the model does not run"):
+            return take_inventory(model, [self.example()])
+        return take_inventory(model, [])
+
+    def samples(self, sampling: Sampling) -> Samples:
+        """Reads the user's files at once, so that a bad one is refused before any download."""
+        if sampling.path:
+            raise self._unable("calibrate")
+        return Samples([None])
+
+    def scorer(self, output: mx.array) -> Callable[[mx.array], mx.array]:
+        """From the source's output to a function that gives another's loss."""
+        raise self._unable("score")
+
+    def evaluate(
+        self,
+        source: LazyModel,
+        others: Sequence[LazyModel],
+        data: Path | None,
+        windows: int | None,
+        length: int | None,
+        progress: Progress,
+    ) -> list[Figures]:
+        """For each of `others`: the chief figure first, and `windows` and `length` too."""
+        raise self._unable("score")
+
+    def smoke_check(self, source: LazyModel, result: LazyModel, progress: Progress) -> Figures:
+        """A few figures, the chief one first, with `tokens` and `damaged`."""
+        raise self._unable("score")
+
+    def stream_text(
+        self,
+        load: Callable[[], nn.Module],
+        prompt: str,
+        max_tokens: int,
+        temperature: float,
+        chat: bool,
+    ) -> Iterator[str]:
+        raise OptionError(
+            f"{self.origin.source.folder} writes no text; its README.md shows how to use it"
+        )

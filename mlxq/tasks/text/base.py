@@ -1,0 +1,156 @@
+"""A task whose batches are windows of tokens."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+
+from mlxq.arch import config as configs
+from mlxq.arch.tokenizer import Tokenizer, load_stock_tokenizer
+from mlxq.engine.model import LazyModel
+from mlxq.formats.calibration import Document, read_calibration
+from mlxq.quality.divergence import spread_windows
+from mlxq.runtime.errors import OptionError, SourceError
+from mlxq.runtime.progress import Progress
+from mlxq.runtime.streams import as_batches
+from mlxq.tasks.task import Figures, Samples, Sampling, Task
+from mlxq.tasks.text.windows import (
+    built_in_windows,
+    document_windows,
+    evaluation_text,
+    rendered,
+    spread,
+)
+
+_FEW_TOKENS, _MANY_TOKENS, _TUNING_TOKENS = 8192, 16_384, 16_384
+_CHECK_WINDOWS, _CHECK_LENGTH = 4, 48
+
+
+class TextSamples(Samples):
+    given: list[Document] | None
+
+    def __init__(self, task: "TextTask", sampling: Sampling) -> None:
+        self.task, self.sampling = task, sampling
+        self.given = read_calibration(sampling.path, sampling.progress) if sampling.path else None
+        self.many_tokens = sampling.tokens or _MANY_TOKENS
+
+    @cached_property
+    def _texts(self) -> list[str]:
+        most = max(_MANY_TOKENS, self.many_tokens, self.sampling.tuning_tokens or 0)
+        return rendered(self.given or [], self.task.tokenizer, most, self.sampling.progress)
+
+    def own_windows(self, tokens: int, purpose: int) -> list[list[int]]:
+        self.sampling.progress.note(
+            "This model writes no text, so --calibration FILE would serve it better."
+        )
+        return self.few_windows
+
+    def _windows(self, tokens: int, purpose: int) -> list[list[int]]:
+        if not self.given:
+            return self.own_windows(tokens, purpose)
+        return document_windows(self._texts, self.task.tokenizer, tokens, self.sampling.progress)
+
+    @cached_property
+    def few_windows(self) -> list[list[int]]:
+        if not self.given:
+            return built_in_windows(self.task.tokenizer)
+        if self.sampling.many:
+            return spread(self._many_windows, 4)
+        return self._windows(self.sampling.tokens or _FEW_TOKENS, 0)
+
+    @cached_property
+    def _many_windows(self) -> list[list[int]]:
+        return self._windows(self.many_tokens, 1)
+
+    def few(self) -> Sequence[mx.array]:
+        return as_batches(self.few_windows)
+
+    def many(self) -> Sequence[mx.array]:
+        return as_batches(self._many_windows)
+
+    def for_sensitivity(self) -> Sequence[mx.array]:
+        return [mx.array(spread(self.few_windows, 4))]
+
+    def for_tuning(self) -> Sequence[mx.array]:
+        windows = self._windows(self.sampling.tuning_tokens or _TUNING_TOKENS, 2)
+        return [mx.array([window]) for window in windows]
+
+
+class TextTask(Task):
+    """`reads_running_text` takes windows as they come. Otherwise each is a sentence of its own."""
+
+    reads_running_text = False
+    # For `evaluate`: (windows, tokens in each)
+    usual_windows = (8, 512)
+
+    @property
+    def context_length(self) -> int:
+        keys = ("max_position_embeddings", "n_positions")
+        return int(configs.setting(self.architecture.config, *keys) or 1 << 30)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        stock = load_stock_tokenizer(self.origin, self.architecture)
+        return Tokenizer(stock, self.architecture.config, self.context_length)
+
+    def example(self, length: int = 2) -> mx.array:
+        return mx.zeros((1, length), mx.int32)
+
+    def samples(self, sampling: Sampling) -> Samples:
+        return TextSamples(self, sampling)
+
+    def compare(
+        self,
+        source: LazyModel,
+        others: Sequence[LazyModel],
+        windows: np.ndarray,
+        progress: Progress,
+    ) -> list[Figures]:
+        raise NotImplementedError
+
+    def verdict(self, figures: Figures, source: LazyModel, progress: Progress) -> Figures:
+        """Those of `compare`'s figures that a smoke check keeps, and `damaged`."""
+        raise NotImplementedError
+
+    def _scored_windows(
+        self, text: str, count: int | None, length: int | None, opened: bool
+    ) -> np.ndarray:
+        """Where `count` or `length` is None, it shrinks to what the text and the model allow."""
+        tokens = self.tokenizer.encode(text, special=not opened)
+        opening = self.tokenizer.opening if opened else []
+        closing = [] if self.reads_running_text else self.tokenizer.closing
+        context = self.context_length - len(opening + closing)
+        if length is not None and length > context:
+            raise OptionError(f"--length {length} is more than the model's context of {context}")
+        length = length or max(2, min(self.usual_windows[1], context, len(tokens) // (count or 1)))
+        count = count or max(1, min(self.usual_windows[0], len(tokens) // length))
+        if len(tokens) < count * length:
+            raise SourceError(
+                f"the text has {len(tokens)} tokens, fewer than {count} windows of {length}; give "
+                "a longer --text, or lower --windows or --length"
+            )
+        windows = spread_windows(tokens, count, length)
+        return np.array([[*opening, *window, *closing] for window in windows], np.int32)
+
+    def evaluate(
+        self,
+        source: LazyModel,
+        others: Sequence[LazyModel],
+        data: Path | None,
+        windows: int | None,
+        length: int | None,
+        progress: Progress,
+    ) -> list[Figures]:
+        scored = self._scored_windows(
+            evaluation_text(data), windows, length, not self.reads_running_text
+        )
+        return self.compare(source, others, scored, progress)
+
+    def smoke_check(self, source: LazyModel, result: LazyModel, progress: Progress) -> Figures:
+        length = min(_CHECK_LENGTH, self.context_length - 2)
+        # Each window starts as a sequence does, since some models fail without that.
+        windows = self._scored_windows(evaluation_text(), _CHECK_WINDOWS, length, opened=True)
+        [figures] = self.compare(source, [result], windows, progress)
+        return self.verdict(figures, source, progress) | {"tokens": _CHECK_WINDOWS * length}

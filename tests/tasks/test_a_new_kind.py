@@ -1,0 +1,66 @@
+import json
+import sys
+
+import pytest
+
+import mlxq.tasks
+from mlxq import convert_model
+from mlxq.cli.main import main
+from tests.support.models import change_config
+
+FORECAST = '''
+import mlx.core as mx
+
+from mlxq.tasks.task import Samples, Task
+
+
+class Forecast(Task):
+    """Reads its first logit as the next value of a series."""
+
+    name, precedence, usage = "time-series-forecasting", 0, 'MODEL = ""  # Forecast with it.'
+
+    @classmethod
+    def claim(cls, origin):
+        return cls(origin, origin.mlx_lm) if origin.source.config.get("forecasts") else None
+
+    def forward(self, module, batch):
+        return module(batch["series"])[..., 0]
+
+    def example(self, length=2):
+        return {"series": mx.arange(length)[None]}
+
+    def samples(self, sampling):
+        return Samples([self.example(64)])
+
+    def scorer(self, output):
+        return lambda other: mx.square(other - output).mean()
+
+    def evaluate(self, source, others, data, windows, length, progress):
+        from mlxq.engine.lockstep import run_streamed
+
+        wanted, *found = (run_streamed(m, [self.example(32)])[0] for m in (source, *others))
+        return [{"drift": self.scorer(wanted)(x).item(), "windows": 1, "length": 32} for x in found]
+
+    def smoke_check(self, source, result, progress):
+        [figures] = self.evaluate(source, [result], None, None, None, progress)
+        return {"drift": figures["drift"], "tokens": 32, "damaged": False}
+
+
+TASK = Forecast
+'''
+
+
+def test_a_new_kind_of_model_is_one_file(llama, tmp_path, out, monkeypatch, request, capsys):
+    (tmp_path / "forecast.py").write_text(FORECAST)
+    monkeypatch.setattr(mlxq.tasks, "__path__", [*mlxq.tasks.__path__, str(tmp_path)])
+    request.addfinalizer(lambda: sys.modules.pop("mlxq.tasks.forecast"))
+    change_config(llama, forecasts=True)
+    (llama / "tokenizer.json").unlink()
+    report = convert_model(llama, out, target_bpw=5, method="gptq")
+    assert report.task == "time-series-forecasting" and report.check["drift"] > 0
+    card = (out / "README.md").read_text()
+    assert "(drift 0." in card and "# Forecast with it." in card and report.task in card
+    assert main(["evaluate", str(llama), str(out), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["drift"] == pytest.approx(
+        report.check["drift"], rel=1e-3
+    )
