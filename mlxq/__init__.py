@@ -26,11 +26,8 @@ _HOMES = {
     "plan.config": ("QuantizationConfig",),
     "quality.report": ("LayerReport", "Report"),
     "runtime.cpu": ("tune_cpu",),
-    "runtime.errors": (
-        *("HubError", "MlxqError", "MlxqWarning", "OptionError", "OutputError"),
-        *("QuantizationError", "RankError", "SourceError"),
-    ),
-    "runtime.progress": ("Progress",),
+    "runtime": ("HubError", "MlxqError", "OptionError", "OutputError", "Progress", "RankError"),
+    "runtime.errors": ("MlxqWarning", "QuantizationError", "SourceError"),
     "solvers.ranged": ("quantize_tensor",),
     "tensor.metrics": ("ErrorMetrics", "error_metrics"),
     "tensor.quantized": ("QuantizedTensor",),

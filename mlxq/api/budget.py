@@ -1,21 +1,21 @@
 """Filling a conversion's size budget, by what each layer's rounding costs the output."""
 
+import tempfile
 from functools import partial
+from pathlib import Path
 
-from mlxq.api.checkpoint import write_pieces, written_layers
+from mlxq.api.checkpoint import Sink, written_layers
 from mlxq.api.job import Job
 from mlxq.api.reports import most_other_bytes
 from mlxq.methods.driver import by_layer, planned_tensors, solve_plan
-from mlxq.methods.method import Method, Workplace
+from mlxq.methods.method import Workplace
 from mlxq.methods.sensitivity import layer_losses, rounding_errors
-from mlxq.methods.statistics import Statistics
 from mlxq.output.shards import Layout, open_shards
 from mlxq.output.staging import Stage
-from mlxq.plan.budget import Budget
-from mlxq.plan.knapsack import Choice
+from mlxq.plan.budget import Budget, Choice
 from mlxq.plan.plan import Plan
 from mlxq.plan.rules import parse_scheme, scheme_text
-from mlxq.runtime.errors import OptionError
+from mlxq.runtime import OptionError
 from mlxq.runtime.ranks import ALONE
 
 
@@ -28,36 +28,29 @@ def budget_for(job: Job, plan: Plan) -> Budget:
         raise OptionError("--layer settles every layer, which leaves a size budget no choice")
 
     def size(each: Plan) -> int:
-        return Layout(each.stored()).nbytes + (
-            most_other_bytes(job, each) if options.max_size else 0
-        )
+        others = most_other_bytes(job, each) if options.max_size else 0
+        return Layout(each.stored()).nbytes + others
 
     return Budget(plan, free, size, options.max_size, options.target_bpw, options.group_size)
 
 
-def _measured(
-    job: Job, budget: Budget, method: Method, statistics: Statistics, stage: Stage
-) -> dict[str, list[Choice]]:
+def _measured(job: Job, budget: Budget, stage: Stage) -> dict[str, list[Choice]]:
     """From a trial on this rank alone, with each layer solved as if the others stayed float."""
     model, trial = job.opened.model, budget.trial_plan().only(budget.free)
     layout = Layout(trial.stored())
     stage.check_space(layout.nbytes)
     place = Workplace(job.progress, ALONE, stage.scratch, partial(stage.check_space, layout.nbytes))
-    with stage.scratch_folder() as folder:
-        with open_shards(folder, layout) as writer:
-            pieces = solve_plan(model, trial, method, statistics, place, apart=True)
-            write_pieces(writer, trial, pieces, lambda _: None, job.progress)
+    with tempfile.TemporaryDirectory(dir=stage.scratch) as name:
+        with open_shards(folder := Path(name), layout) as writer:
+            pieces = solve_plan(model, trial, job.method, job.statistics, place, apart=True)
+            Sink(writer, trial, job.progress).write(pieces)
         tried, batches = written_layers(folder, trial), job.samples.for_sensitivity()
         losses = layer_losses(model, tried, batches, job.opened.task.scorer, job.progress)
-    weights, importance = by_layer(planned_tensors(model, trial), trial), statistics.importance
-    return budget.choices(
-        losses, lambda path, own: rounding_errors(weights[path], own, importance.get(path))
-    )
+    weights, sizes = by_layer(planned_tensors(model, trial), trial), job.statistics.importance
+    return budget.choices(losses, lambda p, own: rounding_errors(weights[p], own, sizes.get(p)))
 
 
-def fill_budget(
-    job: Job, plan: Plan, method: Method, statistics: Statistics, stage: Stage | None
-) -> Plan:
+def fill_budget(job: Job, plan: Plan, stage: Stage | None) -> Plan:
     """Without a stage, for a dry run, the choice is a guess of the right size."""
     if not job.options.has_budget:
         return plan
@@ -68,8 +61,6 @@ def fill_budget(
     if stage is None:
         job.progress.note("This plan only shows the size: the real one needs the weights.")
         return budget.with_schemes(budget.fill(budget.guessed_choices()))
-    schemes = (
-        budget.fill(_measured(job, budget, method, statistics, stage)) if job.ranks.leads else {}
-    )
+    schemes = budget.fill(_measured(job, budget, stage)) if job.ranks.leads else {}
     chosen = job.ranks.from_leader({path: scheme_text(scheme) for path, scheme in schemes.items()})
     return budget.with_schemes({path: parse_scheme(text, None) for path, text in chosen.items()})

@@ -12,17 +12,12 @@ from mlxq.api.verification import verify_reading, verify_result
 from mlxq.engine.layers import unreached_parts
 from mlxq.formats.folder import Folder
 from mlxq.methods.driver import by_layer, planned_tensors
-from mlxq.methods.method import Method
-from mlxq.methods.statistics import Statistics
 from mlxq.output.staging import Stage
 from mlxq.plan.plan import Plan
 from mlxq.quality.layers import layer_errors, read_spans, sample_spans
-from mlxq.quality.measures import check_text
+from mlxq.quality.measures import Figures, check_text
 from mlxq.quality.report import LayerReport, figure, layer_reports, worst_first
-from mlxq.runtime.errors import SourceError, blaming
-from mlxq.runtime.progress import Progress, Silence
-from mlxq.runtime.wording import some_of
-from mlxq.tasks.task import Figures
+from mlxq.runtime import Silence, SourceError, blaming, some_of
 from mlxq.tensor.lazy import LazyTensor
 
 _LEAST_SHARE_OF_ADAPTER = 0.8
@@ -49,59 +44,45 @@ def _smoke_check(job: Job, staged: Path, layers: list[LayerReport]) -> Figures |
         )
     if unmeasured:
         check["unmeasured"] = unmeasured
-        progress.warn(
-            f"The check runs text alone, which misses the quantized {some_of(unmeasured)}."
-        )
+        progress.warn(f"The check runs text alone, and misses the quantized {some_of(unmeasured)}.")
     return {key: figure(value) for key, value in check.items()}
 
 
-def _warn_of_wiped_layers(
-    layers: list[LayerReport], plan: Plan, method: Method, progress: Progress
-) -> None:
+def _warn_of_wiped_layers(job: Job, plan: Plan, layers: list[LayerReport]) -> None:
     """A sound layer keeps about 6 dB a bit, less 4."""
-    slack = 10 + method.weight_loss_db
+    slack = 10 + job.method.loss_db
     wiped = []
     for layer in worst_first(layers):
         kept = max(x for x in (layer.sqnr_db, layer.weighted_sqnr_db) if x is not None)
         if kept < max(1, min(6 * plan.quantized[layer.path].bits, 30) - slack):
             wiped.append(f"{layer.path} ({layer.scheme}, off by {10 ** (-kept / 20):.0%})")
     if wiped:
-        progress.warn(
+        job.progress.warn(
             f"These layers lose far more than their scheme should: {some_of(wiped)}. Their weights "
             "may be too small for its scales; give them another with --layer."
         )
 
 
-def _warn_of_lost_adapter(
-    opened: OpenModel, stored: dict[str, LazyTensor], progress: Progress
-) -> None:
+def _warn_of_lost_adapter(job: Job, stored: dict[str, LazyTensor]) -> None:
     """An update smaller than a step is rounded away where the base lies on the grid already."""
-    kept = total = 0.0
+    opened, kept, total = job.opened, 0.0, 0.0
     for name, base in opened.base.model.tensors.items():
         if name in stored and base.shape == stored[name].shape and len(base.shape) > 1:
             sides = (base, opened.model.tensors[name], stored[name])
             spans = sample_spans(base)
-            before, trained, written = (
-                read_spans(t.open(), spans).astype(mx.float32) for t in sides
-            )
+            before, trained, final = (read_spans(t.open(), spans).astype(mx.float32) for t in sides)
             update = trained - before
-            kept += (update * (written - before)).sum().item()
+            kept += (update * (final - before)).sum().item()
             total += (update * update).sum().item()
     if kept < _LEAST_SHARE_OF_ADAPTER * total:
-        progress.warn(
+        job.progress.warn(
             f"Rounding erases much of the adapter: {max(kept / total, 0):.0%} of its update is "
             "left. Use more --bits, or merge it into the float model."
         )
 
 
 def examine(
-    job: Job,
-    plan: Plan,
-    method: Method,
-    statistics: Statistics,
-    tuned: dict[str, mx.array],
-    stage: Stage,
-    confirmed: int | None,
+    job: Job, plan: Plan, tuned: dict[str, mx.array], stage: Stage, confirmed: int | None
 ) -> dict[str, Any]:
     """Verify and measure the written checkpoint. Returns the report's fields."""
     opened, options, progress = job.opened, job.options, job.progress
@@ -111,13 +92,12 @@ def examine(
     meant |= {f"{path}.weight": layer for path, layer in written.items()}
     verified = verify_result(opened.task, staged, meant, progress)
     sources, exact = by_layer(opened.model.tensors, plan), options.exact_errors
-    layers = layer_reports(
-        plan, layer_errors(sources, written, statistics.importance, exact, progress)
-    )
-    _warn_of_wiped_layers(layers, plan, method, progress)
+    errors = layer_errors(sources, written, job.statistics.importance, exact, progress)
+    layers = layer_reports(plan, errors)
+    _warn_of_wiped_layers(job, plan, layers)
     if opened.adapter:
-        _warn_of_lost_adapter(opened, meant, progress)
-    checks = bool(method.needs) if options.check is None else options.check
+        _warn_of_lost_adapter(job, meant)
+    checks = bool(job.method.needs) if options.check is None else options.check
     return {
         "layers": layers,
         "errors_from": ("exact" if exact else "sample") if written else None,

@@ -1,8 +1,6 @@
 """A conversion: source, plan, calibrate, solve, write, report, upload."""
 
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,14 +16,12 @@ from mlxq.api.reports import make_report, report_files
 from mlxq.api.tuning import check_memory, tune_checkpoint
 from mlxq.api.verification import verify_source
 from mlxq.hub.upload import check_access, upload_model
-from mlxq.methods.statistics import Statistics
 from mlxq.output.files import write_files
 from mlxq.output.staging import Stage, check_output, staging
 from mlxq.plan.plan import Plan
 from mlxq.quality.report import Report
-from mlxq.runtime.errors import QuantizationError
+from mlxq.runtime import Progress, QuantizationError
 from mlxq.runtime.memory import bounded_cache
-from mlxq.runtime.progress import Progress
 from mlxq.runtime.ranks import Ranks
 
 
@@ -41,23 +37,11 @@ def _default_output(opened: OpenModel, options: ConvertOptions) -> str:
     return f"{opened.source.name}-{suffix}"
 
 
-@contextmanager
-def _private_stage() -> Iterator[Stage]:
-    """For a rank that only helps. It shares no disk with the leader."""
-    with tempfile.TemporaryDirectory() as name, staging(Path(name, "out"), [], False) as stage:
-        yield stage
-
-
 def _first_plan(job: Job) -> Plan:
     plan = plan_from_headers(job)
     if job.options.has_budget:
         budget_for(job, plan).check()
     return plan
-
-
-def _dry_run(job: Job) -> Report:
-    method = job.options._method
-    return make_report(job, fill_budget(job, _first_plan(job), method, Statistics(), None), method)
 
 
 def _convert(job: Job, stage: Stage) -> Report:
@@ -67,22 +51,18 @@ def _convert(job: Job, stage: Stage) -> Report:
     check_disk(job, plan, stage)
     check_memory(job, plan)
     confirmed = verify_source(opened, job.progress) if ranks.leads else None
-    method, statistics = calibrate(job, plan)
-    plan = settle_dtype(job, plan, statistics)
-    job.check_ranks_agree(plan, method)
-    plan = fill_budget(job, plan, method, statistics, stage)
+    job = calibrate(job, plan)
+    plan = settle_dtype(job, plan)
+    job.check_ranks_agree(plan)
+    plan = fill_budget(job, plan, stage)
     with stage.discarded_on(QuantizationError):  # The same job would fail in the same way.
-        counts = write_checkpoint(job, plan, method, statistics, stage)
+        counts = write_checkpoint(job, plan, stage)
         distillation, tuned = tune_checkpoint(job, plan, stage)
-        found = (
-            examine(job, plan, method, statistics, tuned, stage, confirmed) if ranks.leads else {}
-        )
+        found = examine(job, plan, tuned, stage, confirmed) if ranks.leads else {}
     by_rank = counts if counts[1:] else None
-    report = make_report(
-        job, plan, method, **found, distillation=distillation, layers_by_rank=by_rank
-    )
+    report = make_report(job, plan, **found, distillation=distillation, layers_by_rank=by_rank)
     if ranks.leads:
-        write_files(stage.checkpoint, report_files(job, plan, method, report))
+        write_files(stage.checkpoint, report_files(job, plan, report))
     ranks.gather(None)  # So that every rank ends well only if all of them do.
     if ranks.leads:
         stage.publish()
@@ -116,11 +96,11 @@ def convert_model(
     refuse_early(opened, asked)
     target = Path(output or _default_output(opened, asked)).expanduser().absolute()
     samples = opened.task.samples(asked._sampling(lambda: opened.bind().model, progress, ranks))
-    job = Job(opened, asked, target, samples, ranks, progress)
+    job = Job(opened, asked, target, samples, ranks, progress, asked._method)
     if asked.dry_run:
-        return _dry_run(job)
-    if not ranks.leads:
-        with _private_stage() as stage:
+        return make_report(job, fill_budget(job, _first_plan(job), None))
+    if not ranks.leads:  # A rank that only helps shares no disk with the leader.
+        with tempfile.TemporaryDirectory() as name, staging(Path(name, "out"), [], False) as stage:
             return _convert(job, stage)
     inputs = [opened.source.location, *asked.input_paths]
     check_output(target, inputs, asked.overwrite)

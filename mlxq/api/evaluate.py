@@ -12,10 +12,9 @@ from mlxq.api.verification import verify_reading
 from mlxq.engine.layers import unreached_parts
 from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.quality.agreement import NotLoadable
-from mlxq.runtime.errors import OptionError, SourceError, blaming
+from mlxq.runtime import OptionError, Progress, SourceError, blaming, some_of
 from mlxq.runtime.memory import bounded_cache
-from mlxq.runtime.progress import Progress
-from mlxq.runtime.wording import some_of
+from mlxq.tasks.task import Scoring
 
 
 @dataclass(frozen=True)
@@ -54,9 +53,7 @@ def _verify(opened: OpenModel, progress: Progress) -> None:
         verify_reading(opened, progress)
     except NotLoadable as error:
         if opened.source.format == MLX:
-            progress.warn(
-                f"{opened.folder} is of no use to {opened.architecture.library}: {error}."
-            )
+            progress.warn(f"{opened.folder} is of no use to {opened.task.library}: {error}.")
 
 
 @bounded_cache()
@@ -97,18 +94,15 @@ def evaluate_models(
     parameters, results = sum(tensor.size for tensor in reference.model.tensors.values()), []
     with blaming(SourceError, "cannot run the models"):
         models = [other.model for other in others]
-        scores = task.evaluate(reference.model, models, data, windows, length, progress)
+        scores = task.evaluate(reference.model, models, Scoring(progress, data, windows, length))
         for other, figures in zip(others, scores, strict=True):
             if parts := unreached_parts(other.model, [task.example(figures["length"])]):
+                tried = " No image or sound was tried." * (other.task.library == "mlx-vlm")
                 progress.warn(
                     f"The figures of {other.folder} come from text alone, which does not reach its "
-                    f"quantized {some_of(parts)}."
-                    + " No image or sound was tried."
-                    * (other.architecture.library == "mlx-vlm")
+                    f"quantized {some_of(parts)}.{tried}"
                 )
             known = {f.name: figures[f.name] for f in fields(Evaluation) if f.name in figures}
-            size = other.source.nbytes
-            results.append(
-                Evaluation(other.source.name, size, 8 * size / parameters, **known, figures=figures)
-            )
+            name, size = other.source.name, other.source.nbytes
+            results.append(Evaluation(name, size, 8 * size / parameters, **known, figures=figures))
     return results

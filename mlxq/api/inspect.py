@@ -7,7 +7,7 @@ from mlxq.formats.detect import open_source
 from mlxq.formats.source import REPORT
 from mlxq.hub.download import locate
 from mlxq.quality.report import Report
-from mlxq.runtime.progress import Progress
+from mlxq.runtime import Progress
 from mlxq.tensor.dtypes import dtype_name
 from mlxq.tensor.names import natural_key
 
@@ -39,20 +39,15 @@ class Inspection:
 def inspect_checkpoint(where: PathLike, revision: str | None, progress: Progress) -> Inspection:
     source = open_source(locate(where, revision), progress)
     folder = source.folder
-    report = (
-        Report.load(folder.path(REPORT).parent)
-        if source.owns_folder and REPORT in folder.names
-        else None
-    )
+    has_report = source.owns_folder and REPORT in folder.names
+    report = Report.load(folder.path(REPORT).parent) if has_report else None
     sqnr = {layer.path: layer.sqnr_db for layer in report.layers} if report else {}
     tensors, rows = source.tensors(), []
     sizes = source.stored_sizes(tensors)
     for name in sorted(tensors, key=natural_key):
-        tensor, path = tensors[name], name.removesuffix(".weight")
+        tensor, path, size = tensors[name], name.removesuffix(".weight"), sizes[name]
         scheme = dtype_name(tensor.dtype)
         if encoding := tensor.encoding:
             scheme = str(encoding.scheme) if encoding.name == "MLX" else encoding.name
-        rows.append(
-            StoredTensor(path, tensor.shape, scheme, tensor.size, sizes[name], sqnr.get(path))
-        )
+        rows.append(StoredTensor(path, tensor.shape, scheme, tensor.size, size, sqnr.get(path)))
     return Inspection(source.name, source.nbytes, rows, report)

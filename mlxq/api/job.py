@@ -1,7 +1,7 @@
-"""What every stage of one conversion is given. No stage changes it."""
+"""What every stage of one conversion is given. Calibration returns another, and none changes it."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,10 @@ import mlx.core as mx
 from mlxq.api.open_model import OpenModel
 from mlxq.api.options import ConvertOptions
 from mlxq.methods.method import Method
+from mlxq.methods.statistics import Statistics
 from mlxq.plan.plan import Plan
 from mlxq.quality.report import library_versions
-from mlxq.runtime.errors import RankError
-from mlxq.runtime.progress import Progress
+from mlxq.runtime import Progress, RankError
 from mlxq.runtime.ranks import Ranks
 from mlxq.tasks.task import Samples
 from mlxq.tensor.dtypes import dtype_name
@@ -27,39 +27,39 @@ class Job:
     samples: Samples
     ranks: Ranks
     progress: Progress
+    method: Method
+    statistics: Statistics = field(default_factory=Statistics)
 
     @property
     def keeps_files(self) -> bool:
         """A rank that only helps needs the checkpoint just for distillation."""
         return self.ranks.leads or self.options.distill
 
-    def settings(self, plan: Plan, method: Method) -> dict[str, Any]:
-        name = method.name if plan.solved else "repack"
+    def settings(self, plan: Plan) -> dict[str, Any]:
+        name = self.method.name if plan.solved else "repack"
         scheme = {"method": name, **plan.default.mlx_arguments()} if plan.default else {}
         return scheme | {"dtype": dtype_name(plan.dtype)} | self.options.recorded()
 
-    def identity(self, plan: Plan, method: Method) -> dict[str, str]:
+    def identity(self, plan: Plan) -> dict[str, str]:
         """What must be the same for an interrupted run to be resumed."""
         return {
             "source": _digest(self.opened.fingerprint()),
-            "settings": _digest((self.settings(plan, method), plan)),
+            "settings": _digest((self.settings(plan), plan)),
             "calibration text": _digest(self.samples.given),
             "library versions": _digest((library_versions(), mx.default_device())),
         }
 
-    def check_ranks_agree(self, plan: Plan, method: Method) -> None:
+    def check_ranks_agree(self, plan: Plan) -> None:
         if self.ranks.size == 1:
             return
         # A few values of a few tensors tell two sources of the same shape apart.
         tensors = [tensor for tensor in self.opened.model.tensors.values() if tensor.size]
         values = [t.open()(0, 1)[0, :16].tolist() for t in tensors[:: max(1, len(tensors) // 16)]]
-        own = self.identity(plan, method)
+        own = self.identity(plan)
         own |= {"source": _digest(values), "library versions": library_versions().get("mlxq", "")}
         for rank, other in enumerate(self.ranks.gather(own)):
-            if differing := [key for key in own if own[key] != other[key]]:
-                raise RankError(
-                    f"ranks {self.ranks.rank} and {rank} differ in their {differing[0]}"
-                )
+            if odd := [key for key in own if own[key] != other[key]]:
+                raise RankError(f"ranks {self.ranks.rank} and {rank} differ in their {odd[0]}")
 
 
 def _digest(value: object) -> str:

@@ -10,14 +10,14 @@ import mlx.nn as nn
 from mlxq.api.open_model import OpenModel, Provenance
 from mlxq.api.options import PathLike
 from mlxq.api.save import restore_saved
+from mlxq.arch.tokenizer import load_stock_tokenizer
 from mlxq.engine.materialize import materialize
 from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.formats.source import CONFIG, LAYERS
 from mlxq.hub.download import locate
 from mlxq.nn._loading import load_weights
-from mlxq.runtime.errors import SourceError
+from mlxq.runtime import OptionError, Progress, SourceError
 from mlxq.runtime.memory import bounded_cache
-from mlxq.runtime.progress import Progress
 from mlxq.runtime.streams import evaluated
 
 
@@ -49,9 +49,7 @@ def _weights_for(model: nn.Module, opened: OpenModel) -> dict[str, mx.array]:
     """From the source's own files, through the model's `sanitize`, as a stock loader does it."""
     source = opened.source
     tensors = source.stored_tensors() if source.format == MLX else source.tensors()
-    arrays = {
-        name: evaluated(tensor.read().astype(tensor.dtype)) for name, tensor in tensors.items()
-    }
+    arrays = {name: evaluated(t.read().astype(t.dtype)) for name, t in tensors.items()}
     if isinstance(model, opened.architecture.model_class):
         return opened.architecture.sanitize(model, arrays)
     return model.sanitize(arrays) if hasattr(model, "sanitize") else arrays
@@ -70,8 +68,11 @@ def _load(opened: OpenModel, model: nn.Module | None) -> nn.Module:
 
 
 def generate_text(
-    checkpoint: PathLike, revision: str | None, trust_remote_code: bool, **asked: Any
+    checkpoint: PathLike, prompt: str, revision: str | None, trust_remote_code: bool, **asked: Any
 ) -> Iterator[str]:
-    """`asked` are the arguments of `Task.stream_text`."""
+    if asked["max_tokens"] < 1 or asked["temperature"] < 0:
+        raise OptionError("--max-tokens must be positive, and --temperature not negative")
     opened = OpenModel(checkpoint, Progress(), trust_remote_code, revision)
-    return opened.task.stream_text(partial(_load, opened, None), **asked)
+    writer = opened.task.writer(partial(_load, opened, None))
+    tokenizer = load_stock_tokenizer(opened.task.origin, opened.architecture)
+    return writer.stream(tokenizer, prompt, **asked)

@@ -5,11 +5,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from mlxq.arch.binding import Binding, MissingTensors, bind
+from mlxq.arch.binding import Binding, MissingTensors, bind, check_unused
 from mlxq.arch.config import setting
 from mlxq.arch.origin import Origin
 from mlxq.arch.result_config import float_config
-from mlxq.arch.unused import check_unused
 from mlxq.engine.model import LazyModel
 from mlxq.formats.adapters.adapter import Adapter
 from mlxq.formats.companions import tokenizer_of
@@ -20,9 +19,7 @@ from mlxq.formats.tables import head_name, same_values, table_name
 from mlxq.hub.card import source_metadata
 from mlxq.hub.download import locate
 from mlxq.plan.request import Inventory
-from mlxq.runtime.errors import SourceError
-from mlxq.runtime.progress import Progress, Silence
-from mlxq.runtime.wording import some_of
+from mlxq.runtime import Progress, Silence, SourceError, some_of
 from mlxq.tasks.find import find_task
 from mlxq.tasks.task import Task
 from mlxq.tensor.lazy import LazyTensor
@@ -91,9 +88,7 @@ class OpenModel:
         merged = self.adapter.merged(tensors)
         self.architecture.change(**merged.settings)
         if "tie_word_embeddings" in merged.settings:
-            self._progress.note(
-                "The adapter trained the tied head and embedding apart: untying them."
-            )
+            self._progress.note("The adapter trained the tied head and table apart: untying them.")
         if "vocab_size" in merged.settings and not self.task.origin.tokenizer:
             self._progress.warn(
                 "The adapter changes the vocabulary's size and holds no tokenizer; save the one "
@@ -108,19 +103,16 @@ class OpenModel:
     def bind(self) -> Binding:
         """A new module tree on every call."""
         tensors, trained = self._tensors
+        join = self.source.joined if self._sanitizes_codes else None
         try:
-            binding = bind(
-                self.architecture, tensors, self.source.joined if self._sanitizes_codes else None
-            )
+            binding = bind(self.architecture, tensors, join)
         except MissingTensors as error:
             hint = "; is a shard missing?" * self.source.may_lack_shards
             raise SourceError(f"{error}{hint}") from None
         if lost := trained.intersection(binding.dropped):
+            why = "; it always uses the embedding as its head" * bool(head_name(lost))
             raise SourceError(
-                f"the adapter changes {min(lost)}, which {self.architecture.library}'s "
-                f"{self.architecture.config.get('model_type')} does not read"
-                + "; it always uses the embedding as its head"
-                * bool(head_name(lost))
+                f"the adapter changes {min(lost)}, which {self.architecture} does not read{why}"
             )
         model = binding.model
         model.forward = self.task.forward
@@ -134,7 +126,7 @@ class OpenModel:
         doubtful = check_unused(self.architecture, binding)
         if doubtful := self.task.check_dropped(binding.dropped, doubtful):
             self._progress.warn(
-                f"{self.folder} has tensors that {self.architecture.library} does not use: "
+                f"{self.folder} has tensors that {self.task.library} does not use: "
                 f"{some_of(doubtful)}. Whatever they do is left out."
             )
         return binding

@@ -15,10 +15,8 @@ from mlxq.methods.method import Method
 from mlxq.methods.table import find_method
 from mlxq.plan.budget import parse_size
 from mlxq.plan.rules import Rule, parse_rules
-from mlxq.runtime.errors import OptionError
-from mlxq.runtime.progress import Progress
+from mlxq.runtime import OptionError, Progress, choices
 from mlxq.runtime.ranks import Ranks
-from mlxq.runtime.wording import choices
 from mlxq.tasks.task import Sampling
 from mlxq.tensor.dtypes import FLOATS, dtype_name
 from mlxq.tensor.scheme import Scheme
@@ -82,10 +80,8 @@ class ConvertOptions:
 
     def __post_init__(self) -> None:
         if self.quant_predicate not in (None, *MIXED_RECIPES):
-            given = self.quant_predicate
-            raise OptionError(
-                f"unknown --quant-predicate {given!r}; choose from {choices(MIXED_RECIPES)}"
-            )
+            given, known = self.quant_predicate, choices(MIXED_RECIPES)
+            raise OptionError(f"unknown --quant-predicate {given!r}; choose from {known}")
         if self.dtype is not None and dtype_name(self.dtype) not in FLOATS:
             raise OptionError(f"unknown --dtype {self.dtype!r}; choose from {choices(FLOATS)}")
         for name, others in _CONFLICTS.items():
@@ -123,9 +119,7 @@ class ConvertOptions:
         if self.calibration is not None and not (self.calibrates or self.must_run_the_model):
             raise OptionError("rounding to nearest uses no --calibration; drop one of the two")
         if self.calibration_tokens and self.calibration is None and "batches" not in method.needs:
-            raise OptionError(
-                "--calibration-tokens needs --calibration, or a --method that samples text"
-            )
+            raise OptionError("--calibration-tokens needs --calibration, or a method that samples")
 
     @cached_property
     def _recipe(self) -> Recipe | None:
@@ -149,9 +143,8 @@ class ConvertOptions:
 
     @property
     def _method(self) -> Method:
-        return find_method(
-            self.method or (self._recipe.method if self._recipe else None), self.scheme
-        )
+        name = self.method or (self._recipe.method if self._recipe else None)
+        return find_method(name, self.scheme)
 
     @property
     def solver(self) -> str:
@@ -182,10 +175,8 @@ class ConvertOptions:
         self, fresh_model: Callable[[], LazyModel], progress: Progress, ranks: Ranks
     ) -> Sampling:
         path = None if self.calibration is None else Path(self.calibration).expanduser()
-        tokens, many = (
-            (self.calibration_tokens, self.distill_tokens),
-            "batches" in self._method.needs,
-        )
+        tokens = self.calibration_tokens, self.distill_tokens
+        many = "batches" in self._method.needs
         return Sampling(fresh_model, progress, path, *tokens, self.seed or 0, many, ranks)
 
     def recorded(self) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """From a conversion's options to the planner's request, and the output's float type."""
 
+from dataclasses import replace
+
 import mlx.core as mx
 
 from mlxq.api.job import Job
@@ -7,33 +9,27 @@ from mlxq.api.open_model import OpenModel
 from mlxq.api.options import ConvertOptions
 from mlxq.arch.advice import mixed_schemes
 from mlxq.formats.mlx_checkpoint import MLX
-from mlxq.methods.method import Method
-from mlxq.methods.statistics import Statistics, gather_statistics
+from mlxq.methods.statistics import gather_statistics
 from mlxq.methods.table import PLAIN
 from mlxq.nn._modules import weighted_layers
 from mlxq.plan.plan import Plan
 from mlxq.plan.planner import make_plan, with_dtype
 from mlxq.plan.precision import NEAR_OVERFLOW, largest_weight, stored_dtype
 from mlxq.plan.request import Advice, Repacking, Request
-from mlxq.runtime.errors import OptionError, SourceError, blaming
-from mlxq.runtime.wording import some_of
+from mlxq.runtime import OptionError, SourceError, blaming, some_of
 from mlxq.tensor.dtypes import FLOATS, dtype_name
 from mlxq.tensor.names import natural_key
 
 
 def refuse_early(opened: OpenModel, options: ConvertOptions) -> None:
     """All that the config alone rules out, so that no weights are downloaded in vain."""
-    source_format = opened.source.format
-    if source_format == MLX and not (options.requantize or options.dequantize):
+    source_format, may_round = opened.source.format, options.requantize or options.dequantize
+    if source_format == MLX and not may_round:
         raise SourceError(
             f"{opened.folder} is already quantized, and quantizing it again adds to its loss; "
             "convert the float model, or pass --requantize or --dequantize"
         )
-    if (
-        source_format
-        and not (options.requantize or options.dequantize)
-        and (options.has_budget or options.adapter)
-    ):
+    if source_format and not may_round and (options.has_budget or options.adapter):
         flag = "--adapter" if options.adapter else "a size budget"
         raise OptionError(f"{flag} rounds a {source_format} source again; pass --requantize")
     if options.distill and not opened.task.distills:
@@ -48,9 +44,8 @@ def refuse_early(opened: OpenModel, options: ConvertOptions) -> None:
 
 
 def repacks(opened: OpenModel, options: ConvertOptions) -> bool:
-    return opened.source.format not in (None, MLX) and not (
-        options.has_budget or options.dequantize
-    )
+    is_foreign = opened.source.format not in (None, MLX)
+    return is_foreign and not (options.has_budget or options.dequantize)
 
 
 def _narrows(job: Job) -> bool:
@@ -61,19 +56,14 @@ def _narrows(job: Job) -> bool:
 
 def _request(job: Job) -> Request:
     options, model, scheme = job.options, job.opened.model, job.options.scheme
-    dtype = (
-        FLOATS[dtype_name(options.dtype)] if options.dtype else stored_dtype(model.tensors.values())
-    )
+    dtype = FLOATS.get(dtype_name(options.dtype)) or stored_dtype(model.tensors.values())
     presets, repacking = {}, None
     if name := options.quant_predicate:
         mixed = mixed_schemes(name, model.module, model.layers, scheme.group_size)
         presets = {path: Advice(own, name * (own != scheme)) for path, own in mixed.items()}
     if repacks(job.opened, options):
-        sizes = (
-            (scheme.bits, scheme.group_size)
-            if options.recipe
-            else (options.bits, options.group_size)
-        )
+        asked = scheme if options.recipe else options
+        sizes = asked.bits, asked.group_size
         repacking = Repacking(options.names_a_scheme, *sizes, options.requantize)
     dtype = mx.float16 if _narrows(job) else dtype
     return Request(None if options.dequantize else scheme, options.rules, dtype, presets, repacking)
@@ -93,16 +83,16 @@ def plan_from_headers(job: Job) -> Plan:
     return plan
 
 
-def calibrate(job: Job, plan: Plan) -> tuple[Method, Statistics]:
-    """The method that is really used, which is the plain one if the model cannot be run."""
-    options, method = job.options, job.options._method
+def calibrate(job: Job, plan: Plan) -> Job:
+    """With its statistics, or with the plain method if the model cannot be run."""
+    options, method = job.options, job.method
     needs = {*method.needs} if plan.solved else set()
     # The report and a budget weigh errors by their importance.
     needs |= {"importance"} if needs or options.must_run_the_model else set()
     needs |= {"peak"} if _narrows(job) else set()
     try:
         with blaming(SourceError, "cannot run the model on the calibration text"):
-            return method, gather_statistics(job.opened.model, job.samples, needs, job.progress)
+            found = gather_statistics(job.opened.model, job.samples, needs, job.progress)
     except SourceError as error:
         if job.samples.given or options.must_run_the_model:
             raise
@@ -111,17 +101,16 @@ def calibrate(job: Job, plan: Plan) -> tuple[Method, Statistics]:
                 f"The model cannot be probed ({error}), so its weights are rounded to nearest, as "
                 f"by --method {PLAIN.name}."
             )
-        return PLAIN, Statistics()
+        return replace(job, method=PLAIN)
+    return replace(job, statistics=found)
 
 
-def settle_dtype(job: Job, plan: Plan, statistics: Statistics) -> Plan:
+def settle_dtype(job: Job, plan: Plan) -> Plan:
     if not _narrows(job):
         return plan
-    peak, why = max(largest_weight(job.opened.model.tensors.values()), statistics.peak), ""
+    peak, why = max(largest_weight(job.opened.model.tensors.values()), job.statistics.peak), ""
     if peak > NEAR_OVERFLOW:
-        plan, why = (
-            with_dtype(plan, job.opened.inventory, mx.bfloat16),
-            f", as values of {peak:.3g} endanger float16",
-        )
+        plan = with_dtype(plan, job.opened.inventory, mx.bfloat16)
+        why = f", as values of {peak:.3g} endanger float16"
     job.progress.note(f"Casting the float32 source to {dtype_name(plan.dtype)}{why}.")
     return plan

@@ -16,26 +16,20 @@ from mlxq.api.options import ConvertOptions, PathLike
 from mlxq.engine.model import Forward, LazyModel, call_model, evaluating, listed_batches
 from mlxq.methods.driver import solve_plan
 from mlxq.methods.method import Method, Workplace
-from mlxq.methods.modules import layer_schemes, plan_module, resident_model, with_input_ranges
+from mlxq.methods.modules import plan_module, resident_model, schemes_and_ranges
 from mlxq.methods.statistics import gather_statistics
 from mlxq.methods.table import PLAIN, USUAL, find_method
 from mlxq.nn._maybe import bare, replace_in_place
 from mlxq.nn._modules import clone, leaves
 from mlxq.nn._quantize import naming
-from mlxq.nn._quantizing import (
-    held_tensor,
-    observed_tensors,
-    record_of,
-    with_tensors,
-)
+from mlxq.nn._quantizing import held_tensor, observed_tensors, record_of, with_tensors
 from mlxq.observers.ranges import fresh_observer
 from mlxq.plan.config import Precision, QuantizationConfig
 from mlxq.plan.plan import Plan
-from mlxq.runtime.errors import OptionError, QuantizationError
+from mlxq.runtime import OptionError, Progress, QuantizationError
 from mlxq.runtime.memory import bounded_cache
-from mlxq.runtime.progress import Progress
 from mlxq.runtime.ranks import ALONE
-from mlxq.tasks.task import Samples, Task
+from mlxq.tasks.task import Samples
 from mlxq.tensor.names import parameter_name
 from mlxq.tensor.quantized import QuantizedTensor, join_rows
 from mlxq.tensor.scheme import Scheme
@@ -51,23 +45,12 @@ def _twin(model: LazyModel) -> LazyModel:
     """Another tree of modules over the same arrays."""
 
     def cloned(module: nn.Module) -> nn.Module:
+        if not isinstance(module, nn.Module):
+            return module
         children = {key: module[key] for key in module.children()}
-        return clone(
-            module,
-            **tree_map(
-                lambda x: cloned(x) if isinstance(x, nn.Module) else x,
-                children,
-                is_leaf=nn.Module.is_module,
-            ),
-        )
+        return clone(module, **tree_map(cloned, children, is_leaf=nn.Module.is_module))
 
     return LazyModel.of(cloned(model.module), model.forward)
-
-
-def _text_samples(task: Task, model: LazyModel, method: Method, **options: Any) -> Samples:
-    """Just as the converter takes them."""
-    asked = ConvertOptions(method=method.name, **options)
-    return task.samples(asked._sampling(partial(_twin, model), Progress(), ALONE))
 
 
 def _solved(
@@ -75,14 +58,9 @@ def _solved(
 ) -> dict[str, QuantizedTensor]:
     for path, scheme in plan.quantized.items():
         if not scheme.is_stock:
-            raise OptionError(
-                f"{method.name} cannot solve {path} as {scheme}; use MLX's own groups"
-            )
-    needs, rows = (
-        {*method.needs, *["importance"] * bool(method.needs and plan.copies)},
-        defaultdict(list),
-    )
-    progress = Progress()
+            raise OptionError(f"{method.name} cannot solve {path} as {scheme}; use MLX's groups")
+    needs = {*method.needs, *["importance"] * bool(method.needs and plan.copies)}
+    progress, rows = Progress(), defaultdict(list)
     try:
         with evaluating(model.module):
             statistics = gather_statistics(model, samples, needs, progress)
@@ -95,21 +73,13 @@ def _solved(
 
 
 def _install(
-    model: LazyModel,
-    plan: Plan,
-    config: QuantizationConfig,
-    method: Method | None,
-    samples: Samples,
+    model: LazyModel, plan: Plan, config: QuantizationConfig, method: Method | None, data: Samples
 ) -> None:
     """No layer changes before all have their new form. With no method, observers make the grids."""
-    schemes = {p: layer_schemes(model.layers[p], s, config) for p, s in plan.quantized.items()}
-    ranges: dict[str, mx.array] = {}
-    if config.activations == "static":
-        schemes, ranges = with_input_ranges(
-            model, schemes, samples.few(), config.activation_observer
-        )
+    batches = data.few() if config.activations else []
+    schemes, ranges = schemes_and_ranges(model, plan, batches, config)
     grids = {p: plan.layers[p] for p, s in schemes.items() if s.weight and not s.weight.is_cast}
-    solved = _solved(model, replace(plan, layers=grids), method, samples) if method else {}
+    solved = _solved(model, replace(plan, layers=grids), method, data) if method else {}
     forms = {}
     for path, own in schemes.items():
         with naming(path, layer := bare(model.layers[path]), "quantize"):
@@ -157,23 +127,21 @@ def quantize_model(
         chosen = find_method(method, scheme)
     config = config or QuantizationConfig(scheme.dtype, scheme.block, output_layer=True)
     lazy, static = resident_model(model, forward, chosen is None), config.activations == "static"
-    is_file, provenance = (
-        isinstance(calibration, str | os.PathLike),
-        vars(model).get(Provenance.KEY),
-    )
+    is_file = isinstance(calibration, str | os.PathLike)
+    provenance = vars(model).get(Provenance.KEY)
     task = provenance.task if provenance and (is_file or calibration is None) else None
     if calibration is None and (static or (chosen and chosen.needs and not task)):
-        raise OptionError(
-            f"{'static activations need' if static else f'{method} needs'} calibration="
-        )
+        needs = "static activations need" if static else f"{method} needs"
+        raise OptionError(f"{needs} calibration=")
     if not task and (is_file or calibration_tokens or seed):
         raise OptionError("only a model from mlxq.load is calibrated on text; give batches alone")
     batches = [] if task or calibration is None else listed_batches(calibration)
     samples = Samples(batches)
     if task:
         lazy = replace(lazy, forward=task.forward)
-        text = {"calibration": calibration, "calibration_tokens": calibration_tokens, "seed": seed}
-        samples = _text_samples(task, lazy, chosen or USUAL, **text)
+        text: Any = dict(calibration=calibration, calibration_tokens=calibration_tokens, seed=seed)
+        asked = ConvertOptions(method=(chosen or USUAL).name, **text)
+        samples = task.samples(asked._sampling(partial(_twin, lazy), Progress(), ALONE))
     plan = plan_module(lazy, config, config._rules(_rule_pairs(layers)), batches, task)
     _install(lazy, plan, config, chosen, samples)
     return model
@@ -181,9 +149,6 @@ def quantize_model(
 
 def quantized_tensors(model: nn.Module) -> dict[str, QuantizedTensor]:
     """Each quantized weight and bias by its parameter's path, such as `layers.0.weight`."""
-    return {
-        parameter_name(path, key): held_tensor(layer, key)
-        for path, layer in leaves(model).items()
-        for key in ("weight", "bias")
-        if getattr(record_of(layer), key, None)
-    }
+    places = [(p, layer, key) for p, layer in leaves(model).items() for key in ("weight", "bias")]
+    held = [(p, layer, key) for p, layer, key in places if getattr(record_of(layer), key, None)]
+    return {parameter_name(path, key): held_tensor(layer, key) for path, layer, key in held}

@@ -11,7 +11,6 @@ from mlxq.formats.recipe import RECIPE
 from mlxq.formats.source import CONFIG, REPORT
 from mlxq.formats.text import json_bytes
 from mlxq.hub.card import CARD, model_card
-from mlxq.methods.method import Method
 from mlxq.output.files import recipe_bytes
 from mlxq.output.shards import Layout
 from mlxq.plan.plan import Plan
@@ -21,14 +20,14 @@ from mlxq.quality.report import Report, layer_reports
 _SPARE_BYTES = 300
 
 
-def make_report(job: Job, plan: Plan, method: Method, **findings: Any) -> Report:
+def make_report(job: Job, plan: Plan, **findings: Any) -> Report:
     """`findings` are the fields that the stages returned. Without any, it is the plan's alone."""
     opened, source = job.opened, job.opened.source
     return Report(
         source=source.folder.repo_id or source.name,
         source_commit=source.folder.commit,
         task=opened.task.name,
-        settings=job.settings(plan, method),
+        settings=job.settings(plan),
         parameters=plan.parameters,
         source_bytes=source.nbytes,
         output_bytes=Layout(plan.stored()).nbytes,
@@ -37,7 +36,7 @@ def make_report(job: Job, plan: Plan, method: Method, **findings: Any) -> Report
         output=job.output if job.ranks.leads else None,
         notes=job.progress.notes,
         warnings=job.progress.warnings,
-        library=opened.architecture.library,
+        library=opened.task.library,
         command=opened.task.command,
         **findings,
     )
@@ -49,22 +48,19 @@ def model_files(job: Job, plan: Plan) -> dict[str, bytes]:
     return job.opened.task.origin.companions() | {CONFIG: json_bytes(config)}
 
 
-def report_files(job: Job, plan: Plan, method: Method, report: Report) -> dict[str, bytes]:
+def report_files(job: Job, plan: Plan, report: Report) -> dict[str, bytes]:
     opened, options = job.opened, job.options
-    name, base_model = (
-        options.upload_repo or job.output.name,
-        options.base_model or opened.folder.repo_id,
-    )
+    name = options.upload_repo or job.output.name
+    base_model = options.base_model or opened.folder.repo_id
     card = model_card(report, name, opened.task.usage, opened.card_metadata, base_model)
     files = {REPORT: report.to_json(), CARD: card.encode(errors="replace")}
-    return files | (
-        {RECIPE: recipe_bytes(plan, method.name)} if options.has_budget or options.recipe else {}
-    )
+    has_recipe = options.has_budget or options.recipe
+    return files | ({RECIPE: recipe_bytes(plan, job.method.name)} if has_recipe else {})
 
 
 def most_other_bytes(job: Job, plan: Plan) -> int:
     """An upper bound for all the files but the shards, with every figure at its longest."""
-    long, method, module = -1.2345e-10, job.options._method, job.opened.model.module
+    long, module = -1.2345e-10, job.opened.model.module
     errors: dict[str, Any] = dict.fromkeys(("mse", "rmse", "max_error"), long)
     errors |= dict.fromkeys(("sqnr_db", "weighted_sqnr_db"), -12.345)
     check: dict[str, Any] = dict.fromkeys(("kl", "top1", "source_ppl"), long)
@@ -74,8 +70,7 @@ def most_other_bytes(job: Job, plan: Plan) -> int:
         check["unmeasured"] = unmeasured
     layers = [replace(x, **errors, rows_measured=10**5) for x in layer_reports(plan, {})]
     verified = dict.fromkeys(("source", "result"), 10**5)
-    report = make_report(
-        job, plan, method, layers=layers, errors_from="sample", check=check, verified=verified
-    )
-    files = model_files(job, plan) | report_files(job, plan, method, report)
+    found = {"layers": layers, "errors_from": "sample", "check": check, "verified": verified}
+    report = make_report(job, plan, **found)
+    files = model_files(job, plan) | report_files(job, plan, report)
     return sum(map(len, files.values())) + len(Layout(plan.stored()).index()) + _SPARE_BYTES

@@ -29,9 +29,8 @@ from mlxq.output.shards import Layout, open_shards
 from mlxq.output.staging import staging
 from mlxq.plan.plan import LayerPlan, Plan, TensorSpec
 from mlxq.plan.precision import stored_dtype
-from mlxq.runtime.errors import OptionError, SourceError
+from mlxq.runtime import OptionError, Silence, SourceError
 from mlxq.runtime.memory import bounded_cache
-from mlxq.runtime.progress import Silence
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.scheme import Scheme
 
@@ -56,11 +55,8 @@ def _fit_config(opened: OpenModel, shapes: dict[str, tuple[int, ...]]) -> None:
         built = tree_flatten(architecture.build().parameters())
         return {name: array.shape for name, array in built if shapes.get(name) != array.shape}
 
-    widths = {
-        old[-1]: shapes[name][-1]
-        for name, old in misfits().items()
-        if name in shapes and len(old) > 1 and old[-1] != shapes[name][-1]
-    }
+    ends = [(old[-1], shapes[k][-1]) for k, old in misfits().items() if k in shapes and old[1:]]
+    widths = {old: new for old, new in ends if old != new}
     for section in configs.sections(architecture.config):
         for key, value in section.items():
             if _MLP_WIDTH_KEY.search(key) and isinstance(value, int) and value in widths:
@@ -77,19 +73,14 @@ def _source_files(model: nn.Module, state: State, opened: OpenModel) -> dict[str
     if head_name(state.arrays) and setting(opened.architecture.config, "tie_word_embeddings"):
         _ = opened.model  # Reading the source settles whether its tie flag is true.
     _fit_config(opened, shapes := _float_shapes(state))
-    layers = {
-        path: LayerPlan(
-            shapes[f"{path}.weight"],
-            Scheme.for_mlx(x.bits, x.group_size, x.mode) if is_packed(x) else None,
-        )
-        for path, x in leaves(model).items()
-        if is_packed(x) or hasattr(x, "to_quantized")
-    }
+    layers = {}
+    for path, x in leaves(model).items():
+        scheme = Scheme.for_mlx(x.bits, x.group_size, x.mode) if is_packed(x) else None
+        if scheme or hasattr(x, "to_quantized"):
+            layers[path] = LayerPlan(shapes[f"{path}.weight"], scheme)
     dtype = stored_dtype(map(LazyTensor.of, state.arrays.values()))
-    architecture, plan = (
-        opened.architecture,
-        Plan(None, layers, dtype=dtype).with_commonest_default(),
-    )
+    plan = Plan(None, layers, dtype=dtype).with_commonest_default()
+    architecture = opened.architecture
     config = result_config(float_config(architecture, model), leaves(architecture.build()), plan)
     return opened.source.companions() | {CONFIG: json_bytes(config)}
 

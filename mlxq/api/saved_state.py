@@ -18,7 +18,7 @@ from mlxq.nn._quantizing import (
     record_of,
     with_tensors,
 )
-from mlxq.runtime.errors import OptionError
+from mlxq.runtime import OptionError
 from mlxq.solvers.ranged import stand_in
 from mlxq.tensor.dtypes import FLOATS, dtype_name
 from mlxq.tensor.names import parameter_name
@@ -44,12 +44,11 @@ def needs_mlxq(model: nn.Module) -> bool:
 
 
 def _described(record: Record) -> dict[str, Any]:
-    held = {key: getattr(record, key) for key in ("weight", "bias")}
-    return {
-        key: {"scheme": asdict(x.scheme), "shape": x.shape, "dtype": dtype_name(x.dtype)}
-        for key, x in held.items()
-        if x
-    } | {"inputs": record.inputs and asdict(record.inputs)}
+    described: dict[str, Any] = {}
+    for key in ("weight", "bias"):
+        if x := getattr(record, key):
+            described[key] = dict(scheme=asdict(x.scheme), shape=x.shape, dtype=dtype_name(x.dtype))
+    return described | {"inputs": record.inputs and asdict(record.inputs)}
 
 
 def state_of(model: nn.Module) -> State:
@@ -89,9 +88,8 @@ def _form(layer: nn.Module, path: str, described: dict[str, Any], state: State) 
             tensors[key] = stand_in(array, Scheme(**held["scheme"]), *ends)
     inputs = described.get("inputs") and Scheme(**described["inputs"])
     if tensors or inputs:
-        layer = with_tensors(
-            layer, tensors, inputs, state.arrays.get(parameter_name(path, INPUT_RANGE))
-        )
+        seen = state.arrays.get(parameter_name(path, INPUT_RANGE))
+        layer = with_tensors(layer, tensors, inputs, seen)
     layer._reshaped = bool(described.get("reshaped"))
     return layer
 

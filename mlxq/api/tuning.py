@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 
@@ -11,17 +12,15 @@ from mlxq.api.open_model import OpenModel
 from mlxq.engine.lockstep import run_streamed
 from mlxq.engine.materialize import materialize
 from mlxq.formats.folder import Folder
-from mlxq.output.durable import put_in_place
+from mlxq.output.files import put_in_place
 from mlxq.output.shards import Layout, open_shards
 from mlxq.output.staging import Stage
 from mlxq.plan.plan import Plan
+from mlxq.quality.measures import Figures
 from mlxq.quality.report import figure
-from mlxq.runtime.errors import OptionError, SourceError, blaming
+from mlxq.runtime import OptionError, Silence, SourceError, blaming, size_text
 from mlxq.runtime.memory import usable_memory
-from mlxq.runtime.progress import Silence
 from mlxq.runtime.streams import evaluated, on_cpu
-from mlxq.runtime.wording import size_text
-from mlxq.tasks.task import Figures
 from mlxq.train.distillation import Distillation, tune
 
 _TUNED = "tuned.safetensors"
@@ -39,21 +38,21 @@ def check_memory(job: Job, plan: Plan) -> None:
 
 def _tuned(job: Job, stage: Stage) -> Path:
     """A file with the tuned tensors, and the figures in its metadata."""
-    opened, batches = job.opened, job.samples.for_tuning()
+    opened, batches, file = job.opened, job.samples.for_tuning(), stage.scratch / _TUNED
     staged = OpenModel(Folder(stage.checkpoint), Silence(), opened.trust_remote_code)
+
+    def teacher(batch: Any) -> mx.array:
+        return run_streamed(opened.model, [batch])[0]
+
     with blaming(SourceError, "cannot run the model for --distill"):
-        result, tuned = tune(
-            lambda batch: run_streamed(opened.model, [batch])[0],
-            materialize(staged.model),
-            batches,
-            forward=opened.task.forward,
-            seed=job.options.seed or 0,
-            progress=job.progress,
-            ranks=job.ranks,
-        )
-    mx.save_safetensors(
-        str(file := stage.scratch / _TUNED), tuned, {"result": json.dumps(asdict(result))}
-    )
+        settings: Any = {
+            "forward": opened.task.forward,
+            "progress": job.progress,
+            "ranks": job.ranks,
+        }
+        student, seed = materialize(staged.model), job.options.seed or 0
+        result, tuned = tune(teacher, student, batches, seed=seed, **settings)
+    mx.save_safetensors(str(file), tuned, {"result": json.dumps(asdict(result))})
     return file
 
 
@@ -68,9 +67,7 @@ def tune_checkpoint(
     tuned, metadata = mx.load(str(file), return_metadata=True)
     result = Distillation(**json.loads(metadata["result"]))
     if not result.improved:
-        job.progress.note(
-            "Distillation did not help on held-out text, so the model stays as it was."
-        )
+        job.progress.note("Distillation did not help on held-out text; the model stays as it was.")
     with open_shards(stage.checkpoint, Layout(plan.stored())) as writer:
         for name, array in evaluated(tuned).items():
             writer.write(name, 0, array)

@@ -21,9 +21,7 @@ from mlxq.quality.agreement import (
     compare_with_stock,
     stock_code,
 )
-from mlxq.runtime.errors import QuantizationError, SourceError
-from mlxq.runtime.progress import Progress
-from mlxq.runtime.wording import some_of
+from mlxq.runtime import Progress, QuantizationError, SourceError, some_of
 from mlxq.tasks.task import Task
 from mlxq.tensor.lazy import LazyTensor
 
@@ -51,7 +49,7 @@ def _counted(agreement: Agreement, progress: Progress) -> int:
 
 def verify_reading(opened: OpenModel, progress: Progress) -> int:
     """How many tensors agree. Raises NotLoadable where the library cannot judge these files."""
-    source, library, binding = opened.source, opened.architecture.library, opened.binding
+    source, library, binding = opened.source, opened.task.library, opened.binding
     settings, foreign = source.stock_settings(), source.is_encoded and source.format != MLX
     # mlx-vlm rounds such formats again, and may write to their files.
     if settings is None or (foreign and library != "mlx-lm"):
@@ -74,14 +72,14 @@ def verify_source(opened: OpenModel, progress: Progress) -> int | None:
     try:
         return verify_reading(opened.base, progress)
     except NotLoadable as error:
-        library = opened.architecture.library
+        library = opened.task.library
         progress.note(f"The source is not compared with {library}'s view of it: {error}.")
         return None
 
 
 @contextmanager
 def _refusing(task: Task) -> Iterator[None]:
-    library, kind = task.architecture.library, task.architecture.config.get("model_type")
+    library, kind = task.library, task.architecture.config.get("model_type")
     try:
         yield
     except (NotLoadable, Difference) as error:
@@ -96,12 +94,8 @@ def verify_result(
     task: Task, folder: Path, meant: Mapping[str, LazyTensor], progress: Progress
 ) -> int:
     """The library must load `folder` strictly, and get the tensors that were meant from it."""
-    streamed = {
-        name: {name, name.replace(".weight", ".scales"), name.replace(".weight", ".biases")}
-        if tensor.encoding
-        else {name}
-        for name, tensor in meant.items()
-    }
+    parts = {k: (".weight", ".scales", ".biases") if t.encoding else () for k, t in meant.items()}
+    streamed = {k: {k, *(k.replace(".weight", part) for part in own)} for k, own in parts.items()}
     with _refusing(task):
         return _counted(compare_with_stock(task.load_stock, folder, meant, streamed), progress)
 

@@ -11,7 +11,7 @@ from mlxq.arch.library import mlx_lm, mlx_vlm
 from mlxq.engine.model import LazyModel
 from mlxq.nn._modules import is_hidden, leaves
 from mlxq.plan.request import Advice, Inventory
-from mlxq.runtime.errors import OptionError
+from mlxq.runtime import OptionError
 from mlxq.tensor.names import natural_key
 from mlxq.tensor.scheme import Scheme
 
@@ -31,11 +31,7 @@ def tower_layers(module: nn.Module, paths: Iterable[str]) -> list[str]:
     from_mlx_vlm = any(cls.__module__.startswith("mlx_vlm.") for cls in type(module).__mro__)
     if not (from_mlx_vlm and hasattr(module, "language_model")):
         return []
-    spoken = (
-        {id(layer) for layer in module.language_model.modules()}
-        if "language_model" in module
-        else None
-    )
+    spoken = "language_model" in module and set(map(id, module.language_model.modules()))
     layers = dict(module.named_modules())
 
     def in_tower(path: str) -> bool:
@@ -50,9 +46,7 @@ def _protected(module: nn.Module, layers: dict[str, nn.Module]) -> dict[str, Adv
     tower = Advice(None, "a tower stays float unless --layer names it")
     advice = dict.fromkeys(tower_layers(module, layers), tower)
     hidden = {id(layer) for path, layer in leaves(module).items() if is_hidden(path)}
-    alias = Advice(
-        None, "the loader would leave its second name on an unloaded layer", binding=True
-    )
+    alias = Advice(None, "the loader would leave its second name unloaded", binding=True)
     advice |= {path: alias for path, layer in layers.items() if id(layer) in hidden}
     for predicate in own_predicates(module, "quant_predicate")[:1]:
         for path in [path for path in layers if path not in advice]:

@@ -10,9 +10,10 @@ import mlx.nn as nn
 
 from mlxq.arch import config as configs
 from mlxq.arch.advice import own_predicates
+from mlxq.arch.config import Config
 from mlxq.arch.library import mlx_lm
 from mlxq.arch.private import decode_floats, lm_classes
-from mlxq.runtime.errors import SourceError, blaming
+from mlxq.runtime import SourceError, blaming
 
 
 class Architecture:
@@ -20,19 +21,16 @@ class Architecture:
 
     library = "mlx-lm"
 
-    def __init__(
-        self, config: configs.Config, model_class: type, arguments: Any, repair: bool
-    ) -> None:
-        self.config, self.model_class, self._arguments = (
-            decode_floats(config),
-            model_class,
-            arguments,
-        )
-        self.repairs = repair
+    def __init__(self, config: Config, model_class: type, arguments: Any, repair: bool) -> None:
+        self.config, self.repairs = decode_floats(config), repair
+        self.model_class, self._arguments = model_class, arguments
         for section in configs.sections(self.config) if repair else ():
             self._repair(section)
 
-    def _repair(self, section: configs.Config) -> None:
+    def __str__(self) -> str:
+        return f"{self.library}'s {self.config.get('model_type')}"
+
+    def _repair(self, section: Config) -> None:
         own = lm_classes(section)
         arguments = self._arguments if section is self.config else own and own[1]
         if "rope_parameters" not in configs.field_names(arguments):
@@ -47,11 +45,8 @@ class Architecture:
     def infer_tie(self, tensor_names: Iterable[str]) -> None:
         """With no tie flag the libraries' defaults differ, so let the tensors decide."""
         key = "tie_word_embeddings"
-        if (
-            self.repairs
-            and key in configs.field_names(self._arguments)
-            and self.config.get(key) is None
-        ):
+        has_flag = key in configs.field_names(self._arguments)
+        if self.repairs and has_flag and self.config.get(key) is None:
             heads = ("lm_head.weight", "output.weight", "embed_out.weight")
             self.config[key] = not any(name.endswith(heads) for name in tensor_names)
 

@@ -9,11 +9,11 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from mlxq.arch.architecture import Architecture
+from mlxq.arch.config import without_draft_layers
 from mlxq.arch.sanitizing import sanitize_lazily
 from mlxq.engine.model import LazyModel
 from mlxq.nn._modules import weighted_layers
-from mlxq.runtime.errors import MlxqError, SourceError, blaming
-from mlxq.runtime.wording import some_of
+from mlxq.runtime import MlxqError, SourceError, blaming, some_of
 from mlxq.tensor.dtypes import is_float
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.names import natural_key
@@ -22,6 +22,15 @@ Tensors = dict[str, LazyTensor]
 Shapes = dict[str, tuple[int, ...]]
 # Sanitized tensors and the shapes that the tree wants -> each weight joined with its scales.
 Join = Callable[[Tensors, Shapes], Tensors]
+
+# Values that a model works out again, and the ranges of simulated activation quantization.
+_BUFFER = re.compile(
+    r"(inv_freq|position_ids|token_type_ids|(attn|attention)\.(masked_)?bias|causal_mask|"
+    r"(cos|sin)_cached|rope\.freqs|num_batches_tracked|_extra_state|"
+    r"\.(input|output|activation|prob|[qkv]|kv)_(scale|scale_ub|zero_point))$"
+)
+# Parts that text does not pass through.
+_SPARE_PART = re.compile(r"mtp|nextn|draft|vis(ion|ual)|audio|image|multi_modal|mm_proj|pooler\.")
 
 
 @dataclass(frozen=True)
@@ -57,17 +66,14 @@ def _spellings(names: list[str]) -> Iterator[dict[str, str]]:
 
 
 def _check_fit(architecture: Architecture, results: Tensors, expected: Shapes) -> None:
-    kind = f"{architecture.library}'s {architecture.config.get('model_type')}"
     if missing := sorted(expected.keys() - results.keys(), key=natural_key):
-        lack = f"the weights lack {some_of(missing)}, which {kind} needs for this config"
+        lack = f"the weights lack {some_of(missing)}, which {architecture} needs for this config"
         if unknown := sorted(results.keys() - expected.keys(), key=natural_key):
             raise SourceError(f"{lack}, and have {some_of(unknown)}, which it does not read")
         raise MissingTensors(lack)
     for name, shape in expected.items():
-        if results[name].shape != shape:
-            raise SourceError(
-                f"{name} has shape {results[name].shape}, and the config says {shape}"
-            )
+        if (found := results[name].shape) != shape:
+            raise SourceError(f"{name} has shape {found}, and the config says {shape}")
 
 
 def _stand_in(tensor: LazyTensor) -> mx.array:
@@ -116,3 +122,29 @@ def bind(architecture: Architecture, tensors: Tensors, join: Join | None = None)
         except SourceError as error:
             failures.append(error)
     raise failures[0]
+
+
+def _is_inside(name: str, paths: set[str]) -> bool:
+    """Whether it belongs to a layer of the model, or lies within one of its numbered blocks."""
+    block = re.match(r".*?\.\d+(?=\.)", name)
+    return name.rpartition(".")[0] in paths or bool(block and block[0] in paths)
+
+
+def check_unused(architecture: Architecture, binding: Binding) -> list[str]:
+    """Refuse to drop what the output depends on, and return the tensors that only may matter."""
+    module, config = binding.model.module, architecture.config
+    layers = {name.rpartition(".")[0] for name in binding.model.tensors} - {""}
+    paths = layers | {path for path, _ in module.named_modules() if path[-1:].isdigit()}
+    unclaimed = [name for name in binding.unclaimed if not _BUFFER.search(name)]
+    inside = [name for name in unclaimed if _is_inside(name, paths)]
+    # Some quantizers give every layer a bias, of zeros where the model has none.
+    biases = {name: binding.unclaimed[name] for name in inside if name.endswith(".bias")}
+    if needed := [name for name in inside if name not in biases or mx.any(biases[name].read())]:
+        raise SourceError(
+            f"{architecture} has no place for {some_of(needed)} under this config, and would "
+            "compute something else without that"
+        )
+    doubtful = [name for name in unclaimed if name not in inside and not _SPARE_PART.search(name)]
+    if without_draft_layers(config) != config:  # They may be stored as further blocks.
+        doubtful = [name for name in doubtful if not re.search(r"layers\.\d", name)]
+    return doubtful

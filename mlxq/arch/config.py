@@ -7,16 +7,13 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.runtime.errors import SourceError
+from mlxq.runtime import SourceError
 from mlxq.tensor.dtypes import dtype_name
 
 Config = dict[str, Any]
 # mlx-lm's name -> the name that transformers 5 writes.
-_ALIASES = {
-    "n_ctx": "n_positions",
-    "rotary_emb_base": "rope_theta",
-    "rotary_pct": "partial_rotary_factor",
-}
+_ALIASES = {"n_ctx": "n_positions", "rotary_emb_base": "rope_theta"}
+_ALIASES |= {"rotary_pct": "partial_rotary_factor"}
 # A module is built for each of these before any tensor can be looked at.
 _LIMITS = {
     re.compile(r"(^|_)(n|num)_(\w+_)?(layers?|blocks)$|^(\w+_)?(layers|depths?)$"): 2_000,
@@ -68,11 +65,8 @@ def add_rope_settings(section: Config) -> None:
 def add_window_pattern(section: Config, arguments: type | None) -> None:
     """transformers 5 lists each layer's kind of attention, where Gemma 3 wants their period."""
     kinds, known = section.get("layer_types"), field_names(arguments)
-    if (
-        "sliding_window_pattern" in known - section.keys()
-        and "layer_types" not in known
-        and "full_attention" in (kinds or ())
-    ):
+    lacks_period = "sliding_window_pattern" in known - section.keys() and "layer_types" not in known
+    if lacks_period and "full_attention" in (kinds or ()):
         section["sliding_window_pattern"] = section["layer_types"].index("full_attention") + 1
 
 

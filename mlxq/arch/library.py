@@ -9,7 +9,9 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
-from mlxq.runtime.patching import replaced
+from mlxq.runtime import replaced
+
+INSTALL_VLM = "`pip install 'mlxq[vlm]'`"
 
 
 @cache

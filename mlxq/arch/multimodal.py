@@ -14,11 +14,7 @@ from mlxq.arch.architecture import Architecture
 from mlxq.arch.library import mlx_vlm
 from mlxq.arch.private import forget_positions
 
-_PARTS = {
-    "VisionModel": "vision_config",
-    "LanguageModel": "text_config",
-    "AudioModel": "audio_config",
-}
+_PARTS = dict(VisionModel="vision_config", LanguageModel="text_config", AudioModel="audio_config")
 
 
 def vlm_package(config: configs.Config) -> ModuleType | None:

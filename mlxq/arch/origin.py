@@ -16,8 +16,7 @@ from mlxq.arch.multimodal import MultimodalArchitecture, vlm_package
 from mlxq.arch.private import lm_classes
 from mlxq.formats.companions import with_tokenizer
 from mlxq.formats.source import Source
-from mlxq.runtime.errors import SourceError
-from mlxq.runtime.progress import Progress
+from mlxq.runtime import Progress, SourceError
 
 _TOWER_SETTING, _TOWER_TENSOR = r"(vision|audio)_(config|\w*layers)", "vis(ion|ual)|audio"
 
@@ -87,9 +86,8 @@ class Origin:
         """A text-only conversion may have left the tower's config behind, and not its tensors."""
         source = self.source
         names = (name for file in source.weight_files for name in source.folder.header(file))
-        return any(v for k, v in source.config.items() if re.match(_TOWER_SETTING, k)) and any(
-            re.search(_TOWER_TENSOR, name) for name in names
-        )
+        is_announced = any(v for k, v in source.config.items() if re.match(_TOWER_SETTING, k))
+        return is_announced and any(re.search(_TOWER_TENSOR, name) for name in names)
 
     @property
     def pooling(self) -> dict[str, Any] | None:

@@ -1,7 +1,7 @@
 """The config.json of a result: what its source's says, less what is gone, with the quantization."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 import mlx.nn as nn
@@ -9,16 +9,17 @@ from mlx.utils import tree_flatten
 
 from mlxq.arch import config as configs
 from mlxq.arch.architecture import Architecture
+from mlxq.arch.config import Config
 from mlxq.arch.private import encode_floats
 from mlxq.nn._modules import takes_mode
 from mlxq.plan.plan import Plan
-from mlxq.runtime.errors import SourceError
+from mlxq.runtime import SourceError
 
 # mlx-swift-lm's text models of these families look layers up without `language_model.`.
 _UNPREFIXED_IN_SWIFT = ("gemma", "mistral", "ministral")
 
 
-def _shapes(architecture: Architecture, config: configs.Config) -> object:
+def _shapes(architecture: Architecture, config: Config) -> object:
     twin = copy.copy(architecture)
     twin.config = config
     try:
@@ -27,26 +28,20 @@ def _shapes(architecture: Architecture, config: configs.Config) -> object:
         return None
 
 
-def float_config(architecture: Architecture, module: nn.Module) -> configs.Config:
+def float_config(architecture: Architecture, module: nn.Module) -> Config:
     """It announces no part that `module` lacks."""
     config = copy.deepcopy(architecture.config)
     if config.get("eos_token_id") is None and (stops := architecture.stop_tokens()) is not None:
         config["eos_token_id"] = stops  # mlx-lm does not look into text_config.
     towers = [partial(configs.without, key) for key in architecture.lost_towers(module)]
-    changes: list[Callable[[configs.Config], configs.Config]] = [
-        configs.without_draft_layers,
-        *towers,
-    ]
-    for change in changes:
+    for change in [partial(configs.without_draft_layers), *towers]:
         bare = change(config)
         if bare != config and _shapes(architecture, bare) == _shapes(architecture, config):
             config = bare
     return encode_floats(config)
 
 
-def result_config(
-    config: configs.Config, layers: Mapping[str, nn.Module], plan: Plan
-) -> configs.Config:
+def result_config(config: Config, layers: Mapping[str, nn.Module], plan: Plan) -> Config:
     """`float_config` with the plan's entries, as every stock loader can use them."""
     config = configs.for_output(config, plan.dtype)
     if not (entries := plan.config_entries()):

@@ -21,7 +21,7 @@ from mlxq.tensor.names import natural_key
 
 Sanitize = Callable[[Arrays], Arrays]
 
-_SMALL_ELEMENTS = 1 << 18
+_SMALL = 1 << 18
 # One run of `sanitize` costs about as much for each tensor as quantizing this many weights does.
 _ELEMENTS_FOR_EACH_TENSOR = 2048
 
@@ -78,9 +78,7 @@ def _recomputed(
 def sanitize_lazily(first: Sanitize, again: Sanitize, tensors: dict[str, LazyTensor]) -> Sanitized:
     """`sanitize` may change its model, so `again` must use a new model on every call."""
     # Norms and the like are read now: they are many, small, and `sanitize` may look at them.
-    real = {
-        k: t.read() for k, t in tensors.items() if len(t.shape) != 2 and t.size <= _SMALL_ELEMENTS
-    }
+    real = {k: t.read() for k, t in tensors.items() if len(t.shape) != 2 and t.size <= _SMALL}
     sanitize = first
     while True:
         inputs = _inputs(tensors, real)
@@ -96,21 +94,16 @@ def sanitize_lazily(first: Sanitize, again: Sanitize, tensors: dict[str, LazyTen
     origins = {name: graph.sources(name) for name in outputs}
     results = {}
     for name, array in outputs.items():
-        parts = [stored[key] for key in graph.stacked(name)]
+        count = len(parts := [stored[key] for key in graph.stacked(name)])
         if key := graph.renamed(name):
             results[name] = stored[key]
         # The graph omits the axis. Unless the sizes coincide, the shapes show it to be the first.
-        elif (
-            parts and array.shape == (len(parts), *parts[0].shape) and len(parts) != array.shape[1]
-        ):
+        elif parts and array.shape == (count, *parts[0].shape) and count != array.shape[1]:
             results[name] = stack(parts)
     streamed = set(results)
     needs = {name: origins[name] - real.keys() for name in outputs if name not in streamed}
-    makers = _recomputed(
-        lambda loaded: _run(again, _inputs(tensors, real | loaded)),
-        tensors,
-        {name: sources for name, sources in needs.items() if sources},
-    )
+    unread = {name: sources for name, sources in needs.items() if sources}
+    makers = _recomputed(lambda given: _run(again, _inputs(tensors, real | given)), tensors, unread)
     for name in needs:
         array = outputs[name]
         tensor = LazyTensor.of(array)

@@ -14,7 +14,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
 
-from mlxq.runtime.patching import replaced
+from mlxq.runtime import replaced
 
 # A folder, and whether names and shapes must fit -> the model, with nothing read yet.
 Loader = Callable[[Path, bool], nn.Module]
@@ -56,11 +56,8 @@ class StockWeight:
 def _weights(model: nn.Module, apart: Collection[str]) -> dict[str, StockWeight]:
     weights = {name: StockWeight([array]) for name, array in tree_flatten(model.parameters())}
     for path, layer in model.named_modules():
-        if (
-            hasattr(layer, "bits")
-            and (scales := f"{path}.scales") in weights
-            and scales not in apart
-        ):
+        scales = f"{path}.scales"
+        if hasattr(layer, "bits") and scales in weights and scales not in apart:
             names = [f"{path}.{part}" for part in ("weight", "scales", "biases")]
             arrays = [weights.pop(name).arrays[0] for name in names if name in weights]
             arguments = {"bits": layer.bits, "group_size": layer.group_size}

@@ -13,7 +13,7 @@ from mlxq.formats.calibration import Chat
 from mlxq.formats.source import CONFIG
 from mlxq.formats.text import json_bytes
 from mlxq.output.files import write_files
-from mlxq.runtime.errors import SourceError, blaming
+from mlxq.runtime import SourceError, blaming
 
 
 def load_stock_tokenizer(origin: Origin, architecture: Architecture) -> Any:
@@ -44,12 +44,10 @@ def render_chat(stock: Any, chat: Chat, prompt: bool) -> str:
         contents = (str(message.get("content") or "").strip() for message in chat)
         return any(content and content[-20:] in text for content in contents)
 
-    typed = [
-        m | {"content": [{"type": "text", "text": m["content"]}]}
-        if isinstance(m.get("content"), str)
-        else m
-        for m in chat
-    ]
+    typed = [dict(message) for message in chat]
+    for message in typed:
+        if isinstance(message.get("content"), str):
+            message["content"] = [{"type": "text", "text": message["content"]}]
     try:
         text = rendered(chat)
     except SourceError as error:

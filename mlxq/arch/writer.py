@@ -25,12 +25,12 @@ class Writer(nn.Module):
         return self.architecture.make_cache(self.module)
 
     def stream(
-        self, tokenizer: Any, prompt: str, max_tokens: int, temperature: float, chat: bool
+        self, tokenizer: Any, prompt: str, max_tokens: int, temperature: float, raw: bool
     ) -> Iterator[str]:
         mlx_lm()
         from mlx_lm import sample_utils, stream_generate
 
-        if chat and tokenizer.has_chat_template:
+        if not raw and tokenizer.has_chat_template:
             text = render_chat(tokenizer, [{"role": "user", "content": prompt}], prompt=True)
             prompt = tokenizer.encode(text, add_special_tokens=False)
         sampler = sample_utils.make_sampler(temperature)

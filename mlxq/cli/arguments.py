@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from mlxq import __version__
-from mlxq.runtime.errors import OptionError
+from mlxq.runtime import OptionError
 
 _MODEL = "a folder, a Hub id or a Hub URL"
 
@@ -37,14 +37,9 @@ def _convert(parser: argparse.ArgumentParser) -> None:
     add("--bits", "--q-bits", type=int, metavar="N", help="2, 3, 4 (default), 5, 6 or 8")
     add("--group-size", "--q-group-size", type=int, metavar="N", help="32, 64 (default) or 128")
     add("--mode", "--q-mode", metavar="M", help="affine (default), mxfp4, nvfp4 or mxfp8")
-    add(
-        "--layer",
-        dest="layers",
-        action="append",
-        default=[],
-        metavar="PATTERN=BITS[:GROUP]|none",
-        help="another precision for matching layers; repeatable, and the last match wins",
-    )
+    rule = "PATTERN=BITS[:GROUP]|none"
+    per_layer = "another precision for matching layers; repeatable, and the last match wins"
+    add("--layer", dest="layers", action="append", default=[], metavar=rule, help=per_layer)
     add("--quant-predicate", metavar="NAME", help="one of mlx-lm's mixed recipes, as mixed_4_6")
     add("--target-bpw", type=float, metavar="X", help="choose each layer's scheme for this size")
     add("--max-size", metavar="SIZE", help="the same for the whole folder's size, such as 5GB")
@@ -72,11 +67,8 @@ def _convert(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", "--mlx-path", metavar="DIR", help="by default ./NAME-4bit")
     _switch(group, "--overwrite", help="replace a checkpoint that is there")
     _switch(group, "--dry-run", help="print the plan and the size; download no weights")
-    add(
-        "--check",
-        action=argparse.BooleanOptionalAction,
-        help="end with a short KL check (default: on, except for rtn)",
-    )
+    check = "end with a short KL check (default: on, except for rtn)"
+    add("--check", action=argparse.BooleanOptionalAction, help=check)
     _switch(group, "--exact-errors", help="measure layer errors on all rows, not on a sample")
     _switch(group, "--verbose", "-v", help="print every layer and every dropped tensor")
     add("--base-model", metavar="ID", help="the Hub id that the card names, for a local source")

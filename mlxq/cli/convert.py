@@ -13,8 +13,7 @@ from mlxq.cli.terminal import TerminalProgress, number, print_table
 from mlxq.methods.table import METHODS, PLAIN
 from mlxq.quality.measures import check_text
 from mlxq.quality.report import LayerReport, Report
-from mlxq.runtime.errors import OptionError
-from mlxq.runtime.wording import size_text
+from mlxq.runtime import OptionError, size_text
 
 
 def _grouped(names: Iterable[str]) -> list[str]:
@@ -22,23 +21,15 @@ def _grouped(names: Iterable[str]) -> list[str]:
     alike = defaultdict(list)
     for name in names:
         alike[re.sub(r"(?<=\.)\d+(?=\.)", "*", name)].append(name)
-    return [
-        ", ".join(same) if len(same) < 3 else f"{pattern} ({len(same)})"
-        for pattern, same in alike.items()
-    ]
+    return [", ".join(same) if len(same) < 3 else f"{k} ({len(same)})" for k, same in alike.items()]
 
 
 def _print_layers(layers: list[LayerReport]) -> None:
-    rows = [
-        [
-            layer.path,
-            layer.scheme,
-            size_text(layer.bytes),
-            *(number(x, ".2e") for x in (layer.mse, layer.rmse, layer.max_error)),
-            *(number(x, ".1f") for x in (layer.sqnr_db, layer.weighted_sqnr_db)),
-        ]
-        for layer in layers
-    ]
+    rows = []
+    for x in layers:
+        errors = [number(error, ".2e") for error in (x.mse, x.rmse, x.max_error)]
+        ratios = [number(ratio, ".1f") for ratio in (x.sqnr_db, x.weighted_sqnr_db)]
+        rows.append([x.path, x.scheme, size_text(x.bytes), *errors, *ratios])
     headings = ["layer", "scheme", "size", "MSE", "RMSE", "max error", "SQNR dB", "weighted"]
     print_table(headings, rows, text_columns=2)
 
@@ -47,21 +38,16 @@ def _print_plan(report: Report) -> None:
     groups = defaultdict(list)
     for layer in report.layers:
         groups[layer.scheme, layer.reason].append(layer.path)
-    rows = [
-        [scheme, "\n".join(_grouped(paths)), reason or "the default"]
-        for (scheme, reason), paths in groups.items()
-    ]
+    rows = [[s, "\n".join(_grouped(p)), why or "the default"] for (s, why), p in groups.items()]
     print_table(["scheme", "layers", "why"], rows, text_columns=3)
 
 
 def _command_to_try(report: Report, source: str, trusted: bool) -> str:
     program = ["mlxq"] if shutil.which("mlxq") else [sys.executable, "-m", "mlxq"]
     output, flags = str(report.output), ["--trust-remote-code"] * trusted
-    operands = {
-        "generate": [output, "--prompt", "Hello", *flags],
-        "evaluate": [source, output, *flags],
-    }
-    return shlex.join([*program, report.command, *operands.get(report.command, [output])])
+    operands = {"generate": [output, "--prompt", "Hello"], "evaluate": [source, output]}
+    own = [*operands[report.command], *flags] if report.command in operands else [output]
+    return shlex.join([*program, report.command, *own])
 
 
 def _print_report(report: Report, dry_run: bool, verbose: bool, command: str) -> None:
@@ -89,9 +75,8 @@ def _print_report(report: Report, dry_run: bool, verbose: bool, command: str) ->
     if check := report.check:
         verdict = ": BADLY DAMAGED" if check["damaged"] else ""
         verdict += "; THE SOURCE DOES NOT WORK" * (not check.get("source_works", True))
-        lines["Check"] = (
-            f"{check_text(check)} in a smoke check on {check['tokens']} tokens{verdict}"
-        )
+        scope = f"in a smoke check on {check['tokens']} tokens"
+        lines["Check"] = f"{check_text(check)} {scope}{verdict}"
     if verified := report.verified:
         sides = " and ".join(f"{n} tensors of the {side}" for side, n in verified.items() if n)
         lines["Verified"] = f"stock {report.library} loads it strictly, and agrees on {sides}"
@@ -99,9 +84,8 @@ def _print_report(report: Report, dry_run: bool, verbose: bool, command: str) ->
         lines["Distilled"] = f"held-out KL {tuning['kl_before']:.3g} -> {tuning['kl_after']:.3g}"
     if counts := report.layers_by_rank:
         what = "its rows of " * METHODS.get(report.settings.get("method", ""), PLAIN).sequential
-        lines["Ranks"] = ", ".join(
-            f"rank {r} solved {what}{n} layers" for r, n in enumerate(counts)
-        )
+        shares = (f"rank {rank} solved {what}{n} layers" for rank, n in enumerate(counts))
+        lines["Ranks"] = ", ".join(shares)
     if dry_run:
         lines["Dry run"] = f"nothing was written to {report.output}"
     else:

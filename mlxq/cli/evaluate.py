@@ -12,12 +12,10 @@ from mlxq.quality.report import figure
 
 
 def _print_results(results: list[Evaluation]) -> None:
-    rows = [{"bpw": result.bpw, **result.figures} for result in results]
-    keys = [k for k, x in rows[0].items() if x is not None and k not in ("windows", "length")]
-    cells = [
-        [r.checkpoint, *(shown(k, row[k]) for k in keys)]
-        for r, row in zip(results, rows, strict=True)
-    ]
+    rows = [{"name": r.checkpoint, "bpw": r.bpw, **r.figures} for r in results]
+    unshown = ("name", "windows", "length")
+    keys = [key for key, value in rows[0].items() if value is not None and key not in unshown]
+    cells = [[row["name"], *(shown(key, row[key]) for key in keys)] for row in rows]
     print_table(["checkpoint", *map(heading, keys)], cells)
     print(f"{results[0].windows} windows of {results[0].length} tokens")
 

@@ -8,21 +8,14 @@ from pathlib import Path
 from mlxq.api.inspect import Inspection, inspect_checkpoint
 from mlxq.cli.terminal import TerminalProgress, number, print_table
 from mlxq.quality.plots import plot_layer_errors
-from mlxq.runtime.errors import OptionError
-from mlxq.runtime.wording import size_text
+from mlxq.runtime import OptionError, size_text
 
 
 def _print_inspection(found: Inspection) -> None:
-    rows = [
-        [
-            tensor.name,
-            tensor.scheme,
-            " x ".join(map(str, tensor.shape)),
-            size_text(tensor.bytes),
-            *([number(tensor.sqnr_db, ".1f")] if found.report else []),
-        ]
-        for tensor in found.tensors
-    ]
+    rows = []
+    for x in found.tensors:
+        sqnr = [number(x.sqnr_db, ".1f")] if found.report else []
+        rows.append([x.name, x.scheme, " x ".join(map(str, x.shape)), size_text(x.bytes), *sqnr])
     headings = ["layer", "scheme", "shape", "size", *(["SQNR dB"] if found.report else [])]
     print_table(headings, rows, text_columns=2)
     print()

@@ -10,8 +10,8 @@ from importlib import import_module
 
 from mlxq.cli.arguments import parse
 from mlxq.cli.terminal import TerminalProgress
+from mlxq.runtime import MlxqError, is_out_of_memory
 from mlxq.runtime.cpu import tune_cpu
-from mlxq.runtime.errors import MlxqError, is_out_of_memory
 
 
 def _fail(cause: object, status: int) -> int:

@@ -10,7 +10,7 @@ from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
 
-from mlxq.runtime.progress import Progress
+from mlxq.runtime import Progress
 
 
 class _Tolerant:
@@ -42,9 +42,8 @@ def print_table(
 ) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for number, heading in enumerate(headings):
-        table.add_column(
-            heading, justify="left" if number < text_columns else "right", overflow="fold"
-        )
+        is_text = number < text_columns
+        table.add_column(heading, justify="left" if is_text else "right", overflow="fold")
     for row in rows:
         table.add_row(*row)
     _console().print(table)
@@ -77,10 +76,9 @@ class TerminalProgress(Progress):
     def stage(self, name: str, total: float) -> None:
         self.finish()
         if total:
+            label = f"{name:<22}"
             columns = (bars.BarColumn(), bars.TaskProgressColumn(), bars.TimeElapsedColumn())
-            self._bar = bars.Progress(
-                f"{name:<22}", *columns, console=self._console, refresh_per_second=4
-            )
+            self._bar = bars.Progress(label, *columns, console=self._console, refresh_per_second=4)
             self._bar.add_task(name, total=total)
             self._bar.start()
 

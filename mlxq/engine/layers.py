@@ -18,20 +18,14 @@ _TIED_HEADS = ("embed_tokens", "wte", "tok_embeddings", "embeddings")
 
 def float_layers(model: LazyModel) -> dict[str, nn.Module]:
     """Those with a weight to quantize or prune, convolutions included, in the model's order."""
-    return {
-        path: layer
-        for path, layer in leaves(model.module).items()
-        if (path in model.layers or isinstance(layer, CONVOLUTIONS)) and not record_of(layer)
-    }
+    layers = {path: x for path, x in leaves(model.module).items() if not record_of(x)}
+    return {p: x for p, x in layers.items() if p in model.layers or isinstance(x, CONVOLUTIONS)}
 
 
 def output_layer(model: LazyModel, batches: Sequence[Any]) -> str | None:
     """The last one that a batch calls. Without batches, a usual name decides, or else the order."""
-    layers = {
-        path: x
-        for path, x in leaves(model.module).items()
-        if getattr(x.get("weight"), "ndim", 0) > 1 or record_of(x)
-    }
+    found = leaves(model.module).items()
+    layers = {p: x for p, x in found if getattr(x.get("weight"), "ndim", 0) > 1 or record_of(x)}
     if batches:
         return replace(model, layers=layers).schedule(batches[:1]).last
     blockless = [path for path in layers if not any(part.isdigit() for part in path.split("."))]
@@ -48,9 +42,8 @@ def parts_of(paths: Collection[str], among: Iterable[str]) -> list[str]:
         return list(accumulate(re.sub(r"\d+(?=\.)", "*", path).split("."), "{}.{}".format))
 
     shared = {holder for path in among if path not in paths for holder in holders(path)}
-    return sorted(
-        {own[0] for path in paths if (own := [h for h in holders(path) if h not in shared])}
-    )
+    unshared = ([holder for holder in holders(path) if holder not in shared] for path in paths)
+    return sorted({own[0] for own in unshared if own})
 
 
 def unreached_parts(model: LazyModel, batches: Sequence[Any]) -> list[str]:

@@ -50,11 +50,9 @@ class Lockstep:
         while self._waiting:
             # Lanes part ways where control flow depends on the data. Those furthest behind go on.
             first = min(self._waiting.values(), key=lambda c: self._rank.get(c.path, -1))
-            calls = [
-                self._waiting.pop(number)
-                for number, call in sorted(self._waiting.items())
-                if (call.path, call.method) == (first.path, first.method)
-            ]
+            place = first.path, first.method
+            lanes = [n for n, call in self._waiting.items() if (call.path, call.method) == place]
+            calls = [self._waiting.pop(number) for number in sorted(lanes)]
             yield calls
             for call in calls:
                 self._resume(call.lane, call.result)
@@ -69,10 +67,8 @@ def lockstep(model: LazyModel, batches: Sequence[Any]) -> Iterator[Lockstep]:
     schedule = model.schedule(batches)
     streamed = {parameter_name(path) for path in model.layers.keys() - schedule.read_directly}
     run = Lockstep(model, batches, schedule)
-    with (
-        model.holding([name for name in model.tensors if name not in streamed]),
-        tapped(model.layers, getcurrent().switch),
-    ):
+    held = [name for name in model.tensors if name not in streamed]
+    with model.holding(held), tapped(model.layers, getcurrent().switch):
         try:
             yield run
         finally:
@@ -102,9 +98,8 @@ def _look_up(calls: Sequence[Call], weight: LazyTensor) -> None:
         rows = read(int(run[0]), int(run[-1]) + 1)
         return evaluated(rows[mx.array(run - run[0])].astype(mx.float32))
 
-    table = mx.concatenate(
-        list(parallel_map(load, np.split(ids, np.flatnonzero(np.diff(pages)) + 1)))
-    )
+    runs = np.split(ids, np.flatnonzero(np.diff(pages)) + 1)
+    table = mx.concatenate(list(parallel_map(load, runs)))
     for call, each in zip(calls, asked, strict=True):
         places = mx.array(np.searchsorted(ids, each % weight.rows))
         call.result = evaluated(call.run(places, weight=table))

@@ -1,12 +1,23 @@
 """From a lazy model to one that holds its weights."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 import mlx.core as mx
 import mlx.nn as nn
 
 from mlxq.engine.model import LazyModel
 from mlxq.nn._loading import load_weights
-from mlxq.runtime.streams import evaluated
+from mlxq.plan.planner import make_plan
+from mlxq.plan.request import Inventory, Request
+from mlxq.runtime import Progress, SourceError, size_text
+from mlxq.runtime.memory import usable_memory
+from mlxq.runtime.streams import evaluated, on_cpu, parallel_map
+from mlxq.solvers.search import weighted_search
 from mlxq.tensor.dtypes import is_float
+from mlxq.tensor.lazy import LazyTensor
+from mlxq.tensor.quantized import QuantizedTensor, join_rows
+from mlxq.tensor.scheme import Scheme
 
 
 def materialize(model: LazyModel, dtype: mx.Dtype | None = None, packed: bool = True) -> nn.Module:
@@ -25,12 +36,43 @@ def materialize(model: LazyModel, dtype: mx.Dtype | None = None, packed: bool = 
         path, encoding = name.removesuffix(".weight"), tensor.encoding
         if packed and path in model.layers and encoding and encoding.scheme and encoding.read:
             for part, array in encoding.read(0, tensor.rows).to_mlx().items():
-                arrays[f"{path}.{part}"] = loaded(
-                    array.reshape(*tensor.shape[:-1], -1), tensor.dtype
-                )
+                shaped = array.reshape(*tensor.shape[:-1], -1)
+                arrays[f"{path}.{part}"] = loaded(shaped, tensor.dtype)
         else:
             arrays[name] = loaded(tensor.read(), tensor.dtype)
     for head, table in model.ties.items():
         if model.weight(head) is model.weight(table):
             arrays[f"{head}.weight"] = arrays[f"{table}.weight"]
     return load_weights(model.module, arrays, strict=False)
+
+
+def _searched(weight: LazyTensor, scheme: Scheme) -> LazyTensor:
+    """By the search, since stock rounding ruins some models."""
+
+    def codes(*_: int) -> QuantizedTensor:
+        read, spans = weight.open(), weight.spans()
+        pieces = parallel_map(lambda span: weighted_search(read(*span), scheme)._evaluated(), spans)
+        return join_rows(list(pieces), (weight.rows, weight.width))
+
+    return LazyTensor.of_codes(weight.shape, weight.dtype, "copy", scheme, codes)
+
+
+def fitting_copy(
+    model: LazyModel, inventory: Callable[[], Inventory], progress: Progress
+) -> nn.Module:
+    """Fills the model's own module."""
+    room, parameters = usable_memory(), sum(tensor.size for tensor in model.tensors.values())
+    if on_cpu() and 4 * parameters < room:  # Only float32 is fast on a CPU.
+        return materialize(model, mx.float32, packed=False)
+    if sum(tensor.size * tensor.dtype.size for tensor in model.tensors.values()) < room:
+        return materialize(model)
+    for bits in (8, 6, 4, 3):
+        if parameters * (bits + 1) / 8 < room:
+            progress.note(f"The source does not fit in memory: sampling from a {bits}-bit copy.")
+            schemes = make_plan(inventory(), Request(Scheme.for_mlx(bits))).quantized
+            packed = {f"{p}.weight": _searched(model.weight(p), s) for p, s in schemes.items()}
+            return materialize(replace(model, tensors=model.tensors | packed))
+    raise SourceError(
+        f"not even a 3-bit copy fits in {size_text(room)} of memory to sample text from; "
+        "give --calibration FILE"
+    )

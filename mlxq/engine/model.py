@@ -13,7 +13,7 @@ from mlx.utils import tree_flatten, tree_map
 
 from mlxq.engine.taps import Call, tapped
 from mlxq.nn._modules import weighted_layers
-from mlxq.runtime.errors import OptionError
+from mlxq.runtime import OptionError
 from mlxq.runtime.streams import evaluated
 from mlxq.tensor.checks import checked
 from mlxq.tensor.dtypes import is_float
@@ -96,10 +96,8 @@ class LazyModel:
         """Tied layers have the very same object among these."""
         weights = {path: id(parameters[parameter_name(path)]) for path in self.layers}
         tables = {weights[path]: path for path in self.embeddings}
-        ties = {
-            p: tables[w] for p, w in weights.items() if w in tables and p not in self.embeddings
-        }
-        return replace(self, ties=ties)
+        heads = {path: weights[path] for path in self.layers if path not in self.embeddings}
+        return replace(self, ties={path: tables[w] for path, w in heads.items() if w in tables})
 
     @property
     def embeddings(self) -> frozenset[str]:

@@ -47,10 +47,8 @@ class Call:
     @property
     def is_divisible(self) -> bool:
         """Whether the outputs of separate runs of weight rows can simply be joined."""
-        plain = getattr(type(self.layer), self.method) in (
-            nn.Linear.__call__,
-            nn.Embedding.as_linear,
-        )
+        method = getattr(type(self.layer), self.method)
+        plain = method in (nn.Linear.__call__, nn.Embedding.as_linear)
         return self.multiplies_rows and (plain or self.is_stack)
 
     @property

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mlxq.formats.records import read_records
-from mlxq.runtime.errors import SourceError
-from mlxq.runtime.progress import Progress
+from mlxq.runtime import Progress, SourceError
 
 Chat = list[dict[str, Any]]
 Document = str | Chat
@@ -18,13 +17,9 @@ _QUESTIONS = ("instruction", "prompt", "question")
 _ANSWERS = ("output", "completion", "response", "answer")
 _CONTEXTS = ("input", "context")
 _COLUMNS = {"text", "system", *_CHATS, *_TEXTS, *_QUESTIONS, *_ANSWERS, *_CONTEXTS}
-_ROLES = {
-    **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(
-        ("gpt", "chatgpt", "bot", "bard", "bing", "model", "function_call"), "assistant"
-    ),
-    "observation": "tool",
-}
+_ASSISTANT = ("gpt", "chatgpt", "bot", "bard", "bing", "model", "function_call")
+_ROLES = {"human": "user", "prompter": "user", "observation": "tool"}
+_ROLES |= dict.fromkeys(_ASSISTANT, "assistant")
 _EXPECTED = (
     'needs "text"; "messages" or "conversations", each with a speaker and its content; or a '
     'question and an answer, such as "prompt" and "completion" or "instruction" and "output"'
@@ -50,9 +45,8 @@ def _message(message: Any) -> dict[str, Any]:
     if not isinstance(message, dict) or not isinstance(role := _first(message, speakers), str):
         raise ValueError
     rest = {k: v for k, v in message.items() if v is not None and k not in (*spoken, *speakers)}
-    if (content := _first(message, spoken)) is None and not (
-        rest.get("tool_calls") or {*spoken} & {*message}
-    ):
+    content = _first(message, spoken)
+    if content is None and not (rest.get("tool_calls") or {*spoken} & {*message}):
         raise ValueError
     role = _ROLES.get(role := role.strip().lower(), role)
     return {"role": role, "content": "" if content is None else _text(content), **rest}
@@ -92,9 +86,8 @@ def _document(record: Any) -> Document:
         return ""
     else:
         raise ValueError
-    system = (
-        [{"role": "system", "content": _text(record["system"])}] if record.get("system") else []
-    )
+    instruction = record.get("system")
+    system = [{"role": "system", "content": _text(instruction)}] if instruction else []
     return chat if not chat or chat[0]["role"] == "system" else system + chat
 
 
@@ -115,7 +108,5 @@ def read_calibration(path: Path, progress: Progress) -> list[Document]:
     if not documents:
         raise SourceError(f"{path} holds no text to calibrate on")
     if empty := len(records) - len(documents):
-        progress.note(
-            f"Left out {empty} of {len(records)} calibration records, which have no text."
-        )
+        progress.note(f"Left out {empty} of {len(records)} calibration records that have no text.")
     return documents

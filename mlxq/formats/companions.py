@@ -8,19 +8,9 @@ from mlxq.formats.folder import Folder
 from mlxq.formats.text import read_text
 
 TOKENIZER_PATTERNS = (
-    "tokenizer*.json",
-    "tokenizer.model*",
-    "tekken.json",
-    "*.model",
-    "*.tiktoken",
-    "*.spm",
-    "vocab.json",
-    "vocab.txt",
-    "*_vocab_*.txt",
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template.*",
+    *("tokenizer*.json", "tokenizer.model*", "tekken.json", "*.model", "*.tiktoken", "*.spm"),
+    *("vocab.json", "vocab.txt", "*_vocab_*.txt", "merges.txt"),
+    *("added_tokens.json", "special_tokens_map.json", "chat_template.*"),
 )
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "added_tokens.json", "special_*", "chat_template.*")
 LICENCE_PATTERNS = (
@@ -28,13 +18,8 @@ LICENCE_PATTERNS = (
     *("*[-_]license*", "third_party_notices*"),
 )
 _TOP_PATTERNS = (
-    *TOKENIZER_PATTERNS,
-    "generation_config.json",
-    "*processor_config.json",
-    "modules.json",
-    "sentence_*_config.json",
-    "config_sentence_transformers.json",
-    *LICENCE_PATTERNS,
+    *(*TOKENIZER_PATTERNS, *LICENCE_PATTERNS, "generation_config.json", "*processor_config.json"),
+    *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
 )
 _NESTED_PATTERNS = ("additional_chat_templates/*.jinja", "[0-9]*_pooling/config.json")
 _CODE_CONFIGS = ("tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
@@ -80,12 +65,8 @@ def with_tokenizer(files: dict[str, bytes], tokenizer: dict[str, bytes]) -> dict
     """`files` with another tokenizer, if one is given. A chat template stays unless it has one."""
     if not tokenizer:
         return files
-    has_template = any(name.startswith("chat_template") for name in tokenizer) or (
-        b'"chat_template"' in tokenizer.get("tokenizer_config.json", b"")
-    )
-    return {
-        name: content
-        for name, content in files.items()
-        if not matches(name, TOKENIZER_PATTERNS)
-        or (name.startswith("chat_template") and not has_template)
-    } | tokenizer
+    has_template = b'"chat_template"' in tokenizer.get("tokenizer_config.json", b"")
+    has_template |= any(name.startswith("chat_template") for name in tokenizer)
+    old = {name for name in files if matches(name, TOKENIZER_PATTERNS)}
+    old -= {name for name in old if name.startswith("chat_template") and not has_template}
+    return {name: content for name, content in files.items() if name not in old} | tokenizer

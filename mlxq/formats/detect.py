@@ -2,7 +2,7 @@
 
 from mlxq.formats.folder import Folder
 from mlxq.formats.source import Source
-from mlxq.runtime.progress import Progress
+from mlxq.runtime import Progress
 
 
 def open_source(folder: Folder, progress: Progress) -> Source:

@@ -11,7 +11,7 @@ import numpy as np
 
 from mlxq.formats.tensor_files import Entry, read_bytes, read_header
 from mlxq.formats.text import read_json_object
-from mlxq.runtime.errors import SourceError
+from mlxq.runtime import SourceError
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -56,9 +56,8 @@ class Folder:
         self.fetch([name])
         path = self.root / name
         if path.is_symlink() and not path.exists():
-            raise SourceError(
-                f"{path} is a link to {os.readlink(path)}, which is missing; download it again"
-            )
+            target = os.readlink(path)
+            raise SourceError(f"{path} is a link to {target}, which is missing; download it again")
         if not path.is_file():
             raise SourceError(f"{path} is missing; download it again")
         try:

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxq.formats.packed import weight_settings
-from mlxq.runtime.errors import SourceError
+from mlxq.runtime import SourceError
 from mlxq.runtime.streams import evaluated
 from mlxq.tensor.dtypes import dtype_name, is_float
 from mlxq.tensor.lazy import LazyTensor, RowReader
@@ -17,10 +17,8 @@ _SCALE_ENDINGS = ("_scale_inv", "_scale")
 
 
 def _block_size(settings: dict[str, Any]) -> list[int]:
-    stated = [
-        settings.get("weight_block_size"),
-        *(w.get("block_structure") for w in weight_settings(settings)),
-    ]
+    stated = [settings.get("weight_block_size")]
+    stated += [each.get("block_structure") for each in weight_settings(settings)]
     return next((size for size in stated if isinstance(size, list)), [128, 128])
 
 
@@ -28,17 +26,12 @@ def _scaled(
     name: str, weight: LazyTensor, scales: LazyTensor, block: list[int], dtype: mx.Dtype
 ) -> LazyTensor:
     height, matrices = weight.shape[-2], weight.rows // weight.shape[-2]
-    counts = (
-        scales.shape[-2:]
-        if len(scales.shape) == len(weight.shape)
-        else (scales.size // matrices, 1)
-    )
+    is_blocked = len(scales.shape) == len(weight.shape)
+    counts = scales.shape[-2:] if is_blocked else (scales.size // matrices, 1)
     steps = []
     for size, count, step in zip(weight.shape[-2:], counts, block, strict=True):
         if -(-size // step) != count and (not count or size % count):
-            raise SourceError(
-                f"the scales of {name}, {scales.shape}, do not fit its {weight.shape}"
-            )
+            raise SourceError(f"the scales of {name}, {scales.shape}, do not fit {weight.shape}")
         steps.append(step if -(-size // step) == count else size // count)
 
     def open_() -> RowReader:
@@ -74,10 +67,7 @@ def read_fp8(
     tensors, block = dict(tensors), _block_size(settings)
     halves = any(t.dtype == mx.float16 for name, t in tensors.items() if name.endswith(".weight"))
     for name in names:
-        spellings = [
-            *(name + ending for ending in _SCALE_ENDINGS),
-            name.removesuffix("weight") + "scale",
-        ]
+        spellings = [name + end for end in _SCALE_ENDINGS] + [name.removesuffix("weight") + "scale"]
         found = next((key for key in spellings if key in tensors), None)
         if found and len(tensors[name].shape) > 1:
             dtype = mx.float16 if halves else mx.bfloat16

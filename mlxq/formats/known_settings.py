@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mlxq.formats.mlx_checkpoint import MLX
-from mlxq.runtime.errors import SourceError
+from mlxq.runtime import SourceError
 
 # A setting -> a pattern for the values that are known.
 Known = dict[str, str]
@@ -88,10 +88,8 @@ def check_quantization_settings(name: str, settings: dict[str, Any], folder: obj
     tables = [(settings, _EVERY_FORMAT | _FORMATS[name])]
     if name == "compressed-tensors":
         for group in settings["config_groups"].values():
-            tables += [
-                (group, _COMPRESSED_GROUP),
-                (group.get("weights") or {}, _COMPRESSED_WEIGHTS),
-            ]
+            tables.append((group, _COMPRESSED_GROUP))
+            tables.append((group.get("weights") or {}, _COMPRESSED_WEIGHTS))
     remedy = "convert the float model, or remove the setting if the weights do not depend on it"
     for table, known in tables:
         check_settings(table, known, f"the {name} config of {folder}", remedy)

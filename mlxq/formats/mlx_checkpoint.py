@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.runtime.errors import OptionError, SourceError
+from mlxq.runtime import OptionError, SourceError
 from mlxq.tensor.dtypes import is_float
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.quantized import QuantizedTensor

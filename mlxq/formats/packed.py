@@ -9,7 +9,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxq.runtime.errors import SourceError
+from mlxq.runtime import SourceError
 from mlxq.tensor.lazy import Encoding, LazyTensor, RowReader, widest_encoding
 from mlxq.tensor.packing import unpack
 from mlxq.tensor.quantized import QuantizedTensor
@@ -55,9 +55,8 @@ class _Layer:
             return LazyTensor.of_codes(self.shape, self.dtype, name, scheme, read)
 
         def values(start: int, stop: int) -> mx.array:
-            scales, biases = self._grid(
-                start, stop, consecutive if self.group_of is None else self.group_of
-            )
+            groups = consecutive if self.group_of is None else self.group_of
+            scales, biases = self._grid(start, stop, groups)
             return self.codes(start, stop) * scales + biases
 
         obstacle = "it has a g_idx that reorders its groups" * reordered
@@ -118,9 +117,8 @@ def _awq(part: Callable[..., Any], settings: dict[str, Any]) -> _Layer:
         return read
 
     size = _group_size(settings.get("group_size"), groups, width)
-    return _Layer(
-        (height, width), scales.dtype, 4, size, nibbles(weight), _columns(scales), nibbles(zeros)
-    )
+    readers = nibbles(weight), _columns(scales), nibbles(zeros)
+    return _Layer((height, width), scales.dtype, 4, size, *readers)
 
 
 def _gptq(part: Callable[..., Any], settings: dict[str, Any]) -> _Layer:
@@ -143,31 +141,23 @@ def _gptq(part: Callable[..., Any], settings: dict[str, Any]) -> _Layer:
         fields = _unpacked(mx.array(words), bits)[:, start:stop].T
         return (fields + 1) & top if less_one and not borrows else fields
 
-    return _Layer(
-        *((height, width), scales.dtype, bits),
-        _group_size(settings.get("group_size"), groups, width),
-        lambda *span: _unpacked(_columns(weight)(*span), bits)[:, :width],
-        _columns(scales),
-        read_zeros,
-        _group_index(index, groups, width),
-    )
+    def read_codes(start: int, stop: int) -> mx.array:
+        return _unpacked(_columns(weight)(start, stop), bits)[:, :width]
+
+    size = _group_size(settings.get("group_size"), groups, width)
+    readers = read_codes, _columns(scales), read_zeros, _group_index(index, groups, width)
+    return _Layer((height, width), scales.dtype, bits, size, *readers)
 
 
 def weight_settings(settings: dict[str, Any]) -> list[dict[str, Any]]:
     """Of each of a compressed-tensors config's groups of layers."""
-    return [
-        group["weights"]
-        for group in settings.get("config_groups", {}).values()
-        if group.get("weights")
-    ]
+    groups = settings.get("config_groups", {}).values()
+    return [group["weights"] for group in groups if group.get("weights")]
 
 
 def _compressed(part: Callable[..., Any], settings: dict[str, Any]) -> _Layer:
-    packed, scales, zeros = (
-        part("weight_packed", None),
-        part("weight_scale"),
-        part("weight_zero_point", None),
-    )
+    packed, zeros = part("weight_packed", None), part("weight_zero_point", None)
+    scales = part("weight_scale")
     stated, weight = weight_settings(settings)[0], packed or part("weight")
     (height, width), bits = weight.shape, 8
     if packed:
@@ -193,24 +183,18 @@ def _compressed(part: Callable[..., Any], settings: dict[str, Any]) -> _Layer:
         signed = mx.zeros(groups) if zeros is None else mx.array(_whole(zeros))
         return by_row(signed, start, stop) + 2 ** (bits - 1)
 
-    return _Layer(
-        *((height, width), scales.dtype, bits),
-        _group_size(stated.get("group_size"), groups, width),
-        read_codes,
-        lambda *span: by_row(mx.array(_whole(scales)), *span),
-        read_zeros,
-        _group_index(part("weight_g_idx", None), groups, width),
-    )
+    size = _group_size(stated.get("group_size"), groups, width)
+    readers = read_codes, lambda *span: by_row(mx.array(_whole(scales)), *span), read_zeros
+    index = _group_index(part("weight_g_idx", None), groups, width)
+    return _Layer((height, width), scales.dtype, bits, size, *readers, index)
 
 
 _READERS = {"AWQ": _awq, "GPTQ": _gptq, "compressed-tensors": _compressed}
 
 
 def _holds_codes(name: str, tensors: Tensors) -> bool:
-    plain = (
-        name.endswith(".weight") and tensors[name].dtype == mx.int8 and f"{name}_scale" in tensors
-    )
-    return plain or name.endswith((".qweight", ".weight_packed"))
+    plain = name.endswith(".weight") and tensors[name].dtype == mx.int8
+    return (plain and f"{name}_scale" in tensors) or name.endswith((".qweight", ".weight_packed"))
 
 
 def _fold_activation_scales(name: str, tensors: Tensors) -> None:
@@ -221,9 +205,7 @@ def _fold_activation_scales(name: str, tensors: Tensors) -> None:
     if len(found) != 1:
         raise SourceError(f"cannot tell which layer takes the activation that {name} scales")
     weight = tensors[found[0]]
-    divided = weight.map(
-        lambda rows, _: rows / divisors.open()(0, divisors.rows).astype(mx.float32)
-    )
+    divided = weight.map(lambda rows, _: rows / divisors.read().reshape(1, -1).astype(mx.float32))
     encoding = widest_encoding([weight])
     obstacle = f"its inputs are divided by {name}"
     tensors[found[0]] = replace(divided, encoding=encoding and replace(encoding, obstacle=obstacle))

@@ -6,7 +6,7 @@ from mlxq.formats.folder import Folder
 from mlxq.formats.known_settings import check_quantization_settings
 from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.formats.packed import weight_settings
-from mlxq.runtime.errors import SourceError
+from mlxq.runtime import SourceError
 
 _KEYS = ("quantization", "quantization_config", "compression_config")
 # Older tools kept their settings in a file of their own.
@@ -18,9 +18,8 @@ _COMPRESSED = ("pack-quantized", "int-quantized", "float-quantized", "naive-quan
 def pop_settings(config: dict[str, Any], folder: Folder) -> dict[str, Any]:
     holders = [c for c in (config, config.get("text_config")) if isinstance(c, dict)]
     found = [holder.pop(key, None) for holder in holders for key in _KEYS]
-    if _MODELOPT in folder.names and isinstance(
-        own := folder.json(_MODELOPT).get("quantization"), dict
-    ):
+    own = folder.json(_MODELOPT).get("quantization") if _MODELOPT in folder.names else None
+    if isinstance(own, dict):
         found.append({"quant_method": "modelopt"} | own)
     found += [{"quant_method": m} | folder.json(f) for f, m in _FILES.items() if f in folder.names]
     return next((each for each in found if each and isinstance(each, dict)), {})
@@ -43,16 +42,12 @@ def _format(settings: dict[str, Any], folder: Folder) -> str:
     if not method:
         if "group_size" in settings:
             return MLX
-        method = (
-            "bitsandbytes"
-            if {"load_in_4bit", "load_in_8bit"} & {*settings}
-            else "an unnamed method"
-        )
+        is_bnb = {"load_in_4bit", "load_in_8bit"} & {*settings}
+        method = "bitsandbytes" if is_bnb else "an unnamed method"
     try:
         if method == "awq":
-            if (
-                variant := str(settings.get("version") or settings.get("format") or "gemm").lower()
-            ) == "gemm":
+            variant = str(settings.get("version") or settings.get("format") or "gemm").lower()
+            if variant == "gemm":
                 return "AWQ"
         elif method == "gptq":
             variant = settings.get("checkpoint_format") or settings.get("format") or "gptq"
@@ -61,9 +56,7 @@ def _format(settings: dict[str, Any], folder: Folder) -> str:
         elif method == "compressed-tensors" and not (variant := _compressed_variant(settings)):
             return method
     except AttributeError:
-        raise SourceError(
-            f"the quantization_config of {folder} is not valid for {method}"
-        ) from None
+        raise SourceError(f"the {method} quantization_config of {folder} is not valid") from None
     raise SourceError(
         f"{folder} is quantized with {method}{f' ({variant})' * bool(variant)}, which mlxq cannot "
         "read; convert the float model that it was made from"
@@ -77,7 +70,6 @@ def integer_format(settings: dict[str, Any], folder: Folder) -> str | None:
     name = _format(settings, folder)
     check_quantization_settings(name, settings, folder)
     if name == "compressed-tensors":
-        return (
-            name if any(w.get("type", "int") == "int" for w in weight_settings(settings)) else None
-        )
+        has_integers = any(w.get("type", "int") == "int" for w in weight_settings(settings))
+        return name if has_integers else None
     return None if name == "FP8" else name

@@ -8,8 +8,7 @@ from typing import Any
 
 from mlxq.formats.text import MAX_NESTING, check_version, read_text
 from mlxq.plan.rules import Rule, parse_scheme
-from mlxq.runtime.errors import OptionError, SourceError
-from mlxq.runtime.wording import choices, size_text
+from mlxq.runtime import OptionError, SourceError, choices, size_text
 from mlxq.tensor.scheme import Scheme
 
 RECIPE = "mlxq_recipe.toml"
@@ -64,8 +63,6 @@ def read_recipe(path: Path) -> Recipe:
         check_version(document, RECIPE_VERSION, path)
         return _recipe(document)
     except RecursionError:
-        raise SourceError(
-            f"{path} is nested deeper than the limit of {MAX_NESTING} levels"
-        ) from None
+        raise SourceError(f"{path} is nested deeper than the limit of {MAX_NESTING}") from None
     except (tomllib.TOMLDecodeError, OptionError) as error:
         raise SourceError(f"{path} is not a valid recipe: {error}") from None

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mlxq.formats.text import MAX_TEXT_BYTES, over_limit, parse_json, read_text
-from mlxq.runtime.errors import SourceError
+from mlxq.runtime import SourceError
 
 # Where it stands, for messages, and its value.
 Record = tuple[str, Any]
@@ -70,18 +70,15 @@ def _parquet_records(path: Path, columns: set[str]) -> Iterator[Record]:
     try:
         file, size, number = pyarrow.parquet.ParquetFile(path), 0, 0
         names = file.schema_arrow.names
-        wanted = [name for name in names if name.lower() in columns] or names[:1]
+        kept = [name for name in names if name.lower() in columns] or names[:1]
         groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
         chunks = [group.column(i) for group in groups for i in range(group.num_columns)]
-        sizes = [
-            c.total_uncompressed_size for c in chunks if c.path_in_schema.split(".")[0] in wanted
-        ]
+        own = [chunk for chunk in chunks if chunk.path_in_schema.split(".")[0] in kept]
+        sizes = [chunk.total_uncompressed_size for chunk in own]
         if max(sum(sizes), _BYTES_FOR_A_ROW * file.metadata.num_rows) > MAX_TEXT_BYTES:
             raise over_limit(path)
         # A value that is stored once may stand in every row.
-        for batch in file.iter_batches(
-            min(1024, MAX_TEXT_BYTES // max([1, *sizes])), columns=wanted
-        ):
+        for batch in file.iter_batches(min(1024, MAX_TEXT_BYTES // max([1, *sizes])), columns=kept):
             if (size := size + batch.nbytes) > MAX_TEXT_BYTES:
                 raise over_limit(path)
             for row in batch.to_pylist():
@@ -99,9 +96,8 @@ def read_records(path: Path, columns: set[str]) -> list[Record]:
     if suffix in (".csv", ".tsv"):
         return list(_table_records(text, path, columns))
     # A pipe has no name to go by.
-    if suffix in (".jsonl", ".ndjson", ".json") or (
-        not suffix and text.lstrip().startswith(('{"', "[{"))
-    ):
+    looks_like_json = not suffix and text.lstrip().startswith(('{"', "[{"))
+    if suffix in (".jsonl", ".ndjson", ".json") or looks_like_json:
         return _json_records(text, path)
     # Blank lines and trailing spaces differ between editors, and tell the model nothing.
     return [(str(path), "\n".join(line.rstrip() for line in text.split("\n") if line.strip()))]

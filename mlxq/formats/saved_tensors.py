@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxq.formats.text import check_version, parse_json
-from mlxq.runtime.errors import SourceError
+from mlxq.runtime import SourceError
 from mlxq.tensor.blocks import block_counts
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
@@ -20,15 +20,12 @@ TENSOR_PARTS = ("codes", "scales", "biases", "minimum", "maximum")
 
 def _restored(name: str, described: dict[str, Any], arrays: dict[str, mx.array]) -> QuantizedTensor:
     scheme, shape = Scheme(**described["scheme"]), tuple(described["shape"])
-    codes, (scales, biases, low, high) = (
-        arrays[f"{name}.codes"],
-        (arrays.get(f"{name}.{part}") for part in TENSOR_PARTS[1:]),
-    )
+    codes = arrays[f"{name}.codes"]
+    scales, biases, low, high = (arrays.get(f"{name}.{part}") for part in TENSOR_PARTS[1:])
     grid = [] if scheme.is_cast else [scales, biases][: 1 + scheme.is_integer]
     counts = block_counts(shape, scheme.block_shape(shape)) if grid else ()
-    if codes.nbytes != math.ceil(math.prod(shape) * scheme.bits / 8) or any(
-        part is None or part.shape != counts for part in grid
-    ):
+    grid_fits = all(part is not None and part.shape == counts for part in grid)
+    if codes.nbytes != math.ceil(math.prod(shape) * scheme.bits / 8) or not grid_fits:
         raise ValueError(f"the arrays of {name!r} do not fit its scheme and shape")
     return QuantizedTensor(codes, scales, biases, scheme, shape, low, high)._evaluated()
 

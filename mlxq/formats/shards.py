@@ -6,9 +6,7 @@ from pathlib import PurePosixPath
 
 from mlxq.formats.folder import Folder
 from mlxq.formats.tensor_files import Entry
-from mlxq.runtime.errors import SourceError
-from mlxq.runtime.progress import Progress
-from mlxq.runtime.wording import some_of
+from mlxq.runtime import Progress, SourceError, some_of
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
@@ -69,11 +67,8 @@ def weight_files(folder: Folder, progress: Progress) -> list[str]:
     # The leftovers of an indexed set are not a set of their own.
     complete = [s for s in complete if not set(s) < set(indexed)]
     if not complete:
-        missing = [name for name in indexed or next(iter(sets), []) if name not in present]
-        if missing:
-            raise SourceError(
-                f"{folder} lacks {some_of(missing)}; a shard is missing, so download it again"
-            )
+        if missing := some_of(n for n in indexed or next(iter(sets), []) if n not in present):
+            raise SourceError(f"{folder} lacks {missing}; a shard is missing, so download it again")
         raise _explain_no_weights(folder)
     standard = [s for s in complete if s[0].startswith("model")] or complete
     if len(standard) > 1:

@@ -14,8 +14,7 @@ from mlxq.formats.packed import ACTIVATION_SCALES, read_packed
 from mlxq.formats.quantization import integer_format, pop_settings
 from mlxq.formats.shards import is_counted, read_entries, weight_files
 from mlxq.formats.tensor_files import Entry
-from mlxq.runtime.errors import SourceError
-from mlxq.runtime.progress import Progress
+from mlxq.runtime import Progress, SourceError
 from mlxq.tensor.lazy import LazyTensor
 
 CONFIG, REPORT = "config.json", "mlxq_report.json"
@@ -104,9 +103,8 @@ class Source:
             return f"{self.folder.commit} {self.weight_files}"
         names = [*self.weight_files, *self._companions]
         stats = [self.folder.path(name).stat() for name in names]
-        return str(
-            [self.config, self._quantization, names, [(s.st_size, s.st_mtime_ns) for s in stats]]
-        )
+        stamps = [(stat.st_size, stat.st_mtime_ns) for stat in stats]
+        return str([self.config, self._quantization, names, stamps])
 
     @cached_property
     def _entries(self) -> dict[str, Entry]:
@@ -146,13 +144,11 @@ class Source:
         entries = self._entries
         repeats = sum(len(self.folder.header(name)) for name in self.weight_files) > len(entries)
         # It takes GPTQ for AWQ, and FP8 for E4M3 with float scales in blocks of 128.
-        odd_fp8 = self.has_fp8 and (
-            any(e.dtype in ("F8_E5M2", "F8_E8M0", "U8") for e in entries.values())
-            or self._quantization.get("weight_block_size") != [128, 128]
-        )
+        odd_types = any(e.dtype in ("F8_E5M2", "F8_E8M0", "U8") for e in entries.values())
+        odd_fp8 = odd_types or self._quantization.get("weight_block_size") != [128, 128]
         # It drops AWQ's activation scales without a word.
         scaled = any(map(ACTIVATION_SCALES.fullmatch, entries))
-        if repeats or odd_fp8 or scaled or self.format == "GPTQ":
+        if repeats or (self.has_fp8 and odd_fp8) or scaled or self.format == "GPTQ":
             return None
         keys = ["quantization_config", *["quantization"] * (self.format == MLX)]
         return dict.fromkeys(keys, self._quantization) if self._quantization else {}

@@ -12,23 +12,12 @@ import mlx.core as mx
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from mlxq.runtime.errors import SourceError
+from mlxq.runtime import SourceError
 from mlxq.tensor.lazy import LazyTensor
 
-DTYPES = {
-    "BOOL": mx.bool_,
-    "U8": mx.uint8,
-    "I8": mx.int8,
-    "U16": mx.uint16,
-    "I16": mx.int16,
-    "U32": mx.uint32,
-    "I32": mx.int32,
-    "U64": mx.uint64,
-    "I64": mx.int64,
-    "F16": mx.float16,
-    "BF16": mx.bfloat16,
-    "F32": mx.float32,
-}
+DTYPES = {"BOOL": mx.bool_, "F16": mx.float16, "BF16": mx.bfloat16, "F32": mx.float32}
+DTYPES |= {"U8": mx.uint8, "U16": mx.uint16, "U32": mx.uint32, "U64": mx.uint64}
+DTYPES |= {"I8": mx.int8, "I16": mx.int16, "I32": mx.int32, "I64": mx.int64}
 # Types that MLX cannot compute with -> (stored bytes, the type they are read as, the decoder).
 _DECODED = {
     "F64": (8, mx.float32, lambda raw: mx.array(raw.view(np.float64), mx.float32)),
@@ -50,9 +39,7 @@ class Entry:
     @property
     def itemsize(self) -> int:
         if self.dtype not in DTYPES and self.dtype not in _DECODED:
-            raise SourceError(
-                f"{self.path} has tensors of type {self.dtype}, which mlxq can't read"
-            )
+            raise SourceError(f"{self.path} has {self.dtype} tensors, which mlxq can't read")
         return DTYPES[self.dtype].size if self.dtype in DTYPES else _DECODED[self.dtype][0]
 
     @property

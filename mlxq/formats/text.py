@@ -7,8 +7,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from mlxq.runtime.errors import SourceError
-from mlxq.runtime.wording import size_text
+from mlxq.runtime import SourceError, size_text
 
 MAX_TEXT_BYTES = 64_000_000
 MAX_NESTING = 64
@@ -28,9 +27,8 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     except UnicodeDecodeError as error:
         raise SourceError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
     except (OSError, EOFError, zlib.error) as error:
-        raise SourceError(
-            f"cannot read {path}: {getattr(error, 'strerror', None) or error}"
-        ) from None
+        cause = getattr(error, "strerror", None) or error
+        raise SourceError(f"cannot read {path}: {cause}") from None
     if "\0" in text:
         raise SourceError(f"{path} is not UTF-8 text (it has NUL bytes); save it as UTF-8")
     return text

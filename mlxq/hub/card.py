@@ -12,9 +12,7 @@ from mlxq.formats.source import REPORT, Source
 from mlxq.formats.text import read_text
 from mlxq.quality.measures import check_text
 from mlxq.quality.report import Report
-from mlxq.runtime.errors import SourceError
-from mlxq.runtime.progress import Progress
-from mlxq.runtime.wording import size_text
+from mlxq.runtime import Progress, SourceError, size_text
 from mlxq.tasks.task import Task
 
 CARD = "README.md"
@@ -25,9 +23,7 @@ _MODEL_LINE = re.compile(r'^MODEL = ".*"$', re.MULTILINE)
 
 def _is_text(value: Any) -> bool:
     items = value if isinstance(value, list) else [value]
-    return bool(value) and all(
-        isinstance(item, str) and item not in ("null", "~") for item in items
-    )
+    return bool(value) and all(isinstance(x, str) and x not in ("null", "~") for x in items)
 
 
 def source_metadata(source: Source, progress: Progress) -> dict[str, Any]:
@@ -46,22 +42,14 @@ def _card_metadata(folder: Folder, progress: Progress) -> dict[str, Any]:
             raise too_large
         # BaseLoader keeps every value a string: to the others, the language `no` is False.
         data = yaml.load(found[1], yaml.BaseLoader) if found else None
-        kept = {
-            key: data[key] for key in _KEPT if isinstance(data, dict) and _is_text(data.get(key))
-        }
+        kept = {k: data[k] for k in _KEPT if isinstance(data, dict) and _is_text(data.get(k))}
         # An alias repeats a value of any length for a few bytes.
-        texts = (
-            text
-            for value in kept.values()
-            for text in ([value] if isinstance(value, str) else value)
-        )
+        texts = (text for x in kept.values() for text in ([x] if isinstance(x, str) else x))
         if sum(map(len, texts)) > _MAX_FRONT_MATTER:
             raise too_large
     except (SourceError, yaml.YAMLError, RecursionError) as error:
         cause = " ".join(str(error).split())
-        progress.warn(
-            f"The source's README.md is unreadable, so the new card has no licence: {cause}"
-        )
+        progress.warn(f"The source's README.md is unreadable, so the card has no licence: {cause}")
         return {}
     return kept
 
@@ -87,14 +75,10 @@ def _smoke_check(check: dict[str, Any]) -> list[str]:
         "evaluation, such as `mlxq evaluate`'s."
     ]
     if not check.get("source_works", True):
-        lines.append(
-            "- **The source itself, as it was read, predicts text little better than chance.**"
-        )
+        lines.append("- **The source itself, as read, predicts text little better than chance.**")
     if parts := check.get("unmeasured"):
-        lines.append(
-            "- Quantized, and not measured, since text alone does not reach it: "
-            + ", ".join(map(_literal, parts))
-        )
+        names = ", ".join(map(_literal, parts))
+        lines.append(f"- Quantized, and not measured, since text alone does not reach it: {names}")
     return lines
 
 
@@ -102,9 +86,7 @@ def _quality(report: Report) -> list[str]:
     lines = _smoke_check(check) if (check := report.check) else []
     if tuning := report.distillation:
         before, after = tuning["kl_before"], tuning["kl_after"]
-        lines.append(
-            f"- Distillation took the KL on held-out text from {before:.3g} to {after:.3g}"
-        )
+        lines.append(f"- Distillation took the held-out KL from {before:.3g} to {after:.3g}")
     if report.mean_sqnr_db is not None:
         rows = "a sample of rows" if report.errors_from == "sample" else "all rows"
         lines.append(f"- Mean SQNR of the weights: {report.mean_sqnr_db:.1f} dB, from {rows}")
@@ -128,31 +110,18 @@ def model_card(
         data["base_model_relation"] = "quantized"
     commit = f" at commit {_literal(report.source_commit)}" if report.source_commit else ""
     schemes = Counter(layer.scheme for layer in report.layers)
-    lines = [
-        "---",
-        yaml.safe_dump(data, sort_keys=False).rstrip(),
-        "---",
-        "",
+    recipe = [f"- {key}: {_literal(value)}" for key, value in report.settings.items()]
+    counts = ", ".join(f"{n} layers {scheme}" for scheme, n in schemes.most_common())
+    paragraphs = [
+        f"---\n{yaml.safe_dump(data, sort_keys=False).rstrip()}\n---",
         f"# {_literal(name.rpartition('/')[2])}",
-        "",
         f"{_literal(base_model or report.source)}{commit}, converted for MLX with mlxq: "
         f"{size_text(report.output_bytes)}, {report.bits_per_weight:.2f} bits per weight.",
-        "",
         "## Recipe",
-        "",
-        *(f"- {key}: {_literal(value)}" for key, value in report.settings.items()),
-        "- schemes (bits/group): " + ", ".join(f"{n} layers {s}" for s, n in schemes.most_common()),
-        "",
+        "\n".join([*recipe, f"- schemes (bits/group): {counts}"]),
         "## Quality",
-        "",
-        *_quality(report),
-        "",
+        "\n".join(_quality(report)),
         f"`{REPORT}` has the figures for each layer.",
-        "",
-        "## Use",
-        "",
-        "```python",
-        with_model_name(usage, name),
-        "```",
+        f"## Use\n\n```python\n{with_model_name(usage, name)}\n```\n",
     ]
-    return "\n".join(lines) + "\n"
+    return "\n\n".join(paragraphs)

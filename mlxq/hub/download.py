@@ -18,7 +18,7 @@ from mlxq.formats.folder import Folder
 from mlxq.formats.source import CONFIG
 from mlxq.formats.tensor_files import Entry
 from mlxq.hub.failures import hub_request, status_of
-from mlxq.runtime.errors import HubError, OptionError, SourceError
+from mlxq.runtime import HubError, OptionError, SourceError
 
 _HOST = re.compile(r"hf://|(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/", re.IGNORECASE)
 _WITHIN_REPO = re.compile(
@@ -41,10 +41,8 @@ class HubFolder(Folder):
 
     def _download(self, names: list[str], revision: str | None) -> Path:
         large = any(name.endswith(_WEIGHTS) for name in names)
-        with (
-            hub_request("download", self.repo_id),
-            nullcontext() if large else disable_progress_bars(),
-        ):
+        bars = nullcontext if large else disable_progress_bars
+        with hub_request("download", self.repo_id), bars():
             patterns = [glob.escape(name) for name in names]
             return Path(snapshot_download(self.repo_id, revision=revision, allow_patterns=patterns))
 
@@ -76,9 +74,8 @@ class HubFolder(Folder):
         if (self.root / name).exists():
             return super().header(name)
         with hub_request(f"read the header of {name} in", self.repo_id):
-            found = HfApi().parse_safetensors_file_metadata(
-                self.repo_id, name, revision=self.commit
-            )
+            parse = HfApi().parse_safetensors_file_metadata
+            found = parse(self.repo_id, name, revision=self.commit)
         return {key: Entry(t.dtype, tuple(t.shape)) for key, t in found.tensors.items()}
 
     def part(self, name: str, offset: int, count: int) -> np.ndarray:
@@ -90,9 +87,8 @@ class HubFolder(Folder):
             response = get_session().get(url, headers=headers)
             hf_raise_for_status(response)
         # A server may ignore the range, and send everything.
-        return np.frombuffer(response.content, np.uint8)[offset * (response.status_code != 206) :][
-            :count
-        ]
+        start = offset * (response.status_code != 206)
+        return np.frombuffer(response.content, np.uint8)[start : start + count]
 
     @contextmanager
     def beginning(self, name: str, count: int) -> Iterator[Path]:

@@ -6,8 +6,7 @@ from typing import Any
 
 from huggingface_hub import constants, errors, get_session
 
-from mlxq.runtime.errors import HubError, MlxqError
-from mlxq.runtime.patching import replaced
+from mlxq.runtime import HubError, MlxqError, replaced
 
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
@@ -51,13 +50,11 @@ def _time_outs() -> AbstractContextManager[None]:
     def send_bounded(session: Any, request: Any, **options: Any) -> Any:
         if session is get_session():
             # The Hub may think for a while before it answers a commit.
-            patience = constants.HF_HUB_DOWNLOAD_TIMEOUT * (
-                12 if "/commit/" in request.url.path else 3
-            )
+            is_commit = "/commit/" in request.url.path
+            patience = constants.HF_HUB_DOWNLOAD_TIMEOUT * (12 if is_commit else 3)
             limits = request.extensions.get("timeout", {})
-            request.extensions["timeout"] = {
-                step: limits.get(step) or patience for step in ("connect", "read", "write", "pool")
-            }
+            steps = ("connect", "read", "write", "pool")
+            request.extensions["timeout"] = {step: limits.get(step) or patience for step in steps}
         return send(session, request, **options)
 
     return replaced(session_class, "send", send_bounded)
@@ -72,6 +69,5 @@ def hub_request(action: str, repo_id: str, afterwards: str = "") -> Iterator[Non
         raise
     except Exception as error:  # The client passes on those of its HTTP library, and of Xet.
         reason = error.__cause__ if type(error) is RuntimeError and error.__cause__ else error
-        raise HubError(
-            f"cannot {action} {repo_id}: {_cause(reason, repo_id)}{afterwards}"
-        ) from error
+        cause = _cause(reason, repo_id)
+        raise HubError(f"cannot {action} {repo_id}: {cause}{afterwards}") from error

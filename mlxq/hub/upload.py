@@ -20,9 +20,7 @@ from mlxq.formats.text import read_json_object, read_text
 from mlxq.hub.card import CARD, with_model_name
 from mlxq.hub.download import hub_address
 from mlxq.hub.failures import hub_request, status_of
-from mlxq.runtime.errors import HubError, OptionError, SourceError
-from mlxq.runtime.progress import Progress
-from mlxq.runtime.wording import some_of
+from mlxq.runtime import HubError, OptionError, Progress, SourceError, some_of
 
 _OWN_FILE = re.compile(
     r"(mlxq_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|"
@@ -90,15 +88,10 @@ def _replaced_files(api: HfApi, repo_id: str, root: Path) -> list[str]:
             with disable_progress_bars():
                 index = api.hf_hub_download(repo_id, INDEX, cache_dir=folder)
             indexed = set(read_json_object(Path(index))["weight_map"].values())
-    replaced = [
-        n for n in top if _OWN_FILE.fullmatch(n) or (n in indexed and n.endswith(".safetensors"))
-    ]
-    strays = [
-        n
-        for n in fnmatch.filter(top, "model*.safetensors")
-        if n not in replaced and not (root / n).exists()
-    ]
-    if strays:
+    shards = {name for name in indexed if name.endswith(".safetensors")}
+    replaced = [name for name in top if _OWN_FILE.fullmatch(name) or name in shards]
+    loaded = fnmatch.filter(top, "model*.safetensors")
+    if strays := [name for name in loaded if name not in replaced and not (root / name).exists()]:
         Progress().warn(
             f"{repo_id} also holds {some_of(strays)}, which mlx-lm will load together with this "
             "checkpoint; rename or remove that."

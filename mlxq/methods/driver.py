@@ -35,11 +35,8 @@ def _dealt(method: Method, problem: Problem, plan: Plan) -> Iterator[Piece]:
     for start in range(0, len(paths), ranks.size):
         dealt, data = paths[start : start + ranks.size], np.empty(0, np.uint8)
         for path in ranks.share(dealt):
-            pieces = [
-                piece.rows
-                for piece in method.solve(replace(problem, schemes={path: schemes[path]}))
-            ]
-            arrays = join_rows(pieces, plan.layers[path].shape).to_mlx()
+            pieces = method.solve(replace(problem, schemes={path: schemes[path]}))
+            arrays = join_rows([piece.rows for piece in pieces], plan.layers[path].shape).to_mlx()
             data = np.concatenate([raw_bytes(array) for array in arrays.values()])
         for path, received in zip(dealt, ranks.gather_bytes(data), strict=False):
             yield _received(received, path, plan)
@@ -48,9 +45,8 @@ def _dealt(method: Method, problem: Problem, plan: Plan) -> Iterator[Piece]:
 def planned_tensors(model: LazyModel, plan: Plan) -> dict[str, LazyTensor]:
     """The parameters in the float types that the plan gives them."""
     tensors = {name: model.tensors[name] for name in plan.tensors}
-    return {
-        k: cast(k, t, plan.tensors[k].dtype) if is_float(t.dtype) else t for k, t in tensors.items()
-    }
+    floats = {name: tensor for name, tensor in tensors.items() if is_float(tensor.dtype)}
+    return tensors | {name: cast(name, t, plan.tensors[name].dtype) for name, t in floats.items()}
 
 
 def by_layer(tensors: Mapping[str, LazyTensor], plan: Plan) -> dict[str, LazyTensor]:
@@ -59,9 +55,8 @@ def by_layer(tensors: Mapping[str, LazyTensor], plan: Plan) -> dict[str, LazyTen
 
 def layers_by_rank(method: Method, count: int, ranks: Ranks) -> list[int]:
     """How many of `count` layers each rank solves, or solves rows of."""
-    return [
-        count if method.sequential else len(range(r, count, ranks.size)) for r in range(ranks.size)
-    ]
+    dealt = [len(range(rank, count, ranks.size)) for rank in range(ranks.size)]
+    return [count] * ranks.size if method.sequential else dealt
 
 
 def solve_plan(
@@ -77,10 +72,8 @@ def solve_plan(
     weights, finished = by_layer(planned_tensors(model, plan), plan), finished or {}
     schemes = {path: scheme for path, scheme in plan.solved.items() if path not in finished}
     kept = {path: weights[path] for path, layer in plan.layers.items() if layer.keeps_codes}
-    shared = set(plan.copies.values())
-    problem = Problem(
-        model, weights, schemes, statistics, place, {**kept, **finished}, shared, apart
-    )
+    shared, given = set(plan.copies.values()), {**kept, **finished}
+    problem = Problem(model, weights, schemes, statistics, place, given, shared, apart)
     if method.sequential:
         return method.solve(problem) if schemes else iter(())
     place.progress.stage("Quantizing", sum(weights[path].size for path in schemes))

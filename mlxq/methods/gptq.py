@@ -20,9 +20,8 @@ from mlxq.methods import imatrix
 from mlxq.methods.hessians import Spool, hessians_of
 from mlxq.methods.method import Piece, Problem
 from mlxq.observers.moments import Hessian, MeanSquares
-from mlxq.runtime.errors import QuantizationError
+from mlxq.runtime import Progress, QuantizationError
 from mlxq.runtime.memory import usable_memory
-from mlxq.runtime.progress import Progress
 from mlxq.runtime.ranks import ALONE, Ranks
 from mlxq.runtime.streams import chunk_elements, parallel_map, stream_count
 from mlxq.solvers.gptq import Curvature, error_feedback
@@ -116,9 +115,8 @@ class _Solver:
     ) -> QuantizedTensor:
         """Every rank solves a part of the rows, on all of its cores, and gets all of them back."""
         ranks = self._ranks if len(rows) >= self._ranks.size else ALONE
-        own = rows[
-            len(rows) * ranks.rank // ranks.size : len(rows) * (ranks.rank + 1) // ranks.size
-        ]
+        first, last = (len(rows) * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
+        own = rows[first:last]
         # Each column costs a few operations whatever the rows, so these runs are long.
         most = max(512, 4 * chunk_elements() // width)
         runs = stream_count() * -(-len(own) // (most * stream_count()))
@@ -237,6 +235,5 @@ def solve(problem: Problem) -> Iterator[Piece]:
                     quantized.pop(path, None)
         for path in sorted(waiting):  # Only the batches of a later pass, if any, reached these.
             yield Piece(path, 0, solver.solve(path, weights[path], schemes[path], [], []))
-    yield from imatrix.solve(
-        replace(problem, schemes={p: schemes[p] for p in schemes if p not in observed})
-    )
+    rest = {path: scheme for path, scheme in schemes.items() if path not in observed}
+    yield from imatrix.solve(replace(problem, schemes=rest))

@@ -11,7 +11,7 @@ from mlxq.engine.lockstep import answer, lockstep, on_streams
 from mlxq.engine.model import LazyModel
 from mlxq.engine.taps import Call
 from mlxq.observers.moments import Hessian
-from mlxq.runtime.progress import Progress
+from mlxq.runtime import Progress
 from mlxq.runtime.streams import streams
 
 # Each stream sums into a matrix of its own, as long as those stay this small together.
@@ -52,9 +52,8 @@ def hessians_of(
         for call, (x, _) in zip(calls, samples, strict=True):
             twin = twins.get(call)
             float_x = twin.samples()[0] if twin and twin.x.size else None
-            pairs.append(
-                (x, float_x if float_x is not None and _same_samples(x, float_x) else None)
-            )
+            is_twin = float_x is not None and _same_samples(x, float_x)
+            pairs.append((x, float_x if is_twin else None))
         yield _accumulate(pairs, shape[-1])
         return
     routes = [None if matrix_of is None else np.array(matrix_of) for _, matrix_of in samples]

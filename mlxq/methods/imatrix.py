@@ -19,8 +19,7 @@ def solve(problem: Problem) -> Iterator[Piece]:
         if not (scheme := problem.schemes[path]).is_integer:
             return round_to_nearest(rows, scheme)
         matrix = start // problem.weights[path].shape[-2]
-        return weighted_search(
-            rows, scheme, importance[path][matrix] if path in importance else None
-        )
+        sizes = importance[path][matrix] if path in importance else None
+        return weighted_search(rows, scheme, sizes)
 
     return by_rows(problem, search, chunk_elements())

@@ -11,7 +11,7 @@ import mlx.core as mx
 
 from mlxq.engine.model import LazyModel
 from mlxq.methods.statistics import Statistics
-from mlxq.runtime.progress import Progress
+from mlxq.runtime import Progress
 from mlxq.runtime.ranks import ALONE, Ranks
 from mlxq.runtime.streams import parallel_map
 from mlxq.tensor.lazy import LazyTensor, RowReader
@@ -68,8 +68,8 @@ class Method:
         sequential: Each layer builds on those before it. Ranks then share each layer's rows, and
             cannot resume. Otherwise they are dealt whole layers.
         microscaled: It can be the method of a model in mxfp4, nvfp4 or mxfp8.
-        weight_loss_db: What it may give up in the weights' own SQNR, for a better output.
-        scratch_bytes: What it keeps on disk for these schemes and batches of these shapes.
+        loss_db: What it may give up in the weights' own SQNR, for a better output.
+        scratch: The bytes that it keeps on disk for these schemes and batches of these shapes.
     """
 
     name: str
@@ -77,8 +77,8 @@ class Method:
     needs: Collection[str] = ()
     sequential: bool = False
     microscaled: bool = False
-    weight_loss_db: float = 0
-    scratch_bytes: Callable[[LazyModel, Mapping[str, Scheme], Sequence[Any]], int] | None = None
+    loss_db: float = 0
+    scratch: Callable[[LazyModel, Mapping[str, Scheme], Sequence[Any]], int] | None = None
 
 
 def by_rows(

@@ -14,15 +14,13 @@ from mlxq.engine.taps import Call, tapped
 from mlxq.nn._modules import CONVOLUTIONS, is_hidden, leaves
 from mlxq.nn._quantize import naming
 from mlxq.nn._quantizing import LayerSchemes, record_of
-from mlxq.observers.ranges import Observer, fresh_observer
+from mlxq.observers.ranges import fresh_observer
 from mlxq.plan.config import QuantizationConfig
 from mlxq.plan.plan import Plan
 from mlxq.plan.planner import make_plan
 from mlxq.plan.request import Advice, Request
 from mlxq.plan.rules import Rule
-from mlxq.runtime.errors import OptionError
-from mlxq.runtime.progress import Progress
-from mlxq.runtime.wording import some_of
+from mlxq.runtime import OptionError, Progress, some_of
 from mlxq.tasks.task import Task
 from mlxq.tensor.scheme import Scheme
 
@@ -72,7 +70,7 @@ def plan_module(
     return plan
 
 
-def layer_schemes(layer: nn.Module, scheme: Scheme, config: QuantizationConfig) -> LayerSchemes:
+def _layer_schemes(layer: nn.Module, scheme: Scheme, config: QuantizationConfig) -> LayerSchemes:
     """What a layer's planned scheme means for its weight, its bias and its input."""
     if scheme.is_cast:
         return LayerSchemes(scheme, scheme if "bias" in layer else None)
@@ -88,10 +86,14 @@ def layer_schemes(layer: nn.Module, scheme: Scheme, config: QuantizationConfig) 
     return LayerSchemes(scheme if config.weights else None, bias, config._input_scheme())
 
 
-def with_input_ranges(
-    model: LazyModel, schemes: dict[str, LayerSchemes], batches: Sequence[Any], kind: str | Observer
+def schemes_and_ranges(
+    model: LazyModel, plan: Plan, batches: Sequence[Any], config: QuantizationConfig
 ) -> tuple[dict[str, LayerSchemes], dict[str, mx.array]]:
-    """Static ranges, and the schemes without the inputs that no batch showed."""
+    """With static ranges from the batches. An input that none of them showed stays float."""
+    schemes = {p: _layer_schemes(model.layers[p], s, config) for p, s in plan.quantized.items()}
+    if config.activations != "static" or not batches:
+        return schemes, {}
+    kind = config.activation_observer
     observers = {path: fresh_observer(kind) for path, own in schemes.items() if own.inputs}
     layers = {path: model.layers[path] for path in observers}
 

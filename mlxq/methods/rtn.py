@@ -8,7 +8,5 @@ from mlxq.solvers.nearest import round_to_nearest
 
 
 def solve(problem: Problem) -> Iterator[Piece]:
-    schemes = problem.schemes
-    return by_rows(
-        problem, lambda path, _, rows: round_to_nearest(rows, schemes[path]), bulk_elements()
-    )
+    schemes, elements = problem.schemes, bulk_elements()
+    return by_rows(problem, lambda path, _, rows: round_to_nearest(rows, schemes[path]), elements)

@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlxq.engine.lockstep import answer, lockstep
 from mlxq.engine.model import LazyModel
 from mlxq.quality.layers import importance_of_rows, read_spans, sample_spans
-from mlxq.runtime.progress import Progress
+from mlxq.runtime import Progress
 from mlxq.runtime.streams import evaluated, parallel_map
 from mlxq.solvers.search import weighted_search
 from mlxq.tensor.lazy import LazyTensor

@@ -11,7 +11,7 @@ from mlxq.engine.lockstep import answer, lockstep, on_streams
 from mlxq.engine.model import LazyModel
 from mlxq.engine.taps import Call
 from mlxq.observers.moments import MeanSquares
-from mlxq.runtime.progress import Progress
+from mlxq.runtime import Progress
 from mlxq.runtime.streams import evaluated
 from mlxq.tasks.task import Samples
 from mlxq.tensor.checks import is_finite
@@ -48,9 +48,8 @@ def probe(
     def observe(call: Call) -> tuple[mx.array, mx.array]:
         weight = model.weight(call.path)
         if call.path not in observers:
-            observers[call.path] = MeanSquares(
-                weight.width, weight.shape[0] if call.is_stack else 1
-            )
+            matrices = weight.shape[0] if call.is_stack else 1
+            observers[call.path] = MeanSquares(weight.width, matrices)
         observer = observers[call.path]
         observer.update(*call.samples())
         return observer.sums, observer.counts
@@ -70,9 +69,8 @@ def probe(
             answer(calls, model.weight(calls[0].path))
             if find_peak and inputs:
                 peak = max(peak, *map(float, on_streams(inputs, _peak)))
-    return Statistics(
-        evaluated({path: each.importance() for path, each in observers.items()}), peak
-    )
+    importance = {path: observer.importance() for path, observer in observers.items()}
+    return Statistics(evaluated(importance), peak)
 
 
 def gather_statistics(

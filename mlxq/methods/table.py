@@ -2,21 +2,13 @@
 
 from mlxq.methods import gptq, imatrix, rtn
 from mlxq.methods.method import Method
-from mlxq.runtime.errors import OptionError
-from mlxq.runtime.wording import choices
+from mlxq.runtime import OptionError, choices
 from mlxq.tensor.scheme import MICROSCALED, Scheme
 
 _ROWS = (
-    Method("imatrix", imatrix.solve, needs={"importance"}),
+    Method("imatrix", imatrix.solve, {"importance"}),
     Method("rtn", rtn.solve, microscaled=True),
-    Method(
-        "gptq",
-        gptq.solve,
-        needs={"batches"},
-        sequential=True,
-        weight_loss_db=6,
-        scratch_bytes=gptq.scratch_bytes,
-    ),
+    Method("gptq", gptq.solve, {"batches"}, sequential=True, loss_db=6, scratch=gptq.scratch_bytes),
 )
 METHODS = {method.name: method for method in _ROWS}
 # The usual one, and the one that is left where nothing can be known of a model's inputs.

@@ -5,9 +5,8 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxq.runtime.errors import OptionError
+from mlxq.runtime import OptionError, choices
 from mlxq.runtime.streams import bulk_elements
-from mlxq.runtime.wording import choices
 from mlxq.tensor.ggml import CODECS
 
 _PLAIN = "f32"
@@ -31,9 +30,8 @@ class GGMLEmbedding(nn.Module):
         given = str(getattr(encoding, "name", encoding))
         self.encoding = _PLAIN if given.lower() == "float32" else given.lower()
         if self.encoding not in (*CODECS, _PLAIN):
-            raise OptionError(
-                f"unknown encoding {given!r}; choose from {choices([*CODECS, _PLAIN])}"
-            )
+            known = choices([*CODECS, _PLAIN])
+            raise OptionError(f"unknown encoding {given!r}; choose from {known}")
         rows, codec = mx.array(rows), CODECS.get(self.encoding)
         if codec is None and rows.dtype == mx.float32 and rows.ndim:
             rows = rows.view(mx.uint8)

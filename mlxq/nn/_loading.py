@@ -10,7 +10,7 @@ import mlx.nn as nn
 from mlxq.nn._maybe import bare, replace_in_place
 from mlxq.nn._modules import float_form, is_packed, leaves, quantized_form
 from mlxq.nn._quantize import naming, undone_on_failure
-from mlxq.runtime.errors import SourceError
+from mlxq.runtime import SourceError
 from mlxq.tensor.names import parameter_name
 from mlxq.tensor.scheme import microscaled_mode
 
@@ -32,14 +32,14 @@ def _read(path: Path) -> dict[str, mx.array]:
     return weights
 
 
+def _layout(weight: mx.array, scales: mx.array) -> tuple[object, ...]:
+    return weight.shape, scales.shape, scales.dtype == mx.uint8
+
+
 def _form_for(layer: nn.Module, weight: mx.array, scales: mx.array | None) -> nn.Module | None:
     """The form of the layer that these arrays fit, or None if it has that form already."""
     if is_packed(layer):
-        if scales is not None and (weight.shape, scales.shape, scales.dtype == mx.uint8) == (
-            layer["weight"].shape,
-            layer["scales"].shape,
-            layer["scales"].dtype == mx.uint8,
-        ):
+        if scales is not None and _layout(weight, scales) == _layout(layer.weight, layer.scales):
             return None
         layer = float_form(layer)
         if scales is None:

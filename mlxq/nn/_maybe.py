@@ -42,9 +42,8 @@ class MaybeQuantized(nn.Module):
 
     @property
     def is_quantized(self) -> bool:
-        return self._marked_quantized or any(
-            is_packed(x) or hasattr(x, "to_float") for x in self.modules()
-        )
+        holds_codes = (is_packed(layer) or hasattr(layer, "to_float") for layer in self.modules())
+        return self._marked_quantized or any(holds_codes)
 
     def quantize_with(self, op: Callable[[nn.Module], nn.Module]) -> "MaybeQuantized":
         """Hold `op(layer)` in place of the layer, unless it is quantized already. Returns self."""

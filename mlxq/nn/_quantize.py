@@ -8,8 +8,7 @@ import mlx.nn as nn
 
 from mlxq.nn._maybe import MaybeQuantized, bare, replace_in_place
 from mlxq.nn._modules import become, clone, float_form, is_packed, quantized_form
-from mlxq.runtime.errors import QuantizationError
-from mlxq.runtime.wording import choices
+from mlxq.runtime import QuantizationError, choices
 from mlxq.tensor.names import parameter_name
 from mlxq.tensor.scheme import MODES, Scheme
 
@@ -47,11 +46,8 @@ def _members(node: Any) -> list[tuple[Any, Any]]:
 
 
 def _leaves(node: Any, path: str = "") -> list[tuple[str, nn.Module]]:
-    found = [
-        leaf
-        for key, child in _members(node)
-        for leaf in _leaves(child, parameter_name(path, str(key)))
-    ]
+    children = [(parameter_name(path, str(key)), child) for key, child in _members(node)]
+    found = [leaf for own, child in children for leaf in _leaves(child, own)]
     return [(path, node)] if not found and isinstance(node, nn.Module) else found
 
 
@@ -106,12 +102,8 @@ def quantize(
     if mode not in MODES:
         raise QuantizationError(f"MLX has no mode {mode!r}; choose from {choices(MODES)}")
     usual = Scheme.for_mlx(mode=mode)
-    defaults = {
-        "group_size": usual.group_size if group_size is None else group_size,
-        "bits": usual.bits if bits is None else bits,
-        "mode": mode,
-        "quantize_input": quantize_input,
-    }
+    defaults: dict[str, Any] = usual.mlx_arguments() | {"quantize_input": quantize_input}
+    defaults |= {k: v for k, v in {"group_size": group_size, "bits": bits}.items() if v is not None}
 
     def form_of(path: str, layer: nn.Module) -> nn.Module | None:
         if is_packed(layer) or (isinstance(layer, MaybeQuantized) and layer.is_quantized):

@@ -9,7 +9,7 @@ import mlx.nn as nn
 from mlxq.nn._maybe import bare
 from mlxq.nn._modules import clone, float_form, is_packed, quantized_form
 from mlxq.observers.ranges import Observer
-from mlxq.runtime.errors import QuantizationError
+from mlxq.runtime import QuantizationError
 from mlxq.solvers.ranged import quantize_tensor, rounded
 from mlxq.tensor.dtypes import FLOATS, dtype_name
 from mlxq.tensor.grids import snapped
@@ -241,12 +241,8 @@ def dense_form(layer: nn.Module) -> nn.Module:
 def held_tensor(layer: nn.Module, key: str) -> QuantizedTensor:
     """The layer's weight or bias in the scheme that it was given."""
     held: Held = getattr(record_of(layer), key)
-    tensor = QuantizedTensor(
-        layer[key],
-        layer.get(f"{key}_scales"),
-        layer.get(f"{key}_biases"),
-        *(held.scheme, held.shape, held.minimum, held.maximum),
-    )
+    arrays = layer[key], layer.get(f"{key}_scales"), layer.get(f"{key}_biases")
+    tensor = QuantizedTensor(*arrays, held.scheme, held.shape, held.minimum, held.maximum)
     if key != "weight" or "scales" not in layer:
         return tensor
     # The kernel wants a larger block's scale repeated for each of its groups.

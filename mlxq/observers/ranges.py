@@ -8,9 +8,8 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq.observers.searches import least_divergence_ranges, least_error_ranges
-from mlxq.runtime.errors import OptionError, QuantizationError
+from mlxq.runtime import OptionError, QuantizationError, choices
 from mlxq.runtime.streams import evaluated
-from mlxq.runtime.wording import choices
 from mlxq.tensor.checks import is_finite
 from mlxq.tensor.dtypes import as_array
 from mlxq.tensor.scheme import Scheme
@@ -135,10 +134,8 @@ class MovingAverageObserver(MinMaxObserver):
     def _see_range(self, low: float, high: float) -> None:
         super()._see_range(low, high)
         past, keep = (self._average if self.count else (low, high)), self.momentum
-        self._average: tuple[float, float] = (
-            keep * past[0] + (1 - keep) * low,
-            keep * past[1] + (1 - keep) * high,
-        )
+        low, high = keep * past[0] + (1 - keep) * low, keep * past[1] + (1 - keep) * high
+        self._average: tuple[float, float] = low, high
 
     def _range(self, scheme: Scheme) -> tuple[float, float]:
         return self._average
@@ -175,13 +172,8 @@ class EntropyObserver(Observer):
         return least_divergence_ranges(blocks, scheme)
 
 
-_BY_NAME = {
-    "minmax": MinMaxObserver,
-    "percentile": PercentileObserver,
-    "moving_average": MovingAverageObserver,
-    "mse": MSEObserver,
-    "entropy": EntropyObserver,
-}
+_BY_NAME: dict[str, type[Observer]] = {"minmax": MinMaxObserver, "percentile": PercentileObserver}
+_BY_NAME |= dict(moving_average=MovingAverageObserver, mse=MSEObserver, entropy=EntropyObserver)
 
 
 def fresh_observer(kind: str | Observer) -> Observer:

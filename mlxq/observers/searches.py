@@ -60,9 +60,8 @@ def least_divergence_ranges(blocks: mx.array, scheme: Scheme) -> tuple[mx.array,
     places = mx.minimum((mx.abs(blocks) / peak[:, None] * bins).astype(mx.int32), bins - 1)
     # Exact zeros, as after a ReLU, lose nothing in any range.
     counted = (blocks != 0).astype(mx.float32)
-    histogram = (
-        mx.zeros((len(blocks), bins)).at[mx.arange(len(blocks))[:, None], places].add(counted)
-    )
+    rows = mx.arange(len(blocks))[:, None]
+    histogram = mx.zeros((len(blocks), bins)).at[rows, places].add(counted)
     kept = np.unique(np.geomspace(levels, bins, _THRESHOLDS).round().astype(int))[::-1].tolist()
     best = mx.stack([_divergence(histogram, count, levels) for count in kept]).argmin(0)
     threshold = peak * (mx.array(kept)[best] / bins)

@@ -7,10 +7,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from mlxq.output.durable import flush, put_in_place
+from mlxq.output.files import flush, put_in_place
 from mlxq.output.shards import shards_in
 from mlxq.output.staging import JOURNAL, Stage
-from mlxq.runtime.progress import Progress
+from mlxq.runtime import Progress
 
 VERSION = 1
 _SECONDS_BETWEEN_ENTRIES = 0.5

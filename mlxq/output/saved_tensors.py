@@ -10,16 +10,15 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlxq.formats.saved_tensors import TENSOR_PARTS, TENSORS_KEY, TENSORS_VERSION
-from mlxq.output.durable import put_in_place
-from mlxq.runtime.errors import OptionError, OutputError
+from mlxq.output.files import put_in_place
+from mlxq.runtime import OptionError, OutputError
 from mlxq.tensor.quantized import QuantizedTensor
 
 
 def save_tensors(path: str | os.PathLike[str], tensors: Mapping[str, QuantizedTensor]) -> None:
     """Write them to exactly this path. A file that is there is replaced in one step."""
-    if not isinstance(tensors, Mapping) or not all(
-        isinstance(t, QuantizedTensor) for t in tensors.values()
-    ):
+    values = tensors.values() if isinstance(tensors, Mapping) else [None]
+    if not all(isinstance(tensor, QuantizedTensor) for tensor in values):
         raise OptionError("give a dict of QuantizedTensors by name")
     described = {k: {"scheme": asdict(t.scheme), "shape": t.shape} for k, t in tensors.items()}
     parts = {f"{k}.{part}": getattr(t, part) for k, t in tensors.items() for part in TENSOR_PARTS}

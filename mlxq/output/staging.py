@@ -11,7 +11,6 @@
 import fcntl
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -20,9 +19,8 @@ from pathlib import Path
 from mlxq.formats.companions import is_companion
 from mlxq.formats.folder import Folder
 from mlxq.formats.source import CONFIG, LAYERS, REPORT
-from mlxq.output.durable import flush
-from mlxq.runtime.errors import OutputError
-from mlxq.runtime.wording import size_text, some_of
+from mlxq.output.files import flush
+from mlxq.runtime import OutputError, size_text, some_of
 
 JOURNAL = "journal.jsonl"
 _OWN_ENDINGS = (".safetensors", ".safetensors.index.json", CONFIG, "README.md")
@@ -34,13 +32,8 @@ def _foreign_files(output: Path) -> list[str]:
     if not {CONFIG, LAYERS} & {*names} or not any(name.endswith(".safetensors") for name in names):
         return [entry.name for entry in output.iterdir() if not entry.name.startswith("._")]
     written_here = REPORT in names or LAYERS in names
-    return [
-        name
-        for name in names
-        if not is_companion(name)
-        and name != ".cache/"
-        and ("/" in name or not (written_here or name.endswith(_OWN_ENDINGS)))
-    ]
+    rest = [name for name in names if not is_companion(name) and name != ".cache/"]
+    return [n for n in rest if "/" in n or not (written_here or n.endswith(_OWN_ENDINGS))]
 
 
 def check_output(output: Path, inputs: list[Path], overwrite: bool) -> None:
@@ -91,9 +84,7 @@ class Stage:
         return [self.root, *sorted(self.root.glob("job-*"))]
 
     def earlier_work(self) -> list[Path]:
-        return [
-            folder for folder in self._jobs() if folder != self.work and _has_finished_work(folder)
-        ]
+        return [job for job in self._jobs() if job != self.work and _has_finished_work(job)]
 
     def begin(self) -> None:
         """Take an empty folder. What other jobs have finished stays until this one is published."""
@@ -120,11 +111,6 @@ class Stage:
 
     def check_output(self) -> None:
         check_output(self.output, self._inputs, self._overwrite)
-
-    @contextmanager
-    def scratch_folder(self) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(dir=self.scratch) as name:
-            yield Path(name)
 
     def check_space(self, needed: int, scratch: int = 0) -> None:
         """`needed` is for the whole checkpoint, of which a part may be on disk already."""

@@ -4,25 +4,64 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
-from mlxq.plan.knapsack import Choice, allocate
+import numpy as np
+
 from mlxq.plan.plan import LayerPlan, Plan
-from mlxq.runtime.errors import OptionError
+from mlxq.runtime import OptionError
 from mlxq.tensor.scheme import BITS, GROUP_SIZES, Scheme
 
-_SHORTFALL = 0.01
+_SHORTFALL, _STATES = 0.01, 4096
 _REASON = "the size budget"
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?")
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 def parse_size(size: str | int) -> int:
     """Bytes from `5GB` (powers of 1000), `4.5 GiB` (powers of 1024) or a bare count."""
-    match = re.fullmatch(
-        r"(\d{1,15}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?", str(size).strip().lower()
-    )
+    match = _SIZE.fullmatch(str(size).strip().lower())
     if not match or not float(match[1]):
         raise OptionError(f"--max-size {size!r} is not a size such as 5GB, 700MB or 4.5GiB")
     return int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2] or ""])
+
+
+@dataclass(frozen=True)
+class Choice:
+    scheme: Scheme
+    nbytes: int
+    loss: float
+
+
+def allocate(
+    choices: Mapping[str, list[Choice]], least: int, most: int
+) -> dict[str, Choice] | None:
+    """The choices of least total loss whose bytes sum to between `least` and `most`, if any do.
+
+    A knapsack by dynamic programming. Sums stay exact; of those close together, the best goes on.
+    """
+    floor = sum(min(choice.nbytes for choice in own) for own in choices.values())
+    if floor > most:
+        return None
+    unit = max(1, min((most - floor) // _STATES, (most - least) // 8))
+    sizes, losses, steps = np.zeros(1, np.int64), np.zeros(1), []
+    for own in choices.values():
+        extra = np.array([choice.nbytes for choice in own])
+        sizes = np.add.outer(sizes, extra - extra.min()).ravel()
+        losses = np.add.outer(losses, [choice.loss for choice in own]).ravel()
+        fitting = np.flatnonzero(sizes <= most - floor)
+        ranked = fitting[np.argsort(losses[fitting], kind="stable")]
+        kept = ranked[np.unique(sizes[ranked] // unit, return_index=True)[1]]
+        sizes, losses = sizes[kept], losses[kept]
+        steps.append(kept)
+    large_enough = np.flatnonzero(sizes >= least - floor)
+    if not len(large_enough):
+        return None
+    state, chosen = large_enough[losses[large_enough].argmin()], {}
+    for (path, own), kept in zip(reversed(list(choices.items())), reversed(steps), strict=True):
+        state, number = divmod(kept[state], len(own))
+        chosen[path] = own[number]
+    return chosen
 
 
 def _candidate_schemes(width: int, group_size: int | None) -> list[Scheme]:
@@ -44,12 +83,8 @@ class Budget:
 
     def __post_init__(self) -> None:
         layers, schemes = self.plan.layers, self.plan.quantized
-        self.candidates = {
-            path: _candidate_schemes(
-                layers[path].shape[-1], self.group_size and schemes[path].group_size
-            )
-            for path in self.free
-        }
+        groups = {path: self.group_size and schemes[path].group_size for path in self.free}
+        self.candidates = {p: _candidate_schemes(layers[p].shape[-1], g) for p, g in groups.items()}
         by_weight = math.floor((self.target_bpw or 0) * self.plan.parameters / 8)
         self.limit = parse_size(self.max_size) if self.max_size else by_weight
 
@@ -57,19 +92,13 @@ class Budget:
         return replace(self.plan.layers[path], scheme=scheme).nbytes(self.plan.dtype_of(path))
 
     def with_schemes(self, schemes: Mapping[str, Scheme | None]) -> Plan:
-        layers = self.plan.layers | {
-            path: LayerPlan(self.plan.layers[path].shape, scheme, _REASON)
-            for path, scheme in schemes.items()
-        }
-        return replace(self.plan, layers=layers).with_commonest_default()
+        layers = self.plan.layers
+        chosen = {p: LayerPlan(layers[p].shape, scheme, _REASON) for p, scheme in schemes.items()}
+        return replace(self.plan, layers=layers | chosen).with_commonest_default()
 
     def _extreme(self, pick: Callable[..., Scheme]) -> Plan:
-        return self.with_schemes(
-            {
-                path: pick(own, key=lambda scheme, path=path: self._nbytes(path, scheme))
-                for path, own in self.candidates.items()
-            }
-        )
+        picks = {p: pick(own, key=partial(self._nbytes, p)) for p, own in self.candidates.items()}
+        return self.with_schemes(picks)
 
     def _refusal(self, why: str) -> OptionError:
         least, most = (self.size(self._extreme(pick)) for pick in (min, max))
@@ -94,10 +123,8 @@ class Budget:
     def trial_plan(self) -> Plan:
         """The width whose errors are most like those that the result will have."""
         bits = min(6, max(3, round(8 * self.limit / self.plan.parameters - 0.6)))
-        schemes = self.plan.quantized
-        return self.with_schemes(
-            {p: Scheme.for_mlx(bits, schemes[p].group_size) for p in self.free}
-        )
+        groups = {path: scheme.group_size for path, scheme in self.plan.quantized.items()}
+        return self.with_schemes({path: Scheme.for_mlx(bits, groups[path]) for path in self.free})
 
     def choices(
         self, losses: Mapping[str, float], errors_of: Callable[[str, list[Scheme]], list[float]]

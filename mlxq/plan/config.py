@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from mlxq.observers.ranges import Observer, fresh_observer
 from mlxq.plan.rules import Rule, parse_scheme
-from mlxq.runtime.errors import OptionError
+from mlxq.runtime import OptionError
 from mlxq.tensor.scheme import MICROSCALED, Block, Scheme
 
 Precision = Scheme | str | int | None
@@ -43,9 +43,7 @@ class QuantizationConfig:
 
     def __post_init__(self) -> None:
         if self.activations not in (None, "static", "dynamic"):
-            raise OptionError(
-                f"activations is 'static', 'dynamic' or None, not {self.activations!r}"
-            )
+            raise OptionError(f"activations is 'static', 'dynamic' or None: {self.activations!r}")
         blocks = ("tensor", "token") if self.activations == "dynamic" else ("tensor",)
         if self.activation_block not in blocks:
             raise OptionError("activation_block is 'tensor', or 'token' with activations='dynamic'")
@@ -66,11 +64,10 @@ class QuantizationConfig:
     def _rules(self, more: Iterable[tuple[str, Precision]] = ()) -> list[Rule]:
         rules = []
         for pattern, value in (*self.layers.items(), *more):
+            text = str(value).strip().lower()
             if isinstance(value, Scheme):
                 scheme: Scheme | None = value
-            elif (text := str(value).strip().lower()).startswith(
-                ("int", "uint", "float", "bfloat")
-            ):
+            elif text.startswith(("int", "uint", "float", "bfloat")):
                 scheme = self._scheme_of(text)
             else:
                 scheme = parse_scheme(text, self.scheme)

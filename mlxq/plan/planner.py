@@ -6,12 +6,12 @@ from dataclasses import replace
 import mlx.core as mx
 
 from mlxq.plan.plan import LayerPlan, Plan, TensorSpec
-from mlxq.plan.repacking import default_for, with_codes
-from mlxq.plan.request import Advice, Inventory, Request
+from mlxq.plan.request import Advice, Inventory, Repacking, Request
 from mlxq.plan.rules import Rule
-from mlxq.runtime.errors import OptionError
+from mlxq.runtime import OptionError
 from mlxq.tensor.dtypes import is_float
-from mlxq.tensor.scheme import Scheme, largest_group
+from mlxq.tensor.lazy import Encoding
+from mlxq.tensor.scheme import BITS, GROUP_SIZES, Scheme, largest_group
 
 
 def _fitted(shape: tuple[int, ...], scheme: Scheme | None, reason: str) -> LayerPlan:
@@ -50,18 +50,56 @@ def _chosen(
     return chosen
 
 
+def _own_scheme(encoding: Encoding) -> Scheme:
+    """The source's own or, where MLX lacks that, the nearest that is no coarser."""
+    bits = next(bits for bits in BITS if bits >= min(encoding.bits, BITS[-1]))
+    group = max((g for g in GROUP_SIZES if g <= encoding.group_size), default=GROUP_SIZES[0])
+    return encoding.scheme or Scheme.for_mlx(bits, group)
+
+
+def _default_for(encoding: Encoding | None, scheme: Scheme, asked: Repacking) -> Advice:
+    if encoding is None:
+        return Advice(scheme, "") if asked.names_a_scheme else Advice(None, "float in the source")
+    if scheme.is_integer:
+        own = _own_scheme(encoding)
+        scheme = Scheme.for_mlx(asked.bits or own.bits, asked.group_size or own.group_size)
+    if scheme == encoding.scheme:
+        return Advice(scheme, f"{encoding.name} codes, repacked unchanged")
+    return Advice(scheme, f"{encoding.name}, dequantized and quantized again")
+
+
+def _with_codes(
+    path: str, layer: LayerPlan, encoding: Encoding | None, asked: Repacking
+) -> LayerPlan:
+    """Refuses a second rounding that was not asked for."""
+    if not (encoding and layer.scheme):
+        return layer
+    if encoding.obstacle and not asked.requantize:
+        raise OptionError(
+            f"MLX cannot hold the codes of {path}, since {encoding.obstacle}; pass --requantize to "
+            "round it a second time, best with more --bits"
+        )
+    own = _own_scheme(encoding)
+    if layer.scheme != own and layer.shape[-1] % GROUP_SIZES[0] == 0 and not asked.requantize:
+        raise OptionError(
+            f"{path} is {encoding.name} ({own}), and making it {layer.scheme} rounds it a second "
+            "time; pass --requantize to accept that, or keep the source's own widths"
+        )
+    return replace(layer, keeps_codes=layer.scheme == encoding.scheme)
+
+
 def _layers(model: Inventory, request: Request) -> dict[str, LayerPlan]:
     weights, advice = model.layers, model.advice if request.scheme else {}
     defaults = dict.fromkeys(weights, Advice(request.scheme, ""))
     if (asked := request.repacking) and request.scheme:
-        defaults = {p: default_for(w.encoding, request.scheme, asked) for p, w in weights.items()}
+        defaults = {p: _default_for(w.encoding, request.scheme, asked) for p, w in weights.items()}
         # Protection cannot win back what the source has lost already.
         advice = {p: a for p, a in advice.items() if a.binding or not weights[p].encoding}
         advice = {p: a for p, a in advice.items() if defaults[p].scheme}
     chosen = _chosen({**defaults, **request.presets}, advice, request.rules)
     layers = {p: _fitted(w.shape, chosen[p].scheme, chosen[p].reason) for p, w in weights.items()}
     if asked:
-        return {p: with_codes(p, x, weights[p].encoding, asked) for p, x in layers.items()}
+        return {p: _with_codes(p, x, weights[p].encoding, asked) for p, x in layers.items()}
     return layers
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from fnmatch import fnmatchcase
 
-from mlxq.runtime.errors import OptionError
+from mlxq.runtime import OptionError
 from mlxq.tensor.scheme import GROUP_SIZES, MICROSCALED, Scheme
 
 

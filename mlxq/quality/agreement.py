@@ -13,7 +13,7 @@ import numpy as np
 from mlxq.arch.graph import Graph
 from mlxq.arch.stock import Loader, StockWeight, sampled_rows, stock_weights, thinned_weights
 from mlxq.quality.layers import read_spans
-from mlxq.runtime.errors import MlxqError, SourceError, blaming
+from mlxq.runtime import MlxqError, SourceError, blaming
 from mlxq.tensor.dtypes import raw_bytes
 from mlxq.tensor.lazy import LazyTensor
 
@@ -55,11 +55,8 @@ def _sample(tensors: Mapping[str, LazyTensor], streamed: Mapping[str, set[str]])
 
 def _rows_of(tensor: LazyTensor) -> list[int] | None:
     by_rows = tensor.size > _SMALL and len(tensor.shape) in (2, 3)
-    return (
-        sampled_rows(tensor.shape[-2])
-        if by_rows and tensor.rows <= 1024 * tensor.shape[-2]
-        else None
-    )
+    is_tall = by_rows and tensor.rows <= 1024 * tensor.shape[-2]
+    return sampled_rows(tensor.shape[-2]) if is_tall else None
 
 
 def _own_values(tensor: LazyTensor, rows: list[int] | None) -> mx.array:
@@ -101,10 +98,7 @@ def stock_code() -> AbstractContextManager[None]:
 
 
 def _thinned(
-    load: Loader,
-    folder: Path,
-    own: Mapping[str, LazyTensor],
-    sources: Mapping[str, set[str]],
+    load: Loader, folder: Path, own: Mapping[str, LazyTensor], sources: Mapping[str, set[str]]
 ) -> dict[str, StockWeight]:
     """Those of the tensors `sources` that the loader makes as well from a few rows."""
     try:

@@ -9,26 +9,12 @@ import numpy as np
 
 from mlxq.engine.lockstep import run_streamed
 from mlxq.engine.model import LazyModel
-from mlxq.runtime.errors import SourceError
-from mlxq.runtime.progress import Progress
+from mlxq.quality.measures import Figures
+from mlxq.runtime import Progress, SourceError
 from mlxq.runtime.streams import as_batches, chunk_elements, evaluated, parallel_map, stream_count
 
 # Windows go through a model together until their logits would pass this many values.
 _LOGITS_AT_ONCE = 1 << 27
-
-
-@dataclass(frozen=True)
-class Divergence:
-    """KL(source ‖ checkpoint) is in nats a token. `kl_stderr` needs two windows or more."""
-
-    kl: float
-    kl_stderr: float | None
-    kl_p99: float
-    top1: float
-    ppl: float
-    source_ppl: float
-    windows: int
-    length: int
 
 
 def spread_windows(tokens: Sequence[int], count: int, length: int) -> np.ndarray:
@@ -66,8 +52,8 @@ class Predictions:
         return _long_sum(self.probs * gaps)[:, 0]
 
 
-def kl_from(source: mx.array) -> Callable[[mx.array], mx.array]:
-    wanted = Predictions.of(source.flatten(0, -2))
+def kl_from(output: mx.array) -> Callable[[mx.array], mx.array]:
+    wanted = Predictions.of(output.flatten(0, -2))
     mx.eval(wanted.probs, wanted.log_probs)
     return lambda other: wanted.kl_to(Predictions.of(other.flatten(0, -2))).mean()
 
@@ -92,25 +78,23 @@ def token_scores(source: mx.array, other: mx.array, window: np.ndarray) -> np.nd
     return np.concatenate(list(parallel_map(score, range(0, len(window), step))), axis=1)
 
 
-def _summary(scores: np.ndarray) -> Divergence:
+def _summary(scores: np.ndarray) -> Figures:
     kl, same, source_loss, loss = scores.astype(np.float64).transpose(1, 0, 2)
     count, length = kl.shape
     with np.errstate(over="ignore", invalid="ignore"):
-        return Divergence(
-            kl=float(kl.mean()),
-            kl_stderr=float(kl.mean(1).std(ddof=1) / math.sqrt(count)) if count > 1 else None,
-            kl_p99=float(np.percentile(kl, 99)),
-            top1=float(same.mean()),
-            ppl=float(np.exp(loss[:, :-1].mean())),
-            source_ppl=float(np.exp(source_loss[:, :-1].mean())),
-            windows=count,
-            length=length,
-        )
+        return {
+            "kl": float(kl.mean()),
+            "kl_stderr": float(kl.mean(1).std(ddof=1) / math.sqrt(count)) if count > 1 else None,
+            "kl_p99": float(np.percentile(kl, 99)),
+            "top1": float(same.mean()),
+            "ppl": float(np.exp(loss[:, :-1].mean())),
+            "source_ppl": float(np.exp(source_loss[:, :-1].mean())),
+        } | {"windows": count, "length": length}
 
 
 def divergences(
     source: LazyModel, checkpoints: Sequence[LazyModel], windows: np.ndarray, progress: Progress
-) -> list[Divergence]:
+) -> list[Figures]:
     """Neither weights nor logits are kept: a few windows at a time go through every model."""
     vocabulary = max(source.weight(path).shape[-2] for path in source.layers)
     fitting = _LOGITS_AT_ONCE // (vocabulary * windows.shape[1])

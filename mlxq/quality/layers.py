@@ -8,7 +8,7 @@ from operator import call
 import mlx.core as mx
 import numpy as np
 
-from mlxq.runtime.progress import Progress
+from mlxq.runtime import Progress
 from mlxq.runtime.streams import parallel_map
 from mlxq.tensor.lazy import LazyTensor, RowReader
 from mlxq.tensor.metrics import ErrorMetrics, error_metrics

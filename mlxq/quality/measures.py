@@ -1,8 +1,8 @@
 """How the figures of any task are shown. One that is not listed goes by its own name."""
 
-from collections.abc import Mapping
 from typing import Any
 
+Figures = dict[str, Any]
 # A key -> its heading, and its format.
 _MEASURES = {
     "bpw": ("bits/weight", ".3f"),
@@ -28,13 +28,13 @@ def shown(key: str, value: float | None) -> str:
     return "-" if value is None else format(value, _MEASURES.get(key, (key, ".4g"))[1])
 
 
-def check_text(check: Mapping[str, Any]) -> str:
+def check_text(check: Figures) -> str:
     """A smoke check's figures of the result."""
     own = (key for key, x in check.items() if isinstance(x, float) and not key.startswith("source"))
     return ", ".join(f"{heading(key)} {shown(key, check[key])}" for key in own)
 
 
-def chief_loss(figures: Mapping[str, Any]) -> tuple[str, float, float | None]:
+def chief_loss(figures: Figures) -> tuple[str, float, float | None]:
     """The first figure as a loss: its name, its value and its standard error."""
     key, value = next(iter(figures.items()))
     if key in _SIMILARITIES:

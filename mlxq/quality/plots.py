@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mlxq.quality.report import Report
-from mlxq.runtime.errors import OptionError, OutputError
+from mlxq.runtime import OptionError, OutputError
 
 _MARKERS = "osD^vP*X"
 
@@ -70,9 +70,8 @@ def plot_layer_errors(report: Report, title: str, path: Path) -> None:
         if points[0][0] is None:
             axes.axhline(points[0][1], linestyle="--", **style)
         else:
-            axes.plot(
-                *zip(*points, strict=True), marker=_MARKERS[number % 8], markersize=4, **style
-            )
+            marker = _MARKERS[number % 8]
+            axes.plot(*zip(*points, strict=True), marker=marker, markersize=4, **style)
     kind = "input-weighted SQNR" if weighted else "SQNR"
     axes.set(xlabel="depth (block)", ylabel=f"{kind} in dB (higher is better)", title=_plain(title))
     axes.xaxis.get_major_locator().set_params(integer=True)
@@ -84,15 +83,9 @@ def plot_loss_against_size(points: Sequence[Point], loss: str, title: str, path:
     axes = figure.subplots()
     for number, name in enumerate(dict.fromkeys(point.series for point in points)):
         own = sorted((point for point in points if point.series == name), key=lambda p: p.bpw)
-        axes.errorbar(
-            [point.bpw for point in own],
-            [point.loss for point in own],
-            [point.stderr or 0 for point in own],
-            marker=_MARKERS[number % 8],
-            capsize=3,
-            linewidth=1.3,
-            label=_plain(name),
-        )
+        columns = zip(*((point.bpw, point.loss, point.stderr or 0) for point in own), strict=True)
+        style = {"marker": _MARKERS[number % 8], "capsize": 3, "linewidth": 1.3}
+        axes.errorbar(*columns, **style, label=_plain(name))
     if all(point.loss > 0 for point in points):
         axes.set_yscale("log")
         axes.yaxis.get_major_locator().set_params(subs=(1, 2, 5))

@@ -13,11 +13,11 @@ from mlxq.formats.source import REPORT
 from mlxq.formats.text import check_version, json_bytes, read_json_object
 from mlxq.plan.plan import Plan
 from mlxq.quality.layers import LayerError
-from mlxq.runtime.errors import SourceError
+from mlxq.runtime import SourceError
 from mlxq.tensor.dtypes import dtype_name
-from mlxq.tensor.metrics import ErrorMetrics
 
 VERSION = 2
+_ERRORS = ("mse", "rmse", "max_error", "sqnr_db")
 
 
 @dataclass(frozen=True)
@@ -53,21 +53,14 @@ def figure(value: Any, digits: int = 5) -> Any:
     return float(f"{value:.{digits}g}") if math.isfinite(value) else None
 
 
-def _decibels(metrics: ErrorMetrics | None) -> float | None:
-    return None if metrics is None else figure(metrics.sqnr_db)
-
-
 def layer_reports(plan: Plan, errors: dict[str, LayerError]) -> list[LayerReport]:
     reports = []
     for path, layer in plan.layers.items():
         dtype, measured = plan.dtype_of(path), {}
         if error := errors.get(path):
-            measured = {
-                **{key: figure(getattr(error.plain, key)) for key in ("mse", "rmse", "max_error")},
-                "sqnr_db": _decibels(error.plain),
-                "weighted_sqnr_db": _decibels(error.weighted),
-                "rows_measured": error.rows,
-            }
+            measured = {k: figure(getattr(error.plain, k)) for k in _ERRORS}
+            measured["weighted_sqnr_db"] = error.weighted and figure(error.weighted.sqnr_db)
+            measured["rows_measured"] = error.rows
         scheme = str(layer.scheme or dtype_name(dtype))
         facts = (path, layer.shape, scheme, layer.scheme is not None, layer.nbytes(dtype))
         reports.append(LayerReport(*facts, layer.reason, **measured))
@@ -175,10 +168,5 @@ class Report:
 
 
 _UNSAVED = ("output", "url", "notes", "warnings", "command")
-_TOTALS = (
-    "bits_per_weight",
-    "compression_ratio",
-    "layers_quantized",
-    "layers_kept",
-    "mean_sqnr_db",
-)
+_TOTALS = ["bits_per_weight", "compression_ratio", "layers_quantized", "layers_kept"]
+_TOTALS += ["mean_sqnr_db"]

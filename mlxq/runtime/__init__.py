@@ -1,3 +1,18 @@
-"""Errors, streams, CPU-only linear algebra, ranks and progress."""
+"""Errors, progress and wording, none of which loads MLX. Streams, ranks and memory are modules."""
+
+from mlxq.runtime.errors import (
+    HubError,
+    MlxqError,
+    OptionError,
+    OutputError,
+    QuantizationError,
+    RankError,
+    SourceError,
+    blaming,
+    is_out_of_memory,
+)
+from mlxq.runtime.patching import replaced
+from mlxq.runtime.progress import Progress, Silence
+from mlxq.runtime.wording import choices, size_text, some_of
 
 __all__: list[str] = []

@@ -39,12 +39,8 @@ class MlxqWarning(UserWarning):
 
 def is_out_of_memory(error: BaseException) -> bool:
     """MLX reports that as a RuntimeError."""
-    return isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError)
-        and bool(
-            re.search("malloc|bad_alloc|insufficient memory|out ?of ?memory", str(error), re.I)
-        )
-    )
+    says_so = re.search("malloc|bad_alloc|insufficient memory|out ?of ?memory", str(error), re.I)
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and bool(says_so))
 
 
 @contextmanager

@@ -52,10 +52,8 @@ def bulk_elements() -> int:
 def as_batches(windows: Sequence[list[int]] | np.ndarray) -> list[mx.array]:
     """Token windows of one length, in order, as enough batches to keep every stream busy."""
     count = max(stream_count(), math.ceil(len(windows) * len(windows[0]) / _BATCH_TOKENS))
-    return [
-        mx.array(part)
-        for part in np.array_split(np.array(windows, np.int32), min(count, len(windows)))
-    ]
+    parts = np.array_split(np.array(windows, np.int32), min(count, len(windows)))
+    return [mx.array(part) for part in parts]
 
 
 def _serve(jobs: SimpleQueue) -> None:

@@ -115,9 +115,8 @@ class _Rows:
         if curvature.aim is not None:
             wanted = mx.addmm(wanted, wanted, curvature.aim)
         grid = search_grid(wanted.astype(self.dtype), scheme, curvature.stiffness, THOROUGH)
-        self.scales, self.biases, self.wanted = evaluated(
-            [mx.contiguous(x.T) for x in (*grid, wanted)]
-        )
+        columns = [mx.contiguous(x.T) for x in (*grid, wanted)]
+        self.scales, self.biases, self.wanted = evaluated(columns)
         self._round(self.wanted, self.wanted, curvature.feedback)
 
     def _round(self, targets: mx.array, base: mx.array, coupling: mx.array) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxq.observers.ranges import Observer, fresh_observer
-from mlxq.runtime.errors import OptionError, QuantizationError
+from mlxq.runtime import OptionError, QuantizationError
 from mlxq.runtime.streams import chunk_elements, evaluated
 from mlxq.solvers.nearest import round_to_nearest
 from mlxq.tensor.blocks import as_block_rows, block_counts, spread
@@ -52,11 +52,10 @@ def stand_in(
     x: mx.array, scheme: Scheme, low: mx.array | None, high: mx.array | None
 ) -> QuantizedTensor:
     """The arrays that `x` would get, in shape and type only."""
+    if scheme.is_cast:
+        return QuantizedTensor(x, None, None, scheme, x.shape)
     if not scheme.is_integer:
-        cast = scheme.is_cast
-        return (
-            QuantizedTensor(x, None, None, scheme, x.shape) if cast else round_to_nearest(x, scheme)
-        )
+        return round_to_nearest(x, scheme)
     grid = mx.zeros(block_counts(x.shape, scheme.block_shape(x.shape)), x.dtype)
     codes = pack(mx.zeros(x.shape, mx.uint8), scheme.bits)
     return QuantizedTensor(codes, grid, grid, scheme, x.shape, low, high)
@@ -127,12 +126,8 @@ def quantize_tensor(
     if not is_float(x.dtype):
         raise QuantizationError(f"only floats can be quantized, and this is {dtype_name(x.dtype)}")
     if x.size == 0 or not is_finite(x):
-        raise QuantizationError(
-            "the tensor holds NaN or infinity" if x.size else "the tensor is empty"
-        )
-    if (scales is None and zero_points is not None) or (
-        scales is not None and not scheme.is_integer
-    ):
+        raise QuantizationError(f"the tensor {'holds NaN or infinity' if x.size else 'is empty'}")
+    if (zero_points is not None) if scales is None else not scheme.is_integer:
         raise OptionError("scales go with integer types only, and zero points only with scales")
     if (dtype := FLOATS.get(dtype_name(scale_dtype))) is None:
         raise OptionError(f"scales cannot be of type {dtype_name(scale_dtype)}")

@@ -101,10 +101,8 @@ class _Groups:
         steps = (self.high - self.low) / (self.top + cuts)
         grid = self._refit(steps, self.low + steps * (cuts * below), mx.float32)
         grid = self._refit(*grid, self.dtype)
-        found, stock = (
-            (grid[0][0], grid[1][0]),
-            stock_grid(self.low, self.high, self.top, self.dtype),
-        )
+        found = grid[0][0], grid[1][0]
+        stock = stock_grid(self.low, self.high, self.top, self.dtype)
         better = self._error(*found) < self._error(*stock)
         return mx.where(better, found[0], stock[0]), mx.where(better, found[1], stock[1])
 

@@ -1,10 +1,11 @@
 """Encoders that turn text into one vector."""
 
 import inspect
+import math
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,17 @@ import numpy as np
 from mlxq.arch.library import mlx_vlm
 from mlxq.arch.multimodal import MultimodalArchitecture, vlm_package
 from mlxq.arch.origin import Origin
+from mlxq.engine.lockstep import run_streamed
 from mlxq.engine.model import LazyModel
-from mlxq.quality.similarity import cosines, similarities
-from mlxq.runtime.errors import SourceError, blaming
-from mlxq.runtime.progress import Progress
-from mlxq.tasks.task import Figures, Task
+from mlxq.quality.measures import Figures
+from mlxq.runtime import Progress, SourceError, blaming
+from mlxq.runtime.streams import as_batches
+from mlxq.tasks.task import Task
 from mlxq.tasks.text.base import TextTask
 
 _DAMAGED_COSINE = 0.9
+_TOKENS_AT_ONCE = 8192
+_cosines = partial(nn.losses.cosine_similarity_loss, axis=-1)
 _USAGE = """\
 import mlx.core as mx
 from mlx_vlm.embedding_loader import load_embedding_model
@@ -38,6 +42,29 @@ batch = tokenizer(["The sky is blue.", "Grass is green."], padding=True, return_
 print(model(mx.array(batch["input_ids"]), mx.array(batch["attention_mask"])).text_embeds)"""
 
 
+def _similarities(
+    source: LazyModel, checkpoints: Sequence[LazyModel], windows: np.ndarray, progress: Progress
+) -> list[Figures]:
+    count, length = windows.shape
+    progress.stage("Comparing embeddings", count * (1 + len(checkpoints)))
+
+    def embed(model: LazyModel) -> mx.array:
+        outputs = []
+        for group in np.array_split(windows, min(count, math.ceil(windows.size / _TOKENS_AT_ONCE))):
+            outputs += run_streamed(model, as_batches(group))
+            progress.advance(len(group))
+        return mx.concatenate(outputs)
+
+    expected, results = embed(source), []
+    for checkpoint in checkpoints:
+        found = np.array(_cosines(expected, embed(checkpoint)), np.float64)
+        stderr = float(found.std(ddof=1) / math.sqrt(count)) if count > 1 else None
+        mean = float(found.mean())
+        figures = {"cosine": mean, "cosine_stderr": stderr, "cosine_min": float(found.min())}
+        results.append(figures | {"windows": count, "length": length})
+    return results
+
+
 class _Pooling(MultimodalArchitecture):
     pooling: Any = None
 
@@ -50,6 +77,7 @@ class _Pooling(MultimodalArchitecture):
 class Embedding(TextTask):
     name, precedence, usage = "feature-extraction", 20, _USAGE
     usual_windows = (64, 32)
+    compare = staticmethod(_similarities)
 
     @classmethod
     def claim(cls, origin: Origin) -> Task | None:
@@ -86,16 +114,7 @@ class Embedding(TextTask):
         return module(batch, attention_mask=mx.ones_like(batch)).text_embeds
 
     def scorer(self, output: mx.array) -> Callable[[mx.array], mx.array]:
-        return lambda other: 1 - cosines(output, other).mean()
-
-    def compare(
-        self,
-        source: LazyModel,
-        others: Sequence[LazyModel],
-        windows: np.ndarray,
-        progress: Progress,
-    ) -> list[Figures]:
-        return list(map(asdict, similarities(source, others, windows, progress)))
+        return lambda other: 1 - _cosines(output, other).mean()
 
     def verdict(self, figures: Figures, source: LazyModel, progress: Progress) -> Figures:
         return {"cosine": figures["cosine"], "damaged": not figures["cosine"] > _DAMAGED_COSINE}

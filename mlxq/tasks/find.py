@@ -5,12 +5,10 @@ import re
 from importlib import import_module
 
 import mlxq.tasks
-from mlxq.arch.library import mlx_vlm
+from mlxq.arch.library import INSTALL_VLM, mlx_vlm
 from mlxq.arch.origin import Origin
-from mlxq.runtime.errors import SourceError
+from mlxq.runtime import SourceError
 from mlxq.tasks.task import Task
-
-_INSTALL = "`pip install 'mlxq[vlm]'`"
 
 
 def _task_classes() -> list[type[Task]]:
@@ -32,5 +30,5 @@ def find_task(origin: Origin) -> Task:
         raise SourceError(f"neither mlx-lm nor mlx-vlm has model_type {kind!r}; newer ones may")
     raise SourceError(
         f"mlx-lm has no model_type {kind!r}; if it is a vision or an embedding model, run "
-        f"{_INSTALL} to get mlx-vlm"
+        f"{INSTALL_VLM} to get mlx-vlm"
     )

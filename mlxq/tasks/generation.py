@@ -2,26 +2,23 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlxq.arch.library import mlx_vlm
+from mlxq.arch.library import INSTALL_VLM, mlx_vlm
 from mlxq.arch.origin import Origin
-from mlxq.arch.tokenizer import load_stock_tokenizer
 from mlxq.arch.writer import Writer
-from mlxq.engine.copies import fitting_copy
+from mlxq.engine.materialize import fitting_copy
 from mlxq.engine.model import LazyModel
 from mlxq.quality.divergence import divergences, kl_from
-from mlxq.runtime.errors import SourceError, blaming
-from mlxq.runtime.progress import Progress
+from mlxq.quality.measures import Figures
+from mlxq.runtime import Progress, SourceError, blaming, some_of
 from mlxq.runtime.streams import as_batches
-from mlxq.runtime.wording import some_of
-from mlxq.tasks.task import Figures, Samples, Sampling, Task
+from mlxq.tasks.task import Samples, Sampling, Task
 from mlxq.tasks.text.base import TextSamples, TextTask
 from mlxq.tasks.text.sampler import sample_windows
 from mlxq.tasks.text.windows import WINDOW, opening_tokens, spread
@@ -67,18 +64,14 @@ class _SampledText(TextSamples):
         """Each rank writes a share, and gets them all."""
         task, ranks, progress = self.task, self.sampling.ranks, self.sampling.progress
         openings, seed = opening_tokens(task.tokenizer), [self.sampling.seed, purpose]
-        (count, length), order = (
-            self._shape(tokens),
-            np.random.default_rng(seed).permutation(len(openings)),
-        )
+        count, length = self._shape(tokens)
+        order = np.random.default_rng(seed).permutation(len(openings))
         own = ranks.share([openings[order[i % len(order)]] for i in range(count)])
         with blaming(SourceError, "cannot run the model to sample text; give --calibration FILE"):
             model = self.sampling.fresh_model()
             module = fitting_copy(model, partial(task.inventory, model), progress)
-            writer, generator = (
-                Writer(task.architecture, module),
-                np.random.default_rng([*seed, 1 + ranks.rank]),
-            )
+            writer = Writer(task.architecture, module)
+            generator = np.random.default_rng([*seed, 1 + ranks.rank])
             windows = sample_windows(writer, writer.make_cache, own, length, generator, progress)
         return [window for share in ranks.gather(windows) for window in share]
 
@@ -88,9 +81,7 @@ class _SampledText(TextSamples):
     def for_sensitivity(self) -> Sequence[mx.array]:
         """One long sequence: short ones understate what attention needs."""
         opening = self.task.tokenizer.opening
-        passages = (
-            window[len(opening) : _SENSITIVITY_PASSAGE] for window in spread(self.few_windows, 4)
-        )
+        passages = (w[len(opening) : _SENSITIVITY_PASSAGE] for w in spread(self.few_windows, 4))
         tokens = opening + [token for passage in passages for token in passage]
         return [mx.array([tokens[: self.task.context_length]])]
 
@@ -98,22 +89,16 @@ class _SampledText(TextSamples):
 class Generation(TextTask):
     name, precedence, usage = "text-generation", 40, _USAGE
     command, distills, reads_running_text = "generate", True, True
+    compare, scorer = staticmethod(divergences), staticmethod(kl_from)
 
     @classmethod
     def claim(cls, origin: Origin) -> Task | None:
-        lost = (
-            "pooling" if origin.pooling is not None else "vision or audio tower" * origin.has_tower
-        )
+        lost = "vision or audio tower" * origin.has_tower if origin.pooling is None else "pooling"
         if origin.mlx_lm:
             if lost and not origin.has_own_code:
-                remedy = (
-                    "mlx-vlm lacks this model"
-                    if mlx_vlm()
-                    else "`pip install 'mlxq[vlm]'` keeps that"
-                )
-                origin.progress.warn(
-                    f"Only the language model is used, without its {lost}: {remedy}."
-                )
+                remedy = "mlx-vlm lacks this model" if mlx_vlm() else f"{INSTALL_VLM} keeps that"
+                warning = f"Only the language model is used, without its {lost}: {remedy}."
+                origin.progress.warn(warning)
             return cls(origin, origin.mlx_lm)
         if not (origin.mlx_vlm and hasattr(origin.vlm_module, "language_model")):
             return None
@@ -122,15 +107,14 @@ class Generation(TextTask):
         return task
 
     def check_dropped(self, dropped: list[str], doubtful: list[str]) -> list[str]:
-        config = self.architecture.config
-        classes, heads = str(config.get("architectures") or ""), set(filter(_HEAD.match, dropped))
+        classes = str(self.architecture.config.get("architectures") or "")
+        heads = set(filter(_HEAD.match, dropped))
         if _GENERATOR.search(classes):
             return sorted(heads.union(doubtful))
         if heads := heads.union(doubtful if "For" in classes else ()):
             raise SourceError(
                 f"this model has a head of its own ({some_of(sorted(heads))}), which "
-                f"{self.architecture.library}'s {config.get('model_type')} lacks, so the output "
-                "would be another model"
+                f"{self.architecture} lacks, so the output would be another model"
             )
         return doubtful
 
@@ -140,45 +124,21 @@ class Generation(TextTask):
     def samples(self, sampling: Sampling) -> Samples:
         return _SampledText(self, sampling)
 
-    def scorer(self, output: mx.array) -> Callable[[mx.array], mx.array]:
-        return kl_from(output)
-
-    def compare(
-        self,
-        source: LazyModel,
-        others: Sequence[LazyModel],
-        windows: np.ndarray,
-        progress: Progress,
-    ) -> list[Figures]:
-        return list(map(asdict, divergences(source, others, windows, progress)))
-
     def verdict(self, figures: Figures, source: LazyModel, progress: Progress) -> Figures:
-        vocabulary = max(
-            source.weight(path).shape[-2] for path in source.embeddings or source.layers
-        )
+        vocabulary = max(source.weight(p).shape[-2] for p in source.embeddings or source.layers)
         perplexity = figures["source_ppl"]
         if not (works := math.log(perplexity) < _NEAR_CHANCE * math.log(vocabulary)):
             progress.warn(
                 f"THE SOURCE, AS READ, DOES NOT WORK: its perplexity on ordinary text is "
                 f"{perplexity:.3g}, where guessing gives {vocabulary}. It is untrained or damaged, "
-                f"or its config, weights or tokenizer are not what {self.architecture.library} "
+                f"or its config, weights or tokenizer are not what {self.library} "
                 "expects. The result is no better."
             )
         check = {key: figures[key] for key in ("kl", "top1", "source_ppl")}
         return check | {"source_works": works, "damaged": not figures["kl"] < _DAMAGED_KL}
 
-    def stream_text(
-        self,
-        load: Callable[[], nn.Module],
-        prompt: str,
-        max_tokens: int,
-        temperature: float,
-        chat: bool,
-    ) -> Iterator[str]:
-        tokenizer = load_stock_tokenizer(self.origin, self.architecture)
-        return Writer(self.architecture, load()).stream(
-            tokenizer, prompt, max_tokens, temperature, chat
-        )
+    def writer(self, load: Callable[[], nn.Module]) -> Writer:
+        return Writer(self.architecture, load())
 
 
 TASK = Generation

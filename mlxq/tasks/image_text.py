@@ -24,9 +24,8 @@ class ImageText(Generation):
         if (origin.mlx_lm and not origin.has_tower) or not origin.mlx_vlm:
             return None
         module = origin.vlm_module
-        return (
-            cls(origin, origin.mlx_vlm) if tower_layers(module, weighted_layers(module)) else None
-        )
+        has_towers = tower_layers(module, weighted_layers(module))
+        return cls(origin, origin.mlx_vlm) if has_towers else None
 
 
 TASK = ImageText

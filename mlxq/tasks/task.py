@@ -1,6 +1,6 @@
 """All that depends on the kind of model. No other code asks what kind a model is."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,13 +13,12 @@ from mlxq.arch.advice import take_inventory
 from mlxq.arch.architecture import Architecture
 from mlxq.arch.origin import Origin
 from mlxq.arch.tokenizer import load_stock_tokenizer
+from mlxq.arch.writer import Writer
 from mlxq.engine.model import LazyModel
 from mlxq.plan.request import Inventory
-from mlxq.runtime.errors import OptionError, SourceError, blaming
-from mlxq.runtime.progress import Progress
+from mlxq.quality.measures import Figures
+from mlxq.runtime import OptionError, Progress, SourceError, blaming
 from mlxq.runtime.ranks import ALONE, Ranks
-
-Figures = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,16 @@ class Sampling:
     seed: int = 0
     many: bool = False
     ranks: Ranks = ALONE
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """What to score on: the user's `data`, or else the task's own. None leaves a size to it."""
+
+    progress: Progress
+    data: Path | None = None
+    windows: int | None = None
+    length: int | None = None
 
 
 class Samples:
@@ -87,7 +96,7 @@ class Task:
     distills = False
 
     def __init__(self, origin: Origin, architecture: Architecture) -> None:
-        self.origin, self.architecture = origin, architecture
+        self.origin, self.architecture, self.library = origin, architecture, architecture.library
 
     @classmethod
     def claim(cls, origin: Origin) -> "Task | None":
@@ -95,9 +104,8 @@ class Task:
         raise NotImplementedError
 
     def _unable(self, action: str) -> SourceError:
-        kind = self.architecture.config.get("model_type")
         return SourceError(
-            f"mlxq cannot {action} a {kind} model, which neither writes nor embeds text"
+            f"mlxq cannot {action} {self.architecture}, which neither writes nor embeds text"
         )
 
     def load_stock(self, folder: Path, strict: bool) -> nn.Module:
@@ -106,11 +114,8 @@ class Task:
 
     def preprocessor(self) -> Any:
         """What `mlxq.load` returns beside the model."""
-        return (
-            load_stock_tokenizer(self.origin, self.architecture)
-            if self.origin.has_tokenizer
-            else None
-        )
+        origin = self.origin
+        return load_stock_tokenizer(origin, self.architecture) if origin.has_tokenizer else None
 
     def check_dropped(self, dropped: list[str], doubtful: list[str]) -> list[str]:
         """Refuse to go without tensors that make the model what it is. Returns those to warn of."""
@@ -139,15 +144,7 @@ class Task:
         """From the source's output to a function that gives another's loss."""
         raise self._unable("score")
 
-    def evaluate(
-        self,
-        source: LazyModel,
-        others: Sequence[LazyModel],
-        data: Path | None,
-        windows: int | None,
-        length: int | None,
-        progress: Progress,
-    ) -> list[Figures]:
+    def evaluate(self, source: LazyModel, others: list[LazyModel], asked: Scoring) -> list[Figures]:
         """For each of `others`: the chief figure first, and `windows` and `length` too."""
         raise self._unable("score")
 
@@ -155,14 +152,6 @@ class Task:
         """A few figures, the chief one first, with `tokens` and `damaged`."""
         raise self._unable("score")
 
-    def stream_text(
-        self,
-        load: Callable[[], nn.Module],
-        prompt: str,
-        max_tokens: int,
-        temperature: float,
-        chat: bool,
-    ) -> Iterator[str]:
-        raise OptionError(
-            f"{self.origin.source.folder} writes no text; its README.md shows how to use it"
-        )
+    def writer(self, load: Callable[[], nn.Module]) -> Writer:
+        folder = self.origin.source.folder
+        raise OptionError(f"{folder} writes no text; its README.md shows how to use it")

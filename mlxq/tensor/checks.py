@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import mlx.core as mx
 
-from mlxq.runtime.errors import QuantizationError
+from mlxq.runtime import QuantizationError
 from mlxq.tensor.dtypes import dtype_name, raw_bytes
 from mlxq.tensor.lazy import LazyTensor, stored_codes
 from mlxq.tensor.quantized import QuantizedTensor

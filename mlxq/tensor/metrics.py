@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlxq.runtime.errors import OptionError
+from mlxq.runtime import OptionError
 from mlxq.tensor.dtypes import as_array
 from mlxq.tensor.quantized import QuantizedTensor
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.runtime.errors import OptionError, QuantizationError
+from mlxq.runtime import OptionError, QuantizationError
 from mlxq.tensor.blocks import spread
 from mlxq.tensor.dtypes import FLOATS, dtype_name
 from mlxq.tensor.grids import values_on

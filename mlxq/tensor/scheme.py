@@ -5,8 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.runtime.errors import OptionError
-from mlxq.runtime.wording import choices
+from mlxq.runtime import OptionError, choices
 from mlxq.tensor.dtypes import FLOATS, dtype_name
 
 # The widths and group sizes that Metal has kernels for.
@@ -18,11 +17,8 @@ MICROSCALED = {"mxfp4": (4, 32), "nvfp4": (4, 16), "mxfp8": (8, 32)}
 MODES = ("affine", *MICROSCALED)
 
 _INTEGERS = {f"{sign}int{bits}": bits for sign in ("", "u") for bits in BITS}
-_BITS_OF = (
-    _INTEGERS
-    | {name: 8 * dtype.size for name, dtype in FLOATS.items()}
-    | {mode: bits for mode, (bits, _) in MICROSCALED.items()}
-)
+_BITS_OF = _INTEGERS | {name: 8 * dtype.size for name, dtype in FLOATS.items()}
+_BITS_OF |= {mode: bits for mode, (bits, _) in MICROSCALED.items()}
 
 Block = str | int | tuple[int, ...]
 
@@ -33,9 +29,7 @@ def _is_size(value: object) -> bool:
 
 def microscaled_mode(bits_per_group: int) -> str | None:
     """Packed shapes tell these modes apart."""
-    return next(
-        (m for m, (bits, size) in MICROSCALED.items() if bits * size == bits_per_group), None
-    )
+    return {bits * size: mode for mode, (bits, size) in MICROSCALED.items()}.get(bits_per_group)
 
 
 def largest_group(width: int, limit: int = GROUP_SIZES[-1]) -> int | None:
@@ -104,9 +98,8 @@ class Scheme:
         if bits is not None and bits not in BITS:
             raise OptionError(f"MLX has no {bits}-bit weights; choose from {choices(BITS)}")
         if group_size is not None and group_size not in GROUP_SIZES:
-            raise OptionError(
-                f"MLX has no group size {group_size}; choose from {choices(GROUP_SIZES)}"
-            )
+            known = choices(GROUP_SIZES)
+            raise OptionError(f"MLX has no group size {group_size}; choose from {known}")
         return cls(f"uint{bits or DEFAULT_BITS}", group_size)
 
     @property

@@ -12,9 +12,8 @@ import numpy as np
 
 from mlxq.engine.model import Forward, call_model, evaluating, listed_batches
 from mlxq.quality.divergence import Predictions, exp
-from mlxq.runtime.errors import OptionError
+from mlxq.runtime import OptionError, Progress
 from mlxq.runtime.memory import bounded_cache
-from mlxq.runtime.progress import Progress
 from mlxq.runtime.ranks import ALONE, Ranks
 from mlxq.runtime.streams import evaluated, streams
 from mlxq.train.students import Arrays, student_of
@@ -53,9 +52,7 @@ class _Loop:
         self.student = student_of(student)
         self._teacher, self._forward, self._ranks = teacher, forward, ranks
         if not self.student.start:
-            raise OptionError(
-                "the student has nothing to tune: no scales, norms or trainable floats"
-            )
+            raise OptionError("the student has no scales, norms or trainable floats to tune")
 
     def validate(self, variables: Arrays, batches: Sequence[Any]) -> float:
         """With the values rounded as they will be stored."""
@@ -64,9 +61,7 @@ class _Loop:
         for batch in self._ranks.share(batches):
             wanted, logits = self._teacher(batch), self._forward(model, batch)
             if wanted.shape != logits.shape:
-                raise OptionError(
-                    f"the teacher gives shape {wanted.shape}, the student {logits.shape}"
-                )
+                raise OptionError(f"the teacher gives {wanted.shape}, the student {logits.shape}")
             kl = Predictions.of(_rows(wanted, 1)).kl_to(Predictions.of(_rows(logits, 1)))
             total = evaluated(total + mx.stack([kl.sum(), mx.array(float(len(kl)))]))
         kl_sum, count = self._ranks.total(total).tolist()
@@ -122,9 +117,8 @@ def tune(
     for step in range(1, steps + 1):
         gradients = loop.gradients(variables, order[(step - 1) * size : step * size], temperature)
         # The optimizer would read the dots in names as a tree.
-        updated = optimizer.apply_gradients(
-            {"": [*gradients.values()]}, {"": [*variables.values()]}
-        )
+        trees = ({"": [*arrays.values()]} for arrays in (gradients, variables))
+        updated = optimizer.apply_gradients(*trees)
         variables = dict(zip(variables, updated[""], strict=True))
         mx.eval(variables, optimizer.state)
         due = (steps - step) % math.ceil(steps / _VALIDATIONS) == 0
@@ -162,17 +156,10 @@ def distill(
     if epochs < 1 or not temperature > 0 or not (learning_rate is None or learning_rate > 0):
         raise OptionError("epochs, learning_rate and temperature must be positive")
     held_out = None if validation is None else listed_batches(validation)
+    batches, settings = listed_batches(batches), (epochs, learning_rate, temperature, forward, seed)
     with evaluating(teacher):
         result, tuned = tune(
-            lambda batch: evaluated(forward(teacher, batch)),
-            student,
-            listed_batches(batches),
-            held_out,
-            epochs,
-            learning_rate,
-            temperature,
-            forward,
-            seed,
+            lambda b: evaluated(forward(teacher, b)), student, batches, held_out, *settings
         )
     student.load_weights(list(tuned.items()), strict=False)
     return result

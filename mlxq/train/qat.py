@@ -7,16 +7,14 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxq.engine.model import Forward, call_model, listed_batches
-from mlxq.methods.modules import layer_schemes, plan_module, resident_model, with_input_ranges
+from mlxq.methods.modules import plan_module, resident_model, schemes_and_ranges
 from mlxq.nn._maybe import bare, replace_in_place
 from mlxq.nn._modules import leaves
 from mlxq.nn._quantize import naming
-from mlxq.nn._quantizing import (
-    FakeQuantizedLayer,
-)
+from mlxq.nn._quantizing import FakeQuantizedLayer
 from mlxq.observers.ranges import fresh_observer
 from mlxq.plan.config import QuantizationConfig
-from mlxq.runtime.errors import OptionError
+from mlxq.runtime import OptionError
 from mlxq.runtime.memory import bounded_cache
 
 
@@ -37,16 +35,12 @@ def prepare_qat(
     lazy, static = resident_model(model, forward, convolutions=True), config.activations == "static"
     batches = [] if calibration is None else listed_batches(calibration)
     plan = plan_module(lazy, config, config._rules(), batches)
-    schemes = {p: layer_schemes(lazy.layers[p], s, config) for p, s in plan.quantized.items()}
-    ranges: dict[str, mx.array] = {}
-    if static and batches:
-        schemes, ranges = with_input_ranges(lazy, schemes, batches, config.activation_observer)
+    schemes, ranges = schemes_and_ranges(lazy, plan, batches, config)
     for path, own in schemes.items():
         ends = ranges.get(path, mx.zeros(2)) if static and own.inputs else None
         layer = lazy.layers[path]
-        replace_in_place(
-            layer, FakeQuantizedLayer(bare(layer), own, fresh_observer(config.observer), ends)
-        )
+        observer = fresh_observer(config.observer)
+        replace_in_place(layer, FakeQuantizedLayer(bare(layer), own, observer, ends))
     return model
 
 

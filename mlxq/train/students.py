@@ -94,11 +94,9 @@ class QuantizedStudent(FloatStudent):
             replace_in_place(layer, dense_form(layer), quantized=False)
         if on_cpu():
             self.working.set_dtype(mx.float32)
-        self._grids = [
-            _Grid(path, layer)
-            for path, layer in layers.items()
-            if (scheme := _weight_scheme(layer)) and scheme.is_integer
-        ]
+        schemes = {path: _weight_scheme(layer) for path, layer in layers.items()}
+        on_grids = [path for path, scheme in schemes.items() if scheme and scheme.is_integer]
+        self._grids = [_Grid(path, layers[path]) for path in on_grids]
         self.original = {
             parameter_name(path, key): array
             for path, layer in layers.items()

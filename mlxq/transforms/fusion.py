@@ -16,11 +16,9 @@ from mlxq.engine.taps import Call, tapped
 from mlxq.formats.adapters.adapter import Adapter
 from mlxq.formats.folder import Folder
 from mlxq.nn._modules import CONVOLUTIONS, become, leaves
-from mlxq.runtime.errors import OptionError
+from mlxq.runtime import OptionError, Progress, some_of
 from mlxq.runtime.memory import bounded_cache
-from mlxq.runtime.progress import Progress
 from mlxq.runtime.streams import evaluated
-from mlxq.runtime.wording import some_of
 from mlxq.tensor.names import parameter_name
 
 Pair = tuple[str, str]
@@ -94,12 +92,9 @@ def fuse_batch_norms(
     """
     layers = leaves(model)
     if pairs is None:
+        batches = [] if example is None else listed_batches([example])
         with evaluating(model):
-            found = (
-                _neighbours(model)
-                if example is None
-                else _traced(model, listed_batches([example])[0], forward)
-            )
+            found = _traced(model, batches[0], forward) if batches else _neighbours(model)
         pairs = [pair for pair in found if "running_mean" in layers[pair[1]]]
         norms = [path for path, layer in layers.items() if isinstance(layer, nn.BatchNorm)]
         if left := [path for path in norms if path not in {norm for _, norm in pairs}]:
@@ -107,14 +102,9 @@ def fuse_batch_norms(
             Progress().warn(f"{some_of(left)} cannot be folded into a layer{hint}.")
     for path, norm in pairs:
         layer, statistics = layers.get(path), layers.get(norm, {}).get("running_mean")
-        if (
-            not isinstance(layer, _AFFINE)
-            or statistics is None
-            or len(statistics) != len(layer["weight"])
-        ):
-            raise OptionError(
-                f"{path} and {norm} are not a float layer and a BatchNorm of its outputs"
-            )
+        is_pair = isinstance(layer, _AFFINE) and statistics is not None
+        if not is_pair or len(statistics) != len(layers[path]["weight"]):
+            raise OptionError(f"{path} and {norm} are not a float layer and its BatchNorm")
     for path, norm in pairs:
         dict.update(layers[path], _folded(layers[path], layers[norm]))
         layers[path]._reshaped = True
@@ -131,9 +121,7 @@ def fuse_lora(model: nn.Module, adapter: str | os.PathLike[str] | None = None) -
             LoRA and DoRA layers are merged, and those on quantized layers become float.
     """
     if adapter is None:
-        wrapped = [
-            module for module in model.modules() if "lora_a" in module and hasattr(module, "fuse")
-        ]
+        wrapped = [x for x in model.modules() if "lora_a" in x and hasattr(x, "fuse")]
         if not wrapped:
             raise OptionError("the model has no LoRA layers; give the folder of an adapter")
         for module, fused in [(module, module.fuse(dequantize=True)) for module in wrapped]:

@@ -13,9 +13,8 @@ from mlxq.engine.model import Forward, LazyModel, call_model, evaluating, listed
 from mlxq.methods.statistics import probe
 from mlxq.nn._modules import CONVOLUTIONS
 from mlxq.plan.rules import Rule
-from mlxq.runtime.errors import OptionError
+from mlxq.runtime import OptionError, Progress
 from mlxq.runtime.memory import bounded_cache
-from mlxq.runtime.progress import Progress
 from mlxq.runtime.streams import evaluated
 from mlxq.tensor.names import parameter_name
 
@@ -91,10 +90,8 @@ def prune(
         weight = found[path]["weight"]
         scores = mx.abs(weight.astype(mx.float32)) * mx.sqrt(sizes.get(path, mx.array(1.0)))
         if pattern:
-            if weight.shape[-1] % pattern[1]:
-                raise OptionError(
-                    f"{path} has {weight.shape[-1]} inputs, no multiple of {pattern[1]}"
-                )
+            if (width := weight.shape[-1]) % pattern[1]:
+                raise OptionError(f"{path} has {width} inputs, no multiple of {pattern[1]}")
             rows, count = scores.reshape(-1, pattern[1]), pattern[1] - pattern[0]
         else:
             row = weight[0].size if isinstance(found[path], CONVOLUTIONS) else weight.shape[-1]

@@ -14,7 +14,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import mlxq
 from mlxq import SourceError, convert_model
-from mlxq.engine import copies
+from mlxq.engine import materialize
 from tests.support.models import (
     TOKENS,
     assert_same_tensors,
@@ -40,7 +40,7 @@ def test_sampled_text_follows_the_seed(llama, tmp_path):
 
 def test_a_source_too_large_for_memory_samples_from_a_quantized_copy(llama, out, monkeypatch):
     from_floats = convert_model(llama, out.with_name("usual"), **GPTQ).output
-    monkeypatch.setattr(copies, "usable_memory", lambda: 300_000)
+    monkeypatch.setattr(materialize, "usable_memory", lambda: 300_000)
     assert "sampling from a 6-bit copy" in str(convert_model(llama, out, **GPTQ).notes)
     assert stock_kl(llama, out) < 1.3 * stock_kl(llama, from_floats)
 

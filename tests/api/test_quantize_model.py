@@ -10,7 +10,7 @@ import mlxq.nn as nn
 from mlxq import MlxqWarning, OptionError, QuantizationConfig, QuantizationError, quantize_model
 from mlxq.methods import gptq
 from tests.support.models import TOKENS, assert_same_tensors, relative_error
-from tests.support.nets import ConvNet, images, loss_of, mlp, task, train
+from tests.support.nets import ConvNet, images, mlp, task, train
 
 
 def parameters(model):
@@ -213,26 +213,3 @@ def test_a_saved_language_model_is_stock_unless_it_needs_mlxq(tiny, out, family,
             mlx_lm.load(str(out))
     else:
         assert mx.array_equal(mlx_lm.load(str(out))[0](TOKENS), model(TOKENS))
-
-
-@pytest.mark.parametrize("activations", [None, "static", "dynamic"])
-def test_training_beats_rounding_at_two_bits_and_converts_exactly(activations):
-    trained, test = train(mlp(64, 64, 64, 4), 200), task(2000)
-    config = QuantizationConfig("int2", output_layer=True, biases=True, activations=activations)
-    rounded = quantize_model(copy.deepcopy(trained), config, calibration=task(500)[0])
-    model = train(mlxq.prepare_qat(trained, config), 200, 1e-3).eval()
-    in_training = model(test[0])
-    mlxq.convert_qat(model)
-    assert relative_error(in_training, model(test[0])) < 1e-3
-    assert mlxq.quantized_tensors(model)["layers.0.weight"].codes.nbytes == 64 * 64 // 4
-    assert loss_of(model, *test) < 0.5 * loss_of(rounded, *test)
-
-
-def test_a_prepared_model_compiles():
-    model, (x, labels) = mlxq.prepare_qat(mlp(64, 64, 4)), task(8)
-    step = mx.compile(
-        lambda: nn.value_and_grad(model, loss_of)(model, x, labels),
-        inputs=model.state,
-        outputs=model.state,
-    )
-    assert mx.abs(step()[1]["layers"][0]["weight"]).max() > 0

@@ -29,7 +29,7 @@ def test_a_new_method_is_a_function_and_a_row(llama, out, monkeypatch):
     monkeypatch.setitem(
         METHODS,
         "halving",
-        Method("halving", keep_the_louder_half, {"importance"}, weight_loss_db=30),
+        Method("halving", keep_the_louder_half, {"importance"}, loss_db=30),
     )
     report = mlxq.convert_model(llama, out, 8, method="halving")
     assert report.settings["method"] == "halving" and report.check and report.verified["result"]

@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlxq import OptionError, Scheme
-from mlxq.plan.budget import parse_size
-from mlxq.plan.knapsack import Choice, allocate
+from mlxq.plan.budget import Choice, allocate, parse_size
 from mlxq.plan.rules import Rule
 
 layers = st.lists(

@@ -12,7 +12,7 @@ import mlx.core as mx
 import pytest
 
 import mlxq
-from mlxq.output.durable import flush
+from mlxq.output.files import flush
 from tests.support.commands import ROOT, python
 
 

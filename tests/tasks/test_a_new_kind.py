@@ -35,14 +35,14 @@ class Forecast(Task):
     def scorer(self, output):
         return lambda other: mx.square(other - output).mean()
 
-    def evaluate(self, source, others, data, windows, length, progress):
+    def evaluate(self, source, others, asked):
         from mlxq.engine.lockstep import run_streamed
 
         wanted, *found = (run_streamed(m, [self.example(32)])[0] for m in (source, *others))
         return [{"drift": self.scorer(wanted)(x).item(), "windows": 1, "length": 32} for x in found]
 
     def smoke_check(self, source, result, progress):
-        [figures] = self.evaluate(source, [result], None, None, None, progress)
+        [figures] = self.evaluate(source, [result], None)
         return {"drift": figures["drift"], "tokens": 32, "damaged": False}
 
 

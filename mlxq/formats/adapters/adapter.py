@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from mlxq.formats.adapters.names import Names
 from mlxq.formats.folder import Folder
 from mlxq.formats.known_settings import MLX_LORA, PEFT, check_settings
 from mlxq.formats.tables import head_name, head_name_beside, same_values, table_name
-from mlxq.runtime.errors import SourceError, blaming
+from mlxq.runtime import SourceError, blaming
 from mlxq.tensor.checks import checked
 from mlxq.tensor.lazy import LazyTensor
 
@@ -76,19 +76,13 @@ class Adapter:
     def _check_settings(self) -> None:
         config, where = self._config, f"the adapter {self.folder}"
         if (kind := config.get("peft_type", "LORA")) != "LORA":
-            raise SourceError(
-                f"{self.folder} is a {kind} adapter, and only LoRA and DoRA can be merged"
-            )
+            raise SourceError(f"{self.folder} is a {kind} adapter; mlxq merges only LoRA and DoRA")
         remedy = "merge it with the library that trained it, and convert the result"
         if self.is_peft:
             check_settings(config, PEFT, where, remedy)
         else:
-            check_settings(
-                config,
-                {**dict.fromkeys(config, ".*"), "fine_tune_type": "lora|dora|full"},
-                where,
-                remedy,
-            )
+            known = {**dict.fromkeys(config, ".*"), "fine_tune_type": "lora|dora|full"}
+            check_settings(config, known, where, remedy)
             if isinstance(own := config.get("lora_parameters"), dict):
                 check_settings(own, MLX_LORA, where, remedy)
 
@@ -105,10 +99,8 @@ class Adapter:
         if a.ndim != 2 or len(weight.shape) != 2:
             raise SourceError(f"the adapter's LoRA on {path}, which is no matrix, cannot be merged")
         # The flag is one for all layers, and GPT-2 has both kinds. So it settles only squares.
-        square = len(b) == a.shape[1]
-        transposed = is_table or (
-            bool(self._config.get("fan_in_fan_out")) if square else weight.shape[0] != len(b)
-        )
+        square, flag = len(b) == a.shape[1], bool(self._config.get("fan_in_fan_out"))
+        transposed = is_table or (flag if square else weight.shape[0] != len(b))
         start = str(self._config.get("init_lora_weights")).lower()
         if start in ("pissa", "olora"):
             if is_table:
@@ -138,16 +130,13 @@ class Adapter:
         parts = {k: t.read().astype(mx.float32) for k, t in self._parts[path].items()}
         if (rows := parts.get("rows")) is not None:
             indices = self._trained_tokens(path)
-            if (
-                rows.shape != (len(indices), weight.width)
-                or not 0 <= min(indices) <= max(indices) < weight.rows
-            ):
+            in_range = 0 <= min(indices) <= max(indices) < weight.rows
+            if rows.shape != (len(indices), weight.width) or not in_range:
                 raise SourceError(f"the adapter's trainable_token_indices do not fit {path}")
             return updates.with_rows(weight, indices, rows)
         a, b, lengths = parts["a"], parts["b"], parts.get("lengths")
-        if lengths is None and (
-            self._config.get("use_dora") or self._config.get("fine_tune_type") == "dora"
-        ):
+        is_dora = self._config.get("use_dora") or self._config.get("fine_tune_type") == "dora"
+        if is_dora and lengths is None:
             raise SourceError(f"the adapter says that it is DoRA, and has no magnitudes for {path}")
         if self.is_peft:
             return self._with_peft_factors(path, weight, a, b, lengths)
@@ -164,7 +153,7 @@ class Adapter:
         path = name.rpartition(".")[0]
         return any(path.endswith(key) for key in self._config.get("modules_to_save") or ())
 
-    def _trained(self, base: Tensors, tables: frozenset[str], tied: tuple[str, ...]) -> Tensors:
+    def _trained(self, base: Tensors, tables: Collection[str], tied: tuple[str, ...]) -> Tensors:
         names, result = Names(base), dict(base)
         resizable = {table_name(base), head_name(base)}
 
@@ -179,9 +168,7 @@ class Adapter:
             tensor, old = self._whole[name], base[key := find(name)]
             kept_axes = slice(self.is_peft and key in resizable, None)
             if tensor.shape[kept_axes] != old.shape[kept_axes]:
-                raise SourceError(
-                    f"the adapter's {name} is {tensor.shape}, and the model has {old.shape}"
-                )
+                raise SourceError(f"the adapter's {name} is {tensor.shape}, not {old.shape}")
             shared = key in tied and not self._is_own_copy(name)
             result |= dict.fromkeys(tied if shared else [key], tensor)
         for path, parts in self._parts.items():
@@ -190,23 +177,17 @@ class Adapter:
                 result[key] = self._trained_weight(path, result[key], path in tables)
                 if "bias" in parts:
                     if (key := key.removesuffix("weight") + "bias") not in result:
-                        raise SourceError(
-                            f"the adapter's lora_bias adds a bias to {path}, which has none"
-                        )
+                        raise SourceError(f"the adapter has a lora_bias, and {path} has no bias")
                     result[key] = self._trained_bias(path, result[key])
         return result
 
     def _head_follows_table(self, table: str, head: str) -> bool:
         """Tied layers train apart in PEFT, unless it is told otherwise or only tokens train."""
         names = Names([table, head])
-        own = {
-            names.find(f"{path}.weight") for path, parts in self._parts.items() if "rows" in parts
-        }
+        own = {names.find(f"{p}.weight") for p, parts in self._parts.items() if "rows" in parts}
         return bool(self._config.get("ensure_weight_tying")) or own - {None} == {table}
 
-    def merged(
-        self, tensors: Mapping[str, LazyTensor], tables: frozenset[str] = frozenset()
-    ) -> Merged:
+    def merged(self, tensors: Mapping[str, LazyTensor], tables: Collection[str] = ()) -> Merged:
         """`tables` has the paths of embeddings, which mlx-lm's adapters do not mark."""
         base = dict(tensors)
         settings: dict[str, Any] = {}
@@ -215,12 +196,10 @@ class Adapter:
         if table and is_tied:
             base[head := head_name_beside(table)] = base[table]
         trained = self._trained(base, tables, (table, head) if table and head and is_tied else ())
-        if table and head:
-            if is_tied and (
-                self._head_follows_table(table, head) or same_values(trained[table], trained[head])
-            ):
+        if table and head and is_tied:
+            if self._head_follows_table(table, head) or same_values(trained[table], trained[head]):
                 del trained[head]
-            elif is_tied:
+            else:
                 settings["tie_word_embeddings"] = False
         if table and (size := trained[table].shape[0]) != base[table].shape[0]:
             settings["vocab_size"] = size

@@ -6,7 +6,7 @@ from functools import cache
 
 import mlx.core as mx
 
-from mlxq.runtime.errors import SourceError
+from mlxq.runtime import SourceError
 from mlxq.runtime.linalg import leading_column_basis, leading_singular_basis
 from mlxq.runtime.streams import evaluated
 from mlxq.tensor.lazy import LazyTensor, RowReader, widest_encoding

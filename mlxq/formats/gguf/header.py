@@ -7,8 +7,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from mlxq.runtime.errors import SourceError
-from mlxq.runtime.wording import size_text
+from mlxq.runtime import SourceError, size_text
 
 MAX_HEADER_BYTES = 64_000_000
 _MAX_ITEMS = 2_000_000
@@ -62,9 +61,8 @@ def read_gguf(file: Path, data: Path) -> tuple[dict[str, Any], dict[str, StoredT
         metadata = {name: field.contents() for name, field in reader.fields.items()}
     except (ValueError, LookupError, OSError, RecursionError, OverflowError) as error:
         raise SourceError(f"cannot read {data} as GGUF: {error}; download it again") from None
-    return metadata, {
-        t.name: StoredTensor(
-            t.tensor_type, tuple(t.shape[::-1].tolist()), data, t.data_offset, t.n_bytes
-        )
-        for t in reader.tensors
-    }
+    tensors = {}
+    for t in reader.tensors:
+        shape = tuple(t.shape[::-1].tolist())
+        tensors[t.name] = StoredTensor(t.tensor_type, shape, data, t.data_offset, t.n_bytes)
+    return metadata, tensors

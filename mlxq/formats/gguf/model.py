@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from mlxq.formats.gguf.header import StoredTensor
-from mlxq.runtime.errors import SourceError
-from mlxq.runtime.wording import choices
+from mlxq.runtime import SourceError, choices
 
 _MODEL_TYPES = {
     "llama": ("llama", "LlamaForCausalLM"),
@@ -18,11 +17,7 @@ _MODEL_TYPES = {
     "qwen2moe": ("qwen2_moe", "Qwen2MoeForCausalLM"),
     "qwen3moe": ("qwen3_moe", "Qwen3MoeForCausalLM"),
 }
-_OUTER_NAMES = {
-    "token_embd": "model.embed_tokens",
-    "output_norm": "model.norm",
-    "output": "lm_head",
-}
+_OUTER_NAMES = dict(token_embd="model.embed_tokens", output_norm="model.norm", output="lm_head")
 _PROJECTIONS = ("gate", "up", "down")
 _BLOCK_NAMES = {
     "attn_norm": "input_layernorm",
@@ -59,9 +54,7 @@ def _llama3_scaling(factors: np.ndarray, theta: float) -> dict[str, Any]:
     context, low, high = 8192, 1.0, 4.0
     smooth = np.clip((context / waves - low) / (high - low), 0, 1)
     if not np.allclose(1 / ((1 - smooth) / factor + smooth), factors, rtol=1e-3):
-        raise SourceError(
-            "the GGUF file's rope_freqs are not Llama 3's, so no config can give them"
-        )
+        raise SourceError("the GGUF file's rope_freqs are not Llama 3's, so no config gives them")
     return {
         "rope_type": "llama3",
         "factor": round(float(factor), 3),

@@ -20,9 +20,7 @@ from mlxq.formats.gguf.model import interleaved_heads, rebuild_config, tensor_na
 from mlxq.formats.gguf.tokenizer import special_ids, tokenizer_files
 from mlxq.formats.source import Source
 from mlxq.formats.tensor_files import Entry, read_bytes
-from mlxq.runtime.errors import SourceError
-from mlxq.runtime.progress import Progress
-from mlxq.runtime.wording import some_of
+from mlxq.runtime import Progress, SourceError, some_of
 from mlxq.tensor.ggml import CODECS
 from mlxq.tensor.lazy import Encoding, LazyTensor
 from mlxq.tensor.scheme import Scheme
@@ -55,9 +53,8 @@ def _in_halves(rows: np.ndarray, head: int) -> np.ndarray:
 def _lazy(stored: StoredTensor, head: int | None) -> LazyTensor:
     kind, shape = stored.kind.name, stored.shape
     if kind in _FLOAT_KINDS and not head:
-        return Entry(
-            kind, shape, stored.path if stored.path.exists() else None, stored.offset
-        ).lazy()
+        file = stored.path if stored.path.exists() else None
+        return Entry(kind, shape, file, stored.offset).lazy()
     row_bytes = stored.nbytes // math.prod(shape[:-1])
 
     def raw(start: int, stop: int) -> np.ndarray:
@@ -65,9 +62,8 @@ def _lazy(stored: StoredTensor, head: int | None) -> LazyTensor:
         first, last = start - start % step, stop + -stop % step
         if not stored.path.exists():
             return np.zeros((stop - start, row_bytes), np.uint8)
-        data = read_bytes(
-            stored.path, stored.offset + first * row_bytes, (last - first) * row_bytes
-        )
+        offset = stored.offset + first * row_bytes
+        data = read_bytes(stored.path, offset, (last - first) * row_bytes)
         if head:
             data = _in_halves(data.reshape(-1, stored.nbytes // shape[0]), head)
         return data.reshape(-1, row_bytes)[start - first : stop - first]
@@ -124,13 +120,8 @@ class GGUFSource(Source):
 
     @property
     def stated_metadata(self) -> dict[str, Any]:
-        keys = {
-            "license": "license",
-            "license_name": "license.name",
-            "license_link": "license.link",
-            "language": "languages",
-            "tags": "tags",
-        }
+        keys = {"license": "license", "language": "languages", "tags": "tags"}
+        keys |= {"license_name": "license.name", "license_link": "license.link"}
         return {name: self._metadata.get(f"general.{key}") for name, key in keys.items()}
 
     @cached_property
@@ -167,6 +158,4 @@ class GGUFSource(Source):
 
     def stored_sizes(self, names: Collection[str]) -> Counter[str]:
         model_type = self.config["model_type"]
-        return Counter(
-            {tensor_name(name, model_type): t.nbytes for name, t in self._stored.items()}
-        )
+        return Counter({tensor_name(k, model_type): t.nbytes for k, t in self._stored.items()})

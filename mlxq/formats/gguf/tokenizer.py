@@ -4,8 +4,7 @@ import json
 from typing import Any
 
 from mlxq.formats.text import json_bytes
-from mlxq.runtime.errors import SourceError
-from mlxq.runtime.progress import Progress
+from mlxq.runtime import Progress, SourceError
 
 _SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _CONTROL, _USER_DEFINED = 3, 4
@@ -16,11 +15,8 @@ _TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_
 
 
 def _own(metadata: dict[str, Any]) -> dict[str, Any]:
-    return {
-        k.removeprefix("tokenizer.ggml."): v
-        for k, v in metadata.items()
-        if k.startswith("tokenizer.")
-    }
+    own = {key: value for key, value in metadata.items() if key.startswith("tokenizer.")}
+    return {key.removeprefix("tokenizer.ggml."): value for key, value in own.items()}
 
 
 def special_ids(metadata: dict[str, Any]) -> dict[str, Any]:
@@ -29,10 +25,8 @@ def special_ids(metadata: dict[str, Any]) -> dict[str, Any]:
     ends = [own.get(f"{name}_token_id") for name in ("eos", "eot", "eom")]
     ends += [i for i, token in enumerate(own.get("tokens", ())) if token in _TURN_ENDS]
     ends = [i for i in dict.fromkeys(ends) if i is not None]
-    ids = {
-        "bos_token_id": own.get("bos_token_id"),
-        "eos_token_id": ends[0] if len(ends) == 1 else ends,
-    }
+    end = ends[0] if len(ends) == 1 else ends
+    ids = {"bos_token_id": own.get("bos_token_id"), "eos_token_id": end}
     return {key: value for key, value in ids.items() if value not in (None, [])}
 
 
@@ -63,12 +57,9 @@ def _backend(metadata: dict[str, Any], progress: Progress) -> Any:
     opens = own.get("add_bos_token", own["model"] == "llama" or splitting in _WHOLE_WORDS_FIRST)
     added = [name for name, on in (("bos", opens), ("eos", own.get("add_eos_token"))) if on]
     ids = {name: own[f"{name}_token_id"] for name in added}
-    backend.post_processor = processors.TemplateProcessing(
-        single=[piece for piece in ("bos", "$A", "eos") if piece in (*added, "$A")],
-        special_tokens=[
-            {"id": k, "ids": [i], "tokens": [own["tokens"][i]]} for k, i in ids.items()
-        ],
-    )
+    single = [piece for piece in ("bos", "$A", "eos") if piece in (*added, "$A")]
+    special = [{"id": k, "ids": [i], "tokens": [own["tokens"][i]]} for k, i in ids.items()]
+    backend.post_processor = processors.TemplateProcessing(single, special_tokens=special)
     return backend
 
 
@@ -83,14 +74,12 @@ def _with_whole_tokens(backend: Any, own: dict[str, Any]) -> str:
     if own["model"] == "gpt2":
         vocabulary = {text: i for text, i in saved["model"]["vocab"].items() if i not in whole}
         known = set(vocabulary.values())
-        saved["model"]["vocab"] = vocabulary | {
-            t: i for i, t in enumerate(tokens) if i not in known
-        }
+        unknown = {token: i for i, token in enumerate(tokens) if i not in known}
+        saved["model"]["vocab"] = vocabulary | unknown
         added = {x["id"]: x for x in saved["added_tokens"] if x["id"] < len(tokens)}
         plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-        added |= {
-            i: {"id": i, "content": tokens[i], "special": s, **plain} for i, s in whole.items()
-        }
+        for i, special in whole.items():
+            added[i] = {"id": i, "content": tokens[i], "special": special, **plain}
         saved["added_tokens"] = [added[i] for i in sorted(added)]
     return json.dumps(saved, ensure_ascii=False)
 
@@ -101,17 +90,12 @@ def tokenizer_files(metadata: dict[str, Any], progress: Progress) -> dict[str, b
         return {}
     try:
         files = {"tokenizer.json": _with_whole_tokens(_backend(metadata, progress), own).encode()}
-        settings = {
-            f"{name}_token": own["tokens"][own[f"{key}_token_id"]]
-            for name, key in _SPECIAL.items()
-            if f"{key}_token_id" in own
-        }
+        ids = {name: own.get(f"{key}_token_id") for name, key in _SPECIAL.items()}
+        settings = {f"{name}_token": own["tokens"][i] for name, i in ids.items() if i is not None}
     except Exception as error:  # tokenizers raises plain Exceptions.
         raise SourceError(f"cannot rebuild the GGUF file's tokenizer: {error!r}") from error
-    settings |= {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "clean_up_tokenization_spaces": False,
-    }
+    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    settings["clean_up_tokenization_spaces"] = False
     if template := own.get("tokenizer.chat_template"):
         files["chat_template.jinja"] = template.encode()
     return files | {"tokenizer_config.json": json_bytes(settings)}

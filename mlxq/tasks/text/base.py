@@ -1,8 +1,7 @@
 """A task whose batches are windows of tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -12,10 +11,10 @@ from mlxq.arch.tokenizer import Tokenizer, load_stock_tokenizer
 from mlxq.engine.model import LazyModel
 from mlxq.formats.calibration import Document, read_calibration
 from mlxq.quality.divergence import spread_windows
-from mlxq.runtime.errors import OptionError, SourceError
-from mlxq.runtime.progress import Progress
+from mlxq.quality.measures import Figures
+from mlxq.runtime import OptionError, Progress, SourceError
 from mlxq.runtime.streams import as_batches
-from mlxq.tasks.task import Figures, Samples, Sampling, Task
+from mlxq.tasks.task import Samples, Sampling, Scoring, Task
 from mlxq.tasks.text.windows import (
     built_in_windows,
     document_windows,
@@ -42,9 +41,7 @@ class TextSamples(Samples):
         return rendered(self.given or [], self.task.tokenizer, most, self.sampling.progress)
 
     def own_windows(self, tokens: int, purpose: int) -> list[list[int]]:
-        self.sampling.progress.note(
-            "This model writes no text, so --calibration FILE would serve it better."
-        )
+        self.sampling.progress.note("This model writes no text, so --calibration FILE would help.")
         return self.few_windows
 
     def _windows(self, tokens: int, purpose: int) -> list[list[int]]:
@@ -84,6 +81,7 @@ class TextTask(Task):
     reads_running_text = False
     # For `evaluate`: (windows, tokens in each)
     usual_windows = (8, 512)
+    compare: Callable[[LazyModel, Sequence[LazyModel], np.ndarray, Progress], list[Figures]]
 
     @property
     def context_length(self) -> int:
@@ -100,15 +98,6 @@ class TextTask(Task):
 
     def samples(self, sampling: Sampling) -> Samples:
         return TextSamples(self, sampling)
-
-    def compare(
-        self,
-        source: LazyModel,
-        others: Sequence[LazyModel],
-        windows: np.ndarray,
-        progress: Progress,
-    ) -> list[Figures]:
-        raise NotImplementedError
 
     def verdict(self, figures: Figures, source: LazyModel, progress: Progress) -> Figures:
         """Those of `compare`'s figures that a smoke check keeps, and `damaged`."""
@@ -134,19 +123,10 @@ class TextTask(Task):
         windows = spread_windows(tokens, count, length)
         return np.array([[*opening, *window, *closing] for window in windows], np.int32)
 
-    def evaluate(
-        self,
-        source: LazyModel,
-        others: Sequence[LazyModel],
-        data: Path | None,
-        windows: int | None,
-        length: int | None,
-        progress: Progress,
-    ) -> list[Figures]:
-        scored = self._scored_windows(
-            evaluation_text(data), windows, length, not self.reads_running_text
-        )
-        return self.compare(source, others, scored, progress)
+    def evaluate(self, source: LazyModel, others: list[LazyModel], asked: Scoring) -> list[Figures]:
+        text, opened = evaluation_text(asked.data), not self.reads_running_text
+        windows = self._scored_windows(text, asked.windows, asked.length, opened)
+        return self.compare(source, others, windows, asked.progress)
 
     def smoke_check(self, source: LazyModel, result: LazyModel, progress: Progress) -> Figures:
         length = min(_CHECK_LENGTH, self.context_length - 2)

@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq.quality.divergence import exp
-from mlxq.runtime.progress import Progress
+from mlxq.runtime import Progress
 from mlxq.runtime.streams import streams
 
 # (tokens [batch, 1], cache) -> logits [batch, 1, vocabulary]

@@ -12,8 +12,7 @@ from mlxq.arch.tokenizer import Tokenizer
 from mlxq.formats.calibration import Document
 from mlxq.formats.text import read_text
 from mlxq.quality.divergence import spread_windows
-from mlxq.runtime.errors import SourceError
-from mlxq.runtime.progress import Progress
+from mlxq.runtime import Progress, SourceError
 
 WINDOW = 128
 _PASSAGE_CHARACTERS = 2000
@@ -39,9 +38,8 @@ def opening_tokens(tokenizer: Tokenizer) -> list[list[int]]:
 
 def built_in_windows(tokenizer: Tokenizer) -> list[list[int]]:
     texts = json.loads(_built_in("calibration.json"))
-    return _windows(
-        [t for text in texts for t in tokenizer.encode(f"{text}\n", special=False)], tokenizer
-    )
+    tokens = [t for text in texts for t in tokenizer.encode(f"{text}\n", special=False)]
+    return _windows(tokens, tokenizer)
 
 
 def _windows(tokens: list[int], tokenizer: Tokenizer) -> list[list[int]]:
@@ -50,9 +48,8 @@ def _windows(tokens: list[int], tokenizer: Tokenizer) -> list[list[int]]:
     most = min(WINDOW, tokenizer.context_length) - len(opening + closing)
     count = max(1, math.ceil(len(tokens) / most - 0.25))
     length = min(most, math.ceil(len(tokens) / count))
-    return _usable(
-        [[*opening, *window, *closing] for window in spread_windows(tokens, count, length).tolist()]
-    )
+    windows = spread_windows(tokens, count, length).tolist()
+    return _usable([[*opening, *window, *closing] for window in windows])
 
 
 def _usable(windows: list[list[int]]) -> list[list[int]]:
@@ -75,9 +72,8 @@ def rendered(
     if not texts:
         raise objections[0]
     if objections:
-        progress.warn(
-            f"Left out {len(objections)} of {len(chosen)} calibration records, as {objections[0]}."
-        )
+        share = f"{len(objections)} of {len(chosen)}"
+        progress.warn(f"Left out {share} calibration records, as {objections[0]}.")
     return texts
 
 
