@@ -96,8 +96,8 @@ class LazyModel:
         """Tied layers have the very same object among these."""
         weights = {path: id(parameters[parameter_name(path)]) for path in self.layers}
         tables = {weights[path]: path for path in self.embeddings}
-        heads = {path: weights[path] for path in self.layers if path not in self.embeddings}
-        return replace(self, ties={path: tables[w] for path, w in heads.items() if w in tables})
+        heads = sorted(weights.keys() - self.embeddings)
+        return replace(self, ties={p: tables[weights[p]] for p in heads if weights[p] in tables})
 
     @property
     def embeddings(self) -> frozenset[str]:

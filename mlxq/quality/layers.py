@@ -10,8 +10,9 @@ import numpy as np
 
 from mlxq.runtime import Progress
 from mlxq.runtime.streams import parallel_map
-from mlxq.tensor.lazy import LazyTensor, RowReader
+from mlxq.tensor.lazy import LazyTensor, RowReader, stored_codes
 from mlxq.tensor.metrics import ErrorMetrics, error_metrics
+from mlxq.tensor.quantized import join_rows
 
 _SAMPLE_RUNS = 4
 _SAMPLE_ELEMENTS = 1 << 15
@@ -55,8 +56,9 @@ def layer_errors(
 ) -> dict[str, LayerError]:
     """For every layer of `results`, on all its rows or on a sample of them."""
 
-    def measure(path: str, readers: list[RowReader], spans: Spans) -> tuple[str, LayerError]:
-        source, result = (read_spans(read, spans) for read in readers)
+    def measure(path: str, read: RowReader, spans: Spans) -> tuple[str, LayerError]:
+        source, codes = read_spans(read, spans), [stored_codes(results[path], *s) for s in spans]
+        result = join_rows(codes, source.shape).dequantize()
         weighted = None
         if path in importance:
             size = mx.sqrt(importance_of_rows(importance[path], sources[path], spans))
@@ -65,9 +67,9 @@ def layer_errors(
 
     def jobs() -> Iterator[Callable[[], tuple[str, LayerError]]]:
         for path, result in results.items():
-            readers = [sources[path].open(), result.open()]
+            read = sources[path].open()
             for spans in [[span] for span in result.spans()] if exact else [sample_spans(result)]:
-                yield partial(measure, path, readers, spans)
+                yield partial(measure, path, read, spans)
             progress.advance()
 
     progress.stage("Measuring errors", len(results))

@@ -4,6 +4,7 @@ import math
 import platform
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from statistics import fmean
@@ -72,6 +73,7 @@ def worst_first(layers: list[LayerReport]) -> list[LayerReport]:
     return sorted(measured, key=lambda layer: layer.weighted_sqnr_db or layer.sqnr_db or 0)
 
 
+@cache
 def library_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for name in ("mlxq", "mlx", "mlx-lm", "mlx-vlm", "transformers", "numpy"):
@@ -113,7 +115,7 @@ class Report:
     check: dict[str, Any] | None = None
     distillation: dict[str, Any] | None = None
     layers_by_rank: list[int] | None = None
-    versions: dict[str, str] = field(default_factory=library_versions)
+    versions: dict[str, str] = field(default_factory=lambda: dict(library_versions()))
     output: Path | None = None
     url: str | None = None
     notes: list[str] = field(default_factory=list)
