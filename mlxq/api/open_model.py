@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from mlxq.arch.binding import Binding, MissingTensors, bind, check_unused
+from mlxq.arch.binding import SPARE_PART, Binding, MissingTensors, bind, check_unused
 from mlxq.arch.config import setting
 from mlxq.arch.origin import Origin
 from mlxq.arch.result_config import float_config
@@ -109,7 +109,7 @@ class OpenModel:
         except MissingTensors as error:
             hint = "; is a shard missing?" * self.source.may_lack_shards
             raise SourceError(f"{error}{hint}") from None
-        if lost := trained.intersection(binding.dropped):
+        if lost := {k for k in trained.intersection(binding.dropped) if not SPARE_PART.search(k)}:
             why = "; it always uses the embedding as its head" * bool(head_name(lost))
             raise SourceError(
                 f"the adapter changes {min(lost)}, which {self.architecture} does not read{why}"

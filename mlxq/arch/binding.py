@@ -30,7 +30,7 @@ _BUFFER = re.compile(
     r"\.(input|output|activation|prob|[qkv]|kv)_(scale|scale_ub|zero_point))$"
 )
 # Parts that text does not pass through.
-_SPARE_PART = re.compile(r"mtp|nextn|draft|vis(ion|ual)|audio|image|multi_modal|mm_proj|pooler\.")
+SPARE_PART = re.compile(r"mtp|nextn|draft|vis(ion|ual)|audio|image|multi_modal|mm_proj|pooler\.")
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ def check_unused(architecture: Architecture, binding: Binding) -> list[str]:
             f"{architecture} has no place for {some_of(needed)} under this config, and would "
             "compute something else without that"
         )
-    doubtful = [name for name in unclaimed if name not in inside and not _SPARE_PART.search(name)]
+    doubtful = [name for name in unclaimed if name not in inside and not SPARE_PART.search(name)]
     if without_draft_layers(config) != config:  # They may be stored as further blocks.
         doubtful = [name for name in doubtful if not re.search(r"layers\.\d", name)]
     return doubtful

@@ -10,6 +10,7 @@ from mlxq import MlxqWarning, Progress, SourceError, convert_model
 from mlxq.api.open_model import OpenModel
 from mlxq.formats.adapters.names import Names
 from tests.support.models import (
+    change_tensors,
     config_of,
     stock_model,
     store,
@@ -161,3 +162,16 @@ def test_an_update_that_rounding_erases_draws_a_warning(llama, tmp_path, out, wr
     with pytest.warns(MlxqWarning, match=r"erases much of the adapter: \d+% "):
         convert_model(base, out, **options)
     assert not convert_model(base, tmp_path / "fine", bits=8, **options).warnings
+
+
+def test_an_update_to_a_part_that_the_model_never_runs_is_dropped_with_that_part(llama, write):
+    """As `all-linear` gives SigLIP's pooling head one. An update to any other part is refused."""
+    idle, other = "vision_tower.head.mlp.fc1", "model.extra"
+    change_tensors(llama, {f"{path}.weight": mx.ones((64, 64)) for path in (idle, other)})
+    weights = floats(llama)
+    saved, update = factors(UP, weights[f"{UP}.weight"])
+    adapter = write(saved | factors(idle, weights[f"{idle}.weight"])[0])
+    with pytest.warns(MlxqWarning, match="does not use: model.extra"):
+        close(merged(llama, adapter)[UP], weights[f"{UP}.weight"] + update)
+    with pytest.raises(SourceError, match=r"changes model\.extra\.weight, which .* does not read"):
+        merged(llama, write(saved | factors(other, weights[f"{other}.weight"])[0]))
