@@ -38,7 +38,7 @@ def _table_records(text: str, path: Path, columns: set[str]) -> Iterator[Record]
     """The header is the first row that names one of `columns`, with any usual separator."""
     lines = io.StringIO(text).readlines()
     headers = (
-        (number, separator)
+        (number, separator, f"{separator} " in line)
         for number, line in enumerate(lines[:20])
         for separator in ",;\t|"
         if columns & {cell.strip(' "\n').lower() for cell in line.split(separator)}
@@ -46,7 +46,7 @@ def _table_records(text: str, path: Path, columns: set[str]) -> Iterator[Record]
     if (found := next(headers, None)) is None:
         raise SourceError(f"{path} needs a header row with a column such as text")
     limit = csv.field_size_limit(MAX_TEXT_BYTES)
-    rows = csv.reader(lines[found[0] :], delimiter=found[1], strict=True)
+    rows = csv.reader(lines[found[0] :], delimiter=found[1], skipinitialspace=found[2], strict=True)
     try:
         names = [name.strip().lower() for name in next(rows)]
         for row in rows:

@@ -153,3 +153,11 @@ def test_chats_that_the_template_rejects_are_left_out_and_counted(llama, tmp_pat
     assert_same_tensors(out, clean.output)
     with pytest.raises(SourceError, match="no tools"):
         convert_model(llama, tmp_path / "none", calibration=tmp_path / "odd.jsonl")
+
+
+def test_spaces_after_commas_are_text_unless_the_header_has_them_too(tmp_path):
+    assert read(tmp_path, "typed.csv", b'id, text\n1, "one, two"\n2, three\n') == [
+        "one, two",
+        "three",
+    ]
+    assert read(tmp_path, "saved.csv", b"id,text\n1,    indented\n") == ["    indented"]
