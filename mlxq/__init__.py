@@ -26,8 +26,11 @@ _HOMES = {
     "plan.config": ("QuantizationConfig",),
     "quality.report": ("LayerReport", "Report"),
     "runtime.cpu": ("tune_cpu",),
-    "runtime": ("HubError", "MlxqError", "OptionError", "OutputError", "Progress", "RankError"),
-    "runtime.errors": ("MlxqWarning", "QuantizationError", "SourceError"),
+    "runtime.errors": (
+        *("HubError", "MlxqError", "MlxqWarning", "OptionError", "OutputError"),
+        *("QuantizationError", "RankError", "SourceError"),
+    ),
+    "runtime.progress": ("Progress",),
     "solvers.ranged": ("quantize_tensor",),
     "tensor.metrics": ("ErrorMetrics", "error_metrics"),
     "tensor.quantized": ("QuantizedTensor",),

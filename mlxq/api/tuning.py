@@ -3,7 +3,6 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
 
@@ -40,18 +39,16 @@ def _tuned(job: Job, stage: Stage) -> Path:
     """A file with the tuned tensors, and the figures in its metadata."""
     opened, batches, file = job.opened, job.samples.for_tuning(), stage.scratch / _TUNED
     staged = OpenModel(Folder(stage.checkpoint), Silence(), opened.trust_remote_code)
-
-    def teacher(batch: Any) -> mx.array:
-        return run_streamed(opened.model, [batch])[0]
-
     with blaming(SourceError, "cannot run the model for --distill"):
-        settings: Any = {
-            "forward": opened.task.forward,
-            "progress": job.progress,
-            "ranks": job.ranks,
-        }
-        student, seed = materialize(staged.model), job.options.seed or 0
-        result, tuned = tune(teacher, student, batches, seed=seed, **settings)
+        result, tuned = tune(
+            lambda batch: run_streamed(opened.model, [batch])[0],
+            materialize(staged.model),
+            batches,
+            forward=opened.task.forward,
+            seed=job.options.seed or 0,
+            progress=job.progress,
+            ranks=job.ranks,
+        )
     mx.save_safetensors(str(file), tuned, {"result": json.dumps(asdict(result))})
     return file
 
