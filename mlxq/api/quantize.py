@@ -149,6 +149,9 @@ def quantize_model(
 
 def quantized_tensors(model: nn.Module) -> dict[str, QuantizedTensor]:
     """Each quantized weight and bias by its parameter's path, such as `layers.0.weight`."""
-    places = [(p, layer, key) for p, layer in leaves(model).items() for key in ("weight", "bias")]
-    held = [(p, layer, key) for p, layer, key in places if getattr(record_of(layer), key, None)]
-    return {parameter_name(path, key): held_tensor(layer, key) for path, layer, key in held}
+    return {
+        parameter_name(path, key): held_tensor(layer, key)
+        for path, layer in leaves(model).items()
+        for key in ("weight", "bias")
+        if getattr(record_of(layer), key, None)
+    }

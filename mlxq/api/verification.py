@@ -14,14 +14,13 @@ from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.formats.source import CONFIG
 from mlxq.formats.text import json_bytes
 from mlxq.quality.agreement import (
-    Agreement,
     Difference,
     NotLoadable,
     check_shapes,
     compare_with_stock,
     stock_code,
 )
-from mlxq.runtime import Progress, QuantizationError, SourceError, some_of
+from mlxq.runtime import Progress, QuantizationError, SourceError
 from mlxq.tasks.task import Task
 from mlxq.tensor.lazy import LazyTensor
 
@@ -38,15 +37,6 @@ def _for_stock(opened: OpenModel, settings: dict[str, object]) -> Iterator[Path]
         yield Path(name)
 
 
-def _counted(agreement: Agreement, progress: Progress) -> int:
-    if agreement.unread:
-        progress.note(
-            f"Of {some_of(agreement.unread)} only the shape is verified: the stock loader would "
-            "have to read too much at once."
-        )
-    return agreement.compared
-
-
 def verify_reading(opened: OpenModel, progress: Progress) -> int:
     """How many tensors agree. Raises NotLoadable where the library cannot judge these files."""
     source, library, binding = opened.source, opened.task.library, opened.binding
@@ -54,17 +44,16 @@ def verify_reading(opened: OpenModel, progress: Progress) -> int:
     # mlx-vlm rounds such formats again, and may write to their files.
     if settings is None or (foreign and library != "mlx-lm"):
         raise NotLoadable("its loader does not read this format faithfully")
-    streamed = {name: set() if foreign else own for name, own in binding.streamed.items()}
-    load, tensors, exact = opened.task.load_stock, binding.model.tensors, not source.is_encoded
+    streamed = {name: set() if foreign else parts for name, parts in binding.streamed.items()}
+    load, own, exact = opened.task.load_stock, binding.model.tensors, not source.is_encoded
     with _for_stock(opened, settings) as folder:
         try:
-            agreement = compare_with_stock(load, folder, tensors, streamed, exact, source.has_fp8)
+            return compare_with_stock(load, folder, own, streamed, progress, exact, source.has_fp8)
         except Difference as error:
             raise SourceError(
                 f"mlxq reads {opened.folder} otherwise than {library} does ({error}), so it cannot "
                 f"be trusted with this model; use {library} for it"
             ) from None
-    return _counted(agreement, progress)
 
 
 def verify_source(opened: OpenModel, progress: Progress) -> int | None:
@@ -94,10 +83,11 @@ def verify_result(
     task: Task, folder: Path, meant: Mapping[str, LazyTensor], progress: Progress
 ) -> int:
     """The library must load `folder` strictly, and get the tensors that were meant from it."""
-    parts = {k: (".weight", ".scales", ".biases") if t.encoding else () for k, t in meant.items()}
-    streamed = {k: {k, *(k.replace(".weight", part) for part in own)} for k, own in parts.items()}
+    streamed = {name: {name} for name in meant}
+    for name in (name for name, tensor in meant.items() if tensor.encoding):
+        streamed[name] |= {name.replace(".weight", part) for part in (".scales", ".biases")}
     with _refusing(task):
-        return _counted(compare_with_stock(task.load_stock, folder, meant, streamed), progress)
+        return compare_with_stock(task.load_stock, folder, meant, streamed, progress)
 
 
 def verify_layout(task: Task, folder: Path, meant: Mapping[str, LazyTensor]) -> None:

@@ -12,8 +12,11 @@ from mlxq.tensor.dtypes import dtype_name
 
 Config = dict[str, Any]
 # mlx-lm's name -> the name that transformers 5 writes.
-_ALIASES = {"n_ctx": "n_positions", "rotary_emb_base": "rope_theta"}
-_ALIASES |= {"rotary_pct": "partial_rotary_factor"}
+_ALIASES = {
+    "n_ctx": "n_positions",
+    "rotary_emb_base": "rope_theta",
+    "rotary_pct": "partial_rotary_factor",
+}
 # A module is built for each of these before any tensor can be looked at.
 _LIMITS = {
     re.compile(r"(^|_)(n|num)_(\w+_)?(layers?|blocks)$|^(\w+_)?(layers|depths?)$"): 2_000,

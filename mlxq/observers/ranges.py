@@ -172,8 +172,13 @@ class EntropyObserver(Observer):
         return least_divergence_ranges(blocks, scheme)
 
 
-_BY_NAME: dict[str, type[Observer]] = {"minmax": MinMaxObserver, "percentile": PercentileObserver}
-_BY_NAME |= dict(moving_average=MovingAverageObserver, mse=MSEObserver, entropy=EntropyObserver)
+_BY_NAME = {
+    "minmax": MinMaxObserver,
+    "percentile": PercentileObserver,
+    "moving_average": MovingAverageObserver,
+    "mse": MSEObserver,
+    "entropy": EntropyObserver,
+}
 
 
 def fresh_observer(kind: str | Observer) -> Observer:

@@ -4,7 +4,6 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from pathlib import Path
 
 import mlx.core as mx
@@ -13,7 +12,7 @@ import numpy as np
 from mlxq.arch.graph import Graph
 from mlxq.arch.stock import Loader, StockWeight, sampled_rows, stock_weights, thinned_weights
 from mlxq.quality.layers import read_spans
-from mlxq.runtime import MlxqError, SourceError, blaming
+from mlxq.runtime import MlxqError, Progress, SourceError, blaming, some_of
 from mlxq.tensor.dtypes import raw_bytes
 from mlxq.tensor.lazy import LazyTensor
 
@@ -33,14 +32,6 @@ class NotLoadable(SourceError):
 
 class Difference(MlxqError):
     """The stock loader takes the files, and gets another model from them."""
-
-
-@dataclass(frozen=True)
-class Agreement:
-    """How many tensors were `compared` by value, and those of the sample that were too large."""
-
-    compared: int
-    unread: list[str]
 
 
 def _sample(tensors: Mapping[str, LazyTensor], streamed: Mapping[str, set[str]]) -> list[str]:
@@ -115,10 +106,13 @@ def compare_with_stock(
     folder: Path,
     own: Mapping[str, LazyTensor],
     streamed: Mapping[str, set[str]],
+    progress: Progress,
     exact: bool = False,
     fp8: bool = False,
-) -> Agreement:
-    """One tensor is in memory at a time, and a large one only if a conversion holds it whole too.
+) -> int:
+    """Returns how many tensors were compared by value.
+
+    One tensor is in memory at a time, and a large one only if a conversion holds it whole too.
 
     Args:
         streamed: For those of `own` that are read by rows, the tensors of the files behind each.
@@ -145,4 +139,9 @@ def compare_with_stock(
             values = _as_numpy(thin[name].values() if name in thin else weight.values(rows))
         del weight
         _check_values(name, _as_numpy(_own_values(tensor, rows)), values, packed, exact)
-    return Agreement(len(names) - len(unread), unread)
+    if unread:
+        progress.note(
+            f"Of {some_of(unread)} only the shape is verified: the stock loader would have to read "
+            "too much at once."
+        )
+    return len(names) - len(unread)

@@ -127,7 +127,8 @@ def quantize_tensor(
         raise QuantizationError(f"only floats can be quantized, and this is {dtype_name(x.dtype)}")
     if x.size == 0 or not is_finite(x):
         raise QuantizationError(f"the tensor {'holds NaN or infinity' if x.size else 'is empty'}")
-    if (zero_points is not None) if scales is None else not scheme.is_integer:
+    has_scales = scales is not None
+    if (has_scales and not scheme.is_integer) or (zero_points is not None and not has_scales):
         raise OptionError("scales go with integer types only, and zero points only with scales")
     if (dtype := FLOATS.get(dtype_name(scale_dtype))) is None:
         raise OptionError(f"scales cannot be of type {dtype_name(scale_dtype)}")

@@ -72,7 +72,7 @@ class _SampledText(TextSamples):
             module = fitting_copy(model, partial(task.inventory, model), progress)
             writer = Writer(task.architecture, module)
             generator = np.random.default_rng([*seed, 1 + ranks.rank])
-            windows = sample_windows(writer, writer.make_cache, own, length, generator, progress)
+            windows = sample_windows(writer, own, length, generator, progress)
         return [window for share in ranks.gather(windows) for window in share]
 
     def shaped_like_many(self) -> Sequence[mx.array]:

@@ -1,17 +1,15 @@
 """Text that a language model writes itself, which shows its layers the inputs they will meet."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import mlx.core as mx
 import numpy as np
 
+from mlxq.arch.writer import Writer
 from mlxq.quality.divergence import exp
 from mlxq.runtime import Progress
 from mlxq.runtime.streams import streams
 
-# (tokens [batch, 1], cache) -> logits [batch, 1, vocabulary]
-Step = Callable[[mx.array, Any], mx.array]
 _BATCH = 64
 
 
@@ -35,8 +33,7 @@ def draw(logits: mx.array, uniform: mx.array) -> mx.array:
 
 
 def sample_windows(
-    step: Step,
-    make_cache: Callable[[], Any],
+    writer: Writer,
     openings: Sequence[list[int]],
     length: int,
     generator: np.random.Generator,
@@ -49,12 +46,13 @@ def sample_windows(
     batches = [slice(start, start + size) for start in range(0, len(given), size)]
     progress.stage("Sampling text", len(batches) * (length - 1))
     for first in range(0, len(batches), len(streams())):
-        running = [(s, b, make_cache()) for s, b in zip(streams(), batches[first:], strict=False)]
+        pairs = zip(streams(), batches[first:], strict=False)
+        running = [(s, b, writer.make_cache()) for s, b in pairs]
         for position in range(1, length):
             drawn = []
             for stream, rows, cache in running:
                 with mx.stream(stream):
-                    logits = step(mx.array(given[rows, position - 1, None]), cache)[:, -1]
+                    logits = writer(mx.array(given[rows, position - 1, None]), cache)[:, -1]
                     drawn.append(draw(logits, mx.array(uniforms[rows, position])))
             mx.eval(drawn)
             for (_, rows, _), tokens in zip(running, drawn, strict=True):
