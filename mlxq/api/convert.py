@@ -11,7 +11,14 @@ from mlxq.api.checks import examine
 from mlxq.api.job import Job
 from mlxq.api.open_model import OpenModel
 from mlxq.api.options import ConvertOptions, PathLike
-from mlxq.api.plans import calibrate, plan_from_headers, refuse_early, repacks, settle_dtype
+from mlxq.api.plans import (
+    calibrate,
+    look_for_grids,
+    plan_from_headers,
+    refuse_early,
+    repacks,
+    settle_dtype,
+)
 from mlxq.api.reports import make_report, report_files
 from mlxq.api.tuning import check_memory, tune_checkpoint
 from mlxq.api.verification import verify_source
@@ -51,7 +58,7 @@ def _convert(job: Job, stage: Stage) -> Report:
     check_disk(job, plan, stage)
     check_memory(job, plan)
     confirmed = verify_source(opened, job.progress) if ranks.leads else None
-    job = calibrate(job, plan)
+    job = calibrate(look_for_grids(job, plan), plan)
     plan = settle_dtype(job, plan)
     job.check_ranks_agree(plan)
     plan = fill_budget(job, plan, stage)

@@ -11,6 +11,7 @@ from mlxq.arch.origin import Origin
 from mlxq.arch.result_config import float_config
 from mlxq.engine.model import LazyModel
 from mlxq.formats.adapters.adapter import Adapter
+from mlxq.formats.bitnet import BITNET
 from mlxq.formats.companions import tokenizer_of
 from mlxq.formats.detect import open_source
 from mlxq.formats.folder import Folder
@@ -18,6 +19,7 @@ from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.formats.tables import head_name, same_values, table_name
 from mlxq.hub.card import source_metadata
 from mlxq.hub.download import locate
+from mlxq.nn._modules import parameter_shapes
 from mlxq.plan.request import Inventory
 from mlxq.runtime import Progress, Silence, SourceError, some_of
 from mlxq.tasks.find import find_task
@@ -82,7 +84,7 @@ class OpenModel:
             tensors = self.source.stored_tensors()
             self.architecture.infer_tie(tensors)
             return tensors, set()
-        tensors = self._settle_tie(self.source.tensors())
+        tensors = self._settle_tie(self.source.tensors(not self.runs_packed))
         if not (self.adapter and self.adapter.is_peft):
             return tensors, set()
         merged = self.adapter.merged(tensors)
@@ -95,6 +97,12 @@ class OpenModel:
                 "that it was trained with into its folder."
             )
         return tensors | merged.tensors, set(merged.tensors)
+
+    @cached_property
+    def runs_packed(self) -> bool:
+        """Whether the architecture's own layers take BitNet's bytes as they are."""
+        names = parameter_shapes(self.architecture.build()) if self.source.format == BITNET else ()
+        return any(name.endswith(".weight_scale") for name in names)
 
     @property
     def _sanitizes_codes(self) -> bool:

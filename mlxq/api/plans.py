@@ -9,6 +9,7 @@ from mlxq.api.open_model import OpenModel
 from mlxq.api.options import ConvertOptions
 from mlxq.arch.advice import mixed_schemes
 from mlxq.formats.mlx_checkpoint import MLX
+from mlxq.methods.grids import find_grids, tell_of_grids
 from mlxq.methods.statistics import gather_statistics
 from mlxq.methods.table import PLAIN
 from mlxq.nn._modules import weighted_layers
@@ -44,7 +45,7 @@ def refuse_early(opened: OpenModel, options: ConvertOptions) -> None:
 
 
 def repacks(opened: OpenModel, options: ConvertOptions) -> bool:
-    is_foreign = opened.source.format not in (None, MLX)
+    is_foreign = opened.source.format not in (None, MLX) and not opened.runs_packed
     return is_foreign and not (options.has_budget or options.dequantize)
 
 
@@ -64,7 +65,8 @@ def _request(job: Job) -> Request:
     if repacks(job.opened, options):
         asked = scheme if options.recipe else options
         sizes = asked.bits, asked.group_size
-        repacking = Repacking(options.names_a_scheme, *sizes, options.requantize)
+        names_a_mode = bool(options.mode or options.recipe)
+        repacking = Repacking(options.names_a_scheme, *sizes, options.requantize, names_a_mode)
     dtype = mx.float16 if _narrows(job) else dtype
     return Request(None if options.dequantize else scheme, options.rules, dtype, presets, repacking)
 
@@ -102,7 +104,18 @@ def calibrate(job: Job, plan: Plan) -> Job:
                 f"by --method {PLAIN.name}."
             )
         return replace(job, method=PLAIN)
-    return replace(job, statistics=found)
+    return replace(job, statistics=replace(found, grids=job.statistics.grids))
+
+
+def look_for_grids(job: Job, plan: Plan) -> Job:
+    """With the grids among its statistics, unless it was asked for stock's rounding."""
+    model, streamed = job.opened.model, job.opened.binding.streamed
+    costly = {path for path in plan.solved if f"{path}.weight" not in streamed}
+    grids = find_grids({path: model.weight(path) for path in plan.solved}, costly)
+    keeps = job.options.method != PLAIN.name
+    if not job.options.has_budget:
+        tell_of_grids(plan, grids, keeps, job.progress)
+    return replace(job, statistics=replace(job.statistics, grids=grids if keeps else {}))
 
 
 def settle_dtype(job: Job, plan: Plan) -> Plan:

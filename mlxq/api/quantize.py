@@ -15,6 +15,7 @@ from mlxq.api.open_model import Provenance
 from mlxq.api.options import ConvertOptions, PathLike
 from mlxq.engine.model import Forward, LazyModel, call_model, evaluating, listed_batches
 from mlxq.methods.driver import solve_plan
+from mlxq.methods.grids import find_grids
 from mlxq.methods.method import Method, Workplace
 from mlxq.methods.modules import plan_module, resident_model, schemes_and_ranges
 from mlxq.methods.statistics import gather_statistics
@@ -54,7 +55,7 @@ def _twin(model: LazyModel) -> LazyModel:
 
 
 def _solved(
-    model: LazyModel, plan: Plan, method: Method, samples: Samples
+    model: LazyModel, plan: Plan, method: Method, samples: Samples, keeps_grids: bool
 ) -> dict[str, QuantizedTensor]:
     for path, scheme in plan.quantized.items():
         if not scheme.is_stock:
@@ -64,6 +65,9 @@ def _solved(
     try:
         with evaluating(model.module):
             statistics = gather_statistics(model, samples, needs, progress)
+            if keeps_grids:
+                grids = find_grids({path: model.weight(path) for path in plan.solved})
+                statistics = replace(statistics, grids=grids)
             for piece in solve_plan(model, plan, method, statistics, Workplace(progress)):
                 rows[piece.path].append(piece.rows)
     except FloatingPointError as error:
@@ -73,13 +77,20 @@ def _solved(
 
 
 def _install(
-    model: LazyModel, plan: Plan, config: QuantizationConfig, method: Method | None, data: Samples
+    model: LazyModel,
+    plan: Plan,
+    config: QuantizationConfig,
+    method: Method | None,
+    data: Samples,
+    keeps_grids: bool,
 ) -> None:
     """No layer changes before all have their new form. With no method, observers make the grids."""
     batches = data.few() if config.activations else []
     schemes, ranges = schemes_and_ranges(model, plan, batches, config)
     grids = {p: plan.layers[p] for p, s in schemes.items() if s.weight and not s.weight.is_cast}
-    solved = _solved(model, replace(plan, layers=grids), method, data) if method else {}
+    solved = (
+        _solved(model, replace(plan, layers=grids), method, data, keeps_grids) if method else {}
+    )
     forms = {}
     for path, own in schemes.items():
         with naming(path, layer := bare(model.layers[path]), "quantize"):
@@ -143,7 +154,7 @@ def quantize_model(
         asked = ConvertOptions(method=(chosen or USUAL).name, **text)
         samples = task.samples(asked._sampling(partial(_twin, lazy), Progress(), ALONE))
     plan = plan_module(lazy, config, config._rules(_rule_pairs(layers)), batches, task)
-    _install(lazy, plan, config, chosen, samples)
+    _install(lazy, plan, config, chosen, samples, keeps_grids=method != PLAIN.name)
     return model
 
 

@@ -36,6 +36,7 @@ class Architecture:
         if "rope_parameters" not in configs.field_names(arguments):
             configs.add_rope_settings(section)
         configs.add_window_pattern(section, arguments)
+        configs.add_expert_count(section, configs.field_names(arguments))
 
     def change(self, **settings: Any) -> None:
         """Of the language model. The loaders differ on the section that they read."""

@@ -1,18 +1,19 @@
 """Joining a source's tensors to its module tree, with every tensor accounted for."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
+import mlx.nn as nn
 
 from mlxq.arch.architecture import Architecture
 from mlxq.arch.config import without_draft_layers
+from mlxq.arch.layouts import Layout, layouts
 from mlxq.arch.sanitizing import sanitize_lazily
 from mlxq.engine.model import LazyModel
-from mlxq.nn._modules import weighted_layers
+from mlxq.nn._modules import parameter_shapes, weighted_layers
 from mlxq.runtime import MlxqError, SourceError, blaming, some_of
 from mlxq.tensor.dtypes import is_float
 from mlxq.tensor.lazy import LazyTensor
@@ -27,7 +28,7 @@ Join = Callable[[Tensors, Shapes], Tensors]
 _BUFFER = re.compile(
     r"(inv_freq|position_ids|token_type_ids|(attn|attention)\.(masked_)?bias|causal_mask|"
     r"(cos|sin)_cached|rope\.freqs|num_batches_tracked|_extra_state|"
-    r"\.(input|output|activation|prob|[qkv]|kv)_(scale|scale_ub|zero_point))$"
+    r"[._](input|output|activation|prob|[qkv]|kv)_((global_)?scale|scale_ub|zero_point))$"
 )
 # Parts that text does not pass through.
 SPARE_PART = re.compile(r"mtp|nextn|draft|vis(ion|ual)|audio|image|multi_modal|mm_proj|pooler\.")
@@ -40,7 +41,7 @@ class Binding:
     Attributes:
         dropped: The source's tensors that the architecture does not use.
         unclaimed: Those of them that `sanitize` lets through, by the names that it gives them.
-        streamed: For each parameter that is only renamed or stacked, the source's tensors.
+        streamed: For each parameter that is read by rows, the source's tensors with those rows.
     """
 
     model: LazyModel
@@ -51,18 +52,6 @@ class Binding:
 
 class MissingTensors(SourceError):
     """The source lacks tensors, and has none that could be those under other names."""
-
-
-def _spellings(names: list[str]) -> Iterator[dict[str, str]]:
-    """New name -> name. transformers loads a base model's tensors with or without their prefix."""
-    yield {name: name for name in names}
-    for prefix in ("transformer.", "model."):
-        if any(name.startswith(prefix) for name in names):
-            yield {name.removeprefix(prefix): name for name in names}
-        else:
-            yield {name if "lm_head" in name else prefix + name: name for name in names}
-    # transformers 5 saves a CLIP or SigLIP tower without the module that used to wrap it.
-    yield {re.sub(r"vision_tower\.(?!vision_model)", r"\g<0>vision_model.", n): n for n in names}
 
 
 def _check_fit(architecture: Architecture, results: Tensors, expected: Shapes) -> None:
@@ -83,42 +72,46 @@ def _stand_in(tensor: LazyTensor) -> mx.array:
 
 
 def _bind(
-    architecture: Architecture, tensors: Tensors, spelling: dict[str, str], join: Join | None
+    architecture: Architecture, module: nn.Module, layout: Layout, join: Join | None
 ) -> Binding:
-    module, model_type = architecture.build(), architecture.config.get("model_type")
+    model_type = architecture.config.get("model_type")
     with blaming(SourceError, f"{architecture.library} cannot read these {model_type} weights"):
         sanitized = sanitize_lazily(
             partial(architecture.sanitize, module),
             lambda weights: architecture.sanitize(architecture.build(), weights),
-            {new: tensors[name] for new, name in spelling.items()},
+            {name: offer.tensor for name, offer in layout.items()},
         )
-    expected = {name: array.shape for name, array in tree_flatten(module.parameters())}
+    expected = parameter_shapes(module)
     results = join(sanitized.tensors, expected) if join else sanitized.tensors
     _check_fit(architecture, results, expected)
     parts = {name: [name] for name in expected}
     for joined in sanitized.tensors.keys() - results.keys():
         parts.get(f"{joined.rpartition('.')[0]}.weight", []).append(joined)
-    origins = {
-        name: {spelling[source] for part in own for source in sanitized.origins[part]}
-        for name, own in parts.items()
-    }
+
+    def sources(names: list[str], made_from: Mapping[str, set[str]]) -> set[str]:
+        return {key for name in names for given in made_from[name] for key in layout[given].origins}
+
+    used = {key for own in parts.values() for key in sources(own, sanitized.origins)}
+    streamed = {k: own for k, own in parts.items() if sanitized.streamed.keys() >= {*own}}
     ordered = {name: results[name] for name in sorted(expected, key=natural_key)}
     module.load_weights([(name, _stand_in(tensor)) for name, tensor in ordered.items()])
     model = LazyModel(module, ordered, weighted_layers(module)).with_ties(sanitized.tensors)
     return Binding(
         model,
-        sorted(tensors.keys() - set().union(*origins.values()), key=natural_key),
+        sorted({key for x in layout.values() for key in x.origins} - used, key=natural_key),
         {name: tensor for name, tensor in results.items() if name not in expected},
-        {k: origins[k] for k, own in parts.items() if sanitized.streamed.issuperset(own)},
+        {name: sources(own, sanitized.streamed) for name, own in streamed.items()},
     )
 
 
 def bind(architecture: Architecture, tensors: Tensors, join: Join | None = None) -> Binding:
     """`join` is for MLX's own quantized tensors, which stock loaders sanitize while packed."""
     failures: list[MlxqError] = []
-    for spelling in _spellings(list(tensors)):
+    module = architecture.build()
+    for layout in layouts(tensors, parameter_shapes(module)):
         try:
-            return _bind(architecture, tensors, spelling, join)
+            # A `sanitize` that was tried may have changed its model.
+            return _bind(architecture, architecture.build() if failures else module, layout, join)
         except SourceError as error:
             failures.append(error)
     raise failures[0]

@@ -17,6 +17,12 @@ _ALIASES = {
     "rotary_emb_base": "rope_theta",
     "rotary_pct": "partial_rotary_factor",
 }
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+# What the config of a whole multimodal model repeats of its language model's.
+_REPEATED = (
+    *("architectures", "vocab_size", "tie_word_embeddings", "dtype", "torch_dtype"),
+    *("bos_token_id", "eos_token_id", "pad_token_id"),
+)
 # A module is built for each of these before any tensor can be looked at.
 _LIMITS = {
     re.compile(r"(^|_)(n|num)_(\w+_)?(layers?|blocks)$|^(\w+_)?(layers|depths?)$"): 2_000,
@@ -73,11 +79,26 @@ def add_window_pattern(section: Config, arguments: type | None) -> None:
         section["sliding_window_pattern"] = section["layer_types"].index("full_attention") + 1
 
 
+def add_expert_count(section: Config, known: set[str]) -> None:
+    """Under the name among `known`. transformers 5 may save it under another."""
+    stated = [section[key] for key in _EXPERT_COUNTS if section.get(key)]
+    if stated and not any(section.get(key) for key in known.intersection(_EXPERT_COUNTS)):
+        section |= {key: stated[0] for key in _EXPERT_COUNTS if key in known}
+
+
+def nested(config: Config, model_type: str) -> Config:
+    """A language model's own config as that of a multimodal model without its towers."""
+    text = {key: value for key, value in config.items() if not key.endswith("_config")}
+    repeated = {key: config[key] for key in _REPEATED if key in config}
+    return {"model_type": model_type, **repeated, "text_config": text}
+
+
 def add_required(config: Config, arguments: type) -> None:
     """Fill in what mlx-lm insists on, where transformers has another name or a default for it."""
     if not is_dataclass(arguments):
         return
     required = [f.name for f in fields(arguments) if MISSING is f.default is f.default_factory]
+    required = [name for name in required if name != "text_config"]  # Some take a flat config.
     for name in required:
         if name not in config and _ALIASES.get(name) in config:
             config[name] = config[_ALIASES[name]]

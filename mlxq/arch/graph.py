@@ -3,6 +3,7 @@
 import io
 import re
 from collections import defaultdict
+from collections.abc import Collection
 
 import mlx.core as mx
 
@@ -49,9 +50,15 @@ class Graph:
                 waiting += [] if node in self._inputs else self._parents[node]
         return {self._inputs[node] for node in seen if node in self._inputs}
 
-    def renamed(self, output: str) -> str | None:
-        """The input that the output is, unchanged."""
-        return self._inputs.get(self._outputs[output])
+    def made_by(self, output: str, operations: Collection[str]) -> str | None:
+        """The input from which nothing but these operations make the output."""
+        node = self._outputs[output]
+        while node not in self._inputs:
+            operands = [each for name in operations for each in self._operands(node, name)]
+            if len(operands) != 1:
+                return None
+            [node] = operands
+        return self._inputs[node]
 
     def stacked(self, output: str) -> list[str]:
         """The inputs, in order, if the output is nothing but a stack of them."""

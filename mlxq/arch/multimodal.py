@@ -34,6 +34,8 @@ class MultimodalArchitecture(Architecture):
 
     def _repair(self, section: configs.Config) -> None:
         configs.add_rope_settings(section)
+        own = "ModelConfig" if section is self.config else "TextConfig"
+        configs.add_expert_count(section, configs.field_names(getattr(self._package, own, None)))
 
     def load_stock(self, folder: Path, strict: bool) -> nn.Module:
         return mlx_vlm().utils.load_model(folder, lazy=True, strict=strict)

@@ -15,6 +15,7 @@ from mlxq.arch.library import mlx_lm
 from mlxq.arch.multimodal import MultimodalArchitecture, vlm_package
 from mlxq.arch.private import lm_classes
 from mlxq.formats.companions import with_tokenizer
+from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.formats.source import Source
 from mlxq.runtime import Progress, SourceError
 
@@ -33,6 +34,24 @@ def _custom_classes(source: Source) -> tuple[type, type]:
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module.Model, module.ModelArgs
+
+
+def _for_mlx_lm(config: configs.Config) -> configs.Config:
+    """It has the language model of most multimodal families only under the whole model's name."""
+    kind = config["model_type"]
+    whole = kind if lm_classes(config) else kind.removesuffix("_text")
+    classes = None if "text_config" in config else lm_classes(config | {"model_type": whole})
+    if not classes or "text_config" not in configs.field_names(classes[1]):
+        return config
+    # A flat config that announces a tower is also mlx-vlm's, and mlx-lm takes it as it is.
+    return config if "vision_config" in config else configs.nested(config, whole)
+
+
+def _lacks_a_setting(arguments: type, config: configs.Config) -> bool:
+    """Layers that borrow another's choice of tokens, as GLM-5.2's do, need mlx-vlm."""
+    pattern = config.get("indexer_types") or config.get("index_topk_pattern") or ""
+    shares = {"shared", "S"} & {*pattern} if pattern else config.get("index_topk_freq", 1) != 1
+    return bool(shares) and "indexer_types" not in configs.field_names(arguments)
 
 
 @dataclass
@@ -68,8 +87,12 @@ class Origin:
     @cached_property
     def mlx_lm(self) -> Architecture | None:
         config = self.source.config
-        classes = _custom_classes(self.source) if self.has_own_code else lm_classes(config)
-        return Architecture(config, *classes, self.repair) if classes else None
+        if self.has_own_code:
+            return Architecture(config, *_custom_classes(self.source), self.repair)
+        config = config if self.source.format == MLX else _for_mlx_lm(config)
+        if not (classes := lm_classes(config)) or _lacks_a_setting(classes[1], config):
+            return None
+        return Architecture(config, *classes, self.repair)
 
     @cached_property
     def mlx_vlm(self) -> MultimodalArchitecture | None:

@@ -5,13 +5,12 @@ from collections.abc import Mapping
 from functools import partial
 
 import mlx.nn as nn
-from mlx.utils import tree_flatten
 
 from mlxq.arch import config as configs
 from mlxq.arch.architecture import Architecture
 from mlxq.arch.config import Config
 from mlxq.arch.private import encode_floats
-from mlxq.nn._modules import takes_mode
+from mlxq.nn._modules import parameter_shapes, takes_mode
 from mlxq.plan.plan import Plan
 from mlxq.runtime import SourceError
 
@@ -23,7 +22,7 @@ def _shapes(architecture: Architecture, config: Config) -> object:
     twin = copy.copy(architecture)
     twin.config = config
     try:
-        return {name: array.shape for name, array in tree_flatten(twin.build().parameters())}
+        return parameter_shapes(twin.build())
     except SourceError:
         return None
 

@@ -1,38 +1,48 @@
 """An architecture's `sanitize`, applied to tensors that have not been read.
 
 `sanitize` renames, stacks and reshapes a whole dict of arrays. It runs here on lazy stand-ins, and
-the graph that it builds shows what each result is made from. A tensor that was only renamed or
-stacked is then still read by rows. Any other is made by running `sanitize` again on its real
-inputs.
+the graph that it builds shows what each result is made from. A tensor that was only renamed,
+stacked, or cut out of a stack is then still read by rows, and keeps its codes. Any other is made by
+running `sanitize` again on its real inputs.
 """
 
 import copy
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
 import mlx.core as mx
+import numpy as np
 
 from mlxq.arch.graph import Arrays, Graph
 from mlxq.runtime.streams import evaluated
 from mlxq.tensor.checks import checked
 from mlxq.tensor.lazy import LazyTensor, stack, widest_encoding
 from mlxq.tensor.names import natural_key
+from mlxq.tensor.views import taking_rows, transposed
 
 Sanitize = Callable[[Arrays], Arrays]
 
 _SMALL = 1 << 18
 # One run of `sanitize` costs about as much for each tensor as quantizing this many weights does.
 _ELEMENTS_FOR_EACH_TENSOR = 2048
+_RESHAPES = ("Reshape", "Flatten", "Unflatten", "Contiguous")
+_CUTS = ("Slice", "Split", "Transpose", "Contiguous")
+# Narrower matrices are the taps of convolutions.
+_NARROWEST_EXPERT = 32
 
 
 @dataclass(frozen=True)
 class Sanitized:
-    """`origins` has the inputs that each result is made from. `streamed` ones are read by rows."""
+    """`origins` has the inputs that each result is made from.
+
+    `streamed` results are read by rows. Each has the inputs whose rows its own are, if they are.
+    """
 
     tensors: dict[str, LazyTensor]
     origins: dict[str, set[str]]
-    streamed: set[str]
+    streamed: dict[str, set[str]]
 
 
 def _inputs(tensors: dict[str, LazyTensor], real: Arrays) -> Arrays:
@@ -75,6 +85,43 @@ def _recomputed(
     return {name: partial(result, name, batch) for batch in map(tuple, batches) for name in batch}
 
 
+def _as_cut(numbered: mx.array, stack: LazyTensor) -> Callable[[LazyTensor], LazyTensor] | None:
+    """The view that gives what `sanitize` made of one matrix whose values were their places."""
+    if numbered.shape[0] != 1 or min(numbered.shape[1:]) < 2:
+        return None
+    places, (height, width) = np.array(numbered[0, :, 0]), stack.shape[1:]
+    along_rows = np.array(numbered[0, 0]) - places[0]
+    if np.array_equal(along_rows, np.arange(width)):
+        return partial(taking_rows, order=places // width)
+    if np.array_equal(along_rows, np.arange(height) * width):
+        return lambda tensor: taking_rows(transposed(tensor), places)
+    return None
+
+
+def _cut_from_stacks(
+    run: Sanitize, tensors: dict[str, LazyTensor], outputs: Arrays, graph: Graph
+) -> dict[str, LazyTensor]:
+    """Fused experts, as views. The graph omits the arguments of a cut, so a trial finds them."""
+    origins = {
+        name: key
+        for name, array in outputs.items()
+        if array.ndim == 3 and (key := graph.made_by(name, _CUTS))
+        if tensors[key].shape[:1] == array.shape[:1] and min(array.shape[1:]) >= _NARROWEST_EXPERT
+    }
+    if not origins:
+        return {}
+    shapes = {key: tensors[key].shape[1:] for key in origins.values()}
+    numbered = run({key: mx.arange(h * w).reshape(1, h, w) for key, (h, w) in shapes.items()})
+    cuts, views = {}, {}
+    for name, key in origins.items():
+        trial, kind = numbered.pop(name), (re.sub(r"\d+", "*", name), shapes[key])
+        if kind not in cuts:
+            cuts[kind] = _as_cut(trial, tensors[key])
+        if (cut := cuts[kind]) and (view := cut(tensors[key])).shape == outputs[name].shape:
+            views[name] = view
+    return views
+
+
 def sanitize_lazily(first: Sanitize, again: Sanitize, tensors: dict[str, LazyTensor]) -> Sanitized:
     """`sanitize` may change its model, so `again` must use a new model on every call."""
     # Norms and the like are read now: they are many, small, and `sanitize` may look at them.
@@ -90,20 +137,26 @@ def sanitize_lazily(first: Sanitize, again: Sanitize, tensors: dict[str, LazyTen
         real |= {name: tensors[name].read() for name in inspected}
         sanitize = again
 
+    def run(given: Arrays) -> Arrays:
+        return _run(again, _inputs(tensors, real | given))
+
     stored = {name: checked(name, tensor) for name, tensor in tensors.items()}
     origins = {name: graph.sources(name) for name in outputs}
     results = {}
     for name, array in outputs.items():
         count = len(parts := [stored[key] for key in graph.stacked(name)])
-        if key := graph.renamed(name):
-            results[name] = stored[key]
+        if (key := graph.made_by(name, _RESHAPES)) and stored[key].shape[-1:] == array.shape[-1:]:
+            same = stored[key].shape == array.shape  # Tied layers must stay one object.
+            results[name] = stored[key] if same else replace(stored[key], shape=array.shape)
         # The graph omits the axis. Unless the sizes coincide, the shapes show it to be the first.
         elif parts and array.shape == (count, *parts[0].shape) and count != array.shape[1]:
             results[name] = stack(parts)
-    streamed = set(results)
+    streamed = {name: origins[name] for name in results}
+    rest = {name: array for name, array in outputs.items() if name not in results}
+    results |= _cut_from_stacks(run, stored, rest, graph)
+    streamed = {name: streamed.get(name, set()) for name in results}
     needs = {name: origins[name] - real.keys() for name in outputs if name not in streamed}
-    unread = {name: sources for name, sources in needs.items() if sources}
-    makers = _recomputed(lambda given: _run(again, _inputs(tensors, real | given)), tensors, unread)
+    makers = _recomputed(run, tensors, {name: keys for name, keys in needs.items() if keys})
     for name in needs:
         array = outputs[name]
         tensor = LazyTensor.of(array)

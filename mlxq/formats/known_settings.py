@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from mlxq.formats.bitnet import BITNET
 from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.runtime import SourceError
 
@@ -46,9 +47,18 @@ _FORMATS: dict[str, Known] = {
     | _any_value("w_bit q_group_size zero_point do_fuse fuse_max_seq_len modules_to_fuse"),
     "FP8": _any_value(
         """activation_scheme activation_scale_ub weight_block_size dequantize quant_algo
-        config_groups weight_per_tensor act_per_tensor"""
+        config_groups group_size weight_per_tensor act_per_tensor"""
     )
-    | {"fmt": "e4m3|e5m2|(float8_)?e4m3fn", "scale_fmt": "float|ue8m0", "expert_dtype": "fp8"},
+    | {"fmt": "e4m3|e5m2|(float8_)?e4m3fn", "scale_fmt": "float|ue8m0", "expert_dtype": "fp[48]"},
+    "MXFP4": _any_value("dequantize"),
+    "NVFP4": _any_value("quant_algo config_groups")
+    | {
+        "group_size": "16",
+        "quantized_layers": r"(?!.*'quant_algo': '(?!(W4A16_)?NVFP4'|(MX)?FP8')).*",
+    },
+    # The others round float weights, or normalise inputs, as the model runs.
+    BITNET: _any_value("rms_norm_eps")
+    | {"linear_class": "(auto)?bitlinear", "quantization_mode": "offline"},
     "compressed-tensors": _any_value(
         "config_groups format global_compression_ratio sparsity_config"
     ),
@@ -58,7 +68,7 @@ _COMPRESSED_GROUP = _any_value("targets weights input_activations output_activat
 _COMPRESSED_WEIGHTS = _any_value(
     """num_bits symmetric group_size block_structure dynamic actorder scale_dtype zp_dtype observer
     observer_kwargs"""
-) | {"type": "int|float", "strategy": "tensor|channel|group|block"}
+) | {"type": "int|float", "strategy": "tensor|channel|group|tensor_group|block"}
 
 PEFT = _any_value(
     """peft_type peft_version task_type auto_mapping base_model_name_or_path revision inference_mode

@@ -214,8 +214,8 @@ def _fold_activation_scales(name: str, tensors: Tensors) -> None:
 
 def read_packed(name: str, tensors: Tensors, settings: dict[str, Any]) -> Tensors:
     """Each layer's codes, scales and zero points as one tensor under the weight's name."""
-    result = dict(tensors)
-    for path in [key.rpartition(".")[0] for key in tensors if _holds_codes(key, tensors)]:
+    result, packed = dict(tensors), tensors if name in _READERS else ()
+    for path in [key.rpartition(".")[0] for key in packed if _holds_codes(key, tensors)]:
 
         def part(key: str, *default: None, path: str = path) -> Any:
             return result.pop(f"{path}.{key}", *default)

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from mlxq.formats.bitnet import BITNET
 from mlxq.formats.folder import Folder
+from mlxq.formats.fp4 import has_fp4
 from mlxq.formats.known_settings import check_quantization_settings
 from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.formats.packed import weight_settings
@@ -12,7 +14,10 @@ _KEYS = ("quantization", "quantization_config", "compression_config")
 # Older tools kept their settings in a file of their own.
 _FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 _MODELOPT = "hf_quant_config.json"
-_COMPRESSED = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+_COMPRESSED = ("pack", "int", "float", "naive", "mxfp4-pack", "nvfp4-pack", "mxfp8")
+_NAMED = dict.fromkeys(("fp8", "fbgemm_fp8", "mxfp8"), "FP8") | {"mxfp4": "MXFP4", "bitnet": BITNET}
+_MODELOPT_FORMATS = dict.fromkeys(("FP8", "MXFP8"), "FP8")
+_MODELOPT_FORMATS |= dict.fromkeys(("NVFP4", "W4A16_NVFP4", "MIXED_PRECISION"), "NVFP4")
 
 
 def pop_settings(config: dict[str, Any], folder: Folder) -> dict[str, Any]:
@@ -32,13 +37,16 @@ def _compressed_variant(settings: dict[str, Any]) -> str | None:
         return "transforms"
     if (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
         return "sparse storage"
-    return min(layouts - {*_COMPRESSED}, default=None if layouts else "no quantized layers")
+    unknown = layouts - {f"{name}-quantized" for name in _COMPRESSED}
+    return min(unknown, default=None if layouts else "no quantized layers")
 
 
 def _format(settings: dict[str, Any], folder: Folder) -> str:
     method, variant = str(settings.get("quant_method", "")).lower(), settings.get("quant_algo")
-    if method in ("fp8", "fbgemm_fp8") or variant == "FP8":
-        return "FP8"
+    if method in _NAMED:
+        return _NAMED[method]
+    if variant == "FP8" or (method in ("modelopt", "") and str(variant) in _MODELOPT_FORMATS):
+        return _MODELOPT_FORMATS[str(variant)]
     if not method:
         if "group_size" in settings:
             return MLX
@@ -63,13 +71,15 @@ def _format(settings: dict[str, Any], folder: Folder) -> str:
     )
 
 
-def integer_format(settings: dict[str, Any], folder: Folder) -> str | None:
+def coded_format(settings: dict[str, Any], folder: Folder, files: list[str]) -> str | None:
     """None for floats, of which FP8 is one. Refuses by name what mlxq cannot read."""
     if not settings:
         return None
     name = _format(settings, folder)
     check_quantization_settings(name, settings, folder)
     if name == "compressed-tensors":
-        has_integers = any(w.get("type", "int") == "int" for w in weight_settings(settings))
-        return name if has_integers else None
-    return None if name == "FP8" else name
+        kinds = {(w.get("type", "int"), w.get("num_bits", 8)) for w in weight_settings(settings)}
+        return None if kinds <= {("float", 8)} else name
+    if name == "FP8":  # DeepSeek V4 says so of its FP4 experts too.
+        return "MXFP4" if any(has_fp4(folder.header(file)) for file in files) else None
+    return name

@@ -1,17 +1,20 @@
 """A model to read: its config at once, its tensors when they are asked for."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from mlxq.formats.bitnet import BITNET, read_bitnet
 from mlxq.formats.companions import TOKENIZER_PATTERNS, companion_files, matches
 from mlxq.formats.folder import Folder
+from mlxq.formats.fp4 import read_fp4
 from mlxq.formats.fp8 import read_fp8
 from mlxq.formats.mlx_checkpoint import MLX, read_mlx
 from mlxq.formats.packed import ACTIVATION_SCALES, read_packed
-from mlxq.formats.quantization import integer_format, pop_settings
+from mlxq.formats.quantization import coded_format, pop_settings
 from mlxq.formats.shards import is_counted, read_entries, weight_files
 from mlxq.formats.tensor_files import Entry
 from mlxq.runtime import Progress, SourceError
@@ -39,15 +42,15 @@ class Source:
 
     Attributes:
         config: The model's config, without its quantization.
-        format: The name of the integer format that the weights are in, or None for floats.
+        format: The name of the format whose codes the weights are, or None for floats and FP8.
     """
 
     def __init__(self, folder: Folder, progress: Progress) -> None:
         self.folder, self._progress = folder, progress
         self.config = _read_config(folder)
         self._quantization = pop_settings(self.config, folder)
-        self.format = integer_format(self._quantization, folder)
         self.weight_files = weight_files(folder, progress)
+        self.format = coded_format(self._quantization, folder, self.weight_files)
 
     @property
     def is_encoded(self) -> bool:
@@ -122,22 +125,20 @@ class Source:
         """An MLX checkpoint's tensors, with each weight's codes and scales as one."""
         return read_mlx(tensors, self._quantization, shapes)
 
-    def tensors(self) -> dict[str, LazyTensor]:
+    def tensors(self, unpack_ternary: bool = True) -> dict[str, LazyTensor]:
         """By their Hugging Face names, and decoded."""
-        tensors = self.stored_tensors()
+        tensors, settings = self.stored_tensors(), self._quantization
         if self.format == MLX:
             return self.joined(tensors)
+        if self.format == BITNET:
+            return read_bitnet(tensors, settings, unpack_ternary)
         if self.format:
-            tensors = read_packed(self.format, tensors, self._quantization)
-        return read_fp8(tensors, self._fp8, self._quantization)
-
-    @property
-    def _fp8(self) -> list[str]:
-        return [name for name, e in self._entries.items() if e.dtype in ("F8_E4M3", "F8_E5M2")]
+            tensors = read_packed(self.format, read_fp4(tensors, self._entries), settings)
+        return read_fp8(tensors, self._entries, settings, keep_codes=bool(self.format))
 
     @property
     def has_fp8(self) -> bool:
-        return bool(self._fp8)
+        return any(entry.is_fp8 for entry in self._entries.values())
 
     def stock_settings(self) -> dict[str, Any] | None:
         """What a stock loader needs in the config to read the files. None if it misreads them."""
@@ -148,7 +149,7 @@ class Source:
         odd_fp8 = odd_types or self._quantization.get("weight_block_size") != [128, 128]
         # It drops AWQ's activation scales without a word.
         scaled = any(map(ACTIVATION_SCALES.fullmatch, entries))
-        if repeats or (self.has_fp8 and odd_fp8) or scaled or self.format == "GPTQ":
+        if repeats or (self.has_fp8 and odd_fp8) or scaled or self.format in ("GPTQ", BITNET):
             return None
         keys = ["quantization_config", *["quantization"] * (self.format == MLX)]
         return dict.fromkeys(keys, self._quantization) if self._quantization else {}
@@ -161,5 +162,7 @@ class Source:
         """The bytes of each of `tensors`, its scales and zero points included."""
         sizes: Counter[str] = Counter()
         for name, entry in self._entries.items():
-            sizes[name if name in names else f"{name.rpartition('.')[0]}.weight"] += entry.nbytes
+            owners = name, re.sub("_(blocks|scales|(weight_)?scale(_inv|_2)?)$", "", name)
+            layer = f"{name.rpartition('.')[0]}.weight"
+            sizes[next((owner for owner in owners if owner in names), layer)] += entry.nbytes
         return sizes

@@ -43,6 +43,10 @@ class Entry:
         return DTYPES[self.dtype].size if self.dtype in DTYPES else _DECODED[self.dtype][0]
 
     @property
+    def is_fp8(self) -> bool:
+        return self.dtype in ("F8_E4M3", "F8_E5M2")
+
+    @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.itemsize
 

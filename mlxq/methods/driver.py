@@ -7,10 +7,13 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq.engine.model import LazyModel
-from mlxq.methods.method import Method, Piece, Problem, Workplace
+from mlxq.methods.grids import on_their_grids
+from mlxq.methods.method import Method, Piece, Problem, Workplace, by_rows
 from mlxq.methods.statistics import Statistics
 from mlxq.plan.plan import Plan
 from mlxq.runtime.ranks import Ranks
+from mlxq.runtime.streams import chunk_elements
+from mlxq.solvers.given_grid import on_own_grid
 from mlxq.tensor.checks import cast
 from mlxq.tensor.dtypes import is_float, raw_bytes
 from mlxq.tensor.lazy import LazyTensor
@@ -74,7 +77,22 @@ def solve_plan(
     kept = {path: weights[path] for path, layer in plan.layers.items() if layer.keeps_codes}
     shared, given = set(plan.copies.values()), {**kept, **finished}
     problem = Problem(model, weights, schemes, statistics, place, given, shared, apart)
+    gridded = (
+        {}
+        if apart
+        else {p: schemes[p] for p in on_their_grids(plan, statistics.grids) if p in schemes}
+    )
+    if gridded:
+        place.progress.stage("Finding the grids", sum(weights[path].size for path in gridded))
+        yield from by_rows(
+            replace(problem, schemes=gridded),
+            lambda path, _, rows: on_own_grid(rows, gridded[path]),
+            chunk_elements(),
+        )
+        schemes = {path: scheme for path, scheme in schemes.items() if path not in gridded}
+        problem = replace(problem, schemes=schemes)
     if method.sequential:
-        return method.solve(problem) if schemes else iter(())
+        yield from method.solve(problem) if schemes else ()
+        return
     place.progress.stage("Quantizing", sum(weights[path].size for path in schemes))
-    return method.solve(problem) if place.ranks.size == 1 else _dealt(method, problem, plan)
+    yield from method.solve(problem) if place.ranks.size == 1 else _dealt(method, problem, plan)

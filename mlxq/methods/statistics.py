@@ -10,6 +10,7 @@ from mlx.utils import tree_flatten
 from mlxq.engine.lockstep import answer, lockstep, on_streams
 from mlxq.engine.model import LazyModel
 from mlxq.engine.taps import Call
+from mlxq.methods.grids import Grids
 from mlxq.observers.moments import MeanSquares
 from mlxq.runtime import Progress
 from mlxq.runtime.streams import evaluated
@@ -26,11 +27,13 @@ class Statistics:
             its input columns matters.
         peak: The largest input or output of any of those layers, if that was asked for.
         batches: Inputs enough for second moments, which a method takes one layer at a time.
+        grids: For each layer that was rounded before, the schemes that hold it as it is.
     """
 
     importance: Mapping[str, mx.array] = field(default_factory=dict)
     peak: float = 0.0
     batches: Sequence[Any] = ()
+    grids: Grids = field(default_factory=dict)
 
 
 def _peak(call: Call) -> mx.array:

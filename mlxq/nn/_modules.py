@@ -42,6 +42,10 @@ def parameter_count(module: nn.Module) -> int:
     return total
 
 
+def parameter_shapes(module: nn.Module) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape for name, array in tree_flatten(module.parameters())}
+
+
 def leaves(model: nn.Module) -> dict[str, nn.Module]:
     """The modules without children, by path. A single layer is its own leaf, at the path ''."""
     return dict(tree_flatten(model.leaf_modules(), is_leaf=nn.Module.is_module)) or {"": model}

@@ -57,12 +57,23 @@ def _own_scheme(encoding: Encoding) -> Scheme:
     return encoding.scheme or Scheme.for_mlx(bits, group)
 
 
+def _counted(encoding: Encoding | None, asked: Repacking) -> Encoding | None:
+    """Codes that count as floats are kept only where no scheme was asked for."""
+    if encoding and encoding.is_float and (asked.names_a_scheme or not encoding.scheme):
+        return None
+    return encoding
+
+
 def _default_for(encoding: Encoding | None, scheme: Scheme, asked: Repacking) -> Advice:
     if encoding is None:
         return Advice(scheme, "") if asked.names_a_scheme else Advice(None, "float in the source")
     if scheme.is_integer:
         own = _own_scheme(encoding)
-        scheme = Scheme.for_mlx(asked.bits or own.bits, asked.group_size or own.group_size)
+        sizes = asked.bits or own.bits, asked.group_size or own.group_size
+        if sizes == (own.bits, own.group_size) and not asked.names_a_mode:
+            scheme = own
+        else:
+            scheme = Scheme.for_mlx(sizes[0], max(sizes[1], GROUP_SIZES[0]))
     if scheme == encoding.scheme:
         return Advice(scheme, f"{encoding.name} codes, repacked unchanged")
     return Advice(scheme, f"{encoding.name}, dequantized and quantized again")
@@ -80,7 +91,8 @@ def _with_codes(
             "round it a second time, best with more --bits"
         )
     own = _own_scheme(encoding)
-    if layer.scheme != own and layer.shape[-1] % GROUP_SIZES[0] == 0 and not asked.requantize:
+    may_round = asked.requantize or encoding.is_float
+    if layer.scheme != own and layer.shape[-1] % GROUP_SIZES[0] == 0 and not may_round:
         raise OptionError(
             f"{path} is {encoding.name} ({own}), and making it {layer.scheme} rounds it a second "
             "time; pass --requantize to accept that, or keep the source's own widths"
@@ -91,15 +103,17 @@ def _with_codes(
 def _layers(model: Inventory, request: Request) -> dict[str, LayerPlan]:
     weights, advice = model.layers, model.advice if request.scheme else {}
     defaults = dict.fromkeys(weights, Advice(request.scheme, ""))
-    if (asked := request.repacking) and request.scheme:
-        defaults = {p: _default_for(w.encoding, request.scheme, asked) for p, w in weights.items()}
+    if asked := request.repacking:
+        encodings = {path: _counted(weight.encoding, asked) for path, weight in weights.items()}
+    if asked and request.scheme:
+        defaults = {p: _default_for(own, request.scheme, asked) for p, own in encodings.items()}
         # Protection cannot win back what the source has lost already.
-        advice = {p: a for p, a in advice.items() if a.binding or not weights[p].encoding}
+        advice = {p: a for p, a in advice.items() if a.binding or not encodings[p]}
         advice = {p: a for p, a in advice.items() if defaults[p].scheme}
     chosen = _chosen({**defaults, **request.presets}, advice, request.rules)
     layers = {p: _fitted(w.shape, chosen[p].scheme, chosen[p].reason) for p, w in weights.items()}
     if asked:
-        return {p: _with_codes(p, x, weights[p].encoding, asked) for p, x in layers.items()}
+        return {p: _with_codes(p, x, encodings[p], asked) for p, x in layers.items()}
     return layers
 
 

@@ -44,6 +44,7 @@ class Repacking:
     bits: int | None = None
     group_size: int | None = None
     requantize: bool = False
+    names_a_mode: bool = False
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,6 @@ def find_task(origin: Origin) -> Task:
     if mlx_vlm():
         raise SourceError(f"neither mlx-lm nor mlx-vlm has model_type {kind!r}; newer ones may")
     raise SourceError(
-        f"mlx-lm has no model_type {kind!r}; if it is a vision or an embedding model, run "
-        f"{INSTALL_VLM} to get mlx-vlm"
+        f"mlx-lm cannot run this model of type {kind!r}; if it is a newer generator, a vision or "
+        f"an embedding model, run {INSTALL_VLM} to get mlx-vlm"
     )

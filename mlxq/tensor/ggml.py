@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from mlxq.tensor.packing import pack
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
 
@@ -45,6 +46,14 @@ def _q5_k(blocks: mx.array) -> Parts:
 def _q6_k(blocks: mx.array) -> Parts:
     codes = _fields(blocks[:, :128], 4, 64) | (_fields(blocks[:, 128:192], 2, 32) << 4)
     return _centred(codes, _half(blocks, 208) * blocks[:, 192:208].astype(mx.int8), 32)
+
+
+def repack_mxfp4(rows: mx.array) -> QuantizedTensor:
+    """A block is an exponent and 32 codes."""
+    blocks = rows.reshape(-1, 17)
+    codes, scales = _fields(blocks[:, 1:], 4, 16).reshape(len(rows), -1), blocks[:, 0]
+    scales = scales.reshape(len(rows), -1)
+    return QuantizedTensor(pack(codes, 4), scales, None, Scheme("mxfp4"), codes.shape)
 
 
 @dataclass(frozen=True)

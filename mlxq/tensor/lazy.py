@@ -22,7 +22,8 @@ class Encoding:
     """How an already quantized source stores a tensor.
 
     `scheme` and `read` are set where MLX can hold the codes unchanged. `obstacle` says why its
-    values lie on no grid of neighbouring columns, where they do not.
+    values lie on no grid of neighbouring columns, where they do not. One that `is_float` has lost
+    too little for another rounding to count as a second.
     """
 
     name: str
@@ -31,6 +32,7 @@ class Encoding:
     scheme: Scheme | None = None
     read: CodeReader | None = None
     obstacle: str = ""
+    is_float: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -89,7 +89,8 @@ def test_mlx_still_exports_graphs_as_they_are_read_here():
     mx.eval(d)
     outputs = {"same": a, "sum": a + b, "stack": mx.stack([c, a])}
     graph = Graph(inputs, outputs)
-    assert [graph.renamed(name) for name in outputs] == ["a", None, None]
+    assert [graph.made_by(name, ["Add"]) for name in outputs] == ["a", None, None]
+    assert Graph(inputs, {"x": a[::-1]}).made_by("x", ["Slice"]) == "a"
     assert [graph.stacked(name) for name in outputs] == [[], [], ["c", "a"]]
     assert graph.sources("sum") == {"a", "b"} and graph.evaluated_inputs() == {"d"}
     assert Graph({}, {"x": mx.from_fp8(a.astype(mx.uint8))}).decodes_fp8 and not graph.decodes_fp8

@@ -4,7 +4,6 @@ import math
 import re
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,13 +14,14 @@ import numpy as np
 
 from mlxq.formats.companions import LICENCE_PATTERNS, matches
 from mlxq.formats.folder import Folder
+from mlxq.formats.gguf.config import rebuild_config
 from mlxq.formats.gguf.header import MAX_HEADER_BYTES, StoredTensor, read_gguf
-from mlxq.formats.gguf.model import interleaved_heads, rebuild_config, tensor_name
+from mlxq.formats.gguf.names import restored, tensor_name
 from mlxq.formats.gguf.tokenizer import special_ids, tokenizer_files
 from mlxq.formats.source import Source
-from mlxq.formats.tensor_files import Entry, read_bytes
-from mlxq.runtime import Progress, SourceError, some_of
-from mlxq.tensor.ggml import CODECS
+from mlxq.formats.tensor_files import Entry
+from mlxq.runtime import Progress, SourceError, blaming, some_of
+from mlxq.tensor.ggml import CODECS, repack_mxfp4
 from mlxq.tensor.lazy import Encoding, LazyTensor
 from mlxq.tensor.scheme import Scheme
 
@@ -46,44 +46,30 @@ def _files(folder: Folder) -> list[str]:
     return list(sets[0])
 
 
-def _in_halves(rows: np.ndarray, head: int) -> np.ndarray:
-    return rows.reshape(-1, head // 2, 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
-
-
-def _lazy(stored: StoredTensor, head: int | None) -> LazyTensor:
+def _lazy(stored: StoredTensor) -> LazyTensor:
     kind, shape = stored.kind.name, stored.shape
-    if kind in _FLOAT_KINDS and not head:
-        file = stored.path if stored.path.exists() else None
+    file = stored.path if stored.path.exists() else None
+    if kind in _FLOAT_KINDS:
         return Entry(kind, shape, file, stored.offset).lazy()
-    row_bytes = stored.nbytes // math.prod(shape[:-1])
-
-    def raw(start: int, stop: int) -> np.ndarray:
-        step = head if head and len(shape) > 1 else 1
-        first, last = start - start % step, stop + -stop % step
-        if not stored.path.exists():
-            return np.zeros((stop - start, row_bytes), np.uint8)
-        offset = stored.offset + first * row_bytes
-        data = read_bytes(stored.path, offset, (last - first) * row_bytes)
-        if head:
-            data = _in_halves(data.reshape(-1, stored.nbytes // shape[0]), head)
-        return data.reshape(-1, row_bytes)[start - first : stop - first]
-
+    rows = math.prod(shape[:-1])
+    raw = Entry("U8", (rows, stored.nbytes // rows), file, stored.offset).lazy().open()
+    if kind == "MXFP4":
+        return LazyTensor.of_codes(
+            shape, mx.float16, kind, Scheme("mxfp4"), lambda *span: repack_mxfp4(raw(*span))
+        )
     codec = CODECS.get(kind.lower())
     if codec and codec.group_size == 32:
         scheme = Scheme.for_mlx(codec.bits, 32)
         return LazyTensor.of_codes(
-            shape, mx.float16, kind, scheme, lambda *span: codec.repack(mx.array(raw(*span)))
+            shape, mx.float16, kind, scheme, lambda *span: codec.repack(raw(*span))
         )
-    dtype = Entry(kind, shape).lazy().dtype if kind in _FLOAT_KINDS else mx.float32
 
     def values(start: int, stop: int) -> mx.array:
         try:
-            return mx.array(gguf.dequantize(raw(start, stop), stored.kind)).astype(dtype)
+            return mx.array(gguf.dequantize(np.array(raw(start, stop)), stored.kind), mx.float32)
         except NotImplementedError:
             raise SourceError(f"the gguf package cannot decode tensors of type {kind}") from None
 
-    if kind in _FLOAT_KINDS:
-        return LazyTensor(shape, dtype, lambda: values)
     bits = int(re.findall(r"\d+", kind)[0])
     return LazyTensor(shape, mx.float16, lambda: values, Encoding(kind, bits, 32))
 
@@ -147,14 +133,11 @@ class GGUFSource(Source):
     def may_lack_shards(self) -> bool:
         return False
 
-    def tensors(self) -> dict[str, LazyTensor]:
-        tensors = {}
-        for name, stored in self._stored.items():
-            if "ffn_gate_inp_shexp" in name and len(stored.shape) == 1:
-                stored = replace(stored, shape=(1, *stored.shape))
-            lazy = _lazy(stored, interleaved_heads(name, self.config))
-            tensors[tensor_name(name, self.config["model_type"])] = lazy
-        return tensors
+    def tensors(self, unpack_ternary: bool = True) -> dict[str, LazyTensor]:
+        config = self.config
+        named = {tensor_name(k, config["model_type"]): t for k, t in self._stored.items()}
+        with blaming(SourceError, f"the tensors of {self.location} do not fit its metadata"):
+            return {name: restored(name, _lazy(stored), config) for name, stored in named.items()}
 
     def stored_sizes(self, names: Collection[str]) -> Counter[str]:
         model_type = self.config["model_type"]

@@ -11,7 +11,14 @@ _CONTROL, _USER_DEFINED = 3, 4
 _SPLIT_DIGITS = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone")
 _WHOLE_WORDS_FIRST = ("llama3", "llama-v3", "llama-bpe", "tekken")
 # llama.cpp ends a turn at these, whatever the file calls its end of text.
-_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>")
+_TURN_ENDS: tuple[str, ...] = (
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+)
+_TURN_ENDS += ("<end_of_turn>",)
 
 
 def _own(metadata: dict[str, Any]) -> dict[str, Any]:
@@ -52,7 +59,8 @@ def _backend(metadata: dict[str, Any], progress: Progress) -> Any:
         backend.model.ignore_merges = True
     if "qwen" in splitting:
         backend.normalizer = normalizers.NFC()
-    if own["model"] == "llama" and not own.get("add_space_prefix", True):
+    is_gemma = metadata["general.architecture"].startswith("gemma")  # Its own class adds no space.
+    if own["model"] == "llama" and not own.get("add_space_prefix", True) and not is_gemma:
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never", split=False)
     opens = own.get("add_bos_token", own["model"] == "llama" or splitting in _WHOLE_WORDS_FIRST)
     added = [name for name, on in (("bos", opens), ("eos", own.get("add_eos_token"))) if on]

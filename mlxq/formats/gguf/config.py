@@ -1,7 +1,6 @@
-"""From GGUF's names and metadata to those of Hugging Face."""
+"""From GGUF's metadata to a config.json."""
 
 import math
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,36 +15,14 @@ _MODEL_TYPES = {
     "qwen3": ("qwen3", "Qwen3ForCausalLM"),
     "qwen2moe": ("qwen2_moe", "Qwen2MoeForCausalLM"),
     "qwen3moe": ("qwen3_moe", "Qwen3MoeForCausalLM"),
+    "qwen35": ("qwen3_5_text", "Qwen3_5ForCausalLM"),
+    "qwen35moe": ("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM"),
+    "gemma2": ("gemma2", "Gemma2ForCausalLM"),
+    "gemma3": ("gemma3_text", "Gemma3ForCausalLM"),
 }
-_OUTER_NAMES = dict(token_embd="model.embed_tokens", output_norm="model.norm", output="lm_head")
-_PROJECTIONS = ("gate", "up", "down")
-_BLOCK_NAMES = {
-    "attn_norm": "input_layernorm",
-    "ffn_norm": "post_attention_layernorm",
-    "attn_output": "self_attn.o_proj",
-    **{f"attn_{x}": f"self_attn.{x}_proj" for x in "qkv"},
-    **{f"attn_{x}_norm": f"self_attn.{x}_norm" for x in "qk"},
-    "ffn_gate_inp": "mlp.gate",
-    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
-    **{f"ffn_{x}": f"mlp.{x}_proj" for x in _PROJECTIONS},
-    **{f"ffn_{x}_exps": f"mlp.switch_mlp.{x}_proj" for x in _PROJECTIONS},
-    **{f"ffn_{x}_shexp": f"mlp.shared_expert.{x}_proj" for x in _PROJECTIONS},
-}
-
-
-def tensor_name(name: str, model_type: str) -> str:
-    """A name that is not known stays, and is then listed as dropped."""
-    stem, _, part = name.rpartition(".")
-    if (match := re.fullmatch(r"blk\.(\d+)\.(\w+)", stem)) and match[2] in _BLOCK_NAMES:
-        path = f"model.layers.{match[1]}.{_BLOCK_NAMES[match[2]]}.{part}"
-        return path.replace(".mlp.", ".block_sparse_moe.") if model_type == "mixtral" else path
-    return f"{_OUTER_NAMES[stem]}.{part}" if stem in _OUTER_NAMES else name
-
-
-def interleaved_heads(name: str, config: dict[str, Any]) -> int | None:
-    """The head size, if GGUF keeps the two halves of each of this tensor's heads interleaved."""
-    permutes = config["model_type"] in ("llama", "mixtral") and re.search(r"\.attn_[qk]\.", name)
-    return config["head_dim"] if permutes else None
+# No key gives Gemma's scale of attention. As in llama.cpp, these depths mark the 27B models, where
+# it follows the model's width.
+_GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3_text": 62}
 
 
 def _llama3_scaling(factors: np.ndarray, theta: float) -> dict[str, Any]:
@@ -92,10 +69,48 @@ def _experts(
         config["shared_expert_intermediate_size"] = shared.shape[0]
     return config | {
         "num_experts": own["expert_count"],
-        "moe_intermediate_size": tensors["blk.0.ffn_up_exps.weight"].shape[1],
-        "norm_topk_prob": family == "qwen3moe",
+        "moe_intermediate_size": tensors["blk.0.ffn_down_exps.weight"].shape[2],
+        "norm_topk_prob": family != "qwen2moe",
         "decoder_sparse_step": 1,
         "mlp_only_layers": [],
+    }
+
+
+def _gemma(own: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    is_largest = config["num_hidden_layers"] == _GEMMA_27B_LAYERS[config["model_type"]]
+    width = config["hidden_size"] // config["num_attention_heads"]
+    settings = {
+        "query_pre_attn_scalar": width if is_largest else config["head_dim"],
+        "sliding_window": own["attention.sliding_window"],
+    }
+    if config["model_type"] == "gemma2":
+        caps = ("attn_logit_softcapping", "final_logit_softcapping")
+        return settings | {key: own[key] for key in caps}
+    period = own.get("attention.sliding_window_pattern", 6)
+    if own.get("final_logit_softcapping") or not isinstance(period, int):
+        raise SourceError("the GGUF file caps its logits or lists its windows, as Gemma 3 does not")
+    local = own.get("rope.freq_base_swa", 10_000.0)
+    return settings | {"sliding_window_pattern": period, "rope_local_base_freq": local}
+
+
+def _qwen3_5(own: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    rope = {
+        "rope_type": "default",
+        "rope_theta": config.pop("rope_theta"),
+        "partial_rotary_factor": own["rope.dimension_count"] / config["head_dim"],
+        "mrope_section": own["rope.dimension_sections"][:3],
+        "mrope_interleaved": True,
+    }
+    if scaling := config.pop("rope_scaling", None):
+        rope |= {"rope_type": scaling.pop("type"), **scaling}
+    return {
+        "rope_parameters": rope,
+        "full_attention_interval": own.get("full_attention_interval", 4),
+        "linear_conv_kernel_dim": own["ssm.conv_kernel"],
+        "linear_num_key_heads": own["ssm.group_count"],
+        "linear_key_head_dim": own["ssm.state_size"],
+        "linear_num_value_heads": own["ssm.time_step_rank"],
+        "linear_value_head_dim": own["ssm.inner_size"] // own["ssm.time_step_rank"],
     }
 
 
@@ -111,15 +126,16 @@ def rebuild_config(
     try:
         width, heads = own["embedding_length"], own["attention.head_count"]
         head_dim = own.get("attention.key_length", width // heads)
-        if own.get("rope.dimension_count", head_dim) != head_dim:
+        if own.get("rope.dimension_count", head_dim) != head_dim and "qwen35" not in family:
             raise SourceError("the GGUF file rotates only part of each head, which Llama does not")
         config = {
             "model_type": _MODEL_TYPES[family][0],
             "architectures": [_MODEL_TYPES[family][1]],
             "vocab_size": tensors["token_embd.weight"].shape[0],
             "hidden_size": width,
-            "intermediate_size": own["feed_forward_length"],
-            "num_hidden_layers": own["block_count"],
+            "intermediate_size": own.get("feed_forward_length")
+            or own["expert_feed_forward_length"],
+            "num_hidden_layers": own["block_count"] - own.get("nextn_predict_layers", 0),
             "num_attention_heads": heads,
             "num_key_value_heads": own.get("attention.head_count_kv", heads),
             "head_dim": head_dim,
@@ -129,6 +145,10 @@ def rebuild_config(
             **_rope(own, rope_factors),
             **_experts(own, tensors, family),
         }
+        if family.startswith("gemma"):
+            config |= _gemma(own, config)
+        elif family.startswith("qwen35"):
+            config |= _qwen3_5(own, config)
     except (KeyError, TypeError, ZeroDivisionError) as error:
         raise SourceError(f"the GGUF file lacks a valid {error}") from None
     if family == "llama":

@@ -1,0 +1,111 @@
+"""Weights in E2M1, two to a byte with the low half first, which is also MLX's layout.
+
+MXFP4 has a power of two for each 32 weights. NVFP4 has an E4M3 scale for each 16, and one more for
+the whole matrix, for which MLX's layers have no place.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import mlx.core as mx
+import numpy as np
+
+from mlxq.formats.tensor_files import Entry
+from mlxq.runtime import QuantizationError, SourceError
+from mlxq.tensor.lazy import Encoding, LazyTensor, stored_codes
+from mlxq.tensor.quantized import QuantizedTensor
+from mlxq.tensor.scheme import Scheme
+
+# The ending of the codes' name, then those of the weight, the scales and the matrix's scale.
+_SPELLINGS = (
+    ("_blocks", "", "_scales", None),  # gpt-oss
+    (".weight_packed", ".weight", ".weight_scale", ".weight_global_scale"),  # compressed-tensors
+    (".weight", ".weight", ".weight_scale", ".weight_scale_2"),  # ModelOpt
+    ("_proj", "_proj", "_proj_weight_scale", "_proj_weight_scale_2"),  # ModelOpt's fused experts
+    (".weight", ".weight", ".scale", None),  # DeepSeek
+    (".weight", ".weight", ".weight_scale_inv", None),
+)
+_MODES = {"U8": "mxfp4", "F8_E8M0": "mxfp4", "F8_E4M3": "nvfp4"}
+_NAN_BITS = {"mxfp4": 0xFF, "nvfp4": 0x7F}
+
+
+def _layers(entries: Mapping[str, Entry]) -> Iterator[tuple[str, str, str, str | None]]:
+    """The names of each weight, its codes, its scales and its matrices' scales."""
+    for name in (name for name, entry in entries.items() if entry.dtype in ("U8", "I8")):
+        for ending, weight, scales, overall in _SPELLINGS:
+            stem = name.removesuffix(ending)
+            if stem != name and stem + scales in entries and entries[stem + scales].dtype in _MODES:
+                yield stem + weight, name, stem + scales, overall and stem + overall
+
+
+def has_fp4(entries: Mapping[str, Entry]) -> bool:
+    return any(_layers(entries))
+
+
+def _codes(name: str, packed: Entry, scales: Entry) -> LazyTensor:
+    scheme, rows = Scheme(_MODES[scales.dtype]), scales.shape[:-1]
+    shape = (*rows, math.prod(scales.shape[-1:]) * scheme.group_size)
+    if not rows or packed.shape[: len(rows)] != rows or 2 * packed.nbytes != math.prod(shape):
+        raise SourceError(
+            f"the scales of {name}, {scales.shape}, do not fit its FP4 {packed.shape}"
+        )
+    parts = replace(packed, shape=(*rows, shape[-1] // 2)), scales
+    readers = [replace(entry, dtype="U8").lazy().open() for entry in parts]
+
+    def read(start: int, stop: int) -> QuantizedTensor:
+        codes, steps = (reader(start, stop) for reader in readers)
+        if (np.array(steps) & (nan := _NAN_BITS[scheme.mode]) == nan).any():
+            raise QuantizationError(f"the scales of {name} hold NaN; the source model is damaged")
+        return QuantizedTensor(codes, steps, None, scheme, (stop - start, shape[-1]))
+
+    return LazyTensor.of_codes(shape, mx.float32, scheme.mode.upper(), scheme, read)
+
+
+def _folded(codes: LazyTensor, factor: float) -> LazyTensor | None:
+    """The same codes with `factor` in their scales, if E4M3 holds every product exactly."""
+    assert codes.encoding and codes.encoding.scheme
+
+    def read(start: int, stop: int) -> tuple[QuantizedTensor, mx.array]:
+        rows = stored_codes(codes, start, stop)
+        products = mx.from_fp8(rows.scales, mx.float32) * factor
+        return replace(rows, scales=mx.to_fp8(products)), products
+
+    pairs = (read(*span) for span in codes.spans())
+    if math.frexp(factor)[0] != 0.5 or not all(
+        mx.array_equal(mx.from_fp8(rows.scales, mx.float32), products) for rows, products in pairs
+    ):
+        return None
+    own = codes.encoding.name, codes.encoding.scheme
+    return LazyTensor.of_codes(codes.shape, codes.dtype, *own, lambda *span: read(*span)[0])
+
+
+def _scaled(name: str, codes: LazyTensor, overall: LazyTensor, divides: bool) -> LazyTensor:
+    height = codes.shape[-2]
+    if overall.size not in (1, codes.rows // height):
+        raise SourceError(f"the scale of {name}, {overall.shape}, does not fit {codes.shape}")
+    with np.errstate(divide="ignore"):  # A header that was fetched alone reads as zeros.
+        factors = np.array(overall.read().astype(mx.float32)).ravel() ** (-1 if divides else 1)
+    if np.ptp(np.nan_to_num(factors)) == 0 and (folded := _folded(codes, float(factors[0]))):
+        return folded
+
+    def scale(rows: mx.array, first: int) -> mx.array:
+        matrices = np.arange(first, first + len(rows)) // height
+        return rows * mx.array(factors[matrices % len(factors)])[:, None]
+
+    obstacle = "NVFP4 has a scale for the whole matrix, which its layers lack"
+    return replace(codes.map(scale), encoding=Encoding("NVFP4", 4, 16, obstacle=obstacle))
+
+
+def read_fp4(tensors: dict[str, LazyTensor], entries: Mapping[str, Entry]) -> dict[str, LazyTensor]:
+    """Each layer's codes and scales as one tensor under the weight's name."""
+    tensors = dict(tensors)
+    for name, packed, scales, overall in _layers(entries):
+        del tensors[packed], tensors[scales]
+        tensors[name] = _codes(name, entries[packed], entries[scales])
+        if overall in tensors:
+            divides = overall.endswith("global_scale")
+            tensors[name] = _scaled(name, tensors[name], tensors.pop(overall), divides)
+        elif overall and entries[scales].dtype == "F8_E4M3":
+            raise SourceError(f"{name} is NVFP4, and the source lacks its {overall}")
+    return tensors

@@ -1,0 +1,118 @@
+"""Finding the grid that weights lie on already, as those of QAT and ternary models do.
+
+Two values of a group are a whole number of steps apart, so each such number is tried. The closest
+two values show the least number that can be right, and rule out ordinary weights at once.
+Arrays here are float32 [groups, group size].
+"""
+
+import mlx.core as mx
+import numpy as np
+
+from mlxq.solvers.search import reciprocal, weighted_search
+from mlxq.tensor.dtypes import rounded_to
+from mlxq.tensor.packing import pack
+from mlxq.tensor.quantized import QuantizedTensor
+from mlxq.tensor.scheme import Scheme
+
+# The most that bfloat16, the coarsest type, changes a value by, relative to it.
+_ROUNDING = 2.0**-8
+
+
+def _longest_steps(groups: mx.array) -> mx.array:
+    """No grid of a group has longer ones. Infinite where all its values are the same."""
+    ordered = mx.sort(groups, 1)
+    below, above = ordered[:, :-1], ordered[:, 1:]
+    gaps = above - below + _ROUNDING * (mx.abs(above) + mx.abs(below))
+    return mx.where(above > below, gaps, mx.inf).min(1)
+
+
+def may_have_grid(groups: mx.array, top: int) -> mx.array:
+    """For each group: whether `top` steps could span it."""
+    return groups.max(1) - groups.min(1) <= (top + 1) * _longest_steps(groups)
+
+
+def _steps_between(x: mx.array, start: mx.array, span: mx.array, most: mx.array) -> np.ndarray:
+    """The longest step of at most `most` that leads from `start` over `span` and meets all `x`."""
+    counts = np.array(mx.maximum(mx.floor(span / _longest_steps(x) * (1 - 2 * _ROUNDING)), 1))
+    limits, steps = np.array(most), np.zeros(len(x), np.float32)
+    left = np.flatnonzero(counts <= limits)
+    while len(left):
+        index = mx.array(left, mx.int32)
+        own, step = x[index], (span[index] / mx.array(counts[left]))[:, None]
+        places, sizes = (own - start[index, None]) / step, mx.abs(own) * (2 * _ROUNDING / step)
+        room = sizes + mx.minimum(sizes.max(1, keepdims=True), 1 / 8)
+        fits = np.array((mx.abs(places - mx.round(places)) <= room).all(1))
+        steps[left[fits]] = np.array(step)[fits, 0]
+        counts[left] += 1
+        left = left[~fits & (counts[left] <= limits[left])]
+    return steps
+
+
+def grid_places(groups: mx.array, top: int) -> tuple[mx.array, mx.array]:
+    """Each value's steps above its group's least, and whether the group has a grid of `top`."""
+    low, high = groups.min(1), groups.max(1)
+    span, far = high - low, mx.maximum(-low, high)
+    # Most grids have a step on zero, which is the one value that no rounding has moved.
+    reach = mx.where(span > 0, mx.minimum((top + 0.5) * far / span, 2 * top), 0)
+    steps = mx.array(_steps_between(groups, mx.zeros_like(low), far, reach))
+    from_zero = steps > 0
+    others = _steps_between(groups, low, span, mx.where(from_zero | (span == 0), 0, top))
+    slopes = reciprocal(steps + mx.array(others))[:, None]
+    places = mx.round((groups - mx.where(from_zero, 0, low)[:, None]) * slopes)
+    places = places - places.min(1, keepdims=True)
+    return places, ((slopes[:, 0] > 0) | (span == 0)) & (places.max(1) <= top)
+
+
+def _stored_grid(
+    groups: mx.array, places: mx.array, top: int, dtype: mx.Dtype
+) -> tuple[mx.array, mx.array, mx.array]:
+    """Codes, scales and biases. Which code the least value gets decides how well `dtype` does."""
+    spread = places - places.mean(1, keepdims=True)
+    step = (spread * groups).sum(1, keepdims=True) * reciprocal(
+        mx.square(spread).sum(1, keepdims=True)
+    )
+    step, last = rounded_to(step, dtype), places.max(1, keepdims=True)
+    zero = mx.round((places - groups * reciprocal(step)).mean(1, keepdims=True))
+    options = []
+    for scale, own, own_zero in ((step, places, zero), (-step, last - places, last - zero)):
+        # With zero on the middle code, the bias is a power of two times the scale, and so exact.
+        for shift in (0, mx.clip((top + 1) // 2 - own_zero, 0, top - last)):
+            codes = own + shift
+            bias = rounded_to((groups - codes * scale).mean(1, keepdims=True), dtype)
+            error = mx.square(codes * scale + bias - groups).sum(1, keepdims=True)
+            options.append((error, codes, scale, bias))
+    errors, *parts = (mx.stack(each) for each in zip(*options, strict=True))
+    codes, scales, biases = (mx.take_along_axis(x, errors.argmin(0)[None], 0)[0] for x in parts)
+    return codes, scales, biases
+
+
+def _on_mxfp4(weight: mx.array) -> QuantizedTensor:
+    """Under the least power of two that clips nothing, every MXFP4 value has a code."""
+    groups = weight.astype(mx.float32).reshape(-1, 32)
+    largest = mx.maximum(mx.abs(groups).max(1, keepdims=True), 2.0**-100)
+    exponents = mx.ceil(mx.log2(largest / 6) - 0.01)
+    sizes = mx.abs(groups) * mx.power(2.0, -exponents)
+    # The sizes are 0 to 2 in halves, 3, 4 and 6.
+    codes = mx.round(mx.minimum(mx.minimum(2 * sizes, sizes + 2), sizes / 2 + 4))
+    codes = (mx.minimum(codes, 7) + 8 * (groups < 0)).astype(mx.uint8).reshape(weight.shape)
+    scales = (exponents + 127).astype(mx.uint8).reshape(len(weight), -1)
+    return QuantizedTensor(pack(codes, 4), scales, None, Scheme("mxfp4"), weight.shape)
+
+
+def is_mxfp4(weight: mx.array) -> bool:
+    return bool(mx.array_equal(_on_mxfp4(weight).dequantize(), weight.astype(mx.float32)))
+
+
+def on_own_grid(weight: mx.array, scheme: Scheme) -> QuantizedTensor:
+    """A matrix in the grids of its own groups. A group that has none gets one by the search."""
+    if not scheme.is_integer:
+        return _on_mxfp4(weight)
+    groups, top = weight.astype(mx.float32).reshape(-1, scheme.group_size), 2**scheme.bits - 1
+    places, found = grid_places(groups, top)
+    parts = _stored_grid(groups, places, top, weight.dtype)
+    if not found.all():
+        searched = weighted_search(groups.astype(weight.dtype), scheme)
+        others = searched.unpack(), searched.scales, searched.biases
+        parts = tuple(mx.where(found[:, None], *pair) for pair in zip(parts, others, strict=True))
+    scales, biases = (x.astype(weight.dtype).reshape(len(weight), -1) for x in parts[1:])
+    return QuantizedTensor.from_codes(parts[0].reshape(weight.shape), scales, biases, scheme)

@@ -1,0 +1,84 @@
+"""Lazy tensors that are another's values in another order. They keep its codes where they can."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import lru_cache
+
+import mlx.core as mx
+import numpy as np
+
+from mlxq.runtime.streams import evaluated
+from mlxq.tensor.lazy import LazyTensor, RowReader, stored_codes, widest_encoding
+from mlxq.tensor.quantized import QuantizedTensor, join_rows
+
+# Rows that lie no further apart are read together. It spans a head.
+_LONGEST_STEP = 256
+
+
+def taking_rows(tensor: LazyTensor, order: np.ndarray) -> LazyTensor:
+    """Each matrix with just the rows `order`."""
+    height, count = tensor.shape[-2], len(order)
+
+    def runs(start: int, stop: int) -> Iterator[tuple[tuple[int, int], mx.array]]:
+        """Spans to read, and the rows to take of each."""
+        wanted = np.arange(start, stop)
+        rows = wanted // count * height + order[wanted % count]
+        for run in np.split(rows, np.flatnonzero(np.abs(np.diff(rows)) > _LONGEST_STEP) + 1):
+            yield (int(run.min()), int(run.max()) + 1), mx.array(run - run.min(), mx.int32)
+
+    def open_() -> RowReader:
+        read = tensor.open()
+        return lambda *span: mx.concatenate([read(*run)[rows] for run, rows in runs(*span)])
+
+    def read_codes(start: int, stop: int) -> QuantizedTensor:
+        found = ((stored_codes(tensor, *run), rows) for run, rows in runs(start, stop))
+        pieces = [_changed(codes, lambda x, rows=rows: x[rows]) for codes, rows in found]  # type: ignore[misc]
+        return join_rows(pieces, (stop - start, tensor.width))
+
+    encoding = tensor.encoding
+    if encoding and encoding.read:
+        encoding = replace(encoding, read=read_codes)
+    return LazyTensor((*tensor.shape[:-2], count, tensor.width), tensor.dtype, open_, encoding)
+
+
+def _changed(rows: QuantizedTensor, change: Callable[[mx.array], mx.array]) -> QuantizedTensor:
+    arrays = (rows.codes, rows.scales, rows.biases)
+    codes, scales, biases = (None if x is None else change(x) for x in arrays)
+    return replace(rows, codes=codes, scales=scales, biases=biases)
+
+
+def with_column_blocks(tensor: LazyTensor, order: np.ndarray) -> LazyTensor:
+    """Its columns, cut into as many equal blocks as `order` has entries, in that order."""
+
+    def reordered(rows: mx.array, _: int = 0) -> mx.array:
+        return rows.reshape(len(rows), len(order), -1)[:, mx.array(order, mx.int32)].flatten(1)
+
+    encoding = tensor.encoding
+    if encoding and encoding.read and tensor.width // len(order) % encoding.group_size == 0:
+        encoding = replace(encoding, read=lambda *s: _changed(stored_codes(tensor, *s), reordered))
+    else:
+        encoding = widest_encoding([tensor])
+    return replace(tensor.map(reordered), encoding=encoding)
+
+
+def transposed(tensor: LazyTensor) -> LazyTensor:
+    """Each matrix of a stack, with one or two of them in memory."""
+    *count, height, width = tensor.shape
+
+    def open_() -> RowReader:
+        read = tensor.open()
+
+        @lru_cache(maxsize=2)
+        def matrix(number: int) -> mx.array:
+            return evaluated(read(number * height, (number + 1) * height))
+
+        def columns(start: int, stop: int) -> mx.array:
+            numbers = range(start // width, -(-stop // width))
+            parts = (matrix(n)[:, max(start - n * width, 0) : stop - n * width] for n in numbers)
+            return mx.concatenate([evaluated(mx.contiguous(part.T)) for part in parts])
+
+        return columns
+
+    if encoding := widest_encoding([tensor]):
+        encoding = replace(encoding, obstacle="its groups run along the outputs")
+    return LazyTensor((*count, width, height), tensor.dtype, open_, encoding)
