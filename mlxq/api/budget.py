@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from mlxq.api.checkpoint import Sink, written_layers
+from mlxq.api.draft import is_for_draft
 from mlxq.api.job import Job
 from mlxq.api.reports import most_other_bytes
 from mlxq.methods.driver import by_layer, planned_tensors, solve_plan
@@ -22,7 +23,8 @@ from mlxq.runtime.ranks import ALONE
 def budget_for(job: Job, plan: Plan) -> Budget:
     """Over the layers that neither a rule nor the architecture has settled."""
     options = job.options
-    ruled = {path for rule in options.rules for path in rule.matching(plan.layers)}
+    rules = [rule for rule in options.rules if not is_for_draft(rule)]
+    ruled = {path for rule in rules for path in rule.matching(plan.layers)}
     settled = ruled | job.opened.inventory.advice.keys() | {*plan.copies.values()}
     if not (free := [path for path in plan.solved if path not in settled]):
         raise OptionError("--layer settles every layer, which leaves a size budget no choice")

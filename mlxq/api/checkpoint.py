@@ -76,7 +76,7 @@ def check_disk(job: Job, plan: Plan, stage: Stage) -> None:
     scratch, method = 0, job.method
     # Earlier work may leave little to solve. The method itself asks again when it knows.
     if method.scratch and plan.solved and not stage.earlier_work():
-        with blaming(SourceError, "cannot run the model on the calibration text"):
+        with blaming(SourceError, "cannot run the model on the calibration data"):
             batches = job.samples.shaped_like_many()
             own = job.ranks.share(batches) or batches[:1]
             scratch = method.scratch(job.opened.model, plan.solved, own)

@@ -15,7 +15,7 @@ from mlxq.methods.driver import by_layer, planned_tensors
 from mlxq.output.staging import Stage
 from mlxq.plan.plan import Plan
 from mlxq.quality.layers import layer_errors, read_spans, sample_spans
-from mlxq.quality.measures import Figures, check_text
+from mlxq.quality.measures import Figures, check_text, inputs_of
 from mlxq.quality.report import LayerReport, figure, layer_reports, worst_first
 from mlxq.runtime import Silence, SourceError, blaming, some_of
 from mlxq.tensor.lazy import LazyTensor
@@ -31,7 +31,7 @@ def _smoke_check(job: Job, staged: Path, layers: list[LayerReport]) -> Figures |
             result = OpenModel(Folder(staged), Silence(), opened.trust_remote_code, as_stock=True)
             verify_reading(result, Silence())
             check = opened.task.smoke_check(opened.model, result.model, progress)
-            unmeasured = unreached_parts(result.model, [opened.task.example(48)])
+            unmeasured = unreached_parts(result.model, opened.task.examples(check))
     except SourceError as error:
         progress.warn(f"The quality check could not run: {error}")
         return None
@@ -44,7 +44,8 @@ def _smoke_check(job: Job, staged: Path, layers: list[LayerReport]) -> Figures |
         )
     if unmeasured:
         check["unmeasured"] = unmeasured
-        progress.warn(f"The check runs text alone, and misses the quantized {some_of(unmeasured)}.")
+        parts = some_of(unmeasured)
+        progress.warn(f"The check runs {inputs_of(check)}, and misses the quantized {parts}.")
     return {key: figure(value) for key, value in check.items()}
 
 

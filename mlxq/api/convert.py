@@ -1,5 +1,6 @@
 """A conversion: source, plan, calibrate, solve, write, report, upload."""
 
+import shlex
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any
 from mlxq.api.budget import budget_for, fill_budget
 from mlxq.api.checkpoint import check_disk, write_checkpoint
 from mlxq.api.checks import examine
+from mlxq.api.draft import find_draft
+from mlxq.api.draft_files import stage_beside, write_draft
 from mlxq.api.job import Job
 from mlxq.api.open_model import OpenModel
 from mlxq.api.options import ConvertOptions, PathLike
@@ -27,7 +30,7 @@ from mlxq.output.files import write_files
 from mlxq.output.staging import Stage, check_output, staging
 from mlxq.plan.plan import Plan
 from mlxq.quality.report import Report
-from mlxq.runtime import Progress, QuantizationError
+from mlxq.runtime import Progress, QuantizationError, Silence
 from mlxq.runtime.memory import bounded_cache
 from mlxq.runtime.ranks import Ranks
 
@@ -44,17 +47,26 @@ def _default_output(opened: OpenModel, options: ConvertOptions) -> str:
     return f"{opened.source.name}-{suffix}"
 
 
-def _first_plan(job: Job) -> Plan:
+def _first_plan(job: Job) -> tuple[Job, Plan]:
+    job = replace(job, draft=find_draft(job.opened, job.options, job.progress))
     plan = plan_from_headers(job)
     if job.options.has_budget:
         budget_for(job, plan).check()
-    return plan
+    return job, plan
 
 
-def _convert(job: Job, stage: Stage) -> Report:
+def _download(job: Job) -> None:
+    """Only after a second model, made of the headers alone, has been planned without objection."""
+    if not job.opened.source.is_downloaded:
+        _, plan = _first_plan(replace(job, opened=job.opened.twin(), progress=Silence()))
+        if plan.draft and not plan.holds_draft and job.ranks.leads:
+            check_output(job.draft_folder, [], job.options.overwrite)
+    job.opened.download()
+
+
+def _convert(job: Job, plan: Plan, stage: Stage, beside: Stage | None) -> Report:
     """Every rank takes the same steps, and the leader alone verifies and publishes."""
-    opened, ranks = job.opened.download(), job.ranks
-    plan = _first_plan(job)
+    opened, ranks = job.opened, job.ranks
     check_disk(job, plan, stage)
     check_memory(job, plan)
     confirmed = verify_source(opened, job.progress) if ranks.leads else None
@@ -66,6 +78,8 @@ def _convert(job: Job, stage: Stage) -> Report:
         counts = write_checkpoint(job, plan, stage)
         distillation, tuned = tune_checkpoint(job, plan, stage)
         found = examine(job, plan, tuned, stage, confirmed) if ranks.leads else {}
+        if ranks.leads:
+            found["layers"] += write_draft(job, plan, (beside or stage).checkpoint)
     by_rank = counts if counts[1:] else None
     report = make_report(job, plan, **found, distillation=distillation, layers_by_rank=by_rank)
     if ranks.leads:
@@ -73,7 +87,16 @@ def _convert(job: Job, stage: Stage) -> Report:
     ranks.gather(None)  # So that every rank ends well only if all of them do.
     if ranks.leads:
         stage.publish()
+    if beside:
+        beside.publish()
     return report
+
+
+def _run(job: Job, stage: Stage) -> Report:
+    _download(job)
+    job, plan = _first_plan(job)
+    with stage_beside(job, plan) as beside:
+        return _convert(job, plan, stage, beside)
 
 
 @bounded_cache()
@@ -105,16 +128,20 @@ def convert_model(
     samples = opened.task.samples(asked._sampling(lambda: opened.bind().model, progress, ranks))
     job = Job(opened, asked, target, samples, ranks, progress, asked._method)
     if asked.dry_run:
-        return make_report(job, fill_budget(job, _first_plan(job), None))
+        job, plan = _first_plan(job)
+        return make_report(job, fill_budget(job, plan, None))
     if not ranks.leads:  # A rank that only helps shares no disk with the leader.
         with tempfile.TemporaryDirectory() as name, staging(Path(name, "out"), [], False) as stage:
-            return _convert(job, stage)
+            return _run(job, stage)
     inputs = [opened.source.location, *asked.input_paths]
     check_output(target, inputs, asked.overwrite)
     if asked.upload_repo:
         check_access(asked.upload_repo, asked.private)
     with staging(target, inputs, asked.overwrite) as stage:
-        report = _convert(job, stage)
+        report = _run(job, stage)
+    if asked.upload_repo and report.settings.get("draft") == "beside":
+        command = shlex.join(["mlxq", "upload", str(job.draft_folder), f"{asked.upload_repo}-mtp"])
+        progress.note(f"The draft head needs a repo of its own: {command}")
     if asked.upload_repo:
         return replace(report, url=upload_model(target, asked.upload_repo, asked.private))
     return report

@@ -12,6 +12,7 @@ from mlxq.api.verification import verify_reading
 from mlxq.engine.layers import unreached_parts
 from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.quality.agreement import NotLoadable
+from mlxq.quality.measures import inputs_of
 from mlxq.runtime import OptionError, Progress, SourceError, blaming, some_of
 from mlxq.runtime.memory import bounded_cache
 from mlxq.tasks.task import Scoring
@@ -67,21 +68,26 @@ def evaluate_models(
     revision: str | None = None,
     trust_remote_code: bool = False,
     progress: Progress | None = None,
+    data: PathLike | None = None,
 ) -> list[Evaluation]:
     """Compare MLX checkpoints with their source in float32, one layer in memory at a time.
 
     Args:
         source, checkpoints: Folders or Hub ids. `revision` is the source's.
         text: A UTF-8 file. By default, built-in text that calibration never sees.
+        data: In its place, what else the model takes: a folder of pictures or of recordings, or
+            a file of queries with passages.
         windows, length: By default 8 of 512 tokens (for embeddings, 64 of 32), spread
             evenly over the text.
     """
     progress = progress or Progress()
     if (windows is not None and windows < 1) or (length is not None and length < 2):
         raise OptionError("--windows must be at least 1, and --length at least 2")
-    data = None if text is None else Path(text).expanduser()
-    if data and not data.exists():
-        raise SourceError(f"cannot read {data}: there is no such file")
+    if text is not None and data is not None:
+        raise OptionError("--text cannot be combined with --data")
+    given = next((Path(path).expanduser() for path in (text, data) if path is not None), None)
+    if given and not given.exists():
+        raise SourceError(f"cannot read {given}: there is no such file")
     names = [checkpoints] if isinstance(checkpoints, str | os.PathLike) else checkpoints
     reference = OpenModel(source, progress, trust_remote_code, revision)
     others = [OpenModel(name, progress, trust_remote_code, as_stock=True) for name in names]
@@ -94,13 +100,15 @@ def evaluate_models(
     parameters, results = sum(tensor.size for tensor in reference.model.tensors.values()), []
     with blaming(SourceError, "cannot run the models"):
         models = [other.model for other in others]
-        scores = task.evaluate(reference.model, models, Scoring(progress, data, windows, length))
+        scores = task.evaluate(reference.model, models, Scoring(progress, given, windows, length))
         for other, figures in zip(others, scores, strict=True):
-            if parts := unreached_parts(other.model, [task.example(figures["length"])]):
-                tried = " No image or sound was tried." * (other.task.library == "mlx-vlm")
+            if parts := unreached_parts(other.model, task.examples(figures)):
+                untried = other.task.library == "mlx-vlm" and "pictures" not in figures
                 progress.warn(
-                    f"The figures of {other.folder} come from text alone, which does not reach its "
-                    f"quantized {some_of(parts)}.{tried}"
+                    f"The figures of {other.folder} come from {inputs_of(figures)}, which does not "
+                    f"reach its quantized {some_of(parts)}."
+                    + " No image or sound was tried."
+                    * untried
                 )
             known = {f.name: figures[f.name] for f in fields(Evaluation) if f.name in figures}
             name, size = other.source.name, other.source.nbytes

@@ -7,6 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxq.api.draft import Draft
 from mlxq.api.open_model import OpenModel
 from mlxq.api.options import ConvertOptions
 from mlxq.methods.method import Method
@@ -29,6 +30,16 @@ class Job:
     progress: Progress
     method: Method
     statistics: Statistics = field(default_factory=Statistics)
+    draft: Draft | None = None
+
+    @property
+    def draft_folder(self) -> Path:
+        return self.output.with_name(f"{self.output.name}-mtp")
+
+    @property
+    def dropped(self) -> list[str]:
+        kept = self.draft.used if self.draft else ()
+        return [name for name in self.opened.binding.dropped if name not in kept]
 
     @property
     def keeps_files(self) -> bool:
@@ -38,13 +49,14 @@ class Job:
     def settings(self, plan: Plan) -> dict[str, Any]:
         name = self.method.name if plan.solved else "repack"
         scheme = {"method": name, **plan.default.mlx_arguments()} if plan.default else {}
-        return scheme | {"dtype": dtype_name(plan.dtype)} | self.options.recorded()
+        draft = {"draft": "inside" if plan.holds_draft else "beside"} if plan.draft else {}
+        return scheme | {"dtype": dtype_name(plan.dtype)} | self.options.recorded() | draft
 
     def identity(self, plan: Plan) -> dict[str, str]:
         """What must be the same for an interrupted run to be resumed."""
         return {
             "source": _digest(self.opened.fingerprint()),
-            "settings": _digest((self.settings(plan), plan)),
+            "settings": _digest((self.settings(plan), plan, *filter(None, [plan.draft]))),
             "calibration text": _digest(self.samples.given),
             "library versions": _digest((library_versions(), mx.default_device())),
         }

@@ -45,7 +45,7 @@ class OpenModel:
     ) -> None:
         self.folder = where if isinstance(where, Folder) else locate(where, revision)
         self.source = open_source(self.folder, progress)
-        self.trust_remote_code, self._progress = trust_remote_code, progress
+        self.trust_remote_code, self._progress, self._adapter = trust_remote_code, progress, adapter
         self.adapter = None if adapter is None else Adapter(locate(adapter))
         if tokenizer := tokenizer_of(self.adapter.folder) if self.adapter else {}:
             progress.note("Using the tokenizer that was saved with the adapter.")
@@ -59,6 +59,10 @@ class OpenModel:
     def download(self) -> "OpenModel":
         self.source.download()
         return self
+
+    def twin(self) -> "OpenModel":
+        """The same model, with nothing worked out yet, and silent."""
+        return OpenModel(self.folder, Silence(), self.trust_remote_code, adapter=self._adapter)
 
     @cached_property
     def base(self) -> "OpenModel":
@@ -97,6 +101,11 @@ class OpenModel:
                 "that it was trained with into its folder."
             )
         return tensors | merged.tensors, set(merged.tensors)
+
+    @property
+    def decoded_tensors(self) -> dict[str, LazyTensor]:
+        """By the source's own names."""
+        return self.source.tensors() if self._sanitizes_codes else self._tensors[0]
 
     @cached_property
     def runs_packed(self) -> bool:
@@ -152,6 +161,10 @@ class OpenModel:
     @cached_property
     def float_config(self) -> dict[str, Any]:
         return float_config(self.architecture, self.model.module)
+
+    @cached_property
+    def config_with_draft(self) -> dict[str, Any]:
+        return float_config(self.architecture, self.model.module, has_draft=True)
 
     @cached_property
     def card_metadata(self) -> dict[str, Any]:

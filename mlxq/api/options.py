@@ -77,6 +77,7 @@ class ConvertOptions:
     base_model: str | None = None
     upload_repo: str | None = None
     private: bool = False
+    draft: bool | None = None
 
     def __post_init__(self) -> None:
         if self.quant_predicate not in (None, *MIXED_RECIPES):
@@ -135,10 +136,10 @@ class ConvertOptions:
 
     @cached_property
     def rules(self) -> list[Rule]:
-        return [*(self._recipe.rules if self._recipe else ()), *self._own_rules]
+        return [*(self._recipe.rules if self._recipe else ()), *self.own_rules]
 
     @cached_property
-    def _own_rules(self) -> list[Rule]:
+    def own_rules(self) -> list[Rule]:
         return parse_rules(self.layers, self.scheme)
 
     @property
@@ -177,7 +178,9 @@ class ConvertOptions:
         path = None if self.calibration is None else Path(self.calibration).expanduser()
         tokens = self.calibration_tokens, self.distill_tokens
         many = "batches" in self._method.needs
-        return Sampling(fresh_model, progress, path, *tokens, self.seed or 0, many, ranks)
+        return Sampling(
+            fresh_model, progress, path, *tokens, self.seed or 0, many, ranks, self.calibrates
+        )
 
     def recorded(self) -> dict[str, Any]:
         """Those that shape the weights and were given. Of a path, only the last name."""
@@ -188,4 +191,4 @@ class ConvertOptions:
         given = {name: getattr(self, name) for name in names if self._given(name)}
         paths = {name: getattr(self, name) for name in ("recipe", "calibration", "adapter")}
         given |= {name: Path(path).absolute().name for name, path in paths.items() if path}
-        return given | ({"layers": list(map(str, self._own_rules))} if self._own_rules else {})
+        return given | ({"layers": list(map(str, self.own_rules))} if self.own_rules else {})

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import mlx.core as mx
 
+from mlxq.api.draft import is_for_draft, plan_draft
 from mlxq.api.job import Job
 from mlxq.api.open_model import OpenModel
 from mlxq.api.options import ConvertOptions
@@ -37,10 +38,12 @@ def refuse_early(opened: OpenModel, options: ConvertOptions) -> None:
         raise OptionError("--distill compares logits, and this model gives none")
     if source_format is None and options.dequantize and not opened.source.is_encoded:
         raise OptionError(f"{opened.folder} is not quantized, so there is nothing to --dequantize")
-    if options.rules:
+    for scheme in filter(None, [options.scheme, *(rule.scheme for rule in options.rules)]):
+        opened.task.check_scheme(scheme)
+    if rules := [rule for rule in options.rules if not is_for_draft(rule)]:
         # Whether there is a head of its own may depend on the tensors.
         paths = sorted({*weighted_layers(opened.architecture.build()), "lm_head"}, key=natural_key)
-        for rule in options.rules:
+        for rule in rules:
             rule.matching(paths)
 
 
@@ -71,10 +74,23 @@ def _request(job: Job) -> Request:
     return Request(None if options.dequantize else scheme, options.rules, dtype, presets, repacking)
 
 
+def _with_draft(job: Job, plan: Plan) -> Plan:
+    if job.draft is None:
+        return plan
+    halves = stored_dtype(job.opened.model.tensors.values()) != mx.float32
+    draft = plan_draft(job.draft, replace(_request(job), dtype=plan.dtype), halves)
+    return replace(plan, draft=draft, holds_draft=job.draft.inside)
+
+
 def plan_from_headers(job: Job) -> Plan:
     options, progress = job.options, job.progress
-    plan = make_plan(job.opened.inventory, _request(job))
-    if dropped := job.opened.binding.dropped:
+    request = _request(job)
+    rules = [rule for rule in request.rules if not is_for_draft(rule)]
+    plan = _with_draft(job, make_plan(job.opened.inventory, replace(request, rules=rules)))
+    if plan.draft:
+        place = "in the checkpoint" if plan.holds_draft else f"in {job.draft_folder}"
+        progress.note(f"Keeping the draft head {place}, for mlx-vlm's --draft-model.")
+    if dropped := job.dropped:
         progress.note(f"Dropping tensors that the model does not use: {some_of(dropped)}.")
     if not options.scheme.is_integer and options.method is None:
         progress.note(f"{options.scheme} has no grid to search: rounding to nearest.")
@@ -87,13 +103,14 @@ def plan_from_headers(job: Job) -> Plan:
 
 def calibrate(job: Job, plan: Plan) -> Job:
     """With its statistics, or with the plain method if the model cannot be run."""
+    job = replace(job, samples=job.samples.reaching(plan.solved))
     options, method = job.options, job.method
     needs = {*method.needs} if plan.solved else set()
     # The report and a budget weigh errors by their importance.
     needs |= {"importance"} if needs or options.must_run_the_model else set()
     needs |= {"peak"} if _narrows(job) else set()
     try:
-        with blaming(SourceError, "cannot run the model on the calibration text"):
+        with blaming(SourceError, "cannot run the model on the calibration data"):
             found = gather_statistics(job.opened.model, job.samples, needs, job.progress)
     except SourceError as error:
         if job.samples.given or options.must_run_the_model:
@@ -123,7 +140,7 @@ def settle_dtype(job: Job, plan: Plan) -> Plan:
         return plan
     peak, why = max(largest_weight(job.opened.model.tensors.values()), job.statistics.peak), ""
     if peak > NEAR_OVERFLOW:
-        plan = with_dtype(plan, job.opened.inventory, mx.bfloat16)
+        plan = _with_draft(job, with_dtype(plan, job.opened.inventory, mx.bfloat16))
         why = f", as values of {peak:.3g} endanger float16"
     job.progress.note(f"Casting the float32 source to {dtype_name(plan.dtype)}{why}.")
     return plan

@@ -64,7 +64,7 @@ def _solved(
     progress, rows = Progress(), defaultdict(list)
     try:
         with evaluating(model.module):
-            statistics = gather_statistics(model, samples, needs, progress)
+            statistics = gather_statistics(model, samples.reaching(plan.solved), needs, progress)
             if keeps_grids:
                 grids = find_grids({path: model.weight(path) for path in plan.solved})
                 statistics = replace(statistics, grids=grids)

@@ -31,8 +31,9 @@ def make_report(job: Job, plan: Plan, **findings: Any) -> Report:
         parameters=plan.parameters,
         source_bytes=source.nbytes,
         output_bytes=Layout(plan.stored()).nbytes,
-        layers=findings.pop("layers", None) or layer_reports(plan, {}),
-        dropped=opened.binding.dropped,
+        layers=findings.pop("layers", None)
+        or [x for p in (plan, plan.draft) if p for x in layer_reports(p, {})],
+        dropped=job.dropped,
         output=job.output if job.ranks.leads else None,
         notes=job.progress.notes,
         warnings=job.progress.warnings,
@@ -44,8 +45,10 @@ def make_report(job: Job, plan: Plan, **findings: Any) -> Report:
 
 def model_files(job: Job, plan: Plan) -> dict[str, bytes]:
     """What a loader needs beside the shards."""
-    config = result_config(job.opened.float_config, job.opened.model.layers, plan)
-    return job.opened.task.origin.companions() | {CONFIG: json_bytes(config)}
+    opened = job.opened
+    own = opened.config_with_draft if plan.holds_draft else opened.float_config
+    config = result_config(own, opened.model.layers, plan)
+    return opened.task.origin.companions() | {CONFIG: json_bytes(config)}
 
 
 def report_files(job: Job, plan: Plan, report: Report) -> dict[str, bytes]:
@@ -68,7 +71,7 @@ def most_other_bytes(job: Job, plan: Plan) -> int:
     towers = tower_layers(module, plan.layers)
     if unmeasured := parts_of(plan.quantized.keys() & towers, plan.layers.keys() - towers):
         check["unmeasured"] = unmeasured
-    layers = [replace(x, **errors, rows_measured=10**5) for x in layer_reports(plan, {})]
+    layers = [replace(x, **errors, rows_measured=10**5) for x in make_report(job, plan).layers]
     verified = dict.fromkeys(("source", "result"), 10**5)
     found = {"layers": layers, "errors_from": "sample", "check": check, "verified": verified}
     report = make_report(job, plan, **found)

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from mlxq.api.open_model import OpenModel
-from mlxq.arch.stock import stock_weights
+from mlxq.arch.architecture import Architecture
+from mlxq.arch.stock import Loader, stock_weights
 from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.formats.source import CONFIG
 from mlxq.formats.text import json_bytes
@@ -31,7 +32,9 @@ def _for_stock(opened: OpenModel, settings: dict[str, object]) -> Iterator[Path]
     source = opened.source
     with tempfile.TemporaryDirectory() as name:
         links = {f"model-{i}.safetensors": file for i, file in enumerate(source.weight_files)}
-        for link, file in (links | {file: file for file in source.code_files}).items():
+        others = [*source.code_files, *source.module_files, *opened.task.origin.dense_modules]
+        for link, file in (links | {file: file for file in others}).items():
+            Path(name, link).parent.mkdir(exist_ok=True)
             Path(name, link).symlink_to(source.folder.path(file).absolute())
         Path(name, CONFIG).write_bytes(json_bytes(opened.architecture.config | settings))
         yield Path(name)
@@ -67,8 +70,8 @@ def verify_source(opened: OpenModel, progress: Progress) -> int | None:
 
 
 @contextmanager
-def _refusing(task: Task) -> Iterator[None]:
-    library, kind = task.library, task.architecture.config.get("model_type")
+def _refusing(architecture: Architecture) -> Iterator[None]:
+    library, kind = architecture.library, architecture.config.get("model_type")
     try:
         yield
     except (NotLoadable, Difference) as error:
@@ -79,18 +82,28 @@ def _refusing(task: Task) -> Iterator[None]:
         ) from error
 
 
-def verify_result(
-    task: Task, folder: Path, meant: Mapping[str, LazyTensor], progress: Progress
+def verify_tensors(
+    load: Loader,
+    architecture: Architecture,
+    folder: Path,
+    meant: Mapping[str, LazyTensor],
+    progress: Progress,
 ) -> int:
     """The library must load `folder` strictly, and get the tensors that were meant from it."""
     streamed = {name: {name} for name in meant}
     for name in (name for name, tensor in meant.items() if tensor.encoding):
         streamed[name] |= {name.replace(".weight", part) for part in (".scales", ".biases")}
-    with _refusing(task):
-        return compare_with_stock(task.load_stock, folder, meant, streamed, progress)
+    with _refusing(architecture):
+        return compare_with_stock(load, folder, meant, streamed, progress)
+
+
+def verify_result(
+    task: Task, folder: Path, meant: Mapping[str, LazyTensor], progress: Progress
+) -> int:
+    return verify_tensors(task.load_stock, task.architecture, folder, meant, progress)
 
 
 def verify_layout(task: Task, folder: Path, meant: Mapping[str, LazyTensor]) -> None:
     """What can be said of a result from its config and headers, before any long work."""
-    with _refusing(task), stock_code():
+    with _refusing(task.architecture), stock_code():
         check_shapes(meant, stock_weights(task.load_stock, folder, meant))

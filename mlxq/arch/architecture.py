@@ -80,6 +80,12 @@ class Architecture:
         predicates = own_predicates(module, "cast_predicate")
         return {name for name in names if not all(may_cast(name) for may_cast in predicates)}
 
+    @property
+    def context_length(self) -> int:
+        return int(
+            configs.setting(self.config, "max_position_embeddings", "n_positions") or 1 << 30
+        )
+
     def stop_tokens(self) -> Any:
         return configs.setting(self.config, "eos_token_id")
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from mlxq.runtime import replaced
 
-INSTALL_VLM = "`pip install 'mlxq[vlm]'`"
+INSTALL_VLM, INSTALL_AUDIO = (f"`pip install 'mlxq[{extra}]'`" for extra in ("vlm", "audio"))
 
 
 @cache
@@ -37,8 +37,21 @@ def mlx_vlm() -> Any:
     mlx_lm()
     import mlx_vlm.embedding_loader
     import mlx_vlm.models.cache
+    import mlx_vlm.reranker_loader
     import mlx_vlm.utils
 
     # The library logs an error for each model_type that it is asked about and lacks.
     logging.getLogger().addFilter(lambda record: record.funcName != "get_model_and_args")
     return mlx_vlm
+
+
+@cache
+def mlx_audio() -> Any:
+    """Its speech recognition. None without the `audio` extra."""
+    if importlib.util.find_spec("mlx_audio") is None:
+        return None
+    mlx_lm()
+    import mlx_audio.stt.models.whisper.audio
+    import mlx_audio.stt.utils
+
+    return mlx_audio.stt

@@ -16,7 +16,8 @@ from mlxq.arch.multimodal import MultimodalArchitecture, vlm_package
 from mlxq.arch.private import lm_classes
 from mlxq.formats.companions import with_tokenizer
 from mlxq.formats.mlx_checkpoint import MLX
-from mlxq.formats.source import Source
+from mlxq.formats.shards import DENSE_MODULE
+from mlxq.formats.source import CONFIG, Source
 from mlxq.runtime import Progress, SourceError
 
 _TOWER_SETTING, _TOWER_TENSOR = r"(vision|audio)_(config|\w*layers)", "vis(ion|ual)|audio"
@@ -117,6 +118,12 @@ class Origin:
         """How sentence-transformers turns the model's outputs into one vector."""
         folder, name = self.source.folder, "1_Pooling/config.json"
         return folder.json(name) if self.source.owns_folder and name in folder.names else None
+
+    @property
+    def dense_modules(self) -> list[str]:
+        """The configs of the projections that sentence-transformers keeps in folders."""
+        names = self.source.folder.names if self.source.owns_folder else []
+        return [name for name in names if DENSE_MODULE.match(name) and name.endswith(f"/{CONFIG}")]
 
     @property
     def has_tokenizer(self) -> bool:

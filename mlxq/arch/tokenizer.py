@@ -1,7 +1,8 @@
 """A model's tokenizer, as calibration and evaluation need it."""
 
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,21 +17,36 @@ from mlxq.output.files import write_files
 from mlxq.runtime import SourceError, blaming
 
 
-def load_stock_tokenizer(origin: Origin, architecture: Architecture) -> Any:
-    """mlx-lm's tokenizer object, from just the files that the output will have."""
-    if not origin.has_tokenizer:
-        raise SourceError(f"{origin.source.folder} has no tokenizer")
+@contextmanager
+def small_files(origin: Origin, architecture: Architecture, what: str) -> Iterator[Path]:
+    """A folder with just the config and the companions that the output will have."""
     files, where = origin.companions(), str(origin.source.folder)
     with tempfile.TemporaryDirectory() as name:
         write_files(Path(name), files | {CONFIG: json_bytes(architecture.config)})
         try:
-            stops = mlx_lm().utils.load_config(Path(name)).get("eos_token_id")
-            stops = configs.setting(architecture.config, "eos_token_id") if stops is None else stops
-            settings = {"trust_remote_code": origin.trusted}
-            return mlx_lm().utils.load_tokenizer(name, settings, eos_token_ids=stops)
+            yield Path(name)
         except Exception as error:  # transformers raises many kinds.
             cause = str(error).strip().split("\n")[0].replace(name, where)
-            raise SourceError(f"the tokenizer of {where} does not load: {cause}") from error
+            raise SourceError(f"the {what} of {where} does not load: {cause}") from error
+
+
+def load_stock_tokenizer(origin: Origin, architecture: Architecture) -> Any:
+    """mlx-lm's tokenizer object."""
+    if not origin.has_tokenizer:
+        raise SourceError(f"{origin.source.folder} has no tokenizer")
+    with small_files(origin, architecture, "tokenizer") as folder:
+        stops = mlx_lm().utils.load_config(folder).get("eos_token_id")
+        stops = configs.setting(architecture.config, "eos_token_id") if stops is None else stops
+        settings = {"trust_remote_code": origin.trusted}
+        return mlx_lm().utils.load_tokenizer(str(folder), settings, eos_token_ids=stops)
+
+
+def load_pair_tokenizer(origin: Origin, architecture: Architecture) -> Any:
+    """transformers' own object, which also takes two texts."""
+    from transformers import AutoTokenizer
+
+    with small_files(origin, architecture, "tokenizer") as folder:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=origin.trusted)
 
 
 def render_chat(stock: Any, chat: Chat, prompt: bool) -> str:

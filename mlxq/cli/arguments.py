@@ -49,7 +49,7 @@ def _convert(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("method")
     add = group.add_argument
     add("--method", metavar="M", help="imatrix (default), gptq (best), or rtn (stock rounding)")
-    add("--calibration", metavar="FILE", help="your own text, or JSONL of texts or chats")
+    add("--calibration", metavar="PATH", help="your own texts or chats, or pictures or audio")
     add("--calibration-tokens", type=int, metavar="N", help="how many tokens to calibrate on")
     _switch(group, "--distill", help="then tune scales, biases and norms against the source")
     add("--distill-tokens", type=int, metavar="N", help="how many tokens to tune on")
@@ -60,6 +60,8 @@ def _convert(parser: argparse.ArgumentParser) -> None:
     _model_access(group)
     _switch(group, "--requantize", help="accept a source that is quantized already")
     _switch(group, "--dequantize", "-d", help="write a quantized source as floats")
+    draft = "keep the draft head for speculative decoding (default: where mlx-vlm runs it)"
+    group.add_argument("--draft", action=argparse.BooleanOptionalAction, help=draft)
     _switch(group, "--quantize", "-q", help="accepted as mlx_lm.convert's; always implied")
 
     group = parser.add_argument_group("output")
@@ -81,6 +83,7 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
     add("source", metavar="SOURCE", help=_MODEL)
     add("checkpoints", nargs="+", metavar="CHECKPOINT", help="any MLX checkpoint made from it")
     add("--text", metavar="FILE", help="what to score on (default: built-in text)")
+    add("--data", metavar="PATH", help="the same for a folder of pictures or audio, or queries")
     add("--windows", type=int, metavar="N", help="spread evenly over the text (default: 8)")
     add("--length", type=int, metavar="N", help="tokens in a window (default: 512)")
     _switch(parser, "--json", help="print one JSON object for each checkpoint")

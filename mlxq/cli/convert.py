@@ -11,7 +11,7 @@ from typing import Any
 from mlxq.api.convert import convert_model
 from mlxq.cli.terminal import TerminalProgress, number, print_table
 from mlxq.methods.table import METHODS, PLAIN
-from mlxq.quality.measures import check_text
+from mlxq.quality.measures import check_text, extent
 from mlxq.quality.report import LayerReport, Report
 from mlxq.runtime import OptionError, size_text
 
@@ -75,7 +75,7 @@ def _print_report(report: Report, dry_run: bool, verbose: bool, command: str) ->
     if check := report.check:
         verdict = ": BADLY DAMAGED" if check["damaged"] else ""
         verdict += "; THE SOURCE DOES NOT WORK" * (not check.get("source_works", True))
-        scope = f"in a smoke check on {check['tokens']} tokens"
+        scope = f"in a smoke check on {extent(check)}"
         lines["Check"] = f"{check_text(check)} {scope}{verdict}"
     if verified := report.verified:
         sides = " and ".join(f"{n} tensors of the {side}" for side, n in verified.items() if n)

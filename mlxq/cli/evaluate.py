@@ -6,18 +6,18 @@ from typing import Any
 
 from mlxq.api.evaluate import Evaluation, evaluate_models
 from mlxq.cli.terminal import TerminalProgress, print_table
-from mlxq.quality.measures import chief_loss, heading, shown
+from mlxq.quality.measures import COUNTS, chief_loss, extent, heading, shown
 from mlxq.quality.plots import Point, new_figure, plot_loss_against_size
 from mlxq.quality.report import figure
 
 
 def _print_results(results: list[Evaluation]) -> None:
     rows = [{"name": r.checkpoint, "bpw": r.bpw, **r.figures} for r in results]
-    unshown = ("name", "windows", "length")
+    unshown = ("name", "windows", "length", *COUNTS)
     keys = [key for key, value in rows[0].items() if value is not None and key not in unshown]
     cells = [[row["name"], *(shown(key, row[key]) for key in keys)] for row in rows]
     print_table(["checkpoint", *map(heading, keys)], cells)
-    print(f"{results[0].windows} windows of {results[0].length} tokens")
+    print(extent(results[0].figures))
 
 
 def run(

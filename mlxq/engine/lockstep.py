@@ -63,8 +63,11 @@ class Lockstep:
 
 
 @contextmanager
-def lockstep(model: LazyModel, batches: Sequence[Any]) -> Iterator[Lockstep]:
-    schedule = model.schedule(batches)
+def lockstep(
+    model: LazyModel, batches: Sequence[Any], schedule: Schedule | None = None
+) -> Iterator[Lockstep]:
+    """`schedule` may come from a shorter run through the same layers."""
+    schedule = schedule or model.schedule(batches)
     streamed = {parameter_name(path) for path in model.layers.keys() - schedule.read_directly}
     run = Lockstep(model, batches, schedule)
     held = [name for name in model.tensors if name not in streamed]
@@ -136,9 +139,11 @@ def answer(calls: Sequence[Call], weight: LazyTensor) -> None:
         call.result = mx.concatenate(parts, -1) if parts[1:] else parts[0]
 
 
-def run_streamed(model: LazyModel, batches: Sequence[Any]) -> list[Any]:
+def run_streamed(
+    model: LazyModel, batches: Sequence[Any], schedule: Schedule | None = None
+) -> list[Any]:
     """The model's outputs in float32, with one layer in memory at a time."""
-    with lockstep(model, batches) as run:
+    with lockstep(model, batches, schedule) as run:
         for calls in run:
             answer(calls, model.weight(calls[0].path))
         return evaluated(run.outputs)

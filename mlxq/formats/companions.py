@@ -19,9 +19,13 @@ LICENCE_PATTERNS = (
 )
 _TOP_PATTERNS = (
     *(*TOKENIZER_PATTERNS, *LICENCE_PATTERNS, "generation_config.json", "*processor_config.json"),
+    "normalizer.json",
     *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
 )
-_NESTED_PATTERNS = ("additional_chat_templates/*.jinja", "[0-9]*_pooling/config.json")
+_NESTED_PATTERNS = (
+    "additional_chat_templates/*.jinja",
+    *(f"[0-9]*_{module}/config.json" for module in ("pooling", "dense")),
+)
 _CODE_CONFIGS = ("tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
 
 

@@ -10,6 +10,8 @@ from mlxq.runtime import Progress, SourceError, some_of
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
+# sentence-transformers keeps each projection in a folder, whose name its tensors then start with.
+DENSE_MODULE = re.compile(r"\d+_Dense[/.]")
 _NUMBERED = re.compile(r"(.*?)(\d+)([-_]of[-_])(\d+)\.safetensors")
 
 
@@ -82,6 +84,12 @@ def weight_files(folder: Folder, progress: Progress) -> list[str]:
     if others := [name for name in top if name not in files]:
         progress.note(f"Using {some_of(files)}, and not {some_of(others)}.")
     return files
+
+
+def module_files(folder: Folder) -> list[str]:
+    return [
+        name for name in folder.names if DENSE_MODULE.match(name) and name.endswith(f"/{SINGLE}")
+    ]
 
 
 def is_counted(folder: Folder, files: list[str]) -> bool:

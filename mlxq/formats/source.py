@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,8 @@ from mlxq.formats.fp8 import read_fp8
 from mlxq.formats.mlx_checkpoint import MLX, read_mlx
 from mlxq.formats.packed import ACTIVATION_SCALES, read_packed
 from mlxq.formats.quantization import coded_format, pop_settings
-from mlxq.formats.shards import is_counted, read_entries, weight_files
-from mlxq.formats.tensor_files import Entry
+from mlxq.formats.shards import is_counted, module_files, read_entries, weight_files
+from mlxq.formats.tensor_files import Entry, written_by
 from mlxq.runtime import Progress, SourceError
 from mlxq.tensor.lazy import LazyTensor
 
@@ -45,11 +45,13 @@ class Source:
         format: The name of the format whose codes the weights are, or None for floats and FP8.
     """
 
+    module_files: Sequence[str] = ()
+
     def __init__(self, folder: Folder, progress: Progress) -> None:
         self.folder, self._progress = folder, progress
         self.config = _read_config(folder)
         self._quantization = pop_settings(self.config, folder)
-        self.weight_files = weight_files(folder, progress)
+        self.weight_files, self.module_files = weight_files(folder, progress), module_files(folder)
         self.format = coded_format(self._quantization, folder, self.weight_files)
 
     @property
@@ -78,10 +80,21 @@ class Source:
 
     @property
     def nbytes(self) -> int:
-        return sum(map(self.folder.size, self.weight_files))
+        return sum(map(self.folder.size, [*self.weight_files, *self.module_files]))
+
+    @property
+    def is_downloaded(self) -> bool:
+        return all((self.folder.root / name).exists() for name in self.weight_files)
+
+    @property
+    def is_from_mlx(self) -> bool:
+        """Whether MLX wrote the files, as far as can be told before they are downloaded."""
+        first = self.folder.root / self.weight_files[0]
+        says_so = first.suffix == ".safetensors" and first.exists() and written_by(first) == "mlx"
+        return self.format == MLX or says_so
 
     def download(self) -> None:
-        self.folder.fetch([*self.weight_files, *self._companions])
+        self.folder.fetch([*self.weight_files, *self.module_files, *self._companions])
 
     @cached_property
     def _companions(self) -> list[str]:
@@ -104,14 +117,18 @@ class Source:
         """Changes when the source does, and needs no weights read."""
         if self.folder.commit:
             return f"{self.folder.commit} {self.weight_files}"
-        names = [*self.weight_files, *self._companions]
+        names = [*self.weight_files, *self.module_files, *self._companions]
         stats = [self.folder.path(name).stat() for name in names]
         stamps = [(stat.st_size, stat.st_mtime_ns) for stat in stats]
         return str([self.config, self._quantization, names, stamps])
 
     @cached_property
     def _entries(self) -> dict[str, Entry]:
-        return read_entries(self.folder, self.weight_files, self._progress)
+        entries = read_entries(self.folder, self.weight_files, self._progress)
+        for file in self.module_files:
+            module = file.partition("/")[0]
+            entries |= {f"{module}.{name}": x for name, x in self.folder.header(file).items()}
+        return entries
 
     def stored_tensors(self) -> dict[str, LazyTensor]:
         """As the files have them. Before `download`, a Hub model's tensors read as zeros."""

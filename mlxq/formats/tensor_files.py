@@ -96,3 +96,9 @@ def read_header(path: Path) -> dict[str, Entry]:
         entries[name] = Entry(dtype, shape, path, offset)
         offset += entries[name].nbytes
     return entries
+
+
+def written_by(path: Path) -> str | None:
+    """The framework that a valid file's metadata names."""
+    with safe_open(path, "np") as file:
+        return (file.metadata() or {}).get("format")

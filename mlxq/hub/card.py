@@ -10,7 +10,7 @@ import yaml
 from mlxq.formats.folder import Folder
 from mlxq.formats.source import REPORT, Source
 from mlxq.formats.text import read_text
-from mlxq.quality.measures import check_text
+from mlxq.quality.measures import check_text, extent, inputs_of
 from mlxq.quality.report import Report
 from mlxq.runtime import Progress, SourceError, size_text
 from mlxq.tasks.task import Task
@@ -70,7 +70,7 @@ def _smoke_check(check: dict[str, Any]) -> list[str]:
     figures = check_text(check).replace("KL ", "KL divergence ")
     verdict = "**found this model badly damaged**" if check["damaged"] else "passed"
     lines = [
-        f"- Smoke check against the source, on {check['tokens']} tokens: {verdict} ({figures}). It "
+        f"- Smoke check against the source, on {extent(check)}: {verdict} ({figures}). It "
         "only catches a broken model, and its figures cannot be compared with those of a proper "
         "evaluation, such as `mlxq evaluate`'s."
     ]
@@ -78,7 +78,9 @@ def _smoke_check(check: dict[str, Any]) -> list[str]:
         lines.append("- **The source itself, as read, predicts text little better than chance.**")
     if parts := check.get("unmeasured"):
         names = ", ".join(map(_literal, parts))
-        lines.append(f"- Quantized, and not measured, since text alone does not reach it: {names}")
+        lines.append(
+            f"- Quantized, and not measured, since {inputs_of(check)} does not reach it: {names}"
+        )
     return lines
 
 
@@ -93,6 +95,18 @@ def _quality(report: Report) -> list[str]:
     if report.verified:
         lines.append(f"- Loaded strictly by stock {report.library} after the conversion")
     return lines if check else [*lines, "- Not compared with the source end to end"]
+
+
+def _draft(report: Report) -> list[str]:
+    texts = {
+        "inside": "The checkpoint holds its draft head: give mlx-vlm this same model as "
+        "`--draft-model`. Use an up-to-date loader: older ones take a Qwen with `mtp.*` tensors "
+        "for an unconverted one, and shift its norms a second time.",
+        "beside": "Its draft head, for mlx-vlm's `--draft-model`, is a model of its own, with "
+        "`-mtp` after this one's name.",
+    }
+    place = report.settings.get("draft")
+    return [f"## Speculative decoding\n\n{texts[place]}"] if place in texts else []
 
 
 def model_card(
@@ -122,6 +136,7 @@ def model_card(
         "## Quality",
         "\n".join(_quality(report)),
         f"`{REPORT}` has the figures for each layer.",
+        *_draft(report),
         f"## Use\n\n```python\n{with_model_name(usage, name)}\n```\n",
     ]
     return "\n\n".join(paragraphs)

@@ -36,6 +36,7 @@ class HubFolder(Folder):
 
     def __init__(self, repo_id: str, revision: str | None, chosen: str | None) -> None:
         self.repo_id = repo_id
+        self._headers: dict[str, dict[str, Entry]] = {}
         super().__init__(self._download([CONFIG], revision), chosen)
         self.commit = self.root.name
 
@@ -73,10 +74,12 @@ class HubFolder(Folder):
     def header(self, name: str) -> dict[str, Entry]:
         if (self.root / name).exists():
             return super().header(name)
-        with hub_request(f"read the header of {name} in", self.repo_id):
-            parse = HfApi().parse_safetensors_file_metadata
-            found = parse(self.repo_id, name, revision=self.commit)
-        return {key: Entry(t.dtype, tuple(t.shape)) for key, t in found.tensors.items()}
+        if name not in self._headers:
+            with hub_request(f"read the header of {name} in", self.repo_id):
+                parse = HfApi().parse_safetensors_file_metadata
+                found = parse(self.repo_id, name, revision=self.commit).tensors
+            self._headers[name] = {key: Entry(t.dtype, tuple(t.shape)) for key, t in found.items()}
+        return self._headers[name]
 
     def part(self, name: str, offset: int, count: int) -> np.ndarray:
         if (self.root / name).exists():

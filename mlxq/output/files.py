@@ -19,6 +19,7 @@ def write_files(folder: Path, files: dict[str, bytes]) -> None:
 
 
 def recipe_bytes(plan: Plan, method: str) -> bytes:
+    layers = plan.layers | (plan.draft.layers if plan.draft else {})
     lines = [
         "# Replay with: mlxq convert SOURCE --recipe THIS_FILE",
         '# A scheme is "BITS:GROUP" or "none". Names may be patterns, and the last match wins.',
@@ -27,7 +28,7 @@ def recipe_bytes(plan: Plan, method: str) -> bytes:
         f'default = "{scheme_text(plan.default)}"',
         "",
         "[layers]",
-        *(f'{json.dumps(path)} = "{scheme_text(x.scheme)}"' for path, x in plan.layers.items()),
+        *(f'{json.dumps(path)} = "{scheme_text(x.scheme)}"' for path, x in layers.items()),
     ]
     return ("\n".join(lines) + "\n").encode()
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -61,7 +61,8 @@ class Plan:
     """`layers` has every layer that could be quantized. `tensors` has every parameter as floats.
 
     `copies` maps a layer to the one whose codes it must have, because a loader ties the two.
-    `dtype` is what floats are cast to, if they are.
+    `dtype` is what floats are cast to, if they are. `draft` is the plan of a head for
+    speculative decoding, which is a part of the checkpoint if that `holds_draft`.
     """
 
     default: Scheme | None
@@ -69,6 +70,12 @@ class Plan:
     tensors: dict[str, TensorSpec] = field(default_factory=dict)
     copies: dict[str, str] = field(default_factory=dict)
     dtype: mx.Dtype | None = field(default=None, repr=False)
+    draft: "Plan | None" = field(default=None, repr=False)
+    holds_draft: bool = field(default=False, repr=False)
+
+    @property
+    def _held(self) -> "Plan":
+        return self.draft if self.draft and self.holds_draft else Plan(None, {})
 
     @property
     def quantized(self) -> dict[str, Scheme]:
@@ -82,12 +89,16 @@ class Plan:
 
     @property
     def parameters(self) -> int:
-        return sum(math.prod(spec.shape) for spec in self.tensors.values())
+        return sum(math.prod(spec.shape) for spec in (self.tensors | self._held.tensors).values())
 
     def only(self, paths: Iterable[str]) -> "Plan":
         layers = {path: self.layers[path] for path in paths}
         tensors = {f"{path}.weight": self.tensors[f"{path}.weight"] for path in layers}
-        return replace(self, layers=layers, tensors=tensors, copies={})
+        return replace(self, layers=layers, tensors=tensors, copies={}, draft=None)
+
+    def renamed(self, rename: Callable[[str], str]) -> "Plan":
+        layers = {rename(path): layer for path, layer in self.layers.items()}
+        return replace(self, layers=layers, tensors={rename(k): x for k, x in self.tensors.items()})
 
     def sharing_codes(self, path: str) -> list[str]:
         return [path, *(copy for copy, original in self.copies.items() if original == path)]
@@ -109,14 +120,15 @@ class Plan:
         return {f"{path}.{part}": spec for part, spec in specs.items()}
 
     def stored(self) -> dict[str, TensorSpec]:
-        return {k: spec for name in self.tensors for k, spec in self.stored_as(name).items()}
+        parts = [plan.stored_as(name) for plan in (self, self._held) for name in plan.tensors]
+        return {name: spec for part in parts for name, spec in part.items()}
 
     def config_entries(self) -> dict[str, Any]:
         """config.json's `quantization`. A layer that differs has a whole entry, for old loaders."""
         if self.default is None or not self.quantized:
             return {}
         entry: dict[str, Any] = self.default.mlx_arguments()
-        for path, layer in self.layers.items():
+        for path, layer in (self.layers | self._held.layers).items():
             if layer.scheme != self.default:
                 entry[path] = layer.scheme.mlx_arguments() if layer.scheme else False
         return entry

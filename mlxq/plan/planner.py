@@ -144,7 +144,7 @@ def with_dtype(plan: Plan, model: Inventory, dtype: mx.Dtype | None) -> Plan:
 def make_plan(model: Inventory, request: Request) -> Plan:
     plan = Plan(request.scheme, _layers(model, request))
     plan = _with_ties(plan.with_commonest_default() if request.repacking else plan, model.ties)
-    if request.scheme and plan.layers and not plan.quantized:
+    if request.scheme and plan.layers and not (plan.quantized or request.may_be_float):
         reasons = "; ".join(dict.fromkeys(reason for _, reason in plan.exceptions()))
         raise OptionError(f"no layer of this model would be quantized: {reasons}")
     return with_dtype(plan, model, request.dtype)

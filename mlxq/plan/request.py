@@ -56,3 +56,4 @@ class Request:
     dtype: mx.Dtype | None = None
     presets: Mapping[str, Advice] = field(default_factory=dict)
     repacking: Repacking | None = None
+    may_be_float: bool = False

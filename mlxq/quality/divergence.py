@@ -13,6 +13,8 @@ from mlxq.quality.measures import Figures
 from mlxq.runtime import Progress, SourceError
 from mlxq.runtime.streams import as_batches, chunk_elements, evaluated, parallel_map, stream_count
 
+# A result that is further than this from its source is of no use.
+DAMAGED_KL = 1.0
 # Windows go through a model together until their logits would pass this many values.
 _LOGITS_AT_ONCE = 1 << 27
 

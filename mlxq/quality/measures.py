@@ -12,12 +12,19 @@ _MEASURES = {
     "top1": ("top-1", ".1%"),
     "ppl": ("perplexity", ".2f"),
     "source_ppl": ("source's", ".2f"),
+    "text_kl": ("KL on text", ".4g"),
+    "image_kl": ("KL on pictures", ".4g"),
+    "tau": ("rank agreement", ".4f"),
+    "tau_stderr": ("± error", ".2g"),
+    "score_error": ("score error", ".3g"),
     "cosine": ("cosine", ".5f"),
     "cosine_stderr": ("± error", ".2g"),
     "cosine_min": ("least cosine", ".5f"),
 }
 # Those for which 1 is the best.
-_SIMILARITIES = {"cosine"}
+_SIMILARITIES = {"cosine", "tau"}
+# What was scored, where that is not just windows of text.
+COUNTS = ("pictures", "clips", "queries")
 
 
 def heading(key: str) -> str:
@@ -26,6 +33,19 @@ def heading(key: str) -> str:
 
 def shown(key: str, value: float | None) -> str:
     return "-" if value is None else format(value, _MEASURES.get(key, (key, ".4g"))[1])
+
+
+def extent(figures: Figures) -> str:
+    """What these figures were measured on."""
+    counted = [f"{figures[key]} {key}" for key in COUNTS if key in figures]
+    if "tokens" in figures:
+        return " with ".join([f"{figures['tokens']} tokens", *counted])
+    text = f"{figures['windows']} windows of {figures['length']} tokens"
+    return " and ".join([text] * (not counted or "text_kl" in figures) + counted)
+
+
+def inputs_of(figures: Figures) -> str:
+    return "text with pictures" if "pictures" in figures else "text alone"
 
 
 def check_text(check: Figures) -> str:

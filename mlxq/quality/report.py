@@ -76,7 +76,7 @@ def worst_first(layers: list[LayerReport]) -> list[LayerReport]:
 @cache
 def library_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
-    for name in ("mlxq", "mlx", "mlx-lm", "mlx-vlm", "transformers", "numpy"):
+    for name in ("mlxq", "mlx", "mlx-lm", "mlx-vlm", "mlx-audio", "transformers", "numpy"):
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return versions
@@ -94,7 +94,7 @@ class Report:
         distillation: The fields of `Distillation`, after `--distill`.
         layers_by_rank: How many layers each rank solved, or solved rows of.
         dropped: Source tensors that the architecture does not use.
-        library: The stock library that loads the checkpoint: `mlx-lm` or `mlx-vlm`.
+        library: The stock library that loads the checkpoint: `mlx-lm`, `mlx-vlm` or `mlx-audio`.
         verified: How many tensors of the `source` and of the `result` that library confirmed. The
             source's is None where it cannot read the source. Version 1 has neither field.
         output: Where the checkpoint is; None on a rank that only helped. Like `notes`,

@@ -6,20 +6,19 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from mlxq.arch.encoders import embedder_of
 from mlxq.arch.library import mlx_vlm
-from mlxq.arch.multimodal import MultimodalArchitecture, vlm_package
 from mlxq.arch.origin import Origin
 from mlxq.engine.lockstep import run_streamed
 from mlxq.engine.model import LazyModel
+from mlxq.formats.shards import DENSE_MODULE
 from mlxq.quality.measures import Figures
-from mlxq.runtime import Progress, SourceError, blaming
+from mlxq.runtime import Progress, SourceError, blaming, some_of
 from mlxq.runtime.streams import as_batches
 from mlxq.tasks.task import Task
 from mlxq.tasks.text.base import TextTask
@@ -65,15 +64,6 @@ def _similarities(
     return results
 
 
-class _Pooling(MultimodalArchitecture):
-    pooling: Any = None
-
-    def _build(self) -> nn.Module:
-        module = super()._build()
-        vars(module)["pooling_config"] = self.pooling
-        return module
-
-
 class Embedding(TextTask):
     name, precedence, usage = "feature-extraction", 20, _USAGE
     usual_windows = (64, 32)
@@ -81,34 +71,43 @@ class Embedding(TextTask):
 
     @classmethod
     def claim(cls, origin: Origin) -> Task | None:
-        config, pooling = origin.source.config, origin.pooling
-        if origin.has_own_code or (pooling is None and origin.mlx_lm) or not mlx_vlm():
+        is_announced = origin.pooling is not None or bool(origin.dense_modules)
+        if origin.has_own_code or (origin.mlx_lm and not is_announced) or not mlx_vlm():
             return None
-        renamed = mlx_vlm().embedding_loader.EMBEDDING_MODEL_REMAPPING
-        kind = renamed.get(config["model_type"], config["model_type"])
-        if (package := vlm_package(config | {"model_type": kind})) is None:
+        if (architecture := embedder_of(origin)) is None:
             return None
-        (architecture := _Pooling(config, package, origin.repair)).pooling = pooling
-        task, folder = cls(origin, architecture), origin.source.folder
-        if pooling is None and not task._embeds():
+        task = cls(origin, architecture)
+        if not (is_announced or task._embeds()):
             return None
-        if dense := [name for name in folder.names if re.match(r"\d+_Dense/", name)]:
-            raise SourceError(f"{folder} has {dense[0]}, a layer that no stock checkpoint can hold")
+        task._check_modules()
         return task
+
+    def _check_modules(self) -> None:
+        """Refuse sentence-transformers' steps that the stock model would skip or get wrong."""
+        folder, dense = self.origin.source.folder, self.origin.dense_modules
+        others = [
+            name
+            for name in folder.names
+            if re.match(r"\d+_(?!Dense|Pooling|Normal)[A-Z]\w+/", name)
+        ]
+        layers = self.architecture.build() if dense else {}
+        if lost := others + ([] if {"dense", "projection"} & layers.keys() else dense):
+            module = lost[0].partition("/")[0]
+            raise SourceError(f"{folder} has a module {module}, which {self.architecture} lacks")
+        for name in dense:
+            if not (kind := str(folder.json(name).get("activation_function"))).endswith("Identity"):
+                raise SourceError(f"{name} of {folder} has {kind}, which mlx-vlm does not apply")
+
+    def check_dropped(self, dropped: list[str], doubtful: list[str]) -> list[str]:
+        if lost := [name for name in dropped if DENSE_MODULE.match(name)]:
+            raise SourceError(f"{self.architecture} has no place for {some_of(lost)}")
+        return doubtful
 
     def _embeds(self) -> bool:
         if "attention_mask" in inspect.signature(self.architecture.model_class.__call__).parameters:
             with suppress(SourceError), blaming(SourceError, "it does not"):
                 return bool(self.forward(self.architecture.build(), self.example()).ndim > 1)
         return False
-
-    @property
-    def context_length(self) -> int:
-        # RoBERTa counts its positions from 2.
-        return super().context_length - 2 * ("roberta" in self.architecture.config["model_type"])
-
-    def load_stock(self, folder: Path, strict: bool) -> nn.Module:
-        return mlx_vlm().embedding_loader.load_embedding_model(folder, lazy=True, strict=strict)
 
     def forward(self, module: nn.Module, batch: mx.array) -> mx.array:
         return module(batch, attention_mask=mx.ones_like(batch)).text_embeds

@@ -21,10 +21,13 @@ def find_task(origin: Origin) -> Task:
     config, folder = origin.source.config, origin.source.folder
     classes = str(config.get("architectures"))
     head = re.search(r"\w+For(\w+Classification|QuestionAnswering)", classes)
-    if head and not origin.has_own_code:
-        raise SourceError(f"{folder} is a {head[0]}, whose head the output would lack")
-    if task := next(filter(None, (cls.claim(origin) for cls in _task_classes())), None):
-        return task
+    for cls in _task_classes():
+        if (cls.keeps_heads or not head or origin.has_own_code) and (task := cls.claim(origin)):
+            return task
+    if head:
+        remedy = "only rerankers with one label are taken: BERT, XLM-RoBERTa and ModernBERT"
+        remedy += f", after {INSTALL_VLM}" * (not mlx_vlm())
+        raise SourceError(f"{folder} is a {head[0]}, whose head the output would lack; {remedy}")
     kind = config["model_type"]
     if mlx_vlm():
         raise SourceError(f"neither mlx-lm nor mlx-vlm has model_type {kind!r}; newer ones may")

@@ -14,7 +14,7 @@ from mlxq.arch.origin import Origin
 from mlxq.arch.writer import Writer
 from mlxq.engine.materialize import fitting_copy
 from mlxq.engine.model import LazyModel
-from mlxq.quality.divergence import divergences, kl_from
+from mlxq.quality.divergence import DAMAGED_KL, divergences, kl_from
 from mlxq.quality.measures import Figures
 from mlxq.runtime import Progress, SourceError, blaming, some_of
 from mlxq.runtime.streams import as_batches
@@ -23,7 +23,6 @@ from mlxq.tasks.text.base import TextSamples, TextTask
 from mlxq.tasks.text.sampler import sample_windows
 from mlxq.tasks.text.windows import WINDOW, opening_tokens, spread
 
-_DAMAGED_KL = 1.0
 # Of the loss that guessing gives. Trained models stay under 0.5.
 _NEAR_CHANCE = 0.75
 _SENSITIVITY_PASSAGE = 80
@@ -51,7 +50,7 @@ prompt = apply_chat_template(processor, model.config, "Why is the sky blue?")
 print(generate(model, processor, prompt, max_tokens=32).text)"""
 
 
-class _SampledText(TextSamples):
+class SampledText(TextSamples):
     """Without a file, the model writes its own."""
 
     task: "Generation"
@@ -76,7 +75,9 @@ class _SampledText(TextSamples):
         return [window for share in ranks.gather(windows) for window in share]
 
     def shaped_like_many(self) -> Sequence[mx.array]:
-        return self.many() if self.given else as_batches(np.zeros(self._shape(self.many_tokens)))
+        return (
+            self.many() if self.documents else as_batches(np.zeros(self._shape(self.many_tokens)))
+        )
 
     def for_sensitivity(self) -> Sequence[mx.array]:
         """One long sequence: short ones understate what attention needs."""
@@ -122,7 +123,7 @@ class Generation(TextTask):
         return self.architecture.logits(module, batch)
 
     def samples(self, sampling: Sampling) -> Samples:
-        return _SampledText(self, sampling)
+        return SampledText(self, sampling)
 
     def verdict(self, figures: Figures, source: LazyModel, progress: Progress) -> Figures:
         vocabulary = max(source.weight(p).shape[-2] for p in source.embeddings or source.layers)
@@ -135,7 +136,7 @@ class Generation(TextTask):
                 "expects. The result is no better."
             )
         check = {key: figures[key] for key in ("kl", "top1", "source_ppl")}
-        return check | {"source_works": works, "damaged": not figures["kl"] < _DAMAGED_KL}
+        return check | {"source_works": works, "damaged": not figures["kl"] < DAMAGED_KL}
 
     def writer(self, load: Callable[[], nn.Module]) -> Writer:
         return Writer(self.architecture, load())

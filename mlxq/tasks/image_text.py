@@ -1,10 +1,34 @@
-"""Models that write text about images or sound. Text alone runs through them here."""
+"""Models that write text about pictures. A tower for sound is converted, and never run."""
 
-from mlxq.arch.advice import tower_layers
+import copy
+import math
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlxq.arch.advice import take_inventory, tower_layers
 from mlxq.arch.origin import Origin
+from mlxq.arch.vision import Processor, Sight, answer_logits, answer_steps
+from mlxq.engine.model import LazyModel
+from mlxq.formats.media import PICTURES, is_media, read_media
 from mlxq.nn._modules import weighted_layers
-from mlxq.tasks.generation import Generation
-from mlxq.tasks.task import Task
+from mlxq.plan.request import Inventory
+from mlxq.quality.answers import answer_divergences, greedy_answers
+from mlxq.quality.divergence import DAMAGED_KL
+from mlxq.quality.measures import Figures
+from mlxq.runtime import Progress, SourceError, blaming
+from mlxq.tasks.generation import Generation, SampledText
+from mlxq.tasks.media.pictures import Picture, drawn_pictures, open_picture
+from mlxq.tasks.task import Samples, Sampling, Scoring, Task
+
+# How many built-in pictures, and their seed.
+_FOR_CALIBRATION, _FOR_SCORING, _FOR_THE_CHECK = (10, 0), (5, 1), (2, 1)
+_SCORED_FILES, _ANSWER_TOKENS = 16, 32
 
 _USAGE = """\
 from mlx_vlm import apply_chat_template, generate, load
@@ -12,8 +36,53 @@ from mlx_vlm import apply_chat_template, generate, load
 MODEL = ""
 model, processor = load(MODEL)
 images = []  # Paths or URLs.
-prompt = apply_chat_template(processor, model.config, "Hello!", num_images=len(images))
+question = "Describe this picture." if images else "Why is the sky blue?"
+prompt = apply_chat_template(processor, model.config, question, num_images=len(images))
 print(generate(model, processor, prompt, images or None, max_tokens=32).text)"""
+
+
+class _TextAndPictures(SampledText):
+    """Text for the language model in any case, and pictures where they are given or needed."""
+
+    task: "ImageText"
+
+    def __init__(self, task: "ImageText", sampling: Sampling) -> None:
+        folder = sampling.path if sampling.path and is_media(sampling.path, PICTURES) else None
+        super().__init__(task, replace(sampling, path=None) if folder else sampling)
+        self._sights: list[Sight] = []
+        if folder:
+            self.given = files = read_media(folder, PICTURES, sampling.files, sampling.progress)
+            self._sights = task.sights([open_picture(file) for file in files])
+
+    def reaching(self, paths: Collection[str]) -> Samples:
+        if self._sights or not self.task.needs_pictures(paths):
+            return self
+        if not self.task.sees:
+            if self.sampling.calibrates:
+                self.sampling.progress.warn(f"Its tower is not calibrated: {self.task.blindness}.")
+            return self
+        (samples := copy.copy(self))._sights = self.task.sights(drawn_pictures(*_FOR_CALIBRATION))
+        return samples
+
+    def few(self) -> Sequence[Any]:
+        return [*super().few(), *self._sights]
+
+    def many(self) -> Sequence[Any]:
+        return [*super().many(), *self._sights]
+
+    def shaped_like_many(self) -> Sequence[Any]:
+        return self.many() if self.documents else [*super().shaped_like_many(), *self._sights]
+
+
+def _pooled(text: Figures, pictures: Figures) -> Figures:
+    """Text and pictures count alike."""
+    both = {key: (text[key] + pictures[key]) / 2 for key in ("kl", "top1")}
+    if text.get("kl_stderr"):
+        both["kl_stderr"] = math.hypot(text["kl_stderr"], pictures["kl_stderr"]) / 2
+    if "kl_p99" in text:
+        both["kl_p99"] = max(text["kl_p99"], pictures["kl_p99"])
+    apart = {"text_kl": text["kl"], "image_kl": pictures["kl"], "pictures": pictures["windows"]}
+    return text | both | apart
 
 
 class ImageText(Generation):
@@ -23,9 +92,90 @@ class ImageText(Generation):
     def claim(cls, origin: Origin) -> Task | None:
         if (origin.mlx_lm and not origin.has_tower) or not origin.mlx_vlm:
             return None
-        module = origin.vlm_module
-        has_towers = tower_layers(module, weighted_layers(module))
-        return cls(origin, origin.mlx_vlm) if has_towers else None
+        task = cls(origin, origin.mlx_vlm)
+        return task if task.needs_pictures(weighted_layers(origin.vlm_module)) else None
+
+    def needs_pictures(self, paths: Collection[str]) -> bool:
+        return bool(tower_layers(self.origin.vlm_module, paths))
+
+    @cached_property
+    def _processor(self) -> Processor:
+        return Processor(self.origin, self.architecture, self.origin.vlm_module)
+
+    def sights(self, pictures: Sequence[Picture]) -> list[Sight]:
+        return [self._processor.sight(x.image, x.prompt, x.answer) for x in pictures]
+
+    @cached_property
+    def _example_sight(self) -> list[Sight]:
+        return self.sights(drawn_pictures(1, 0))
+
+    @cached_property
+    def blindness(self) -> str:
+        """Why the model cannot be shown a picture, if it cannot."""
+        try:
+            with blaming(SourceError, "it does not run on a picture"):
+                module = self.architecture.build()
+                module.apply(mx.zeros_like)
+                model = LazyModel(module, {}, weighted_layers(module), self.forward)
+                model.schedule(self._example_sight)
+        except SourceError as error:
+            return str(error)
+        return ""
+
+    @property
+    def sees(self) -> bool:
+        return not self.blindness
+
+    def forward(self, module: nn.Module, batch: Any) -> mx.array:
+        if isinstance(batch, dict):
+            return answer_logits(self.architecture, module, batch)
+        return super().forward(module, batch)
+
+    def examples(self, figures: Figures) -> list[Any]:
+        return super().examples(figures) + (self._example_sight if "pictures" in figures else [])
+
+    def inventory(self, model: LazyModel) -> Inventory:
+        """Only a picture shows which of a tower's weights the model reads directly."""
+        with suppress(SourceError), blaming(SourceError, "the model does not run"):
+            return take_inventory(model, [self.example(), *self._example_sight])
+        return super().inventory(model)
+
+    def samples(self, sampling: Sampling) -> Samples:
+        return _TextAndPictures(self, sampling)
+
+    def _with_answers(
+        self, source: LazyModel, pictures: list[Picture], asked: Scoring
+    ) -> list[Sight]:
+        tokenizer, stated = self._processor.tokenizer, self.architecture.stop_tokens()
+        stops = {tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])}
+        steps, most = partial(answer_steps, self.architecture), asked.length or _ANSWER_TOKENS
+        written = greedy_answers(source, self.sights(pictures), steps, stops, most, asked.progress)
+        texts = tokenizer.batch_decode(written, skip_special_tokens=True)
+        return self.sights([replace(x, answer=a) for x, a in zip(pictures, texts, strict=True)])
+
+    def evaluate(self, source: LazyModel, others: list[LazyModel], asked: Scoring) -> list[Figures]:
+        """On the pictures or the text that is given, or else on built-in ones of both."""
+        progress = asked.progress
+        if asked.data and is_media(asked.data, PICTURES):
+            files = read_media(asked.data, PICTURES, asked.windows or _SCORED_FILES, progress)
+            sights = self._with_answers(source, [open_picture(file) for file in files], asked)
+            found = answer_divergences(source, others, sights, progress)
+            return [figures | {"pictures": len(files)} for figures in found]
+        on_text = super().evaluate(source, others, asked)
+        if asked.data or not self.sees:
+            return on_text
+        sights = self.sights(drawn_pictures(*_FOR_SCORING))
+        return list(map(_pooled, on_text, answer_divergences(source, others, sights, progress)))
+
+    def smoke_check(self, source: LazyModel, result: LazyModel, progress: Progress) -> Figures:
+        check = super().smoke_check(source, result, progress)
+        quantized = [path for path in result.layers if result.weight(path).encoding]
+        if not (self.needs_pictures(quantized) and self.sees):
+            return check
+        sights = self.sights(drawn_pictures(*_FOR_THE_CHECK))
+        [figures] = answer_divergences(source, [result], sights, progress)
+        damaged = check["damaged"] or not figures["kl"] < DAMAGED_KL
+        return _pooled(check, figures) | {"damaged": damaged}
 
 
 TASK = ImageText

@@ -1,6 +1,6 @@
 """All that depends on the kind of model. No other code asks what kind a model is."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,7 @@ from mlxq.plan.request import Inventory
 from mlxq.quality.measures import Figures
 from mlxq.runtime import OptionError, Progress, SourceError, blaming
 from mlxq.runtime.ranks import ALONE, Ranks
+from mlxq.tensor.scheme import Scheme
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,12 @@ class Sampling:
     seed: int = 0
     many: bool = False
     ranks: Ranks = ALONE
+    calibrates: bool = True
+
+    @property
+    def files(self) -> int:
+        """How many pictures or clips of sound to take. Each counts as 512 tokens."""
+        return max(1, self.tokens // 512) if self.tokens else 32 if self.many else 16
 
 
 @dataclass(frozen=True)
@@ -59,6 +66,10 @@ class Samples:
 
     def __init__(self, batches: Sequence[Any]) -> None:
         self._batches = batches
+
+    def reaching(self, paths: Collection[str]) -> "Samples":
+        """With whatever else it takes to show these layers their inputs."""
+        return self
 
     def few(self) -> Sequence[Any]:
         """Enough for the size of each input column."""
@@ -87,6 +98,7 @@ class Task:
         usage: The card's Python lines, with `MODEL = ""` for the checkpoint.
         command: The command of mlxq's that a result is best tried with.
         distills: Its output is logits, which `--distill` can compare.
+        keeps_heads: It may claim a classifier.
     """
 
     name = "other"
@@ -94,6 +106,7 @@ class Task:
     usage = ""
     command = "evaluate"
     distills = False
+    keeps_heads = False
 
     def __init__(self, origin: Origin, architecture: Architecture) -> None:
         self.origin, self.architecture, self.library = origin, architecture, architecture.library
@@ -127,6 +140,13 @@ class Task:
     def example(self, length: int = 2) -> Any:
         """A small batch, whose values do not matter."""
         raise self._unable("run")
+
+    def examples(self, figures: Figures) -> list[Any]:
+        """Batches that reach the layers which these figures cover."""
+        return [self.example(figures.get("length", 48))]
+
+    def check_scheme(self, scheme: Scheme) -> None:
+        """Refuse one that the stock loader cannot take."""
 
     def inventory(self, model: LazyModel) -> Inventory:
         """A model that cannot run is reported where that matters, by the calibration."""

@@ -6,10 +6,9 @@ from functools import cached_property
 import mlx.core as mx
 import numpy as np
 
-from mlxq.arch import config as configs
 from mlxq.arch.tokenizer import Tokenizer, load_stock_tokenizer
 from mlxq.engine.model import LazyModel
-from mlxq.formats.calibration import Document, read_calibration
+from mlxq.formats.calibration import read_calibration
 from mlxq.quality.divergence import spread_windows
 from mlxq.quality.measures import Figures
 from mlxq.runtime import OptionError, Progress, SourceError
@@ -28,30 +27,29 @@ _CHECK_WINDOWS, _CHECK_LENGTH = 4, 48
 
 
 class TextSamples(Samples):
-    given: list[Document] | None
-
     def __init__(self, task: "TextTask", sampling: Sampling) -> None:
         self.task, self.sampling = task, sampling
-        self.given = read_calibration(sampling.path, sampling.progress) if sampling.path else None
+        self.documents = read_calibration(sampling.path, sampling.progress) if sampling.path else []
+        self.given = self.documents or None
         self.many_tokens = sampling.tokens or _MANY_TOKENS
 
     @cached_property
     def _texts(self) -> list[str]:
         most = max(_MANY_TOKENS, self.many_tokens, self.sampling.tuning_tokens or 0)
-        return rendered(self.given or [], self.task.tokenizer, most, self.sampling.progress)
+        return rendered(self.documents, self.task.tokenizer, most, self.sampling.progress)
 
     def own_windows(self, tokens: int, purpose: int) -> list[list[int]]:
         self.sampling.progress.note("This model writes no text, so --calibration FILE would help.")
         return self.few_windows
 
     def _windows(self, tokens: int, purpose: int) -> list[list[int]]:
-        if not self.given:
+        if not self.documents:
             return self.own_windows(tokens, purpose)
         return document_windows(self._texts, self.task.tokenizer, tokens, self.sampling.progress)
 
     @cached_property
     def few_windows(self) -> list[list[int]]:
-        if not self.given:
+        if not self.documents:
             return built_in_windows(self.task.tokenizer)
         if self.sampling.many:
             return spread(self._many_windows, 4)
@@ -85,8 +83,7 @@ class TextTask(Task):
 
     @property
     def context_length(self) -> int:
-        keys = ("max_position_embeddings", "n_positions")
-        return int(configs.setting(self.architecture.config, *keys) or 1 << 30)
+        return self.architecture.context_length
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

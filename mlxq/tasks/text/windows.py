@@ -36,8 +36,13 @@ def opening_tokens(tokenizer: Tokenizer) -> list[list[int]]:
     return _usable(windows)
 
 
+def built_in_texts() -> list[str]:
+    """To calibrate on."""
+    return json.loads(_built_in("calibration.json"))
+
+
 def built_in_windows(tokenizer: Tokenizer) -> list[list[int]]:
-    texts = json.loads(_built_in("calibration.json"))
+    texts = built_in_texts()
     tokens = [t for text in texts for t in tokenizer.encode(f"{text}\n", special=False)]
     return _windows(tokens, tokenizer)
 

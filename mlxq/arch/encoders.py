@@ -1,0 +1,67 @@
+"""mlx-vlm's embedding models and rerankers, each of which has a loader of its own."""
+
+from pathlib import Path
+from typing import Any
+
+import mlx.nn as nn
+
+from mlxq.arch import config as configs
+from mlxq.arch.library import mlx_vlm
+from mlxq.arch.multimodal import MultimodalArchitecture, vlm_package
+from mlxq.arch.origin import Origin
+
+_COLBERT = "1_Dense/config.json"
+
+
+class _Encoder(MultimodalArchitecture):
+    @property
+    def context_length(self) -> int:
+        # RoBERTa counts its positions from 2.
+        return super().context_length - 2 * ("roberta" in self.config["model_type"])
+
+
+class EmbedderArchitecture(_Encoder):
+    pooling: Any = None
+
+    def _build(self) -> nn.Module:
+        module = super()._build()
+        vars(module)["pooling_config"] = self.pooling
+        return module
+
+    def load_stock(self, folder: Path, strict: bool) -> nn.Module:
+        return mlx_vlm().embedding_loader.load_embedding_model(folder, lazy=True, strict=strict)
+
+
+class RerankerArchitecture(_Encoder):
+    def _build(self) -> nn.Module:
+        (settings := self._settings()).num_labels = 1
+        return self.model_class(settings)
+
+    def load_stock(self, folder: Path, strict: bool) -> nn.Module:
+        load = mlx_vlm().reranker_loader.load_sequence_classification_model
+        return load(folder, lazy=True, strict=strict)
+
+
+def embedder_of(origin: Origin) -> EmbedderArchitecture | None:
+    config, renamed = origin.source.config, mlx_vlm().embedding_loader.EMBEDDING_MODEL_REMAPPING
+    if _COLBERT in origin.dense_modules:
+        width = origin.source.folder.json(_COLBERT).get("out_features")
+        config, renamed = config | {"embedding_dim": width}, renamed | {"lfm2": "lfm2_colbert"}
+    kind = renamed.get(config["model_type"], config["model_type"])
+    if (package := vlm_package(config | {"model_type": kind})) is None:
+        return None
+    (architecture := EmbedderArchitecture(config, package, origin.repair)).pooling = origin.pooling
+    return architecture
+
+
+def reranker_of(config: configs.Config) -> RerankerArchitecture | None:
+    """For a sequence classifier with one label, of a family that the loader takes."""
+    labels = config.get("num_labels") or len(config.get("id2label") or [0])
+    if "ForSequenceClassification" not in str(config.get("architectures")) or labels != 1:
+        return None
+    package = vlm_package(config | {"model_type": config["model_type"].replace("-", "_")})
+    if not hasattr(package, "SequenceClassificationModel"):
+        return None
+    architecture = RerankerArchitecture(config, package)
+    architecture.model_class = package.SequenceClassificationModel  # type: ignore[union-attr]
+    return architecture

@@ -1,0 +1,86 @@
+"""Showing a picture to a model of mlx-vlm's, as its own generation does."""
+
+from collections.abc import Generator
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlxq.arch.architecture import Architecture
+from mlxq.arch.library import mlx_vlm
+from mlxq.arch.origin import Origin
+from mlxq.arch.tokenizer import small_files
+from mlxq.nn._modules import clone
+from mlxq.runtime import SourceError, blaming
+from mlxq.runtime.streams import evaluated
+
+# The processor's arrays, and `scored`: how many positions at the end predict the answer.
+Sight = dict[str, Any]
+
+
+class Processor:
+    """From a picture and text to a model's inputs."""
+
+    def __init__(self, origin: Origin, architecture: Architecture, module: nn.Module) -> None:
+        utils, self._config = mlx_vlm().utils, module.config
+        with small_files(origin, architecture, "image processor") as folder:
+            self._stock = utils.load_processor(folder, False, trust_remote_code=origin.trusted)
+            if own := utils.load_image_processor(folder, trust_remote_code=False):
+                self._stock.image_processor = own
+        self.tokenizer = getattr(self._stock, "tokenizer", self._stock)
+        if self.tokenizer is self._stock and not own:
+            raise SourceError(f"{origin.source.folder} has no image processor")
+        # Tiles of an enlarged picture cost many times as much, and show the tower nothing new.
+        if getattr(getattr(self._stock, "image_processor", None), "do_image_splitting", False):
+            self._stock.image_processor.do_image_splitting = False
+
+    def _inputs(self, picture: Any, text: str) -> Sight:
+        utils, config = mlx_vlm().utils, self._config
+        return utils.prepare_inputs(
+            self._stock,
+            images=[picture],
+            prompts=text,
+            image_token_index=getattr(config, "image_token_index", None),
+            add_special_tokens=utils.should_add_special_tokens(config.model_type, self._stock),
+        )
+
+    def sight(self, picture: Any, prompt: str, answer: str = "") -> Sight:
+        with blaming(SourceError, "the model's processor rejects a picture with its prompt"):
+            text = mlx_vlm().apply_chat_template(self._stock, self._config, prompt, num_images=1)
+            asked = self._inputs(picture, text)
+            inputs = self._inputs(picture, text + answer) if answer else asked
+        added = inputs["input_ids"].shape[1] - asked["input_ids"].shape[1]
+        return evaluated({**inputs, "scored": 1 + max(added, 0)})
+
+
+def _apart(module: nn.Module) -> nn.Module:
+    """Some models keep a prompt's positions in themselves, and several prompts run at once."""
+    speaker = {"language_model": clone(module.language_model)} if "language_model" in module else {}
+    return clone(module, **speaker)
+
+
+def _look(module: nn.Module, sight: Sight, cache: Any) -> Any:
+    rest = {key: value for key, value in sight.items() if key != "scored"}
+    tokens, pixels, mask = (
+        rest.pop(k, None) for k in ("input_ids", "pixel_values", "attention_mask")
+    )
+    features = vars(module.get_input_embeddings(tokens, pixels, mask=mask, **rest))
+    rest |= {key: value for key, value in features.items() if value is not None}
+    return module.language_model(tokens, cache=cache, **rest)
+
+
+def answer_logits(architecture: Architecture, module: nn.Module, sight: Sight) -> mx.array:
+    output = _look(_apart(module), sight, architecture.make_cache(module))
+    return output.logits[:, -sight["scored"] :]
+
+
+def answer_steps(
+    architecture: Architecture, module: nn.Module, sight: Sight
+) -> Generator[mx.array, int, None]:
+    module, cache = _apart(module), architecture.make_cache(module)
+    output = _look(module, sight, cache)
+    while True:
+        token = yield output.logits[0, -1]
+        keys = ("cross_attention_states", "encoder_outputs")
+        kept = {key: getattr(output, key) for key in keys if getattr(output, key, None) is not None}
+        output = module.language_model(mx.array([[token]]), cache=cache, **kept)

@@ -1,0 +1,54 @@
+"""A Whisper config, and mlx-audio's code for it."""
+
+import warnings
+from pathlib import Path
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlxq.arch.architecture import Architecture
+from mlxq.arch.config import Config
+from mlxq.arch.library import mlx_audio
+from mlxq.runtime import SourceError
+from mlxq.runtime.streams import evaluated
+
+SAMPLE_RATE = 16_000
+
+
+def read_sound(file: Path, seconds: float) -> mx.array:
+    """The beginning of a recording, in one channel at `SAMPLE_RATE`."""
+    try:
+        return mlx_audio().utils.load_audio(str(file), SAMPLE_RATE, duration=seconds)
+    except Exception as error:  # Each decoder has errors of its own.
+        cause = " ".join(str(error).split())[:300]
+        raise SourceError(f"cannot read {file} as audio: {cause}") from None
+
+
+class WhisperArchitecture(Architecture):
+    library = "mlx-audio"
+
+    def __init__(self, config: Config) -> None:
+        self._package = mlx_audio().models.whisper
+        super().__init__(config, self._package.Model, None, repair=False)
+        self.dimensions = self._package.ModelConfig.from_dict(self.config)
+
+    def _build(self) -> nn.Module:
+        return self._package.Model(self.dimensions)
+
+    def load_stock(self, folder: Path, strict: bool) -> nn.Module:
+        # It warns of a processor that is not there, which has no part in the weights.
+        with warnings.catch_warnings(action="ignore"):
+            return mlx_audio().utils.load_model(folder, True, strict, model_type="whisper")
+
+    def lost_towers(self, module: nn.Module) -> list[str]:
+        return []
+
+    @property
+    def clip_samples(self) -> int:
+        return 2 * self.dimensions.n_audio_ctx * self._package.audio.HOP_LENGTH
+
+    def spectrogram(self, sound: mx.array) -> mx.array:
+        """Of a clip, with silence after it."""
+        audio = self._package.audio
+        padded = audio.pad_or_trim(sound, self.clip_samples)
+        return evaluated(audio.log_mel_spectrogram(padded, self.dimensions.n_mels)[None])

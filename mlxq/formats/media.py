@@ -1,0 +1,89 @@
+"""A user's folder of pictures or recordings, with the prompts that go with them."""
+
+import hashlib
+import os
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from mlxq.formats.records import read_records
+from mlxq.formats.text import read_text
+from mlxq.runtime import Progress, SourceError, choices, some_of
+from mlxq.tensor.names import natural_key
+
+PICTURES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
+RECORDINGS = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".webm")
+MAX_FILES = 1_000_000
+
+_TABLES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+_NAMES = ("file_name", "image", "file", "path")
+_PROMPTS = ("prompt", "question", "instruction", "query")
+_NO_MEDIA = (".txt", ".md", ".json", ".jsonl", ".csv", ".parquet", ".db", ".ini")
+
+
+@dataclass(frozen=True)
+class MediaFile:
+    """Its `repr` changes when its content does, and not when it moves."""
+
+    path: Path = field(repr=False)
+    prompt: str
+    digest: str
+
+
+def is_media(path: Path, suffixes: Collection[str]) -> bool:
+    return path.is_dir() or path.suffix.lower() in suffixes
+
+
+def _visible_files(folder: Path) -> list[Path]:
+    files: list[Path] = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+        files += [Path(parent, name) for name in names if not name.startswith(".")]
+        if len(files) > MAX_FILES:
+            raise SourceError(f"{folder} holds more than the limit of {MAX_FILES} files")
+    return sorted(files, key=lambda file: natural_key(str(file)))
+
+
+def _listed_prompts(tables: list[Path], files: set[Path]) -> dict[Path, str]:
+    prompts = {}
+    for table in tables:
+        for where, record in read_records(table, {*_NAMES, *_PROMPTS}):
+            row = {k.lower(): v for k, v in record.items()} if isinstance(record, dict) else {}
+            name, prompt = (next(filter(None, map(row.get, k)), "") for k in (_NAMES, _PROMPTS))
+            if not (name and isinstance(name, str) and isinstance(prompt, str)):
+                raise SourceError(f'{where} needs a "file_name", and text for any "prompt"')
+            if (file := table.parent / name.strip().replace("\\", "/")) not in files:
+                raise SourceError(f"{where} names {name!r}, which is not in {table.parent}")
+            prompts[file] = prompt.strip()
+    return prompts
+
+
+def _described(file: Path, listed: dict[Path, str], files: set[Path]) -> MediaFile:
+    beside = [x for x in (file.with_suffix(".txt"), Path(f"{file}.txt")) if x in files]
+    prompt = listed.get(file) or (read_text(beside[0]).strip() if beside else "")
+    try:
+        with file.open("rb") as stream:
+            return MediaFile(file, prompt, hashlib.file_digest(stream, "sha256").hexdigest())
+    except OSError as error:
+        raise SourceError(f"cannot read {file}: {error.strerror}") from None
+
+
+def read_media(
+    path: Path, suffixes: Collection[str], most: int, progress: Progress, prompted: bool = True
+) -> list[MediaFile]:
+    """One file, or at most `most` spread over a folder and those below it."""
+    if not path.exists():
+        raise SourceError(f"cannot read {path}: there is no such file or folder")
+    files = _visible_files(path) if path.is_dir() else [path]
+    if not (usable := [file for file in files if file.suffix.lower() in suffixes]):
+        raise SourceError(f"{path} has no file that this model takes: {choices(suffixes)}")
+    if others := [x.name for x in files if x.suffix.lower() not in (*suffixes, *_NO_MEDIA)]:
+        progress.warn(f"Left out {some_of(others)}: this model takes {choices(suffixes)}.")
+    if len(usable) > most:
+        progress.note(f"Using {most} of the {len(usable)} files in {path}, spread over them.")
+    present = set(files) if prompted else set()
+    listed = _listed_prompts([file for file in present if file.name in _TABLES], present)
+    places = np.linspace(0, len(usable) - 1, min(most, len(usable)))
+    return [_described(usable[round(place)], listed, present) for place in places]

@@ -1,0 +1,75 @@
+"""Queries with passages to rank: from a user's records, or cut out of running text."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mlxq.formats.records import read_records
+from mlxq.runtime import SourceError
+
+_QUERIES = ("query", "question", "anchor")
+_PASSAGES = (
+    *("passages", "documents", "passage", "document", "answer", "context"),
+    *("positive", "negative", "positives", "negatives", "pos", "neg"),
+)
+_PASSAGE_WORDS, _QUERY_WORDS, _CANDIDATES = 48, 8, 6
+
+
+class Query(NamedTuple):
+    text: str
+    passages: list[str]
+
+
+def queries_from_text(text: str, most: int) -> list[Query]:
+    """Each is a few words of the text. Its passages overlap those less and less."""
+    words = text.split()
+    if len(words) < _PASSAGE_WORDS * _CANDIDATES:  # Some scripts leave no spaces.
+        words = [word[i : i + 4] for word in words for i in range(0, len(word), 4)]
+    if len(words) < 2 * _PASSAGE_WORDS:
+        raise SourceError("the text is too short to cut queries and passages out of")
+    count, queries = min(most, len(words) // _PASSAGE_WORDS), []
+    ring = words + words[:_PASSAGE_WORDS]
+    for start in np.linspace(0, len(words), count, endpoint=False).astype(int):
+        # Passages that hold all of the query, three quarters of it and so on, and one from afar.
+        firsts = [start + shift for shift in (-20, 2, 4, 6, _QUERY_WORDS, len(words) // 2)]
+        passages = [" ".join(ring[i % len(words) :][:_PASSAGE_WORDS]) for i in firsts]
+        queries.append(Query(" ".join(ring[start : start + _QUERY_WORDS]), passages))
+    return queries
+
+
+def _texts(value: Any) -> list[str]:
+    items = value if isinstance(value, list) else [value]
+    items = [item.get("text") if isinstance(item, dict) else item for item in items]
+    return [item.strip() for item in items if isinstance(item, str) and item.strip()]
+
+
+def read_queries(path: Path, most: int) -> list[Query]:
+    """Records with the same query are joined. A file with no queries is running text."""
+    found: dict[str, list[str]] = {}
+    running = []
+    for where, record in read_records(path, {"text", *_QUERIES, *_PASSAGES}):
+        row = {k.lower(): v for k, v in record.items()} if isinstance(record, dict) else {}
+        asked = [text for key in _QUERIES for text in _texts(row.get(key))]
+        passages = [text for key in (*_PASSAGES, "text") for text in _texts(row.get(key))]
+        if asked and passages:
+            found.setdefault(asked[0], []).extend(passages)
+        elif isinstance(record, str) or (not asked and "text" in row):
+            running += passages or _texts(record)
+        else:
+            raise SourceError(f'{where} needs "text", or a "query" with "passages" or a "passage"')
+    if not found:
+        return queries_from_text(" ".join(running), most)
+    if running:
+        raise SourceError(f"{path} mixes queries with plain text; keep one of the two")
+    queries = [Query(text, list(dict.fromkeys(passages))) for text, passages in found.items()]
+    places = np.linspace(0, len(queries) - 1, min(most, len(queries))).round().astype(int)
+    # A query with too few passages to rank also gets those of the next queries.
+    padded = []
+    for place in places:
+        following = (queries[(place + i) % len(queries)].passages[0] for i in range(1, _CANDIDATES))
+        text, own = queries[place]
+        padded.append(
+            Query(text, list(dict.fromkeys([*own, *following][: max(len(own), _CANDIDATES)])))
+        )
+    return padded

@@ -1,0 +1,80 @@
+"""What a model says to pictures or sound, and how far another's predictions of that are."""
+
+import math
+from collections.abc import Callable, Collection, Generator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from mlxq.engine.lockstep import run_streamed
+from mlxq.engine.model import LazyModel
+from mlxq.quality.divergence import token_scores
+from mlxq.quality.measures import Figures
+from mlxq.runtime import Progress
+from mlxq.runtime.streams import evaluated
+
+# A module and a prompt -> the logits of each next token, in return for the tokens before it.
+Steps = Callable[[nn.Module, Any], Generator[mx.array, int, None]]
+
+_WRITTEN_AT_ONCE, _SCORED_AT_ONCE = 16, 4
+
+
+def greedy_answers(
+    model: LazyModel,
+    prompts: Sequence[Any],
+    steps: Steps,
+    stops: Collection[int],
+    most: int,
+    progress: Progress,
+) -> list[list[int]]:
+    """Without their stop token. Each token of all the answers takes one pass over the weights."""
+
+    def write(module: nn.Module, prompt: Any) -> list[int]:
+        tokens: list[int] = []
+        logits = next(stream := steps(module, prompt))
+        while (token := int(logits.argmax())) not in stops and len(tokens) < most:
+            tokens.append(token)
+            logits = stream.send(token)
+        progress.advance()
+        return tokens
+
+    progress.stage("Taking the source's answers", len(prompts))
+    writing, answers = replace(model, forward=write), []
+    for start in range(0, len(prompts), _WRITTEN_AT_ONCE):
+        group = prompts[start : start + _WRITTEN_AT_ONCE]
+        answers += run_streamed(writing, group, model.schedule(group))
+    return answers
+
+
+def _summary(scores: list[np.ndarray]) -> Figures:
+    kl, same = np.concatenate(scores, 1).astype(np.float64)
+    means, count = np.array([each[0].mean() for each in scores], np.float64), len(scores)
+    return {
+        "kl": float(means.mean()),
+        "kl_stderr": float(means.std(ddof=1) / math.sqrt(count)) if count > 1 else None,
+        "kl_p99": float(np.percentile(kl, 99)),
+        "top1": float(same.mean()),
+    } | {"windows": count, "length": round(len(kl) / count)}
+
+
+def answer_divergences(
+    source: LazyModel, checkpoints: Sequence[LazyModel], batches: Sequence[Any], progress: Progress
+) -> list[Figures]:
+    """Each batch gives the logits of one answer. Every answer counts alike, however long."""
+    scores: list[list[np.ndarray]] = [[] for _ in checkpoints]
+    progress.stage("Comparing answers", len(batches) * (1 + len(checkpoints)))
+
+    def logits(model: LazyModel, group: Sequence[Any]) -> list[mx.array]:
+        outputs = evaluated([output[0] for output in run_streamed(model, group)])
+        progress.advance(len(group))
+        return outputs
+
+    for start in range(0, len(batches), _SCORED_AT_ONCE):
+        expected = logits(source, group := batches[start : start + _SCORED_AT_ONCE])
+        for checkpoint, results in zip(checkpoints, scores, strict=True):
+            for wanted, found in zip(expected, logits(checkpoint, group), strict=True):
+                results.append(token_scores(wanted, found, np.zeros(len(wanted), int))[:2])
+    return [_summary(results) for results in scores]

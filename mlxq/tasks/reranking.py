@@ -1,0 +1,165 @@
+"""Cross-encoders, which give a query and a passage one score."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from mlxq.arch.encoders import RerankerArchitecture, reranker_of
+from mlxq.arch.origin import Origin
+from mlxq.arch.tokenizer import load_pair_tokenizer
+from mlxq.engine.lockstep import run_streamed
+from mlxq.engine.model import LazyModel
+from mlxq.formats.queries import Query, queries_from_text, read_queries
+from mlxq.plan.request import Advice, Inventory
+from mlxq.quality.measures import Figures
+from mlxq.runtime import Progress, SourceError
+from mlxq.tasks.task import Samples, Sampling, Scoring, Task
+from mlxq.tasks.text.windows import built_in_texts, evaluation_text, spread
+
+Pair = dict[str, mx.array]
+
+_CHECKED_QUERIES, _SCORED_QUERIES, _MOST_PASSAGES = 8, 32, 16
+_PAIR_TOKENS, _CALIBRATION_TOKENS, _PAIRS_AT_ONCE = 512, 8192, 64
+_DAMAGED_TAU = 0.6
+
+_USAGE = """\
+import mlx.core as mx
+from mlx_vlm.reranker_loader import load_reranker
+
+MODEL = ""
+model, tokenizer = load_reranker(MODEL)
+query, passages = "Why is the sky blue?", ["Air scatters blue light most.", "Grass is green."]
+batch = tokenizer([query] * len(passages), passages, padding=True, return_tensors="np")
+print(model(**{name: mx.array(values) for name, values in batch.items()}).logits[:, 0])"""
+
+
+def _kendall_tau(first: np.ndarray, second: np.ndarray) -> float:
+    """1 if they order every two passages alike, 0 by chance, and -1 if never."""
+    orders = [np.sign(scores[:, None] - scores) for scores in (first, second)]
+    return float((orders[0] * orders[1]).sum() / max(np.abs(orders[0]).sum(), 1))
+
+
+def _agreement(expected: list[np.ndarray], found: list[np.ndarray]) -> Figures:
+    pairs = list(zip(expected, found, strict=True))
+    taus, count = np.array([_kendall_tau(*pair) for pair in pairs]), len(pairs)
+    return {
+        "tau": float(taus.mean()),
+        "tau_stderr": float(taus.std(ddof=1) / math.sqrt(count)) if count > 1 else None,
+        "top1": float(np.mean([a.argmax() == b.argmax() for a, b in pairs])),
+        "score_error": float(np.abs(np.concatenate(expected) - np.concatenate(found)).mean()),
+    }
+
+
+class _Pairs(Samples):
+    def __init__(self, task: "Reranking", sampling: Sampling) -> None:
+        self._task, self._tokens = task, sampling.tokens or _CALIBRATION_TOKENS
+        # Enough even if every pair is short.
+        self._most = math.ceil(self._tokens / 64)
+        self.given: list[Query] | None = (
+            read_queries(sampling.path, self._most) if sampling.path else None
+        )
+
+    @cached_property
+    def _pairs(self) -> list[Pair]:
+        queries = self.given or queries_from_text(" ".join(built_in_texts()), self._most)
+        pairs = [pair for query in queries for pair in self._task.pairs(query, _PAIR_TOKENS)]
+        usual = np.mean([pair["input_ids"].size for pair in pairs])
+        return spread(pairs, math.ceil(self._tokens / usual))
+
+    def few(self) -> Sequence[Pair]:
+        return self._pairs
+
+    def for_sensitivity(self) -> Sequence[Pair]:
+        return spread(self._pairs, 8)
+
+
+class Reranking(Task):
+    name, precedence, usage = "text-ranking", 10, _USAGE
+    architecture: RerankerArchitecture
+    keeps_heads = True
+
+    @classmethod
+    def claim(cls, origin: Origin) -> Task | None:
+        architecture = None if origin.has_own_code else reranker_of(origin.source.config)
+        return cls(origin, architecture) if architecture else None
+
+    def check_dropped(self, dropped: list[str], doubtful: list[str]) -> list[str]:
+        if doubtful:
+            raise SourceError(f"{self.architecture} has no place for this reranker's {doubtful[0]}")
+        return []
+
+    def forward(self, module: nn.Module, batch: Pair) -> mx.array:
+        return module(**batch).logits
+
+    def example(self, length: int = 2) -> Pair:
+        return {"input_ids": mx.zeros((1, 2), mx.int32)}
+
+    def inventory(self, model: LazyModel) -> Inventory:
+        found, advice = super().inventory(model), Advice(None, "a row or two, on which all depends")
+        tiny = {path: advice for path, weight in found.layers.items() if weight.rows <= 2}
+        return replace(found, advice={**tiny, **found.advice})
+
+    @cached_property
+    def _encode(self) -> Any:
+        return load_pair_tokenizer(self.origin, self.architecture)
+
+    def pairs(self, query: Query, most: int) -> list[Pair]:
+        """Each passage apart, since padding would count in the statistics."""
+        most, passages = (
+            min(most, self.architecture.context_length),
+            query.passages[:_MOST_PASSAGES],
+        )
+        encoded = (
+            self._encode(query.text, text, truncation=True, max_length=most) for text in passages
+        )
+        return [{name: mx.array([values]) for name, values in pair.items()} for pair in encoded]
+
+    def samples(self, sampling: Sampling) -> Samples:
+        return _Pairs(self, sampling)
+
+    def scorer(self, output: mx.array) -> Callable[[mx.array], mx.array]:
+        return lambda other: mx.square(other - output).mean()
+
+    def _compare(
+        self, models: list[LazyModel], queries: list[Query], length: int, progress: Progress
+    ) -> list[Figures]:
+        """Each of the other models with the first."""
+        if not (groups := [self.pairs(query, length) for query in queries if query.passages[1:]]):
+            raise SourceError("there is nothing to rank; give a query with two passages or more")
+        pairs, ends = [pair for group in groups for pair in group], np.cumsum([*map(len, groups)])
+        progress.stage("Comparing rankings", len(pairs) * len(models))
+
+        def scores(model: LazyModel) -> list[np.ndarray]:
+            outputs = []
+            for start in range(0, len(pairs), _PAIRS_AT_ONCE):
+                outputs += run_streamed(model, some := pairs[start : start + _PAIRS_AT_ONCE])
+                progress.advance(len(some))
+            return np.split(np.array([output.item() for output in outputs]), ends[:-1])
+
+        expected, tokens = scores(models[0]), sum(pair["input_ids"].size for pair in pairs)
+        counts = {"queries": len(groups), "windows": len(pairs), "length": tokens // len(pairs)}
+        return [_agreement(expected, scores(model)) | counts for model in models[1:]]
+
+    def evaluate(self, source: LazyModel, others: list[LazyModel], asked: Scoring) -> list[Figures]:
+        most = asked.windows or _SCORED_QUERIES
+        given = asked.data and read_queries(asked.data, most)
+        queries = given or queries_from_text(evaluation_text(), most)
+        return self._compare(
+            [source, *others], queries, asked.length or _PAIR_TOKENS, asked.progress
+        )
+
+    def smoke_check(self, source: LazyModel, result: LazyModel, progress: Progress) -> Figures:
+        queries = queries_from_text(evaluation_text(), _CHECKED_QUERIES)
+        [figures] = self._compare([source, result], queries, _PAIR_TOKENS, progress)
+        check = {key: figures[key] for key in ("tau", "score_error", "queries")}
+        tokens = figures["windows"] * figures["length"]
+        return check | {"tokens": tokens, "damaged": not figures["tau"] > _DAMAGED_TAU}
+
+
+TASK = Reranking

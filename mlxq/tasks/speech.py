@@ -1,0 +1,169 @@
+"""Whisper, which writes down speech."""
+
+from collections.abc import Generator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from mlxq.arch.library import INSTALL_AUDIO, mlx_audio
+from mlxq.arch.origin import Origin
+from mlxq.arch.tokenizer import load_stock_tokenizer
+from mlxq.arch.whisper import SAMPLE_RATE, WhisperArchitecture, read_sound
+from mlxq.engine.model import LazyModel
+from mlxq.formats.media import RECORDINGS, MediaFile, read_media
+from mlxq.quality.answers import answer_divergences, greedy_answers
+from mlxq.quality.divergence import DAMAGED_KL, kl_from, spread_windows
+from mlxq.quality.measures import Figures
+from mlxq.runtime import OptionError, Progress, SourceError
+from mlxq.tasks.media.sounds import babble
+from mlxq.tasks.task import Samples, Sampling, Scoring, Task
+from mlxq.tasks.text.windows import built_in_texts, evaluation_text, spread
+from mlxq.tensor.scheme import Scheme
+
+# A spectrogram, and the tokens that the decoder is given.
+Clip = tuple[mx.array, mx.array]
+
+_BUILT_IN_CLIPS, _CHECKED_CLIPS, _SCORED_CLIPS = 8, 2, 16
+_BUILT_IN_TOKENS, _TRANSCRIPT_TOKENS = 64, 128
+_SHORTEST_CLIP = SAMPLE_RATE // 10
+
+_USAGE = """\
+from mlx_audio.stt.utils import load_model
+
+MODEL = ""
+model = load_model(MODEL)
+recordings = []  # Paths of audio files.
+for recording in recordings:
+    print(model.generate(recording).text)"""
+
+
+class _Recordings(Samples):
+    """The user's, each with the source's own transcript. Or else built-in babble."""
+
+    def __init__(self, task: "Speech", sampling: Sampling) -> None:
+        self._task, self._sampling = task, sampling
+        self._heard: list[mx.array] = []
+        if path := sampling.path:
+            self.given, self._heard = task.listen(path, sampling.files, sampling.progress)
+
+    @cached_property
+    def _clips(self) -> list[Clip]:
+        task, progress = self._task, self._sampling.progress
+        if self._heard:
+            return task.transcribed(self._sampling.fresh_model(), self._heard, progress)
+        progress.note("Calibrating on built-in babble; --calibration FOLDER of speech does better.")
+        return task.built_in_clips(" ".join(built_in_texts()), _BUILT_IN_CLIPS, seed=0)
+
+    def few(self) -> Sequence[Clip]:
+        return self._clips
+
+    def for_sensitivity(self) -> Sequence[Clip]:
+        return self._clips[:1]
+
+
+class Speech(Task):
+    name, precedence, usage = "automatic-speech-recognition", 10, _USAGE
+    architecture: WhisperArchitecture
+    scorer = staticmethod(kl_from)
+
+    @classmethod
+    def claim(cls, origin: Origin) -> Task | None:
+        if origin.has_own_code or origin.source.config["model_type"] != "whisper":
+            return None
+        if not mlx_audio():
+            raise SourceError(f"Whisper needs mlx-audio; run {INSTALL_AUDIO}")
+        return cls(origin, WhisperArchitecture(origin.source.config))
+
+    def check_scheme(self, scheme: Scheme) -> None:
+        if not scheme.is_integer:
+            raise OptionError(f"mlx-audio cannot load a Whisper in {scheme}; use --mode affine")
+
+    def forward(self, module: nn.Module, batch: Clip) -> mx.array:
+        return module(*batch)
+
+    def example(self, length: int = 2) -> Clip:
+        return self.architecture.spectrogram(mx.zeros(1)), mx.zeros((1, 2), mx.int32)
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return load_stock_tokenizer(self.origin, self.architecture)
+
+    @cached_property
+    def _opening(self) -> list[int]:
+        """In a model of many languages, the second token names the one that is spoken."""
+        names = ["startoftranscript", "en", "transcribe", "notimestamps"]
+        names = names if self.architecture.build().is_multilingual else names[::3]
+        return self._tokenizer.convert_tokens_to_ids([f"<|{name}|>" for name in names])
+
+    def _most_tokens(self, asked: int) -> int:
+        return min(asked, self.architecture.dimensions.n_text_ctx - len(self._opening) - 1)
+
+    def listen(
+        self, path: Path, most: int, progress: Progress
+    ) -> tuple[list[MediaFile], list[mx.array]]:
+        """The files, and the spectrograms of at most `most` clips. A long file gives several."""
+        files = read_media(path, RECORDINGS, most, progress, prompted=False)
+        size, clips = self.architecture.clip_samples, []
+        for file in files:
+            sound = read_sound(file.path, -(-most // len(files)) * size / SAMPLE_RATE)
+            if len(sound) < _SHORTEST_CLIP or not mx.isfinite(sound).all():
+                raise SourceError(f"{file.path} holds no usable sound; remove it")
+            clips += [sound[i : i + size] for i in range(0, len(sound) - _SHORTEST_CLIP + 1, size)]
+        return files, [self.architecture.spectrogram(clip) for clip in spread(clips, most)]
+
+    def _steps(self, module: nn.Module, clip: Clip) -> Generator[mx.array, int, None]:
+        """The model names the language itself, and is then made to transcribe."""
+        heard, tokens, cache = module.encoder(clip[0]), clip[1], None
+        forced = self._opening[2:]
+        while True:
+            logits, cache, _ = module.decoder(tokens, heard, cache)
+            token = yield logits[0, -1]
+            tokens, forced = mx.array([[token, *forced]]), []
+
+    def transcribed(
+        self, model: LazyModel, heard: list[mx.array], progress: Progress, most: int | None = None
+    ) -> list[Clip]:
+        forced = self._opening[2:]
+        start, stops = self._opening[: 1 if forced else 2], {self._tokenizer.eos_token_id}
+        prompts = [(each, mx.array([start])) for each in heard]
+        most = self._most_tokens(most or _TRANSCRIPT_TOKENS)
+        written = greedy_answers(model, prompts, self._steps, stops, most, progress)
+        texts = [[*start, *tokens[:1], *forced, *tokens[1:]] for tokens in written]
+        return [(each, mx.array([text])) for each, text in zip(heard, texts, strict=True)]
+
+    def built_in_clips(self, text: str, count: int, seed: int) -> list[Clip]:
+        """Babble for the encoder, and ordinary text for the decoder."""
+        generator, length = np.random.default_rng(seed), self._most_tokens(_BUILT_IN_TOKENS)
+        tokens = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        clips = []
+        for window in spread_windows(tokens, count, length).tolist():
+            sound = mx.array(babble(generator.uniform(8, 25), SAMPLE_RATE, generator))
+            clips.append((self.architecture.spectrogram(sound), mx.array([self._opening + window])))
+        return clips
+
+    def samples(self, sampling: Sampling) -> Samples:
+        return _Recordings(self, sampling)
+
+    def evaluate(self, source: LazyModel, others: list[LazyModel], asked: Scoring) -> list[Figures]:
+        if asked.data:
+            _, heard = self.listen(asked.data, asked.windows or _SCORED_CLIPS, asked.progress)
+            clips = self.transcribed(source, heard, asked.progress, asked.length)
+        else:
+            asked.progress.note("Scoring on built-in babble; --data FOLDER of speech says more.")
+            clips = self.built_in_clips(evaluation_text(), asked.windows or _BUILT_IN_CLIPS, seed=1)
+        found = answer_divergences(source, others, clips, asked.progress)
+        return [figures | {"clips": len(clips)} for figures in found]
+
+    def smoke_check(self, source: LazyModel, result: LazyModel, progress: Progress) -> Figures:
+        clips = self.built_in_clips(evaluation_text(), _CHECKED_CLIPS, seed=1)
+        [figures] = answer_divergences(source, [result], clips, progress)
+        counts = {"tokens": sum(tokens.size for _, tokens in clips), "clips": len(clips)}
+        check = {key: figures[key] for key in ("kl", "top1")} | counts
+        return check | {"damaged": not figures["kl"] < DAMAGED_KL}
+
+
+TASK = Speech
