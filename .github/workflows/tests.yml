@@ -24,5 +24,5 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: sudo apt-get update && sudo apt-get install -y libopenblas0
+      - run: sudo apt-get update && sudo apt-get install -y espeak-ng libopenblas0
       - run: .ci/run

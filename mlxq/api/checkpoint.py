@@ -26,7 +26,8 @@ from mlxq.tensor.lazy import LazyTensor, stored_codes
 def written_layers(folder: Path, plan: Plan) -> dict[str, LazyTensor]:
     """The quantized layers as the shards in `folder` have them."""
     headers = map(read_header, shards_in(folder))
-    tensors = {name: entry.lazy() for header in headers for name, entry in header.items()}
+    entries = ((name, entry) for header in headers for name, entry in header.items())
+    tensors = {name: x.lazy() for name, x in entries if name.rpartition(".")[0] in plan.layers}
     return by_layer(read_mlx(tensors, plan.config_entries()), plan)
 
 

@@ -62,7 +62,7 @@ def _load(opened: OpenModel, model: nn.Module | None) -> nn.Module:
     elif model is not None:
         model = load_weights(model, _weights_for(model, opened))
     else:
-        model = materialize(opened.model)
+        opened.task.make_ready(model := materialize(opened.model))
     vars(model)[Provenance.KEY] = Provenance.of(opened)
     return model
 

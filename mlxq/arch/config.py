@@ -80,10 +80,12 @@ def add_window_pattern(section: Config, arguments: type | None) -> None:
 
 
 def add_expert_count(section: Config, known: set[str]) -> None:
-    """Under the name among `known`. transformers 5 may save it under another."""
+    """Under the name among `known`, or else the usual one. transformers 5 may save another."""
+    names = [key for key in _EXPERT_COUNTS if key in known]
+    names = names or ["num_experts"] * ("num_local_experts" in section)
     stated = [section[key] for key in _EXPERT_COUNTS if section.get(key)]
-    if stated and not any(section.get(key) for key in known.intersection(_EXPERT_COUNTS)):
-        section |= {key: stated[0] for key in _EXPERT_COUNTS if key in known}
+    if stated and not any(map(section.get, names)):
+        section |= dict.fromkeys(names, stated[0])
 
 
 def nested(config: Config, model_type: str) -> Config:

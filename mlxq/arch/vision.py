@@ -1,6 +1,8 @@
 """Showing a picture to a model of mlx-vlm's, as its own generation does."""
 
-from collections.abc import Generator
+import logging
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import mlx.core as mx
@@ -18,12 +20,23 @@ from mlxq.runtime.streams import evaluated
 Sight = dict[str, Any]
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """transformers would complain to the user of arguments that mlx-vlm passes to it."""
+    level = (logger := logging.getLogger("transformers")).level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
 class Processor:
     """From a picture and text to a model's inputs."""
 
     def __init__(self, origin: Origin, architecture: Architecture, module: nn.Module) -> None:
         utils, self._config = mlx_vlm().utils, module.config
-        with small_files(origin, architecture, "image processor") as folder:
+        with _quietly(), small_files(origin, architecture, "image processor") as folder:
             self._stock = utils.load_processor(folder, False, trust_remote_code=origin.trusted)
             if own := utils.load_image_processor(folder, trust_remote_code=False):
                 self._stock.image_processor = own
@@ -76,11 +89,11 @@ def answer_logits(architecture: Architecture, module: nn.Module, sight: Sight) -
 
 def answer_steps(
     architecture: Architecture, module: nn.Module, sight: Sight
-) -> Generator[mx.array, int, None]:
+) -> Generator[mx.array, mx.array, None]:
     module, cache = _apart(module), architecture.make_cache(module)
     output = _look(module, sight, cache)
     while True:
-        token = yield output.logits[0, -1]
+        token = yield output.logits[:, -1]
         keys = ("cross_attention_states", "encoder_outputs")
         kept = {key: getattr(output, key) for key in keys if getattr(output, key, None) is not None}
-        output = module.language_model(mx.array([[token]]), cache=cache, **kept)
+        output = module.language_model(token, cache=cache, **kept)

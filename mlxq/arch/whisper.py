@@ -1,6 +1,7 @@
 """A Whisper config, and mlx-audio's code for it."""
 
 import warnings
+from functools import partial
 from pathlib import Path
 
 import mlx.core as mx
@@ -24,6 +25,11 @@ def read_sound(file: Path, seconds: float) -> mx.array:
         raise SourceError(f"cannot read {file} as audio: {cause}") from None
 
 
+def _without_scores(attention: nn.Module, *arrays: mx.array) -> tuple[mx.array, None]:
+    """The encoder never looks at them, and each waiting clip would hold 9 MB for every head."""
+    return type(attention).qkv_attention(attention, *arrays)[0], None
+
+
 class WhisperArchitecture(Architecture):
     library = "mlx-audio"
 
@@ -33,7 +39,10 @@ class WhisperArchitecture(Architecture):
         self.dimensions = self._package.ModelConfig.from_dict(self.config)
 
     def _build(self) -> nn.Module:
-        return self._package.Model(self.dimensions)
+        module = self._package.Model(self.dimensions)
+        for block in module.encoder.blocks:
+            vars(block.attn)["qkv_attention"] = partial(_without_scores, block.attn)
+        return module
 
     def load_stock(self, folder: Path, strict: bool) -> nn.Module:
         # It warns of a processor that is not there, which has no part in the weights.

@@ -22,7 +22,7 @@ class Query(NamedTuple):
 
 
 def queries_from_text(text: str, most: int) -> list[Query]:
-    """Each is a few words of the text. Its passages overlap those less and less."""
+    """Each is a few words of the text. Its passages are the text around them."""
     words = text.split()
     if len(words) < _PASSAGE_WORDS * _CANDIDATES:  # Some scripts leave no spaces.
         words = [word[i : i + 4] for word in words for i in range(0, len(word), 4)]
@@ -31,8 +31,9 @@ def queries_from_text(text: str, most: int) -> list[Query]:
     count, queries = min(most, len(words) // _PASSAGE_WORDS), []
     ring = words + words[:_PASSAGE_WORDS]
     for start in np.linspace(0, len(words), count, endpoint=False).astype(int):
-        # Passages that hold all of the query, three quarters of it and so on, and one from afar.
-        firsts = [start + shift for shift in (-20, 2, 4, 6, _QUERY_WORDS, len(words) // 2)]
+        # Close rivals, as a search finds them: each has one end of the query.
+        shifts = (3, 5, 7, *(kept - _PASSAGE_WORDS for kept in (5, 3, 1)))
+        firsts = [start + shift for shift in shifts]
         passages = [" ".join(ring[i % len(words) :][:_PASSAGE_WORDS]) for i in firsts]
         queries.append(Query(" ".join(ring[start : start + _QUERY_WORDS]), passages))
     return queries

@@ -10,7 +10,7 @@ import numpy as np
 from mlxq.plan.plan import Plan
 from mlxq.quality.layers import read_spans, sample_spans
 from mlxq.runtime import Progress, some_of
-from mlxq.solvers.given_grid import grid_places, is_mxfp4, may_have_grid
+from mlxq.solvers.given_grid import grid_places, is_mxfp4, may_have_grid, on_own_grid, rounding_of
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.scheme import BITS, GROUP_SIZES, Scheme
 
@@ -43,6 +43,14 @@ def _is_promising(weights: Mapping[str, LazyTensor], costly: Collection[str]) ->
     return bool((shares >= _LEAST_SHARE).any())
 
 
+def _is_lossless(groups: mx.array, scheme: Scheme) -> bool:
+    """Two coarse grids side by side come close to some fine one, which is not their own."""
+    errors = on_own_grid(groups, scheme).dequantize() - groups
+    return bool(
+        mx.square(errors).sum() <= (0.7 * rounding_of(groups)) ** 2 * mx.square(groups).sum()
+    )
+
+
 def _holding_schemes(weight: LazyTensor) -> set[Scheme]:
     rows = read_spans(weight.open(), sample_spans(weight)).astype(mx.float32)
     schemes = {Scheme("mxfp4")} if rows.any() and is_mxfp4(rows) else set()
@@ -54,7 +62,10 @@ def _holding_schemes(weight: LazyTensor) -> set[Scheme]:
             break
         # A group that is on no grid may fit a fine one by chance.
         steps = np.quantile(places.max(1)[found], 1 if found.all() else 0.98)
-        schemes |= {Scheme.for_mlx(bits, size) for bits in BITS if steps < 2**bits}
+        own = [Scheme.for_mlx(bits, size) for bits in BITS if steps < 2**bits]
+        if not _is_lossless(groups[mx.array(np.flatnonzero(found))], own[0]):
+            break
+        schemes.update(own)
     return schemes
 
 

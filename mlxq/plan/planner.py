@@ -85,13 +85,13 @@ def _with_codes(
     """Refuses a second rounding that was not asked for."""
     if not (encoding and layer.scheme):
         return layer
-    if encoding.obstacle and not asked.requantize:
+    may_round = asked.requantize or encoding.is_float
+    if encoding.obstacle and not may_round:
         raise OptionError(
             f"MLX cannot hold the codes of {path}, since {encoding.obstacle}; pass --requantize to "
             "round it a second time, best with more --bits"
         )
     own = _own_scheme(encoding)
-    may_round = asked.requantize or encoding.is_float
     if layer.scheme != own and layer.shape[-1] % GROUP_SIZES[0] == 0 and not may_round:
         raise OptionError(
             f"{path} is {encoding.name} ({own}), and making it {layer.scheme} rounds it a second "
@@ -113,7 +113,7 @@ def _layers(model: Inventory, request: Request) -> dict[str, LayerPlan]:
     chosen = _chosen({**defaults, **request.presets}, advice, request.rules)
     layers = {p: _fitted(w.shape, chosen[p].scheme, chosen[p].reason) for p, w in weights.items()}
     if asked:
-        return {p: _with_codes(p, x, encodings[p], asked) for p, x in layers.items()}
+        return {p: _with_codes(p, x, weights[p].encoding, asked) for p, x in layers.items()}
     return layers
 
 

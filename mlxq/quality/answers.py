@@ -16,37 +16,43 @@ from mlxq.quality.measures import Figures
 from mlxq.runtime import Progress
 from mlxq.runtime.streams import evaluated
 
-# A module and a prompt -> the logits of each next token, in return for the tokens before it.
-Steps = Callable[[nn.Module, Any], Generator[mx.array, int, None]]
+# A module and a batch of prompts -> the logits of their next tokens, given the ones before.
+Steps = Callable[[nn.Module, Any], Generator[mx.array, mx.array, None]]
 
 _WRITTEN_AT_ONCE, _SCORED_AT_ONCE = 16, 4
 
 
 def greedy_answers(
     model: LazyModel,
-    prompts: Sequence[Any],
+    batches: Sequence[Any],
     steps: Steps,
     stops: Collection[int],
     most: int,
     progress: Progress,
 ) -> list[list[int]]:
-    """Without their stop token. Each token of all the answers takes one pass over the weights."""
+    """For each prompt, without its stop token. Each token takes one pass over the weights."""
 
-    def write(module: nn.Module, prompt: Any) -> list[int]:
-        tokens: list[int] = []
-        logits = next(stream := steps(module, prompt))
-        while (token := int(logits.argmax())) not in stops and len(tokens) < most:
-            tokens.append(token)
-            logits = stream.send(token)
-        progress.advance()
-        return tokens
+    def write(module: nn.Module, batch: Any) -> list[list[int]]:
+        logits, steps_left = next(stream := steps(module, batch)), most
+        answers: list[list[int]] = [[] for _ in logits]
+        running = set(range(len(logits)))
+        while running and (steps_left := steps_left - 1) >= 0:
+            tokens = (chosen := logits.argmax(-1)).tolist()
+            for row in (running := {row for row in running if tokens[row] not in stops}):
+                answers[row].append(tokens[row])
+            progress.advance()
+            if running and steps_left:
+                logits = stream.send(chosen[:, None])
+        progress.advance(max(steps_left, 0))
+        return answers
 
-    progress.stage("Taking the source's answers", len(prompts))
-    writing, answers = replace(model, forward=write), []
-    for start in range(0, len(prompts), _WRITTEN_AT_ONCE):
-        group = prompts[start : start + _WRITTEN_AT_ONCE]
-        answers += run_streamed(writing, group, model.schedule(group))
-    return answers
+    progress.stage("Taking its answers", len(batches) * most)
+    first_step = replace(model, forward=lambda module, batch: next(steps(module, batch)))
+    writing, written = replace(model, forward=write), []
+    for start in range(0, len(batches), _WRITTEN_AT_ONCE):
+        group = batches[start : start + _WRITTEN_AT_ONCE]
+        written += run_streamed(writing, group, first_step.schedule(group))
+    return [answer for answers in written for answer in answers]
 
 
 def _summary(scores: list[np.ndarray]) -> Figures:

@@ -17,6 +17,7 @@ _MEASURES = {
     "tau": ("rank agreement", ".4f"),
     "tau_stderr": ("± error", ".2g"),
     "score_error": ("score error", ".3g"),
+    "source_spread": ("source's spread", ".3g"),
     "cosine": ("cosine", ".5f"),
     "cosine_stderr": ("± error", ".2g"),
     "cosine_min": ("least cosine", ".5f"),

@@ -14,51 +14,69 @@ from mlxq.tensor.packing import pack
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
 
-# The most that bfloat16, the coarsest type, changes a value by, relative to it.
-_ROUNDING = 2.0**-8
+# The most that each type changes a value by, relative to it.
+_BFLOAT16, _FLOAT16 = 2.0**-8, 2.0**-11
+# Within so many steps of zero, a step that is wrong by a rounding still gives the right codes.
+_SURE_STEPS = 32
 
 
-def _longest_steps(groups: mx.array) -> mx.array:
+def rounding_of(values: mx.array) -> float:
+    """That of the coarsest type which they may have been stored in."""
+    return _BFLOAT16 if mx.array_equal(rounded_to(values, mx.bfloat16), values) else _FLOAT16
+
+
+def _longest_steps(groups: mx.array, rounding: float) -> mx.array:
     """No grid of a group has longer ones. Infinite where all its values are the same."""
     ordered = mx.sort(groups, 1)
     below, above = ordered[:, :-1], ordered[:, 1:]
-    gaps = above - below + _ROUNDING * (mx.abs(above) + mx.abs(below))
+    gaps = above - below + 2 * rounding * (mx.abs(above) + mx.abs(below))
     return mx.where(above > below, gaps, mx.inf).min(1)
 
 
 def may_have_grid(groups: mx.array, top: int) -> mx.array:
     """For each group: whether `top` steps could span it."""
-    return groups.max(1) - groups.min(1) <= (top + 1) * _longest_steps(groups)
+    return groups.max(1) - groups.min(1) <= (top + 1) * _longest_steps(groups, _BFLOAT16)
 
 
-def _steps_between(x: mx.array, start: mx.array, span: mx.array, most: mx.array) -> np.ndarray:
-    """The longest step of at most `most` that leads from `start` over `span` and meets all `x`."""
-    counts = np.array(mx.maximum(mx.floor(span / _longest_steps(x) * (1 - 2 * _ROUNDING)), 1))
+def _steps_between(
+    x: mx.array, start: mx.array, span: mx.array, most: mx.array, rounding: float
+) -> mx.array:
+    """The longest step that meets all `x`, with at most `most` in `span` from `start`. Or 0."""
+    counts = np.array(mx.maximum(mx.floor(span / _longest_steps(x, rounding)), 1))
     limits, steps = np.array(most), np.zeros(len(x), np.float32)
     left = np.flatnonzero(counts <= limits)
     while len(left):
         index = mx.array(left, mx.int32)
         own, step = x[index], (span[index] / mx.array(counts[left]))[:, None]
-        places, sizes = (own - start[index, None]) / step, mx.abs(own) * (2 * _ROUNDING / step)
+        places, sizes = (own - start[index, None]) / step, mx.abs(own) * (2 * rounding / step)
         room = sizes + mx.minimum(sizes.max(1, keepdims=True), 1 / 8)
         fits = np.array((mx.abs(places - mx.round(places)) <= room).all(1))
         steps[left[fits]] = np.array(step)[fits, 0]
         counts[left] += 1
         left = left[~fits & (counts[left] <= limits[left])]
-    return steps
+    return mx.array(steps)
+
+
+def _refined(groups: mx.array, steps: mx.array) -> mx.array:
+    """Steps from zero, fitted again to the small values, which rounding has moved least."""
+    places = mx.round(groups * reciprocal(steps)[:, None])
+    places = mx.where(mx.abs(places) <= _SURE_STEPS, places, 0)
+    squares = mx.square(places).sum(1)
+    return mx.where(squares > 0, (places * groups).sum(1) / squares, steps)
 
 
 def grid_places(groups: mx.array, top: int) -> tuple[mx.array, mx.array]:
     """Each value's steps above its group's least, and whether the group has a grid of `top`."""
-    low, high = groups.min(1), groups.max(1)
+    low, high, rounding = groups.min(1), groups.max(1), rounding_of(groups)
     span, far = high - low, mx.maximum(-low, high)
     # Most grids have a step on zero, which is the one value that no rounding has moved.
     reach = mx.where(span > 0, mx.minimum((top + 0.5) * far / span, 2 * top), 0)
-    steps = mx.array(_steps_between(groups, mx.zeros_like(low), far, reach))
-    from_zero = steps > 0
-    others = _steps_between(groups, low, span, mx.where(from_zero | (span == 0), 0, top))
-    slopes = reciprocal(steps + mx.array(others))[:, None]
-    places = mx.round((groups - mx.where(from_zero, 0, low)[:, None]) * slopes)
+    steps = _refined(groups, _steps_between(groups, mx.zeros_like(low), far, reach, rounding))
+    # One from the least value counts only if it is clearly coarser.
+    reach = mx.where(steps > 0, 0.8 * span * reciprocal(steps), top * (span > 0))
+    others = _steps_between(groups, low, span, reach, rounding)
+    slopes = reciprocal(mx.where(others > 0, others, steps))[:, None]
+    places = mx.round((groups - mx.where(others > 0, low, 0)[:, None]) * slopes)
     places = places - places.min(1, keepdims=True)
     return places, ((slopes[:, 0] > 0) | (span == 0)) & (places.max(1) <= top)
 

@@ -26,7 +26,8 @@ Pair = dict[str, mx.array]
 
 _CHECKED_QUERIES, _SCORED_QUERIES, _MOST_PASSAGES = 8, 32, 16
 _PAIR_TOKENS, _CALIBRATION_TOKENS, _PAIRS_AT_ONCE = 512, 8192, 64
-_DAMAGED_TAU = 0.6
+# The second is the mean error of a score, as a share of how much the scores differ.
+_DAMAGED_TAU, _DAMAGED_ERROR = 0.6, 0.3
 
 _USAGE = """\
 import mlx.core as mx
@@ -48,11 +49,14 @@ def _kendall_tau(first: np.ndarray, second: np.ndarray) -> float:
 def _agreement(expected: list[np.ndarray], found: list[np.ndarray]) -> Figures:
     pairs = list(zip(expected, found, strict=True))
     taus, count = np.array([_kendall_tau(*pair) for pair in pairs]), len(pairs)
+    # A shift of all the scores of a query changes no ranking.
+    wanted, got = (np.concatenate([x - x.mean() for x in side]) for side in (expected, found))
     return {
         "tau": float(taus.mean()),
         "tau_stderr": float(taus.std(ddof=1) / math.sqrt(count)) if count > 1 else None,
         "top1": float(np.mean([a.argmax() == b.argmax() for a, b in pairs])),
-        "score_error": float(np.abs(np.concatenate(expected) - np.concatenate(found)).mean()),
+        "score_error": float(np.abs(wanted - got).mean()),
+        "source_spread": float(np.abs(wanted).mean()),
     }
 
 
@@ -159,7 +163,8 @@ class Reranking(Task):
         [figures] = self._compare([source, result], queries, _PAIR_TOKENS, progress)
         check = {key: figures[key] for key in ("tau", "score_error", "queries")}
         tokens = figures["windows"] * figures["length"]
-        return check | {"tokens": tokens, "damaged": not figures["tau"] > _DAMAGED_TAU}
+        is_close = figures["score_error"] < _DAMAGED_ERROR * figures["source_spread"]
+        return check | {"tokens": tokens, "damaged": not (is_close and check["tau"] > _DAMAGED_TAU)}
 
 
 TASK = Reranking

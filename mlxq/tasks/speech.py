@@ -1,6 +1,7 @@
 """Whisper, which writes down speech."""
 
 from collections.abc import Generator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,16 @@ import numpy as np
 
 from mlxq.arch.library import INSTALL_AUDIO, mlx_audio
 from mlxq.arch.origin import Origin
-from mlxq.arch.tokenizer import load_stock_tokenizer
+from mlxq.arch.tokenizer import load_stock_tokenizer, small_files
 from mlxq.arch.whisper import SAMPLE_RATE, WhisperArchitecture, read_sound
+from mlxq.engine.lockstep import run_streamed
 from mlxq.engine.model import LazyModel
 from mlxq.formats.media import RECORDINGS, MediaFile, read_media
 from mlxq.quality.answers import answer_divergences, greedy_answers
 from mlxq.quality.divergence import DAMAGED_KL, kl_from, spread_windows
 from mlxq.quality.measures import Figures
 from mlxq.runtime import OptionError, Progress, SourceError
+from mlxq.runtime.streams import evaluated
 from mlxq.tasks.media.sounds import babble
 from mlxq.tasks.task import Samples, Sampling, Scoring, Task
 from mlxq.tasks.text.windows import built_in_texts, evaluation_text, spread
@@ -28,7 +31,8 @@ from mlxq.tensor.scheme import Scheme
 Clip = tuple[mx.array, mx.array]
 
 _BUILT_IN_CLIPS, _CHECKED_CLIPS, _SCORED_CLIPS = 8, 2, 16
-_BUILT_IN_TOKENS, _TRANSCRIPT_TOKENS = 64, 128
+_BUILT_IN_TOKENS, _TRANSCRIPT_TOKENS = 64, 96
+_CLIPS_AT_ONCE = 8
 _SHORTEST_CLIP = SAMPLE_RATE // 10
 
 _USAGE = """\
@@ -82,6 +86,11 @@ class Speech(Task):
         if not scheme.is_integer:
             raise OptionError(f"mlx-audio cannot load a Whisper in {scheme}; use --mode affine")
 
+    def make_ready(self, module: nn.Module) -> None:
+        """Its `generate` needs the processor that mlx-audio's loader hangs on it."""
+        with small_files(self.origin, self.architecture, "processor") as folder:
+            self.architecture.model_class.post_load_hook(module, folder)  # type: ignore[attr-defined]
+
     def forward(self, module: nn.Module, batch: Clip) -> mx.array:
         return module(*batch)
 
@@ -115,25 +124,28 @@ class Speech(Task):
             clips += [sound[i : i + size] for i in range(0, len(sound) - _SHORTEST_CLIP + 1, size)]
         return files, [self.architecture.spectrogram(clip) for clip in spread(clips, most)]
 
-    def _steps(self, module: nn.Module, clip: Clip) -> Generator[mx.array, int, None]:
+    def _steps(self, module: nn.Module, heard: mx.array) -> Generator[mx.array, mx.array, None]:
         """The model names the language itself, and is then made to transcribe."""
-        heard, tokens, cache = module.encoder(clip[0]), clip[1], None
-        forced = self._opening[2:]
+        opening, cache = [mx.full((len(heard), 1), token) for token in self._opening], None
+        waiting, forced = (opening[:1], opening[2:]) if opening[2:] else (opening, [])
         while True:
-            logits, cache, _ = module.decoder(tokens, heard, cache)
-            token = yield logits[0, -1]
-            tokens, forced = mx.array([[token, *forced]]), []
+            for tokens in waiting:  # With a cache, the decoder takes one at a time.
+                logits, cache, _ = module.decoder(tokens, heard, cache)
+            waiting, forced = [(yield logits[:, -1]), *forced], []
 
     def transcribed(
-        self, model: LazyModel, heard: list[mx.array], progress: Progress, most: int | None = None
+        self, model: LazyModel, sounds: list[mx.array], progress: Progress, most: int | None = None
     ) -> list[Clip]:
+        encoder = replace(model, forward=lambda module, sound: module.encoder(sound))
+        stops, most = {self._tokenizer.eos_token_id}, self._most_tokens(most or _TRANSCRIPT_TOKENS)
+        written = []
+        for start in range(0, len(sounds), _CLIPS_AT_ONCE):
+            heard = mx.concatenate(run_streamed(encoder, sounds[start : start + _CLIPS_AT_ONCE]))
+            written += greedy_answers(model, [evaluated(heard)], self._steps, stops, most, progress)
         forced = self._opening[2:]
-        start, stops = self._opening[: 1 if forced else 2], {self._tokenizer.eos_token_id}
-        prompts = [(each, mx.array([start])) for each in heard]
-        most = self._most_tokens(most or _TRANSCRIPT_TOKENS)
-        written = greedy_answers(model, prompts, self._steps, stops, most, progress)
-        texts = [[*start, *tokens[:1], *forced, *tokens[1:]] for tokens in written]
-        return [(each, mx.array([text])) for each, text in zip(heard, texts, strict=True)]
+        opening = self._opening[:1] if forced else self._opening
+        texts = [[*opening, *tokens[:1], *forced, *tokens[1:]] for tokens in written]
+        return [(sound, mx.array([text])) for sound, text in zip(sounds, texts, strict=True)]
 
     def built_in_clips(self, text: str, count: int, seed: int) -> list[Clip]:
         """Babble for the encoder, and ordinary text for the decoder."""

@@ -130,6 +130,9 @@ class Task:
         origin = self.origin
         return load_stock_tokenizer(origin, self.architecture) if origin.has_tokenizer else None
 
+    def make_ready(self, module: nn.Module) -> None:
+        """What the stock loader does to a model after filling it."""
+
     def check_dropped(self, dropped: list[str], doubtful: list[str]) -> list[str]:
         """Refuse to go without tensors that make the model what it is. Returns those to warn of."""
         return doubtful

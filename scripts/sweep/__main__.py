@@ -45,8 +45,11 @@ def _print_summary(outcomes: list[Outcome]) -> None:
     for outcome in outcomes:
         by_name[outcome.name].append(outcome)
     counts: Counter[tuple[str, str]] = Counter()
-    for name, own in by_name.items():
+    for name in by_name:
+        own = [outcome for outcome in by_name[name] if outcome.layout != "fused"]
         library, worst = name.partition(":")[0], max(own, key=lambda o: _VERDICTS.index(o.verdict))
+        for outcome in [outcome for outcome in by_name[name] if outcome.layout == "fused"]:
+            counts[f"{library}, fused experts", outcome.verdict] += 1
         counts[library, worst.verdict] += 1
         if worst.verdict == "right":
             counts[library, "by weights alone"] += worst.judged_by == "weights"

@@ -12,6 +12,8 @@ import numpy as np
 
 TOKENS = np.random.default_rng(0).integers(3, 250, (1, 24))
 LOGITS = "logits.npy"
+# A folder with the tensors as transformers holds them, which is how many trainers save them.
+AS_HELD = "held"
 
 Arrays = dict[str, mx.array]
 Change = Callable[[Arrays], Arrays]
@@ -147,6 +149,7 @@ def saved_by_transformers(config: dict[str, Any], folder: Path, most: int) -> It
                 spread = 0.1 if parameter.ndim < 2 else 0.5 * parameter.shape[-1] ** -0.5
                 parameter.data += spread * torch.randn_like(parameter)
             model.to(torch.bfloat16).save_pretrained(folder)
+            model.save_pretrained(folder.with_name(AS_HELD), save_original_format=False)
             logits = model.float().eval()(input_ids=torch.tensor(TOKENS)).logits
             np.save(folder / LOGITS, logits.detach().numpy())
         except Exception:  # It lacks the model, or does not take this config.

@@ -4,6 +4,7 @@ import copy
 import importlib
 import json
 import pkgutil
+import shutil
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -21,7 +22,14 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import mlxq
 from scripts.sweep.configs import Config, tiny_configs
-from scripts.sweep.layouts import LOGITS, TOKENS, Arrays, saved_by_transformers, undo_sanitize
+from scripts.sweep.layouts import (
+    AS_HELD,
+    LOGITS,
+    TOKENS,
+    Arrays,
+    saved_by_transformers,
+    undo_sanitize,
+)
 
 _MOST_PARAMETERS = 60_000_000
 _NOT_ON_TEXT = "it does not run on text alone"
@@ -144,13 +152,15 @@ def _error(expected: Any, found: Any, axis: int | None = None) -> float:
     return float(np.median(sizes[0] / np.maximum(sizes[1], 1e-9)))
 
 
-def _judge(name: str, layout: str, source: Path, output: Path) -> Outcome:
+def _judge(name: str, layout: str, given: Path, source: Path) -> Outcome:
+    """`source` is the same model as `given`, in files that the stock library reads."""
+    output = given.with_suffix(".8bit")
     library = name.partition(":")[0]
     try:
         with warnings.catch_warnings(action="ignore"):
-            report = mlxq.convert_model(source, output, bits=8)
+            report = mlxq.convert_model(given, output, bits=8)
     except mlxq.MlxqError as refusal:
-        return Outcome(name, "refused", layout, detail=str(refusal).replace(str(source), "SOURCE"))
+        return Outcome(name, "refused", layout, detail=str(refusal).replace(str(given), "SOURCE"))
     before, after = _load(library, source), _load(library, output)
     expected, found = _output(before), _output(after)
     outcome = Outcome(name, "right", layout, "weights" if expected is None else "logits")
@@ -206,8 +216,8 @@ def _write(library: str, package: Any, config: Config, folder: Path) -> tuple[st
     return ", ".join(changes) or "as in MLX", _objection(library, folder, tensors=len(fresh))
 
 
-def _sources(name: str, work: Path) -> Iterator[tuple[str, Path]]:
-    """Folders that the stock library runs, each with the name of its layout."""
+def _sources(name: str, work: Path) -> Iterator[tuple[str, Path, Path]]:
+    """The name of a layout, a folder in it, and one of that model that the stock library runs."""
     library, _, kind = name.partition(":")
     package, folder = importlib.import_module(f"{library}.models.{kind}"), work / "source"
     folder.mkdir()
@@ -223,7 +233,7 @@ def _sources(name: str, work: Path) -> Iterator[tuple[str, Path]]:
         if not loadable:
             raise LookupError(failures[0][0] if failures else "it has no config class")
         layout, _ = _write(library, package, config := loadable[0], folder)
-    yield layout, folder
+    yield layout, folder, folder
     for saved in saved_by_transformers(config, work / "saved", _MOST_PARAMETERS):
         _write_tokenizer(saved)
         if _objection(library, saved):  # Its weights may still do, with our config.
@@ -232,7 +242,12 @@ def _sources(name: str, work: Path) -> Iterator[tuple[str, Path]]:
                 json.dumps(config | {"tie_word_embeddings": bool(tie)})
             )
         if not _objection(library, saved):
-            yield "transformers", saved
+            yield "transformers", saved, saved
+            held = saved.with_name(AS_HELD)
+            if any("experts." in name for name in mx.load(str(held / "model.safetensors"))):
+                _write_tokenizer(held)
+                shutil.copy(saved / "config.json", held)
+                yield "fused", held, saved
 
 
 def try_architecture(name: str) -> list[Outcome]:
@@ -242,9 +257,9 @@ def try_architecture(name: str) -> list[Outcome]:
         except (Exception, SystemExit) as error:
             return [Outcome(name, "unbuilt", detail=" ".join(str(error).split()))]
         outcomes = []
-        for layout, source in sources:
+        for layout, given, source in sources:
             try:
-                outcomes.append(_judge(name, layout, source, source.with_suffix(".8bit")))
+                outcomes.append(_judge(name, layout, given, source))
             except Exception as error:  # A traceback from mlxq, or stock cannot run its output.
                 outcomes.append(Outcome(name, "WRONG", layout, detail=repr(error)[:300]))
         return outcomes

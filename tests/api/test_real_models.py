@@ -1,11 +1,15 @@
 """Small public models, downloaded from the Hub. `-m "not real"` leaves these out."""
 
+import re
 import shutil
+import subprocess
 
 import mlx.core as mx
 import mlx_lm
 import pytest
 from huggingface_hub import snapshot_download
+from mlx_audio.stt.utils import load_model as load_speech_model
+from mlx_lm.utils import dequantize_model
 from mlx_vlm.embedding_loader import load_embedding_model
 
 from mlxq import convert_model, evaluate_models
@@ -21,6 +25,13 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def run_card_snippet(folder):
     snippet = (folder / "README.md").read_text().split("```python")[1].split("```")[0]
     return python("-c", snippet.replace("max_tokens=32", "max_tokens=2"), cwd=folder.parent).stdout
+
+
+def transcript(folder, clip):
+    """By stock mlx-audio, in the one type that a CPU computes quickly."""
+    (model := load_speech_model(folder)).set_dtype(mx.float32)
+    model.dtype = mx.float32
+    return dequantize_model(model).generate(clip, language="en", temperature=0, fp16=False).text
 
 
 def test_the_default_halves_stock_mlxs_loss(tmp_path, out):
@@ -86,3 +97,35 @@ def test_gptq_beats_the_default_and_the_default_needs_its_importance(tmp_path, m
     folders.append(convert_model(SMOL, tmp_path / "unweighted", **asked).output)
     gptq, imatrix, unweighted = (r.kl for r in evaluate_models(SMOL, folders, windows=6, length=96))
     assert gptq < 0.75 * imatrix and imatrix < 0.75 * unweighted
+
+
+def test_a_reranker(tmp_path):
+    repo = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    reports = [convert_model(repo, tmp_path / str(n), n, method="rtn", check=True) for n in (8, 2)]
+    assert [report.check["damaged"] for report in reports] == [False, True]
+    eight, two = (r.figures for r in evaluate_models(repo, [r.output for r in reports], windows=6))
+    assert eight["tau"] > 0.97 > two["tau"] and eight["score_error"] < 0.05
+    relevant, other = map(float, re.findall(r"-?\d+\.\d+", run_card_snippet(reports[0].output)))
+    assert relevant > other + 2
+
+
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng to speak")
+def test_whisper(tmp_path):
+    sentences = {
+        "heard": "The children walked to school in the morning, and came home for lunch.",
+        "scored": "Please open the window, because it is very warm in this room today.",
+    }
+    for name, sentence in sentences.items():
+        (tmp_path / name).mkdir()
+        command = ["espeak-ng", "-s", "140", "-w", tmp_path / name / "clip.wav", sentence]
+        subprocess.run(command, check=True)
+    repo, clip = "openai/whisper-tiny", str(tmp_path / "scored" / "clip.wav")
+    runs = {
+        "eight": {"bits": 8, "method": "rtn"},
+        "rtn": {"method": "rtn"},
+        "calibrated": {"calibration": tmp_path / "heard", "check": False},
+    }
+    folders = [convert_model(repo, tmp_path / k, **options).output for k, options in runs.items()]
+    eight, rtn, calibrated = evaluate_models(repo, folders, data=tmp_path / "scored")
+    assert eight.top1 == 1 and eight.kl < 0.005 and calibrated.kl < rtn.kl
+    assert "open the window" in transcript(folders[0], clip).lower()

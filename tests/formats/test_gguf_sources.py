@@ -14,7 +14,15 @@ from transformers import AutoTokenizer
 from mlxq import OptionError, Progress, SourceError, convert_model
 from mlxq.formats.gguf.tokenizer import tokenizer_files
 from tests.support.gguf_files import Type, write_gguf
-from tests.support.models import config_of, stock_kl, stock_model, write_model
+from tests.support.models import config_of, stock_kl, stock_model, tensors_of, write_model
+from tests.support.published import (
+    QWEN3_5,
+    QWEN3_5_MOE,
+    output_error,
+    own_weights,
+    whole_config,
+    write,
+)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe"])
@@ -28,11 +36,35 @@ def test_config_and_tokenizer_are_rebuilt(tiny, tmp_path, out, family):
     assert "license: mit" in (out / "README.md").read_text()
 
 
+@pytest.mark.parametrize("kind", ["F16", "Q8_0"])
+@pytest.mark.parametrize("family", ["gemma2", "gemma3_text"])
+def test_gemma_comes_out_in_bfloat16(tmp_path, out, family, kind):
+    settings = {"attn_logit_softcapping": 4.0, "final_logit_softcapping": 3.0}
+    source = write_model(tmp_path / "source", family, query_pre_attn_scalar=32, **settings)
+    report = convert_model(write_gguf(source, tmp_path / "m.gguf", Type[kind]), out, 8)
+    assert report.dropped == [] and report.settings["dtype"] == "bfloat16"
+    assert stock_kl(source, out) < 0.02
+
+
+@pytest.mark.parametrize("text", [QWEN3_5, QWEN3_5_MOE], ids=["dense", "moe"])
+def test_qwen3_5_keeps_its_codes_though_its_heads_are_reordered(tmp_path, out, text):
+    source = write(tmp_path / "source", config := whole_config(text), own_weights(config))
+    report = convert_model(write_gguf(source, tmp_path / "m.gguf", Type.Q8_0), out)
+    direct = convert_model(source, tmp_path / "direct", 8, 32, method="rtn", dtype="float16").output
+    assert report.dropped == [] and output_error(source, out) < 2 * output_error(source, direct)
+    floats = write_gguf(source, tmp_path / "f32.gguf", Type.F32)
+    found = tensors_of(convert_model(floats, tmp_path / "floats", 8, 32, method="rtn").output)
+    assert all(mx.allclose(x, found[name], 1e-6, 1e-6) for name, x in tensors_of(direct).items())
+    assert {x.reason for x in report.layers if "linear_attn" in x.path} == {
+        "Q8_0 codes, repacked unchanged"
+    }
+
+
 def assert_repacked(file, out, tolerance):
     """Of a tensor whose rows GGUF does not permute."""
     [stored] = [t for t in gguf.GGUFReader(file).tensors if t.name == "blk.0.ffn_up.weight"]
     expected = gguf.dequantize(stored.data, stored.tensor_type)
-    found = np.array(stock_model(out).layers[0].mlp.up_proj.weight)
+    found = np.array(stock_model(out).layers[0].mlp.up_proj.weight.astype(mx.float32))
     assert np.linalg.norm(found - expected) <= tolerance * np.linalg.norm(expected)
 
 
@@ -42,6 +74,14 @@ def test_affine_types_keep_their_codes(tiny, tmp_path, out, kind):
     assert {(x.scheme, x.reason) for x in report.layers} == {
         (f"{kind[1]}-bit/32", f"{kind} codes, repacked unchanged")
     }
+    assert_repacked(file, out, 1e-7)
+
+
+@pytest.mark.parametrize(("kind", "scheme"), [("MXFP4", "mxfp4"), ("TQ2_0", "2-bit/32")])
+def test_fp4_and_ternary_types_keep_their_values(tmp_path, out, kind, scheme):
+    source = write_model(tmp_path / "source", "mistral", hidden_size=256, head_dim=64)
+    report = convert_model(file := write_gguf(source, tmp_path / "m.gguf", Type[kind]), out)
+    assert {x.scheme for x in report.layers} == {scheme}
     assert_repacked(file, out, 1e-7)
 
 

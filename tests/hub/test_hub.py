@@ -8,10 +8,11 @@ import pytest
 import yaml
 
 from mlxq import MlxqWarning, convert_model
+from tests.formats.test_fp4_sources import install_nvfp4
 from tests.support.commands import error_line, python
 from tests.support.gguf_files import Type, write_gguf
 from tests.support.hub import COMMIT
-from tests.support.models import assert_same_tensors, change_config, store
+from tests.support.models import assert_same_tensors, change_config, change_tensors, store
 
 SOURCE_CARD = (
     "---\nlicense: apache-2.0\nlanguage: [en, no]\ntags: [chat]\n"
@@ -201,3 +202,19 @@ def test_the_card_calls_the_check_a_smoke_check(llama, out):
     convert_model(llama, out)
     [line] = [line for line in (out / "README.md").read_text().splitlines() if "KL" in line]
     assert line.startswith("- Smoke check") and "cannot be compared" in line
+
+
+@pytest.mark.parametrize(
+    ("tensors", "cause"),
+    [
+        ({"model.layers.0.mlp.up_proj.weight": mx.ones((7, 128))}, "has shape (7, 128)"),
+        ({"score.weight": mx.ones((1, 128))}, "a head of its own (score.weight)"),
+        (None, "NVFP4 has a scale for the whole matrix"),
+    ],
+    ids=["shape", "head", "nvfp4"],
+)
+def test_what_the_headers_rule_out_is_refused_before_the_download(hub, llama, out, tensors, cause):
+    change_tensors(llama, tensors) if tensors else install_nvfp4(llama, "modelopt", 0.003)
+    hub.publish("org/tiny", llama)
+    assert cause in error_line(mlxq(hub, "convert", "org/tiny", "-o", out, check=False))
+    assert "model.safetensors" not in hub.downloads()

@@ -136,7 +136,7 @@ def _landscape(draw: Any, generator: np.random.Generator) -> tuple[str, str]:
 def _clutter(draw: Any, generator: np.random.Generator) -> tuple[str, str]:
     """Discs of all sizes that hide one another have the edges of a photograph."""
     tint = generator.uniform(60, 190, 3)
-    for radius in np.sort(np.minimum(5 / generator.random(2500) ** 0.6, 400))[::-1]:
+    for radius in np.sort(np.minimum(7 / generator.random(900) ** 0.55, 400))[::-1]:
         colour = np.clip(tint + generator.normal(0, 55) + generator.normal(0, 22, 3), 0, 255)
         draw.circle(tuple(generator.integers(0, 512, 2)), radius, tuple(colour.astype(int)))
     return _PROMPT, "It is an abstract pattern of many overlapping circles of different sizes."
