@@ -95,6 +95,14 @@ def nested(config: Config, model_type: str) -> Config:
     return {"model_type": model_type, **repeated, "text_config": text}
 
 
+def usual_tower(model_type: str) -> Config:
+    """mlx-vlm builds a tower before it finds that there are no tensors for one."""
+    from transformers import CONFIG_MAPPING
+
+    usual = CONFIG_MAPPING[model_type]().to_dict() if model_type in CONFIG_MAPPING else {}
+    return {"vision_config": usual.get("vision_config", {})}
+
+
 def add_required(config: Config, arguments: type) -> None:
     """Fill in what mlx-lm insists on, where transformers has another name or a default for it."""
     if not is_dataclass(arguments):

@@ -13,6 +13,7 @@ from mlxq.arch import config as configs
 from mlxq.arch.architecture import Architecture
 from mlxq.arch.library import mlx_vlm
 from mlxq.arch.private import forget_positions
+from mlxq.nn._modules import parameter_shapes
 
 _PARTS = dict(VisionModel="vision_config", LanguageModel="text_config", AudioModel="audio_config")
 
@@ -27,6 +28,7 @@ def vlm_package(config: configs.Config) -> ModuleType | None:
 
 class MultimodalArchitecture(Architecture):
     library = "mlx-vlm"
+    has_towers = True
 
     def __init__(self, config: configs.Config, package: Any, repair: bool = True) -> None:
         self._package = package
@@ -49,7 +51,18 @@ class MultimodalArchitecture(Architecture):
         return utils.update_module_configs(settings, self._package, config, names)
 
     def _build(self) -> nn.Module:
-        return self._package.Model(self._settings())
+        module = self._package.Model(self._settings())
+        # As the loader does with the parts of which a checkpoint has no tensor.
+        for name, part in (
+            list(module.items()) if not self.has_towers and "language_model" in module else ()
+        ):
+            if (
+                isinstance(part, nn.Module)
+                and name not in ("language_model", "lm_head")
+                and parameter_shapes(part)
+            ):
+                setattr(module, name, None)
+        return module
 
     def sanitize(self, module: nn.Module, weights: dict[str, mx.array]) -> dict[str, mx.array]:
         weights, settings = super().sanitize(module, weights), self._settings()

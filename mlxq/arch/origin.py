@@ -21,6 +21,9 @@ from mlxq.formats.source import CONFIG, Source
 from mlxq.runtime import Progress, SourceError
 
 _TOWER_SETTING, _TOWER_TENSOR = r"(vision|audio)_(config|\w*layers)", "vis(ion|ual)|audio"
+_LANGUAGE_TENSOR = re.compile(
+    r"(model\.)?(language_model|text_model|layers|embed_tokens|norm|lm_head|mtp)\."
+)
 
 
 def _custom_classes(source: Source) -> tuple[type, type]:
@@ -97,8 +100,22 @@ class Origin:
 
     @cached_property
     def mlx_vlm(self) -> MultimodalArchitecture | None:
-        package = None if self.has_own_code else vlm_package(self.source.config)
-        return MultimodalArchitecture(self.source.config, package, self.repair) if package else None
+        config = self.source.config
+        if self.has_own_code:
+            return None
+        if (package := vlm_package(config)) is None and config["model_type"].endswith("_text"):
+            config = configs.nested(config, config["model_type"].removesuffix("_text"))
+            config |= configs.usual_tower(config["model_type"])
+            package = vlm_package(config)
+        if package is None:
+            return None
+        architecture = MultimodalArchitecture(config, package, self.repair)
+        architecture.has_towers = not all(map(_LANGUAGE_TENSOR.match, self._tensor_names))
+        return architecture
+
+    @cached_property
+    def _tensor_names(self) -> list[str]:
+        return self.source.tensor_names()
 
     @cached_property
     def vlm_module(self) -> nn.Module | None:
@@ -108,10 +125,8 @@ class Origin:
     @cached_property
     def has_tower(self) -> bool:
         """A text-only conversion may have left the tower's config behind, and not its tensors."""
-        source = self.source
-        names = (name for file in source.weight_files for name in source.folder.header(file))
-        is_announced = any(v for k, v in source.config.items() if re.match(_TOWER_SETTING, k))
-        return is_announced and any(re.search(_TOWER_TENSOR, name) for name in names)
+        is_announced = any(v for k, v in self.source.config.items() if re.match(_TOWER_SETTING, k))
+        return is_announced and any(re.search(_TOWER_TENSOR, name) for name in self._tensor_names)
 
     @property
     def pooling(self) -> dict[str, Any] | None:

@@ -80,6 +80,9 @@ def coded_format(settings: dict[str, Any], folder: Folder, files: list[str]) -> 
     if name == "compressed-tensors":
         kinds = {(w.get("type", "int"), w.get("num_bits", 8)) for w in weight_settings(settings)}
         return None if kinds <= {("float", 8)} else name
-    if name == "FP8":  # DeepSeek V4 says so of its FP4 experts too.
-        return "MXFP4" if any(has_fp4(folder.header(file)) for file in files) else None
-    return name
+    if name not in ("FP8", "MXFP4", "NVFP4"):
+        return name
+    # DeepSeek V4 calls its FP4 experts FP8, and a model that was decoded may keep its config.
+    if has_fp4({key: entry for file in files for key, entry in folder.header(file).items()}):
+        return name.replace("FP8", "MXFP4")
+    return None

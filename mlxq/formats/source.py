@@ -32,6 +32,10 @@ def _read_config(folder: Folder) -> dict[str, Any]:
             f"{folder} is a LoRA adapter, not a model; give its base model as the source, with "
             f"--adapter {folder}"
         )
+    if "model_index.json" in folder.names and CONFIG not in folder.names:
+        raise SourceError(
+            f"{folder} is a diffusers pipeline, which none of the stock loaders takes"
+        )
     if CONFIG not in folder.names:
         raise SourceError(f"{folder} has no {CONFIG}; give the folder of a Hugging Face model")
     return folder.json(CONFIG)
@@ -129,6 +133,9 @@ class Source:
             module = file.partition("/")[0]
             entries |= {f"{module}.{name}": x for name, x in self.folder.header(file).items()}
         return entries
+
+    def tensor_names(self) -> list[str]:
+        return [name for file in self.weight_files for name in self.folder.header(file)]
 
     def stored_tensors(self) -> dict[str, LazyTensor]:
         """As the files have them. Before `download`, a Hub model's tensors read as zeros."""

@@ -30,7 +30,10 @@ def find_task(origin: Origin) -> Task:
         raise SourceError(f"{folder} is a {head[0]}, whose head the output would lack; {remedy}")
     kind = config["model_type"]
     if mlx_vlm():
-        raise SourceError(f"neither mlx-lm nor mlx-vlm has model_type {kind!r}; newer ones may")
+        raise SourceError(
+            f"neither mlx-lm nor mlx-vlm has model_type {kind!r}, though newer ones may; of "
+            "mlx-audio's models, mlxq takes Whisper"
+        )
     raise SourceError(
         f"mlx-lm cannot run this model of type {kind!r}; if it is a newer generator, a vision or "
         f"an embedding model, run {INSTALL_VLM} to get mlx-vlm"

@@ -12,6 +12,7 @@ from mlx_audio.stt.utils import load_model as load_speech_model
 from mlx_lm.utils import dequantize_model
 from mlx_vlm.embedding_loader import load_embedding_model
 
+import mlxq
 from mlxq import convert_model, evaluate_models
 from mlxq.api import plans
 from mlxq.methods.statistics import Statistics
@@ -128,4 +129,5 @@ def test_whisper(tmp_path):
     folders = [convert_model(repo, tmp_path / k, **options).output for k, options in runs.items()]
     eight, rtn, calibrated = evaluate_models(repo, folders, data=tmp_path / "scored")
     assert eight.top1 == 1 and eight.kl < 0.005 and calibrated.kl < rtn.kl
+    assert mlxq.load(folders[0])[0].get_tokenizer("en").encode("window")
     assert "open the window" in transcript(folders[0], clip).lower()

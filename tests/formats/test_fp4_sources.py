@@ -8,7 +8,7 @@ import pytest
 from mlx_vlm.models import deepseek_v4
 from mlx_vlm.utils import load_model
 
-from mlxq import OptionError, QuantizationError, SourceError, convert_model
+from mlxq import OptionError, QuantizationError, SourceError, convert_model, load
 from mlxq.api.inspect import inspect_checkpoint
 from mlxq.runtime import Silence
 from tests.formats.test_packed_sources import compressed
@@ -211,3 +211,14 @@ def test_an_architecture_with_packed_layers_of_its_own_keeps_the_bytes(tmp_path,
     result = tensors_of(out)
     assert np.array_equal(result[f"{UP}.weight"], weights[f"{UP}.weight"])
     assert result[f"{UP}.weight_scale"].item() == step
+
+
+def test_a_decoded_model_that_kept_its_config_is_a_float_one(llama, out):
+    change_config(llama, quantization_config={"quant_method": "mxfp4", "dequantize": True})
+    assert {x.scheme for x in convert_model(llama, out, method="rtn").layers} == {"4-bit/64"}
+
+
+def test_it_loads_without_a_conversion(gpt_oss):
+    (model := load(gpt_oss)[0]).set_dtype(mx.float32)
+    assert model.layers[0].mlp.experts.up_proj.mode == "mxfp4"
+    assert relative_error(stock_model(gpt_oss)(TOKENS), model(TOKENS)) < 1e-4

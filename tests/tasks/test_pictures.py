@@ -23,7 +23,7 @@ from mlxq.tasks.media.pictures import drawn_pictures, open_picture
 from tests.support.commands import python
 from tests.support.models import assert_same_tensors, kl, other_warnings, tensors_of
 from tests.support.published import varied, write
-from tests.tasks.test_towers import CONFIGS, write_vlm
+from tests.tasks.test_towers import CONFIGS, SIGLIP, write_vlm
 
 QWEN_TOKENS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
 QWEN_IDS = {"vision_start_token_id": 262, "image_token_id": 263, "video_token_id": 265}
@@ -42,6 +42,7 @@ QWEN3_TOWER = {
 }
 QWEN3_TEXT = {key: value for key, value in CONFIGS["qwen2_vl"].items() if key != "vision_config"}
 GEMMA_TOKENS = {"boi_token": "<start_of_image>", "image_token": "<soft>", "eoi_token": "<end>"}
+GEMMA_TEXT = CONFIGS["gemma3"]["text_config"] | {"mm_tokens_per_image": 36, "sliding_window": 512}
 # family -> config, further tokens, what stands for a picture, the processor's settings
 FAMILIES = {
     "qwen2_vl": (
@@ -58,13 +59,19 @@ FAMILIES = {
         QWEN_PICTURES | {"processor_class": "Qwen3VLProcessor"},
     ),
     "gemma3": (
-        CONFIGS["gemma3"] | {"image_token_index": 263, "pad_token_id": 0},
+        CONFIGS["gemma3"]
+        | {
+            "image_token_index": 263,
+            "pad_token_id": 0,
+            "text_config": GEMMA_TEXT,
+            "vision_config": SIGLIP | {"image_size": 84},
+        },
         list(GEMMA_TOKENS.values()),
         GEMMA_TOKENS["boi_token"],
         {
             "processor_class": "Gemma3Processor",
             "image_processor_type": "Gemma3ImageProcessor",
-            "size": {"height": 28, "width": 28},
+            "size": {"height": 84, "width": 84},
         },
     ),
 }
@@ -74,16 +81,13 @@ TOWER_AT = "vision_tower={}".format
 def write_seeing(folder, family="qwen3_vl"):
     config, tokens, placeholder, settings = FAMILIES[family]
     config = {"model_type": family, "eos_token_id": 261, **config}
-    write(
-        folder,
-        config,
-        varied(MultimodalArchitecture(config, get_model_and_args(config)[0]).build()),
-    )
+    weights = varied(MultimodalArchitecture(config, get_model_and_args(config)[0]).build())
+    write(folder, config, weights)
     (tokenizer := Tokenizer.from_file(str(folder / "tokenizer.json"))).add_special_tokens(tokens)
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "preprocessor_config.json").write_text(json.dumps(settings))
     if family == "gemma3":
-        (folder / "processor_config.json").write_text('{"image_seq_length": 4}')
+        (folder / "processor_config.json").write_text('{"image_seq_length": 36}')
         named = json.loads((file := folder / "tokenizer_config.json").read_text())
         file.write_text(json.dumps(named | {"extra_special_tokens": GEMMA_TOKENS}))
     (folder / "chat_template.jinja").write_text(

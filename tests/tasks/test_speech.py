@@ -10,11 +10,12 @@ from mlx_audio.stt.utils import load_model
 from mlx_lm.utils import dequantize_model
 from tokenizers import Tokenizer
 
+import mlxq
 from mlxq import OptionError, SourceError, convert_model, evaluate_models
 from mlxq.api.open_model import OpenModel
 from mlxq.runtime import Silence
 from mlxq.tasks import speech
-from tests.support.models import kl
+from tests.support.models import assert_same_tensors, kl
 from tests.support.published import varied, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:Could not load WhisperProcessor")
@@ -114,3 +115,9 @@ def test_what_mlx_audio_cannot_load_is_refused(source, out, monkeypatch):
     monkeypatch.setattr(speech, "mlx_audio", lambda: None)
     with pytest.raises(SourceError, match=r"mlxq\[audio\]"):
         convert_model(source, out)
+
+
+def test_in_memory_it_gets_the_converters_tensors(source, tmp_path, out):
+    convert_model(source, out, calibration=(folder := record(tmp_path / "a/1.wav", 2)))
+    mlxq.save(mlxq.quantize_model(mlxq.load(source)[0], calibration=folder), tmp_path / "saved")
+    assert_same_tensors(out, tmp_path / "saved")

@@ -22,6 +22,7 @@ from tests.support.models import (
     store,
     write_tokenizer,
 )
+from tests.support.published import varied, write
 
 SIGLIP = {
     "model_type": "siglip_vision_model",
@@ -39,6 +40,8 @@ QWEN_TOWER = {
     "hidden_size": 128,
     "num_heads": 2,
 }
+GLM_TOWER = {"model_type": "glm4v", "depth": 1, "num_heads": 2, "patch_size": 14}
+GLM_TOWER |= {"hidden_size": 64, "intermediate_size": 64, "out_hidden_size": 128}
 CONFIGS = {
     "llava": {
         "text_config": FAMILIES["mistral"] | {"model_type": "llama"},
@@ -102,3 +105,22 @@ def test_without_the_extra(tmp_path, out, monkeypatch):
     change_config(source, model_type="bert")
     with pytest.raises(SourceError, match=r"mlxq\[vlm\]"):
         convert_model(source, tmp_path / "other")
+
+
+@pytest.mark.parametrize("config", ["whole", "text"])
+def test_a_language_model_that_only_mlx_vlm_has_without_its_tower(tmp_path, out, config):
+    text = FAMILIES["mistral"] | {
+        "model_type": "glm4v_text",
+        "partial_rotary_factor": 0.5,
+        "eos_token_id": 261,
+    }
+    text["rope_scaling"] = {"rope_type": "default", "mrope_section": [2, 3, 3]}
+    whole = {"model_type": "glm4v", "text_config": text, "vision_config": GLM_TOWER}
+    package = utils.get_model_and_args(whole)[0]
+    weights = varied(multimodal.MultimodalArchitecture(whole, package).build())
+    spoken = {name: array for name, array in weights.items() if name.startswith("language_model")}
+    alone = {name.removeprefix("language_model."): array for name, array in spoken.items()}
+    source = write(tmp_path / "source", *((whole, spoken) if config == "whole" else (text, alone)))
+    report = convert_model(source, out, 8)
+    assert (report.task, report.library, report.dropped) == ("text-generation", "mlx-vlm", [])
+    assert kl(logits(write(tmp_path / "whole", whole, weights)), logits(out)) < 0.01

@@ -133,6 +133,9 @@ class GGUFSource(Source):
     def may_lack_shards(self) -> bool:
         return False
 
+    def tensor_names(self) -> list[str]:
+        return [tensor_name(name, self.config["model_type"]) for name in self._stored]
+
     def tensors(self, unpack_ternary: bool = True) -> dict[str, LazyTensor]:
         config = self.config
         named = {tensor_name(k, config["model_type"]): t for k, t in self._stored.items()}
