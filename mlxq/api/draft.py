@@ -48,6 +48,7 @@ def _bound(opened: OpenModel) -> Draft:
 
 
 def find_draft(opened: OpenModel, options: ConvertOptions, progress: Progress) -> Draft | None:
+    _ = opened.binding  # A fault of the model itself is none of its head's.
     try:
         return None if options.draft is False else _bound(opened)
     except SourceError as error:

@@ -17,7 +17,7 @@ import numpy as np
 
 from mlxq.arch.graph import Arrays, Graph
 from mlxq.runtime.streams import evaluated
-from mlxq.tensor.checks import checked
+from mlxq.tensor.checks import cast, checked
 from mlxq.tensor.lazy import LazyTensor, stack, widest_encoding
 from mlxq.tensor.names import natural_key
 from mlxq.tensor.views import taking_rows, transposed
@@ -154,6 +154,13 @@ def sanitize_lazily(first: Sanitize, again: Sanitize, tensors: dict[str, LazyTen
     streamed = {name: origins[name] for name in results}
     rest = {name: array for name, array in outputs.items() if name not in results}
     results |= _cut_from_stacks(run, stored, rest, graph)
+    for name, array in rest.items():
+        if (
+            (key := graph.made_by(name, ["AsType"]))
+            and key not in real
+            and not stored[key].encoding
+        ):
+            results[name] = cast(name, stored[key], array.dtype)
     streamed = {name: streamed.get(name, set()) for name in results}
     needs = {name: origins[name] - real.keys() for name in outputs if name not in streamed}
     makers = _recomputed(run, tensors, {name: keys for name, keys in needs.items() if keys})
