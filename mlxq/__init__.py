@@ -35,7 +35,8 @@ _HOMES = {
     "tensor.metrics": ("ErrorMetrics", "error_metrics"),
     "tensor.quantized": ("QuantizedTensor",),
     "tensor.scheme": ("Scheme",),
-    "train.distillation": ("Distillation", "distill"),
+    "train.distillation": ("distill",),
+    "train.state": ("Distillation",),
     "train.qat": ("convert_qat", "prepare_qat"),
     "transforms.fusion": ("fuse_batch_norms", "fuse_lora"),
     "transforms.pruning": ("prune", "prune_channels"),
@@ -79,10 +80,10 @@ if _typing.TYPE_CHECKING:
     from mlxq.tensor.metrics import error_metrics as error_metrics
     from mlxq.tensor.quantized import QuantizedTensor as QuantizedTensor
     from mlxq.tensor.scheme import Scheme as Scheme
-    from mlxq.train.distillation import Distillation as Distillation
     from mlxq.train.distillation import distill as distill
     from mlxq.train.qat import convert_qat as convert_qat
     from mlxq.train.qat import prepare_qat as prepare_qat
+    from mlxq.train.state import Distillation as Distillation
     from mlxq.transforms.fusion import fuse_batch_norms as fuse_batch_norms
     from mlxq.transforms.fusion import fuse_lora as fuse_lora
     from mlxq.transforms.pruning import prune as prune

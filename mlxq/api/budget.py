@@ -1,23 +1,22 @@
 """Filling a conversion's size budget, by what each layer's rounding costs the output."""
 
-import tempfile
-from functools import partial
-from pathlib import Path
+import mlx.core as mx
 
-from mlxq.api.checkpoint import Sink, written_layers
 from mlxq.api.draft import is_for_draft
 from mlxq.api.job import Job
 from mlxq.api.reports import most_other_bytes
-from mlxq.methods.driver import by_layer, planned_tensors, solve_plan
-from mlxq.methods.method import Workplace
-from mlxq.methods.sensitivity import layer_losses, rounding_errors
-from mlxq.output.shards import Layout, open_shards
+from mlxq.methods.driver import by_layer, planned_tensors
+from mlxq.methods.sensitivity import measure_sensitivity, rounding_losses
+from mlxq.output.shards import Layout
 from mlxq.output.staging import Stage
 from mlxq.plan.budget import Budget, Choice
 from mlxq.plan.plan import Plan
 from mlxq.plan.rules import parse_scheme, scheme_text
-from mlxq.runtime import OptionError
-from mlxq.runtime.ranks import ALONE
+from mlxq.runtime import OptionError, SourceError, blaming
+from mlxq.solvers.nearest import round_to_nearest
+from mlxq.solvers.search import weighted_search
+from mlxq.tensor.quantized import QuantizedTensor
+from mlxq.tensor.scheme import Scheme
 
 
 def budget_for(job: Job, plan: Plan) -> Budget:
@@ -25,7 +24,7 @@ def budget_for(job: Job, plan: Plan) -> Budget:
     options = job.options
     rules = [rule for rule in options.rules if not is_for_draft(rule)]
     ruled = {path for rule in rules for path in rule.matching(plan.layers)}
-    settled = ruled | job.opened.inventory.advice.keys() | {*plan.copies.values()}
+    settled = ruled | job.inventory.advice.keys() | {*plan.copies.values()}
     if not (free := [path for path in plan.solved if path not in settled]):
         raise OptionError("--layer settles every layer, which leaves a size budget no choice")
 
@@ -37,19 +36,34 @@ def budget_for(job: Job, plan: Plan) -> Budget:
 
 
 def _measured(job: Job, budget: Budget, stage: Stage) -> dict[str, list[Choice]]:
-    """From a trial on this rank alone, with each layer solved as if the others stayed float."""
-    model, trial = job.opened.model, budget.trial_plan().only(budget.free)
-    layout = Layout(trial.stored())
-    stage.check_space(layout.nbytes)
-    place = Workplace(job.progress, ALONE, stage.scratch, partial(stage.check_space, layout.nbytes))
-    with tempfile.TemporaryDirectory(dir=stage.scratch) as name:
-        with open_shards(folder := Path(name), layout) as writer:
-            pieces = solve_plan(model, trial, job.method, job.statistics, place, apart=True)
-            Sink(writer, trial, job.progress).write(pieces)
-        tried, batches = written_layers(folder, trial), job.samples.for_sensitivity()
-        losses = layer_losses(model, tried, batches, job.opened.task.scorer, job.progress)
-    weights, sizes = by_layer(planned_tensors(model, trial), trial), job.statistics.importance
-    return budget.choices(losses, lambda p, own: rounding_errors(weights[p], own, sizes.get(p)))
+    """On this rank alone."""
+    model, method, progress, free = job.opened.model, job.method, job.progress, budget.free
+    batches, jolt = job.samples.for_sensitivity(), job.opened.task.jolt
+    try:
+        with blaming(SourceError, "cannot measure what each layer costs this model"):
+            columns = measure_sensitivity(model, free, batches, jolt, stage.scratch, progress)
+    except SourceError as error:
+        progress.warn(f"The budget is spread evenly over the layers, since mlxq {error}.")
+        return budget.guessed_choices()
+    left = method.error_left(model, free, job.statistics, progress) if method.error_left else {}
+    weights = by_layer(planned_tensors(model, budget.plan), budget.plan)
+
+    def losses(path: str, schemes: list[Scheme]) -> list[float]:
+        importance = job.statistics.importance.get(path)
+        mx.eval(sizes := None if importance is None else importance.mean(0))
+
+        def solve(rows: mx.array, scheme: Scheme) -> QuantizedTensor:
+            return (
+                weighted_search(rows, scheme, sizes)
+                if method.needs
+                else round_to_nearest(rows, scheme)
+            )
+
+        progress.advance()
+        return rounding_losses(weights[path], schemes, columns[path] * left.get(path, 1), solve)
+
+    progress.stage("Trying widths", len(free))
+    return budget.choices(losses)
 
 
 def fill_budget(job: Job, plan: Plan, stage: Stage | None) -> Plan:

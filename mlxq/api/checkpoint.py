@@ -73,7 +73,8 @@ def _bytes_on_disk(job: Job, plan: Plan) -> int:
     return (Layout(plan.stored()).nbytes + others) * job.keeps_files
 
 
-def check_disk(job: Job, plan: Plan, stage: Stage) -> None:
+def check_disk(job: Job, plan: Plan, stage: Stage, later: int) -> None:
+    """`later` is what the stages after the method keep on disk."""
     scratch, method = 0, job.method
     # Earlier work may leave little to solve. The method itself asks again when it knows.
     if method.scratch and plan.solved and not stage.earlier_work():
@@ -81,7 +82,7 @@ def check_disk(job: Job, plan: Plan, stage: Stage) -> None:
             batches = job.samples.shaped_like_many()
             own = job.ranks.share(batches) or batches[:1]
             scratch = method.scratch(job.opened.model, plan.solved, own)
-    stage.check_space(_bytes_on_disk(job, plan), scratch)
+    stage.check_space(_bytes_on_disk(job, plan), max(scratch, later))
 
 
 def write_checkpoint(job: Job, plan: Plan, stage: Stage) -> list[int]:

@@ -13,6 +13,7 @@ from mlxq.api.options import ConvertOptions
 from mlxq.methods.method import Method
 from mlxq.methods.statistics import Statistics
 from mlxq.plan.plan import Plan
+from mlxq.plan.request import Inventory
 from mlxq.quality.report import library_versions
 from mlxq.runtime import Progress, RankError
 from mlxq.runtime.ranks import Ranks
@@ -40,6 +41,12 @@ class Job:
     def dropped(self) -> list[str]:
         kept = self.draft.used if self.draft else ()
         return [name for name in self.opened.binding.dropped if name not in kept]
+
+    @property
+    def inventory(self) -> Inventory:
+        """Under a budget, measurements take the place of costly advice."""
+        own = self.opened.inventory
+        return own.without_costly_advice() if self.options.has_budget else own
 
     @property
     def keeps_files(self) -> bool:

@@ -114,7 +114,7 @@ class ConvertOptions:
     def _check_method(self) -> None:
         method, flags = self._method, ("quant_predicate", "target_bpw", "max_size", "distill")
         for flag in map(_flag, filter(self._given, () if self.scheme.is_integer else flags)):
-            raise OptionError(f"{flag} needs --mode affine; {self.scheme} is rounded to nearest")
+            raise OptionError(f"{flag} needs --mode affine, not {self.scheme}")
         if self.quant_predicate and self.bits not in (None, self.scheme.bits):
             raise OptionError(f"{self.quant_predicate} sets the bits itself; drop --bits")
         if self.calibration is not None and not (self.calibrates or self.must_run_the_model):
@@ -145,7 +145,7 @@ class ConvertOptions:
     @property
     def _method(self) -> Method:
         name = self.method or (self._recipe.method if self._recipe else None)
-        return find_method(name, self.scheme)
+        return find_method(name)
 
     @property
     def solver(self) -> str:

@@ -14,6 +14,7 @@ from mlxq.methods.grids import find_grids, tell_of_grids
 from mlxq.methods.statistics import gather_statistics
 from mlxq.methods.table import PLAIN
 from mlxq.nn._modules import weighted_layers
+from mlxq.output.shards import Layout
 from mlxq.plan.plan import Plan
 from mlxq.plan.planner import make_plan, with_dtype
 from mlxq.plan.precision import NEAR_OVERFLOW, largest_weight, stored_dtype
@@ -21,6 +22,8 @@ from mlxq.plan.request import Advice, Repacking, Request
 from mlxq.runtime import OptionError, SourceError, blaming, some_of
 from mlxq.tensor.dtypes import FLOATS, dtype_name
 from mlxq.tensor.names import natural_key
+
+_NOTABLE_BITS = 0.25
 
 
 def refuse_early(opened: OpenModel, options: ConvertOptions) -> None:
@@ -82,18 +85,34 @@ def _with_draft(job: Job, plan: Plan) -> Plan:
     return replace(plan, draft=draft, holds_draft=job.draft.inside)
 
 
+def _tell_of_costly_advice(job: Job, plan: Plan, request: Request) -> None:
+    costly = [path for path, advice in job.inventory.advice.items() if advice.costly]
+    if not costly or request.repacking or not (request.scheme and request.scheme.is_integer):
+        return
+    plain = make_plan(job.inventory.without_costly_advice(), request)
+    size, least = (8 * Layout(each.stored()).nbytes / each.parameters for each in (plan, plain))
+    if size > least + _NOTABLE_BITS:
+        bits = request.scheme.bits
+        kept = some_of([path for path in costly if plan.layers[path] != plain.layers[path]])
+        job.progress.note(
+            f"The architecture protects {kept}, as in mlx_lm.convert, so {bits} bits cost "
+            f"{size:.2f} bits per weight. In place of --bits, --target-bpw {size:.2f} spends as "
+            f"much where it measures the most need, and --target-bpw {least:.2f} is smaller."
+        )
+
+
 def plan_from_headers(job: Job) -> Plan:
     options, progress = job.options, job.progress
     request = _request(job)
     rules = [rule for rule in request.rules if not is_for_draft(rule)]
-    plan = _with_draft(job, make_plan(job.opened.inventory, replace(request, rules=rules)))
+    plan = make_plan(job.inventory, request := replace(request, rules=rules))
+    _tell_of_costly_advice(job, plan, request)
+    plan = _with_draft(job, plan)
     if plan.draft:
         place = "in the checkpoint" if plan.holds_draft else f"in {job.draft_folder}"
         progress.note(f"Keeping the draft head {place}, for mlx-vlm's --draft-model.")
     if dropped := job.dropped:
         progress.note(f"Dropping tensors that the model does not use: {some_of(dropped)}.")
-    if not options.scheme.is_integer and options.method is None:
-        progress.note(f"{options.scheme} has no grid to search: rounding to nearest.")
     if not plan.solved and (options.method or options.calibration):
         progress.warn("The source's codes are kept, so no method has anything to solve.")
     if options.dry_run and _narrows(job):

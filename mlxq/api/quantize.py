@@ -135,7 +135,7 @@ def quantize_model(
     scheme = config.scheme if config else Scheme.for_mlx(bits, group_size, mode or "affine")
     chosen = None if config else PLAIN
     if method or (calibration is not None and not config):
-        chosen = find_method(method, scheme)
+        chosen = find_method(method)
     config = config or QuantizationConfig(scheme.dtype, scheme.block, output_layer=True)
     lazy, static = resident_model(model, forward, chosen is None), config.activations == "static"
     is_file = isinstance(calibration, str | os.PathLike)

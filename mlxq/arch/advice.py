@@ -1,6 +1,9 @@
 """What a model of mlx-lm's or mlx-vlm's says about its own layers."""
 
 import inspect
+import math
+import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -14,6 +17,8 @@ from mlxq.plan.request import Advice, Inventory
 from mlxq.runtime import OptionError
 from mlxq.tensor.names import natural_key
 from mlxq.tensor.scheme import Scheme
+
+_SMALL_SHARE = 0.01
 
 
 def own_predicates(module: nn.Module, name: str) -> list[Callable[..., Any]]:
@@ -41,8 +46,20 @@ def tower_layers(module: nn.Module, paths: Iterable[str]) -> list[str]:
     return list(filter(in_tower, paths))
 
 
-def _protected(module: nn.Module, layers: dict[str, nn.Module]) -> dict[str, Advice]:
+def _large_layers(model: LazyModel) -> set[str]:
+    """Those that matter to the size, with their like in other blocks. No router is one."""
+    kinds = {path: re.sub(r"\d+", "*", path) for path in model.layers}
+    shapes = {path: model.weight(path).shape for path in model.layers}
+    experts, sizes = {shape[:1] for shape in shapes.values() if len(shape) == 3}, Counter[str]()
+    for path, kind in kinds.items():
+        sizes[kind] += math.prod(shapes[path])
+    large = (path for path, kind in kinds.items() if sizes[kind] > _SMALL_SHARE * sizes.total())
+    return {path for path in large if shapes[path][:-1] not in experts}
+
+
+def _protected(model: LazyModel) -> dict[str, Advice]:
     """Its towers, and what its `quant_predicate` sets apart, such as MoE routers."""
+    module, layers, large = model.module, model.layers, _large_layers(model)
     tower = Advice(None, "a tower stays float unless --layer names it")
     advice = dict.fromkeys(tower_layers(module, layers), tower)
     hidden = {id(layer) for path, layer in leaves(module).items() if is_hidden(path)}
@@ -52,7 +69,7 @@ def _protected(module: nn.Module, layers: dict[str, nn.Module]) -> dict[str, Adv
         for path in [path for path in layers if path not in advice]:
             if isinstance(verdict := predicate(path, layers[path]), dict) or not verdict:
                 scheme = Scheme.for_mlx(**verdict) if verdict else None
-                advice[path] = Advice(scheme, "the architecture protects it")
+                advice[path] = Advice(scheme, "the architecture protects it", costly=path in large)
     return advice
 
 
@@ -60,7 +77,7 @@ def take_inventory(model: LazyModel, batches: Sequence[Any]) -> Inventory:
     # Code that multiplies by `layer.weight` itself would get packed integers instead.
     read_directly = model.schedule(batches).read_directly
     direct = Advice(None, "the model reads its weight directly", binding=True)
-    advice = _protected(model.module, model.layers) | dict.fromkeys(read_directly, direct)
+    advice = _protected(model) | dict.fromkeys(read_directly, direct)
     layers = {path: model.weight(path) for path in sorted(model.layers, key=natural_key)}
     return Inventory(model.tensors, layers, advice, model.ties)
 

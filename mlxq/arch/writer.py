@@ -21,8 +21,13 @@ class Writer(nn.Module):
     def __call__(self, tokens: mx.array, cache: Any = None) -> mx.array:
         return self.architecture.logits(self.module, tokens, cache)
 
-    def make_cache(self) -> Any:
-        return self.architecture.make_cache(self.module)
+    def make_cache(self, length: int | None = None) -> Any:
+        """With a `length`, it takes no more room than that needs."""
+        cache = self.architecture.make_cache(self.module)
+        for part in cache if length else ():
+            if hasattr(part, "step"):
+                part.step = length
+        return cache
 
     def stream(
         self, tokenizer: Any, prompt: str, max_tokens: int, temperature: float, raw: bool

@@ -20,7 +20,6 @@ from mlxq.engine.model import LazyModel, Schedule
 from mlxq.engine.taps import Call, tapped
 from mlxq.runtime.streams import bulk_elements, chunk_elements, evaluated, parallel_map, streams
 from mlxq.tensor.lazy import LazyTensor
-from mlxq.tensor.names import parameter_name
 
 Result = TypeVar("Result")
 
@@ -32,20 +31,20 @@ class Lockstep:
         self.schedule = schedule
         self.outputs: list[Any] = [None] * len(batches)
         self._rank = {path: position for position, path in enumerate(schedule.order)}
-        self._lanes = [greenlet(partial(model.forward, model.module, b)) for b in batches]
+        self.lanes = [greenlet(partial(model.forward, model.module, b)) for b in batches]
         self._waiting: dict[int, Call] = {}
 
     def _resume(self, number: int, *result: Any) -> None:
         with mx.stream(streams()[number % len(streams())]):
-            value = self._lanes[number].switch(*result)
-        if self._lanes[number].dead:
+            value = self.lanes[number].switch(*result)
+        if self.lanes[number].dead:
             self.outputs[number] = value
         else:
             value.lane = number
             self._waiting[number] = value
 
     def __iter__(self) -> Iterator[list[Call]]:
-        for number in range(len(self._lanes)):
+        for number in range(len(self.lanes)):
             self._resume(number)
         while self._waiting:
             # Lanes part ways where control flow depends on the data. Those furthest behind go on.
@@ -58,7 +57,7 @@ class Lockstep:
                 self._resume(call.lane, call.result)
 
     def close(self) -> None:
-        for lane in filter(None, self._lanes):
+        for lane in filter(None, self.lanes):
             lane.throw()
 
 
@@ -68,10 +67,8 @@ def lockstep(
 ) -> Iterator[Lockstep]:
     """`schedule` may come from a shorter run through the same layers."""
     schedule = schedule or model.schedule(batches)
-    streamed = {parameter_name(path) for path in model.layers.keys() - schedule.read_directly}
     run = Lockstep(model, batches, schedule)
-    held = [name for name in model.tensors if name not in streamed]
-    with model.holding(held), tapped(model.layers, getcurrent().switch):
+    with model.holding(schedule), tapped(model.layers, getcurrent().switch):
         try:
             yield run
         finally:
@@ -88,8 +85,10 @@ def on_streams(calls: Sequence[Call], work: Callable[[Call], Result]) -> Iterato
         yield from evaluated(results)
 
 
-def _look_up(calls: Sequence[Call], weight: LazyTensor) -> None:
-    """Reads only around the rows that some call asks for."""
+def rows_looked_up(
+    calls: Sequence[Call], weight: LazyTensor
+) -> tuple[np.ndarray, mx.array, list[mx.array]]:
+    """The rows that some call asks for, their values, and each call's places among them."""
     asked, read = [np.array(evaluated(call.x)) for call in calls], weight.open()
     ids = np.unique(np.concatenate([each.ravel() for each in asked]))
     if len(ids) and not -weight.rows <= ids[0] <= ids[-1] < weight.rows:
@@ -103,23 +102,17 @@ def _look_up(calls: Sequence[Call], weight: LazyTensor) -> None:
 
     runs = np.split(ids, np.flatnonzero(np.diff(pages)) + 1)
     table = mx.concatenate(list(parallel_map(load, runs)))
-    for call, each in zip(calls, asked, strict=True):
-        places = mx.array(np.searchsorted(ids, each % weight.rows))
-        call.result = evaluated(call.run(places, weight=table))
+    return ids, table, [mx.array(np.searchsorted(ids, each % weight.rows)) for each in asked]
 
 
-def answer(calls: Sequence[Call], weight: LazyTensor) -> None:
-    """Give each call the float32 output that its layer would have with `weight`."""
-    if calls[0].is_lookup:
-        _look_up(calls, weight)
-        return
-    if len(weight.shape) > 2 and not calls[0].is_stack:  # A convolution.
-        for call in calls:
-            call.result = evaluated(call.run(weight=weight.read().astype(mx.float32)))
+def layer_parts(call: Call, weight: LazyTensor) -> Iterator[tuple[slice, dict[str, mx.array]]]:
+    """The layer in parts of bounded size: the outputs that each gives, and its float32 arrays."""
+    if len(weight.shape) > 2 and not call.is_stack:  # A convolution.
+        yield slice(None), {"weight": weight.read().astype(mx.float32)}
         return
     read, height = weight.open(), weight.shape[-2]
     pieces = math.ceil(weight.size / bulk_elements())
-    step = math.ceil(height / pieces) if calls[0].is_divisible else height
+    step = math.ceil(height / pieces) if call.is_divisible else height
 
     def load(start: int) -> dict[str, mx.array]:
         stop = min(start + step, height)
@@ -127,11 +120,23 @@ def answer(calls: Sequence[Call], weight: LazyTensor) -> None:
         rows = mx.stack(parts) if len(weight.shape) == 3 else parts[0]
         return evaluated({"weight": rows.astype(mx.float32)})
 
-    outputs: list[list[Any]] = [[] for _ in calls]
     starts = range(0, height, step)
     for start, arrays in zip(starts, parallel_map(load, starts), strict=True):
-        if len(starts) > 1 and "bias" in calls[0].layer:
-            arrays["bias"] = calls[0].layer["bias"][..., start : start + step]
+        outputs = slice(start, start + step) if starts[1:] else slice(None)
+        if starts[1:] and "bias" in call.layer:
+            arrays["bias"] = call.layer["bias"][..., outputs]
+        yield outputs, arrays
+
+
+def answer(calls: Sequence[Call], weight: LazyTensor) -> None:
+    """Give each call the float32 output that its layer would have with `weight`."""
+    if calls[0].is_lookup:
+        _, table, places = rows_looked_up(calls, weight)
+        for call, own in zip(calls, places, strict=True):
+            call.result = evaluated(call.run(own, weight=table))
+        return
+    outputs: list[list[Any]] = [[] for _ in calls]
+    for _, arrays in layer_parts(calls[0], weight):
         results = on_streams(calls, lambda call, arrays=arrays: call.run(**arrays))  # type: ignore[misc]
         for parts, result in zip(outputs, results, strict=True):
             parts.append(result)

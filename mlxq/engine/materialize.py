@@ -2,22 +2,29 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from itertools import cycle
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlxq.engine.lockstep import run_streamed
 from mlxq.engine.model import LazyModel
 from mlxq.nn._loading import load_weights
 from mlxq.plan.planner import make_plan
 from mlxq.plan.request import Inventory, Request
 from mlxq.runtime import Progress, SourceError, size_text
 from mlxq.runtime.memory import usable_memory
-from mlxq.runtime.streams import evaluated, on_cpu, parallel_map
+from mlxq.runtime.streams import evaluated, on_cpu, parallel_map, streams
 from mlxq.solvers.search import weighted_search
 from mlxq.tensor.dtypes import is_float
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.quantized import QuantizedTensor, join_rows
 from mlxq.tensor.scheme import Scheme
+
+Job = Callable[[], mx.array]
+_SMALL_COPY = 1 << 30
 
 
 def materialize(model: LazyModel, dtype: mx.Dtype | None = None, packed: bool = True) -> nn.Module:
@@ -57,14 +64,18 @@ def _searched(weight: LazyTensor, scheme: Scheme) -> LazyTensor:
     return LazyTensor.of_codes(weight.shape, weight.dtype, "copy", scheme, codes)
 
 
-def fitting_copy(
+def _stored_bytes(model: LazyModel) -> int:
+    return sum(tensor.size * tensor.dtype.size for tensor in model.tensors.values())
+
+
+def _fitting_copy(
     model: LazyModel, inventory: Callable[[], Inventory], progress: Progress
 ) -> nn.Module:
     """Fills the model's own module."""
     room, parameters = usable_memory(), sum(tensor.size for tensor in model.tensors.values())
     if on_cpu() and 4 * parameters < room:  # Only float32 is fast on a CPU.
         return materialize(model, mx.float32, packed=False)
-    if sum(tensor.size * tensor.dtype.size for tensor in model.tensors.values()) < room:
+    if _stored_bytes(model) < room:
         return materialize(model)
     for bits in (8, 6, 4, 3):
         if parameters * (bits + 1) / 8 < room:
@@ -76,3 +87,25 @@ def fitting_copy(
         f"not even a 3-bit copy fits in {size_text(room)} of memory to sample text from; "
         "give --calibration FILE"
     )
+
+
+def side_by_side(jobs: list[Job]) -> list[mx.array]:
+    results = []
+    for job, stream in zip(jobs, cycle(streams())):
+        with mx.stream(stream):
+            results.append(job())
+    return evaluated(results)
+
+
+def for_many_steps(
+    model: LazyModel, example: Any, inventory: Callable[[], Inventory], progress: Progress
+) -> tuple[nn.Module, Callable[[list[Job]], list[mx.array]]]:
+    """A module, and a way to run jobs that call it.
+
+    A CPU needs float32, and reads a large model anew for each step rather than hold all of that.
+    """
+    is_large = 4 * sum(tensor.size for tensor in model.tensors.values()) > _SMALL_COPY
+    if on_cpu() and is_large and _stored_bytes(model) < usable_memory():
+        caller = replace(model, forward=lambda _, job: job())
+        return model.module, partial(run_streamed, caller, schedule=model.schedule([example]))
+    return _fitting_copy(model, inventory, progress), side_by_side

@@ -142,8 +142,11 @@ class LazyModel:
         return schedule
 
     @contextmanager
-    def holding(self, names: Sequence[str]) -> Iterator[None]:
-        """With these parameters in the module as float32. A resident one gets its own back."""
+    def holding(self, schedule: Schedule) -> Iterator[None]:
+        """With all but the layers' weights in the module as float32, until a resident one gets
+        its own back."""
+        streamed = {parameter_name(path) for path in self.layers.keys() - schedule.read_directly}
+        names = [name for name in self.tensors if name not in streamed]
         own = dict(tree_flatten(self.module.parameters())) if self.resident else {}
         arrays = {name: own[name] if own else self.tensors[name].read() for name in names}
         arrays = {k: a.astype(mx.float32) if is_float(a.dtype) else a for k, a in arrays.items()}

@@ -13,7 +13,10 @@ from mlxq.nn._modules import CONVOLUTIONS, clone
 
 @dataclass(eq=False)
 class Call:
-    """One call to a layer, or to its `as_linear`. `layer` is an untapped copy."""
+    """One call to a layer, or to its `as_linear`. `layer` is an untapped copy.
+
+    `stream` is the residual stream that its output is added to, where a caller has found one.
+    """
 
     path: str
     layer: nn.Module
@@ -22,6 +25,7 @@ class Call:
     kwargs: dict[str, Any]
     lane: int = 0
     result: Any = None
+    stream: mx.array | None = None
 
     def _argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
@@ -45,11 +49,17 @@ class Call:
         )
 
     @property
+    def is_plain(self) -> bool:
+        """Whether the output is x @ weightᵀ, perhaps with a bias."""
+        return getattr(type(self.layer), self.method) in (
+            nn.Linear.__call__,
+            nn.Embedding.as_linear,
+        )
+
+    @property
     def is_divisible(self) -> bool:
         """Whether the outputs of separate runs of weight rows can simply be joined."""
-        method = getattr(type(self.layer), self.method)
-        plain = method in (nn.Linear.__call__, nn.Embedding.as_linear)
-        return self.multiplies_rows and (plain or self.is_stack)
+        return self.multiplies_rows and (self.is_plain or self.is_stack)
 
     @property
     def is_stack(self) -> bool:

@@ -69,19 +69,14 @@ def solve_plan(
     statistics: Statistics,
     place: Workplace,
     finished: Mapping[str, LazyTensor] | None = None,
-    apart: bool = False,
 ) -> Iterator[Piece]:
     """The layers of `plan.solved` that are not `finished`. Every rank gets all the pieces."""
     weights, finished = by_layer(planned_tensors(model, plan), plan), finished or {}
     schemes = {path: scheme for path, scheme in plan.solved.items() if path not in finished}
     kept = {path: weights[path] for path, layer in plan.layers.items() if layer.keeps_codes}
     shared, given = set(plan.copies.values()), {**kept, **finished}
-    problem = Problem(model, weights, schemes, statistics, place, given, shared, apart)
-    gridded = (
-        {}
-        if apart
-        else {p: schemes[p] for p in on_their_grids(plan, statistics.grids) if p in schemes}
-    )
+    problem = Problem(model, weights, schemes, statistics, place, given, shared)
+    gridded = {p: schemes[p] for p in on_their_grids(plan, statistics.grids) if p in schemes}
     if gridded:
         place.progress.stage("Finding the grids", sum(weights[path].size for path in gridded))
         yield from by_rows(

@@ -5,7 +5,7 @@ far. A layer is fitted to give the first run's outputs from the second run's inp
 """
 
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,12 +19,14 @@ from mlxq.engine.taps import Call, tapped
 from mlxq.methods import imatrix
 from mlxq.methods.hessians import Spool, hessians_of
 from mlxq.methods.method import Piece, Problem
+from mlxq.methods.residuals import Streams, find_writers
 from mlxq.observers.moments import Hessian, MeanSquares
 from mlxq.runtime import Progress, QuantizationError
 from mlxq.runtime.memory import usable_memory
 from mlxq.runtime.ranks import ALONE, Ranks
 from mlxq.runtime.streams import chunk_elements, parallel_map, stream_count
-from mlxq.solvers.gptq import Curvature, error_feedback
+from mlxq.solvers.curvature import Curvature
+from mlxq.solvers.gptq import error_feedback
 from mlxq.solvers.search import weighted_search
 from mlxq.tensor.checks import is_finite
 from mlxq.tensor.lazy import LazyTensor, RowReader
@@ -62,23 +64,32 @@ def _groups_that_fit(model: LazyModel, batches: Sequence[Any]) -> list[list[Any]
     return groups
 
 
+def _with_parts(
+    rows: QuantizedTensor, shape: tuple[int, int], change: Callable[[mx.array], mx.array]
+) -> QuantizedTensor:
+    parts = {name: getattr(rows, name) for name in ("codes", "scales", "biases")}
+    changed: dict[str, Any] = {name: change(x) for name, x in parts.items() if x is not None}
+    return replace(rows, shape=shape, **changed)
+
+
 class _Solver:
     """Solves one layer. The curvature stays until a layer comes that has another input."""
 
     def __init__(self, spool: Spool, ranks: Ranks) -> None:
         self._spool, self._ranks = spool, ranks
         self._inputs: list[mx.array] = []
+        self._group = 0
         self._curvature: Curvature | None = None
 
     def _pooled(self, hessian: Hessian, path: str, matrix: int) -> Hessian:
         hessian, ranks = self._spool.add_to(hessian, path, matrix), self._ranks
-        counts = ranks.gather([hessian.count, hessian.drift is not None])
-        hessian.sums, hessian.count = ranks.total(hessian.sums), sum(n for n, _ in counts)
-        if any(drifts for _, drifts in counts):
-            drift = mx.zeros_like(hessian.sums) if hessian.drift is None else hessian.drift
-            hessian.drift = ranks.total(drift)
-        if not (is_finite(hessian.sums) and is_finite(hessian.drift)):
-            raise QuantizationError(f"the calibration gives {path} inputs that are not finite")
+        hessian.count = sum(ranks.gather(hessian.count))
+        for name in ("sums", "drift", "shortfall"):
+            own = getattr(hessian, name)
+            if shape := next(filter(None, ranks.gather(getattr(own, "shape", None))), None):
+                setattr(hessian, name, ranks.total(mx.zeros(shape) if own is None else own))
+            if not is_finite(getattr(hessian, name)):
+                raise QuantizationError(f"the calibration gives {path} inputs that are not finite")
         return hessian
 
     def _mean_squares(self, calls: Sequence[Call], width: int) -> mx.array:
@@ -92,21 +103,28 @@ class _Solver:
         return observer.importance()[0]
 
     def _curvatures(
-        self, path: str, calls: Sequence[Call], twins: Sequence[Call | None], weight: LazyTensor
+        self,
+        path: str,
+        calls: Sequence[Call],
+        twins: Sequence[Call | None],
+        weight: LazyTensor,
+        group: int,
     ) -> Iterator[Curvature]:
         inputs = [call.x for call in calls]
         shareable = len(weight.shape) == 2 and path not in self._spool
-        same = inputs and [*map(id, inputs)] == [*map(id, self._inputs)]
+        same = inputs and group == self._group and [*map(id, inputs)] == [*map(id, self._inputs)]
         if all(self._ranks.gather(bool(shareable and same))) and self._curvature:
             yield self._curvature
             return
-        self._inputs, self._curvature = [], None
+        self._inputs, self._curvature, self._group = [], None, group
         prior = self._mean_squares(calls, weight.width) if len(weight.shape) == 3 else None
         looked_up = any(call.is_lookup for call in calls)
         for matrix, hessian in enumerate(hessians_of(calls, twins, weight.shape)):
-            curvature = Curvature.of(*self._pooled(hessian, path, matrix).damped(prior, looked_up))
+            curvature = Curvature.of(
+                *self._pooled(hessian, path, matrix).damped(prior, looked_up), group
+            )
             del hessian
-            if shareable:
+            if shareable and curvature.shortfall is None:
                 self._inputs, self._curvature = inputs, curvature
             yield curvature
 
@@ -124,11 +142,10 @@ class _Solver:
 
         def solve(start: int) -> QuantizedTensor:
             weight = read(start, min(start + step, own.stop))
-            return error_feedback(weight, scheme, curvature)._evaluated()
+            return error_feedback(weight, scheme, curvature, start)._evaluated()
 
         solved = join_rows(list(parallel_map(solve, own[::step])), (len(own), width))
-        parts = {k: ranks.gather_rows(getattr(solved, k)) for k in ("codes", "scales", "biases")}
-        return replace(solved, shape=(len(rows), width), **parts)
+        return _with_parts(solved, (len(rows), width), ranks.gather_rows)
 
     def solve(
         self,
@@ -141,7 +158,9 @@ class _Solver:
         read, height = weight.open(), weight.shape[-2]
         matrices = [
             self._rows(read, range(i * height, (i + 1) * height), weight.width, scheme, curvature)
-            for i, curvature in enumerate(self._curvatures(path, calls, twins, weight))
+            for i, curvature in enumerate(
+                self._curvatures(path, calls, twins, weight, scheme.group_size)
+            )
         ]
         return join_rows(matrices, (weight.rows, weight.width))
 
@@ -153,14 +172,13 @@ def _rounded_as_read(weight: LazyTensor, scheme: Scheme) -> LazyTensor:
 
 def _as_lazy(rows: QuantizedTensor, weight: LazyTensor) -> LazyTensor:
     def read(start: int, stop: int) -> mx.array:
-        parts = {k: getattr(rows, k)[start:stop] for k in ("codes", "scales", "biases")}
-        return replace(rows, shape=(stop - start, weight.width), **parts).dequantize()
+        return _with_parts(rows, (stop - start, weight.width), lambda x: x[start:stop]).dequantize()
 
     return LazyTensor(weight.shape, mx.float32, lambda: read)
 
 
 def _observed(schemes: Mapping[str, Scheme], schedule: Schedule) -> set[str]:
-    return {path for path, scheme in schemes.items() if scheme.is_integer and schedule.inputs[path]}
+    return {path for path in schemes if schedule.inputs[path]}
 
 
 def _spooled(paths: set[str], schedule: Schedule, passes: int) -> set[str]:
@@ -197,7 +215,7 @@ def _fill_spool(
 def solve(problem: Problem) -> Iterator[Piece]:
     """Each rank runs its share of the batches, and all get the same pieces."""
     model, weights, schemes, place = problem.model, problem.weights, problem.schemes, problem.place
-    progress, ranks, sequential = place.progress, place.ranks, not problem.apart
+    progress, ranks = place.progress, place.ranks
     batches = ranks.share(problem.statistics.batches) or problem.statistics.batches[:1]
     schedule, groups = model.schedule(batches), _groups_that_fit(model, batches)
     # Aiming a shared head at its own outputs would spoil the table that has the same codes.
@@ -205,15 +223,18 @@ def solve(problem: Problem) -> Iterator[Piece]:
     unobserved = {p: s for p, s in schemes.items() if p not in observed and p not in problem.shared}
     place.check_space(_spool_bytes(model, _spooled(observed, schedule, len(groups))))
     quantized = dict(problem.finished)
-    quantized |= {p: _rounded_as_read(weights[p], s) for p, s in unobserved.items() if s.is_integer}
+    quantized |= {p: _rounded_as_read(weights[p], s) for p, s in unobserved.items()}
     with tempfile.TemporaryDirectory(dir=place.scratch) as folder:
         spool, waiting, lanes = Spool(Path(folder)), set(observed), len(groups[0])
         _fill_spool(spool, model, groups, observed, schedule, progress)
         solver = _Solver(spool, ranks)
         progress.stage("Quantizing", sum(weights[path].size for path in schemes))
-        with lockstep(model, groups[0] * (1 + sequential)) as run:
+        streams = Streams(find_writers(model, batches[0]))
+        with lockstep(model, 2 * groups[0]) as run, streams.watching(model):
             for calls in run if waiting else ():
                 path = calls[0].path
+                for call in calls:
+                    call.stream = streams.take(path, run.lanes[call.lane])
                 floats = {call.lane: call for call in calls if call.lane < lanes}
                 seconds = [call for call in calls if call.lane >= lanes]
                 if path in waiting:

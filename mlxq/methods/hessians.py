@@ -10,12 +10,15 @@ import numpy as np
 from mlxq.engine.lockstep import answer, lockstep, on_streams
 from mlxq.engine.model import LazyModel
 from mlxq.engine.taps import Call
+from mlxq.methods.statistics import Statistics
 from mlxq.observers.moments import Hessian
 from mlxq.runtime import Progress
 from mlxq.runtime.streams import streams
+from mlxq.solvers.curvature import Curvature
 
 # Each stream sums into a matrix of its own, as long as those stay this small together.
 _PARTIAL_SUM_ELEMENTS = 1 << 27
+_BATCHES_FOR_A_SHARE = 4
 
 
 def _same_samples(x: mx.array, float_x: mx.array) -> bool:
@@ -26,14 +29,14 @@ def _same_samples(x: mx.array, float_x: mx.array) -> bool:
     return bool(mx.square(x[::step] - float_x[::step]).sum() < mx.square(x[::step]).sum())
 
 
-def _accumulate(pairs: Sequence[tuple[mx.array, mx.array | None]], width: int) -> Hessian:
+def _accumulate(pairs: Sequence[tuple[Any, ...]], width: int) -> Hessian:
     count = max(1, min(len(pairs), _PARTIAL_SUM_ELEMENTS // width**2))
     parts = [Hessian(width) for _ in streams()[:count]]
     for start in range(0, len(pairs), len(parts)):
         for part, stream, pair in zip(parts, streams(), pairs[start:], strict=False):
             with mx.stream(stream):
                 part.update(*pair)
-        mx.eval([(part.sums, part.drift) for part in parts])
+        mx.eval([(part.sums, part.drift, part.shortfall) for part in parts])
     for part in parts[1:]:
         parts[0].add(part)
     return parts[0]
@@ -48,12 +51,16 @@ def hessians_of(
     samples = list(on_streams(calls, Call.samples))
     if len(shape) == 2:
         list(on_streams([twin for twin in float_calls if twin], lambda twin: twin.x))
-        pairs = []
+        pairs: list[tuple[mx.array, ...]] = []
         for call, (x, _) in zip(calls, samples, strict=True):
             twin = twins.get(call)
             float_x = twin.samples()[0] if twin and twin.x.size else None
-            is_twin = float_x is not None and _same_samples(x, float_x)
-            pairs.append((x, float_x if is_twin else None))
+            if twin is None or float_x is None or not _same_samples(x, float_x):
+                pairs.append((x,))
+            elif call.stream is None or twin.stream is None:
+                pairs.append((x, float_x))
+            else:
+                pairs.append((x, float_x, (twin.stream - call.stream).reshape(len(x), -1)))
         yield _accumulate(pairs, shape[-1])
         return
     routes = [None if matrix_of is None else np.array(matrix_of) for _, matrix_of in samples]
@@ -64,6 +71,35 @@ def hessians_of(
             if route is None or matrix in route
         ]
         yield _accumulate([(mx.concatenate(routed), None)] if routed else [], shape[-1])
+
+
+def error_left(
+    model: LazyModel, paths: Collection[str], statistics: Statistics, progress: Progress
+) -> dict[str, float]:
+    """The share of each layer's error that feedback cannot pass on. Experts count as one matrix."""
+    shares: dict[str, float] = {}
+    inputs: list[mx.array] = []
+    share = 1.0
+    batches = statistics.batches[:: max(1, len(statistics.batches) // _BATCHES_FOR_A_SHARE)]
+    with lockstep(model, batches) as run:
+        waiting = {path for path in paths if run.schedule.inputs[path]}
+        progress.stage("Measuring correlations", len(waiting))
+        for calls in run if waiting else ():
+            path, weight = calls[0].path, model.weight(calls[0].path)
+            if path in waiting and calls[0].multiplies_rows:
+                if [id(call.x) for call in calls] != [*map(id, inputs)]:
+                    [hessian] = hessians_of(calls, (), weight.shape[-2:])
+                    inputs, share = (
+                        [c.x for c in calls],
+                        Curvature.of(hessian.damped()[0]).error_left,
+                    )
+                shares[path] = share
+                waiting.remove(path)
+                progress.advance()
+                if not waiting:
+                    break
+            answer(calls, weight)
+    return shares
 
 
 class Spool:

@@ -6,7 +6,6 @@ import mlx.core as mx
 
 from mlxq.methods.method import Piece, Problem, by_rows
 from mlxq.runtime.streams import chunk_elements
-from mlxq.solvers.nearest import round_to_nearest
 from mlxq.solvers.search import weighted_search
 from mlxq.tensor.quantized import QuantizedTensor
 
@@ -16,10 +15,8 @@ def solve(problem: Problem) -> Iterator[Piece]:
     importance = problem.statistics.importance
 
     def search(path: str, start: int, rows: mx.array) -> QuantizedTensor:
-        if not (scheme := problem.schemes[path]).is_integer:
-            return round_to_nearest(rows, scheme)
         matrix = start // problem.weights[path].shape[-2]
         sizes = importance[path][matrix] if path in importance else None
-        return weighted_search(rows, scheme, sizes)
+        return weighted_search(rows, problem.schemes[path], sizes)
 
     return by_rows(problem, search, chunk_elements())

@@ -46,7 +46,6 @@ class Problem:
         weights: In the float type that the scales are to have.
         finished: Layers that are quantized already.
         shared: Heads whose codes an embedding will have too.
-        apart: Solve each layer as if it were the only quantized one.
     """
 
     model: LazyModel
@@ -56,7 +55,6 @@ class Problem:
     place: Workplace
     finished: Mapping[str, LazyTensor]
     shared: Collection[str]
-    apart: bool
 
 
 @dataclass(frozen=True)
@@ -67,18 +65,20 @@ class Method:
         needs: The fields of `Statistics` that it reads: `importance`, `batches`, both or neither.
         sequential: Each layer builds on those before it. Ranks then share each layer's rows, and
             cannot resume. Otherwise they are dealt whole layers.
-        microscaled: It can be the method of a model in mxfp4, nvfp4 or mxfp8.
         loss_db: What it may give up in the weights' own SQNR, for a better output.
         scratch: The bytes that it keeps on disk for these schemes and batches of these shapes.
+        error_left: The share of the weighted search's error that it leaves in each of these layers.
     """
 
     name: str
     solve: Callable[[Problem], Iterator[Piece]]
     needs: Collection[str] = ()
     sequential: bool = False
-    microscaled: bool = False
     loss_db: float = 0
     scratch: Callable[[LazyModel, Mapping[str, Scheme], Sequence[Any]], int] | None = None
+    error_left: (
+        Callable[[LazyModel, Collection[str], Statistics, Progress], Mapping[str, float]] | None
+    ) = None
 
 
 def by_rows(

@@ -1,84 +1,96 @@
-"""What quantizing each layer alone costs the model's output."""
+"""What rounding each layer costs the model's output, from a backward pass.
 
-from collections.abc import Callable, Mapping, Sequence
+The output is pulled by random forces whose covariance is the curvature of the loss. An error e in a
+weight whose gradient is then g adds (g e)² / 2 to the loss on average, and errors add up.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
-from mlxq.engine.lockstep import answer, lockstep
+from mlxq.engine.backward import Backward, Wanted
+from mlxq.engine.gradients import RowGradients
 from mlxq.engine.model import LazyModel
-from mlxq.quality.layers import importance_of_rows, read_spans, sample_spans
+from mlxq.quality.divergence import by_positions
+from mlxq.quality.layers import read_spans, sample_spans
 from mlxq.runtime import Progress
 from mlxq.runtime.streams import evaluated, parallel_map
-from mlxq.solvers.search import weighted_search
 from mlxq.tensor.lazy import LazyTensor
+from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
 
-# The float model's output -> a function that scores another output against it.
-Scorer = Callable[[Any], Callable[[Any], mx.array]]
-_OUTPUTS_AT_ONCE = 1 << 28
+# For each column of each layer: the loss, if its weights' errors were as large as their rows.
+Sensitivity = Mapping[str, np.ndarray]
+# A layer that the text left untouched is not free to ruin: it gets this share of the median.
+_FLOOR = 0.1
 
 
-def _trial_outputs(
-    model: LazyModel, trials: Mapping[str, LazyTensor], batches: Sequence[Any]
-) -> list[Any]:
-    """The float model's outputs, then those with each trial layer in turn."""
-    count, trial_of = len(batches), [None, *trials]
-    diverged = set(range(count))
-    with lockstep(model, [*batches] * len(trial_of)) as run:
-        for calls in run:
-            path, by_lane = calls[0].path, {call.lane: call for call in calls}
-            tried = [call for call in calls if trial_of[call.lane // count] == path]
-            diverged |= {call.lane for call in tried}
-            if rest := [call for call in calls if call.lane in diverged and call not in tried]:
-                answer(rest, model.weight(path))
-            if tried:
-                answer(tried, trials[path])
-            # Until its own layer comes, a trial is the float model, and needs nothing computed.
-            for call in calls:
-                if call.lane not in diverged:
-                    call.result = by_lane[call.lane % count].result
-        return evaluated(run.outputs)
+def _row_sizes(rows: mx.array) -> mx.array:
+    return mx.square(rows).mean(1)
 
 
-def layer_losses(
+def _floored(columns: dict[str, np.ndarray], model: LazyModel) -> Sensitivity:
+    sizes = {path: model.weight(path).size for path in columns}
+    reached = [x.sum() / sizes[path] for path, x in columns.items() if x.any()]
+    if not reached or not np.isfinite(reached).all():
+        raise FloatingPointError("its gradients are zero or not finite")
+    floor = _FLOOR * np.median(reached)
+    return {p: x + max(0, floor * sizes[p] - x.sum()) / len(x) for p, x in columns.items()}
+
+
+def measure_sensitivity(
     model: LazyModel,
-    trials: Mapping[str, LazyTensor],
+    paths: Collection[str],
     batches: Sequence[Any],
-    scorer: Scorer,
+    jolt: Callable[[mx.array, mx.array], mx.array],
+    scratch: Path | None,
     progress: Progress,
-) -> dict[str, float]:
-    """The mean loss with each layer of `trials` as the only one that is changed."""
-    order = [path for path in model.schedule(batches).order if path in trials]
-    output_size = sum(model.forward(model.module, batch).size for batch in batches)
-    step, count = min(32, max(2, _OUTPUTS_AT_ONCE // output_size)), len(batches)
-    losses = dict.fromkeys(trials, 0.0)
-    progress.stage("Measuring sensitivity", len(order))
-    for start in range(0, len(order), step):
-        paths = order[start : start + step]
-        outputs = _trial_outputs(model, {path: trials[path] for path in paths}, batches)
-        scores = [scorer(output) for output in outputs[:count]]
-        jobs = zip(scores * len(paths), outputs[count:], strict=True)
-        results = list(parallel_map(lambda job: job[0](job[1]).item(), jobs))
-        for number, path in enumerate(paths):
-            losses[path] = max(0.0, sum(results[number * count : (number + 1) * count]) / count)
-        progress.advance(len(paths))
-    return losses
+) -> Sensitivity:
+    """`jolt` is the task's."""
+    backward = Backward(model, batches[-1], scratch)
+
+    def measure(number: int) -> dict[str, np.ndarray]:
+        generator = np.random.default_rng(number)
+        columns = {path: np.zeros(model.weight(path).width) for path in paths}
+
+        def jolted(rows: mx.array) -> mx.array:
+            return jolt(
+                rows, mx.array(2 * generator.integers(2, size=rows.shape, dtype=np.int8) - 1)
+            )
+
+        def pull(output: mx.array) -> mx.array:
+            return by_positions(jolted, output) * (output.shape[-1] / output.size) ** 0.5
+
+        def observe(found: RowGradients) -> None:
+            squares = _row_sizes(found.values) @ mx.square(found.gradient)
+            columns[found.path] += np.asarray(evaluated(squares)) / (2 * len(batches))
+
+        backward(batches[number], pull, Wanted(paths, observe, {}))
+        return columns
+
+    progress.stage("Measuring sensitivity", len(batches))
+    totals: dict[str, np.ndarray] = {}
+    for columns in parallel_map(measure, range(len(evaluated(batches)))):
+        totals = {path: totals.get(path, 0) + own for path, own in columns.items()}
+        progress.advance()
+    return _floored(totals, model)
 
 
-def rounding_errors(
-    weight: LazyTensor, schemes: Sequence[Scheme], importance: mx.array | None
+def rounding_losses(
+    weight: LazyTensor,
+    schemes: Sequence[Scheme],
+    columns: np.ndarray,
+    solve: Callable[[mx.array, Scheme], QuantizedTensor],
 ) -> list[float]:
-    """The weighted squared error that each scheme leaves in a sample of the rows."""
-    spans = sample_spans(weight)
-    rows = evaluated(read_spans(weight.open(), spans))
-    columns = None if importance is None else evaluated(importance.mean(0))
-    weights = (
-        1.0 if importance is None else evaluated(importance_of_rows(importance, weight, spans))
-    )
+    """What each scheme would cost, by the errors that `solve` leaves in a sample of the rows."""
+    rows = evaluated(read_spans(weight.open(), sample_spans(weight)))
+    shares = evaluated(1 / mx.maximum(_row_sizes(rows.astype(mx.float32)), 1e-30) / len(rows))
 
-    def error(scheme: Scheme) -> float:
-        gaps = weighted_search(rows, scheme, columns).dequantize() - rows
-        return float((weights * gaps * gaps).sum())
+    def loss(scheme: Scheme) -> float:
+        errors = shares @ mx.square(solve(rows, scheme).dequantize() - rows)
+        return float(np.asarray(evaluated(errors)) @ columns)
 
-    return list(parallel_map(error, schemes))
+    return list(parallel_map(loss, schemes))

@@ -26,6 +26,18 @@ def is_packed(layer: nn.Module) -> bool:
     return hasattr(layer, "bits") and hasattr(layer, "group_size") and "scales" in layer
 
 
+def is_norm(layer: nn.Module) -> bool:
+    return "norm" in type(layer).__name__.lower()
+
+
+def for_gradients(model: nn.Module) -> nn.Module:
+    """In training mode, which turns off kernels that have no gradient, but computing the same."""
+    for layer in model.train().modules():
+        if isinstance(layer, nn.BatchNorm | nn.Dropout | nn.Dropout2d | nn.Dropout3d):
+            layer.eval()
+    return model
+
+
 def _size(module: nn.Module) -> int:
     return sum(array.size for _, array in tree_flatten(module.parameters()))
 

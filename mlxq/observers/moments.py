@@ -55,6 +55,10 @@ class MeanSquares:
         return mx.where(floor > 0, means + floor, 1.0)
 
 
+def _plus(a: mx.array | None, b: mx.array | None) -> mx.array | None:
+    return b if a is None else a if b is None else a + b
+
+
 class Hessian:
     """XᵀX of one matrix's inputs X, and how those inputs have drifted from the float model's."""
 
@@ -62,26 +66,33 @@ class Hessian:
         self.sums = mx.zeros((width, width))
         self.count = 0
         self.drift: mx.array | None = None
+        self.shortfall: mx.array | None = None
 
-    def update(self, x: mx.array, float_x: mx.array | None = None) -> None:
-        """`x` is [samples, width]. `float_x` has the same samples as the float model saw them."""
+    def update(
+        self, x: mx.array, float_x: mx.array | None = None, missing: mx.array | None = None
+    ) -> None:
+        """`x` is [samples, width]. `float_x` has the same samples as the float model saw them.
+
+        `missing` [samples, outputs] is what the layer's outputs should add besides.
+        """
         factors = sample_weights(x, _LOUDEST_IN_HESSIAN)
         scaled = x * factors
         self.sums = mx.addmm(self.sums, scaled.T, scaled)
         self.count += len(x)
         if float_x is not None:
-            gap = ((float_x - x) * factors).T
-            self.drift = gap @ scaled if self.drift is None else mx.addmm(self.drift, gap, scaled)
+            self.drift = _plus(self.drift, ((float_x - x) * factors).T @ scaled)
+        if missing is not None:
+            self.shortfall = _plus(self.shortfall, scaled.T @ (missing * factors))
 
     def add(self, other: "Hessian") -> None:
         self.sums, self.count = self.sums + other.sums, self.count + other.count
-        if other.drift is not None:
-            self.drift = other.drift if self.drift is None else self.drift + other.drift
+        self.drift = _plus(self.drift, other.drift)
+        self.shortfall = _plus(self.shortfall, other.shortfall)
 
     def damped(
         self, mean_squares: mx.array | None = None, lookups: bool = False
-    ) -> tuple[mx.array, mx.array | None]:
-        """A matrix that is positive definite whatever was seen, and `drift` on the same scale.
+    ) -> tuple[mx.array, mx.array | None, mx.array | None]:
+        """A positive definite matrix whatever was seen, and `drift` and `shortfall` on its scale.
 
         Args:
             mean_squares: What to expect of the columns where there are few samples.
@@ -96,5 +107,5 @@ class Hessian:
             added = added + _LOOKUP_DAMPING * _median(diagonal)
         added = mx.where(added > 1e-30, added, 1.0)
         unit = (diagonal + added).mean()
-        drift = None if self.drift is None else self.drift / unit
-        return (self.sums + mx.diag(added)) / unit, drift
+        drift, shortfall = (None if x is None else x / unit for x in (self.drift, self.shortfall))
+        return (self.sums + mx.diag(added)) / unit, drift, shortfall

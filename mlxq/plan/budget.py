@@ -120,32 +120,19 @@ class Budget:
         best = self._extreme(max)
         return best if self.size(best) <= self.limit else None
 
-    def trial_plan(self) -> Plan:
-        """The width whose errors are most like those that the result will have."""
-        bits = min(6, max(3, round(8 * self.limit / self.plan.parameters - 0.6)))
-        groups = {path: scheme.group_size for path, scheme in self.plan.quantized.items()}
-        return self.with_schemes({path: Scheme.for_mlx(bits, groups[path]) for path in self.free})
-
     def choices(
-        self, losses: Mapping[str, float], errors_of: Callable[[str, list[Scheme]], list[float]]
+        self, losses_of: Callable[[str, list[Scheme]], list[float]]
     ) -> dict[str, list[Choice]]:
-        """A layer's loss in the trial, scaled by how each scheme's rounding error compares."""
-        sizes = {path: math.prod(self.plan.layers[path].shape) for path in self.free}
-        tried, choices = self.trial_plan().quantized, {}
-        # A layer that the text left untouched, such as an idle expert, is not free to ruin.
-        floor = 0.1 * sorted(losses[p] / sizes[p] for p in self.free)[len(self.free) // 2]
-        for path, schemes in self.candidates.items():
-            errors = errors_of(path, schemes)
-            loss = max(losses[path], floor * sizes[path], 1e-12)
-            unit = loss / max(errors[schemes.index(tried[path])], 1e-30)
-            choices[path] = [
-                Choice(scheme, self._nbytes(path, scheme), unit * error)
-                for scheme, error in zip(schemes, errors, strict=True)
+        return {
+            path: [
+                Choice(scheme, self._nbytes(path, scheme), loss)
+                for scheme, loss in zip(schemes, losses_of(path, schemes), strict=True)
             ]
-        return choices
+            for path, schemes in self.candidates.items()
+        }
 
     def guessed_choices(self) -> dict[str, list[Choice]]:
-        """For a dry run, which has no weights to measure."""
+        """Where nothing is measured, every weight counts alike."""
         return {
             path: [Choice(s, n := self._nbytes(path, s), n / s.bits / 4**s.bits) for s in schemes]
             for path, schemes in self.candidates.items()

@@ -1,7 +1,7 @@
 """What the planner is given: a model, and what is asked for it."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import mlx.core as mx
 
@@ -12,11 +12,15 @@ from mlxq.tensor.scheme import Scheme
 
 @dataclass(frozen=True)
 class Advice:
-    """What the architecture wants for a layer. No rule overrides advice that is `binding`."""
+    """What the architecture wants for a layer. No rule overrides advice that is `binding`.
+
+    Advice is `costly` where it is only a matter of quality, for layers that take much room.
+    """
 
     scheme: Scheme | None
     reason: str
     binding: bool = False
+    costly: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,9 @@ class Inventory:
     advice: Mapping[str, Advice]
     ties: Mapping[str, str]
     uncast: Collection[str] = ()
+
+    def without_costly_advice(self) -> "Inventory":
+        return replace(self, advice={p: a for p, a in self.advice.items() if not a.costly})
 
 
 @dataclass(frozen=True)

@@ -24,9 +24,19 @@ def spread_windows(tokens: Sequence[int], count: int, length: int) -> np.ndarray
     return np.array([tokens[start : start + length] for start in starts], np.int32)
 
 
+@mx.compile
 def exp(x: mx.array) -> mx.array:
-    # A third of the time of mx.exp on a CPU.
-    return mx.power(math.e, x)
+    """For x <= 0, to five digits, in a tenth of the time that mx.exp takes on a CPU."""
+    y = x * (-1 / 64)
+    power = 1 / (1 + y * (1 + y * (1 / 2 + y * (1 / 6 + y * (1 / 24 + y * (1 / 120 + y / 720))))))
+    for _ in range(6):
+        power = power * power
+    return power
+
+
+def softmax(rows: mx.array) -> mx.array:
+    powers = exp(rows - rows.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
 
 
 def _long_sum(x: mx.array) -> mx.array:
@@ -54,10 +64,22 @@ class Predictions:
         return _long_sum(self.probs * gaps)[:, 0]
 
 
-def kl_from(output: mx.array) -> Callable[[mx.array], mx.array]:
-    wanted = Predictions.of(output.flatten(0, -2))
-    mx.eval(wanted.probs, wanted.log_probs)
-    return lambda other: wanted.kl_to(Predictions.of(other.flatten(0, -2))).mean()
+def by_positions(work: Callable[..., mx.array], *outputs: mx.array) -> mx.array:
+    """`work` on a few rows of each output at a time, which spares copies of all the logits."""
+    rows = [output.reshape(-1, output.shape[-1]) for output in outputs]
+    step = max(1, chunk_elements() // rows[0].shape[-1])
+    parts = [
+        evaluated(work(*(x[start : start + step].astype(mx.float32) for x in rows)))
+        for start in range(0, len(rows[0]), step)
+    ]
+    return evaluated(mx.concatenate(parts).reshape(*outputs[0].shape[:-1], -1))
+
+
+def kl_jolt(rows: mx.array, signs: mx.array) -> mx.array:
+    """As `Task.jolt`: the KL's curvature is diag(p) - p pᵀ."""
+    probs = softmax(rows)
+    pushes = mx.sqrt(probs) * signs
+    return pushes - probs * pushes.sum(-1, keepdims=True)
 
 
 def token_scores(source: mx.array, other: mx.array, window: np.ndarray) -> np.ndarray:

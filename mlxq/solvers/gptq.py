@@ -1,85 +1,43 @@
 """Rounding with error feedback (GPTQ), then refinement under the same Hessian.
 
 The loss of a row with errors e is e H eᵀ. Columns are settled one after another, and each one's
-error moves the targets of those still to come. Arrays are [columns, rows] throughout, so that a
-column is contiguous and all rows are solved at once.
+error moves the targets of those still to come. Arrays are [columns, rows] in the curvature's order,
+so that a column is contiguous and all rows are solved at once.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlxq.runtime.linalg import upper_cholesky, upper_inverse
 from mlxq.runtime.streams import evaluated
-from mlxq.solvers.search import THOROUGH, half_step_codes, nearest_codes, reciprocal, search_grid
-from mlxq.tensor.checks import is_finite
-from mlxq.tensor.dtypes import rounded_to
+from mlxq.solvers.curvature import Curvature, in_turn
+from mlxq.solvers.microscaled import from_elements, scale_values
+from mlxq.solvers.racing import Race, Slopes
+from mlxq.solvers.search import half_step_codes, nearest_codes, reciprocal
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
 
-# How much of the earlier layers' error a layer tries to undo. All of it would fit noise.
-_AIM = 0.5
-_SWEEPS = 2
+_SWEEPS = 1
 _BLOCK = 16
 
 
-@dataclass(frozen=True)
-class Curvature:
-    """What the solver needs of a Hessian. One serves every layer that has the same input.
+def _raced(
+    wanted: mx.array, scheme: Scheme, curvature: Curvature, run: Callable[[Race], list[mx.array]]
+) -> list[mx.array]:
+    """What `run` gives for each group in turn, stacked: the codes, and then the grid."""
+    winners = []
 
-    Attributes:
-        order: The columns, largest input first. The next two are in this order.
-        feedback: How far a unit of error in column i moves the target of a later column j.
-        descent: The same, where all the columns but j keep their values.
-        stiffness: What a column's error still costs after the later columns have made up for it.
-        aim: W + W @ aim gives the float model's outputs from the quantized model's inputs.
-    """
+    def settle(at: slice, moved: mx.array) -> mx.array:
+        coupling = curvature.feedback[at, at]
+        sums = mx.addmm(moved, mx.triu(coupling, 1).T, wanted[at])
+        winners.append(evaluated(run(Race(sums, moved, coupling, curvature.pivots[at]))))
+        codes, scales, *biases = winners[-1]
+        values = codes * scales + biases[0] if biases else codes * scale_values(scales, scheme)
+        return values - wanted[at]
 
-    hessian: mx.array
-    order: mx.array
-    feedback: mx.array
-    descent: mx.array
-    stiffness: mx.array
-    aim: mx.array | None
-
-    @classmethod
-    def of(cls, hessian: mx.array, drift: mx.array | None = None) -> "Curvature":
-        order = mx.argsort(-mx.diagonal(hessian))
-        # Whole rows are gathered fastest, and the matrix is symmetric.
-        ordered = evaluated(mx.contiguous(hessian[order].T)[order])
-        factor = upper_cholesky(ordered)
-        if not (is_finite(factor) and mx.diagonal(factor).min() > 0):
-            # Rounding has eaten the damping. With a diagonal, this is the weighted search.
-            return cls.of(mx.diag(mx.diagonal(hessian) + 1e-3))
-        pivots, back, aim = mx.diagonal(factor), mx.argsort(order), None
-        if drift is not None:
-            inverse = mx.take(upper_inverse(factor), back, 1)
-            aim = (_AIM * drift @ inverse.T) @ inverse
-        couplings = (factor / pivots, ordered / mx.diagonal(ordered))
-        return cls(*evaluated((hessian, order, *couplings, mx.square(pivots)[back], aim)))
-
-
-def _in_turn(
-    targets: mx.array,
-    coupling: mx.array,
-    settle: Callable[[slice, mx.array], mx.array],
-    block: int,
-    start: int = 0,
-) -> mx.array:
-    """The changes that `settle` makes to each block of columns, given all the changes before it.
-
-    Halving, and not walking block by block, leaves nearly all the work to large matmuls.
-    """
-    count = len(targets)
-    if count <= block:
-        return settle(slice(start, start + count), targets)
-    half = block * -(-count // (2 * block))
-    first = _in_turn(targets[:half], coupling, settle, block, start)
-    links = coupling[start : start + half, start + half : start + count]
-    rest = mx.addmm(targets[half:], links.T, first, alpha=-1.0)
-    changes = mx.concatenate([first, _in_turn(rest, coupling, settle, block, start + half)])
-    return evaluated(changes) if count >= 256 else changes
+    in_turn(wanted, curvature.feedback, settle, scheme.group_size)
+    codes, *grid = map(mx.stack, zip(*winners, strict=True))
+    return evaluated([codes.reshape(wanted.shape), *grid])
 
 
 @mx.compile
@@ -106,84 +64,71 @@ def _round_block(
 
 
 class _Rows:
-    """Rows of a matrix on their way to a grid."""
+    """Rows of a matrix on an affine grid, which gets better and better."""
 
-    def __init__(self, weight: mx.array, scheme: Scheme, curvature: Curvature) -> None:
-        self.curvature, self.dtype = curvature, weight.dtype
+    def __init__(self, wanted: mx.array, scheme: Scheme, curvature: Curvature, dtype: mx.Dtype):
+        self.wanted, self.curvature, self.dtype = wanted, curvature, dtype
         self.group, self.top = scheme.group_size, 2**scheme.bits - 1
-        wanted = weight.astype(mx.float32)
-        if curvature.aim is not None:
-            wanted = mx.addmm(wanted, wanted, curvature.aim)
-        grid = search_grid(wanted.astype(self.dtype), scheme, curvature.stiffness, THOROUGH)
-        columns = [mx.contiguous(x.T) for x in (*grid, wanted)]
-        self.scales, self.biases, self.wanted = evaluated(columns)
-        self._round(self.wanted, self.wanted, curvature.feedback)
+        raced = _raced(wanted, scheme, curvature, lambda race: race.affine(scheme, dtype))
+        self.codes, self.scales, self.biases = raced
 
-    def _round(self, targets: mx.array, base: mx.array, coupling: mx.array) -> None:
-        """Choose every code in `order`. A column passes on its distance from `base`."""
-        order = self.curvature.order
-        base, half_top = base[order], mx.array(self.top / 2)
-        scales, biases = self.scales[order // self.group], self.biases[order // self.group]
-
-        def settle(at: slice, moved: mx.array) -> mx.array:
-            return _round_block(moved, base[at], scales[at], biases[at], coupling[at, at], half_top)
-
-        values = base + _in_turn(targets[order], coupling, settle, _BLOCK)
-        codes = nearest_codes(values, scales, biases, self.top)[mx.argsort(order)]
-        self.codes = evaluated(codes)
+    def _grouped(self, x: mx.array) -> mx.array:
+        return x.reshape(len(self.scales), self.group, -1)
 
     def _values(self) -> mx.array:
-        codes = self.codes.reshape(len(self.scales), self.group, -1)
-        return (codes * self.scales[:, None] + self.biases[:, None]).reshape(self.codes.shape)
+        values = self._grouped(self.codes) * self.scales[:, None] + self.biases[:, None]
+        return values.reshape(self.codes.shape)
 
     def descend(self) -> None:
         """Give each column in turn its best code, with all the others fixed."""
-        hessian, values = self.curvature.hessian, self._values()
-        steps = hessian @ (self.wanted - values) / mx.diagonal(hessian)[:, None]
-        self._round(values + steps, values, self.curvature.descent)
+        hessian, coupling, values = self.curvature.hessian, self.curvature.descent, self._values()
+        targets = values + hessian @ (self.wanted - values) / mx.diagonal(hessian)[:, None]
+        half_top = mx.array(self.top / 2)
+
+        def settle(at: slice, moved: mx.array) -> mx.array:
+            grid = self.scales[at.start // self.group], self.biases[at.start // self.group]
+            return _round_block(moved, values[at], *grid, coupling[at, at], half_top)
+
+        moved = self._grouped(values + in_turn(targets, coupling, settle, _BLOCK))
+        codes = nearest_codes(moved, self.scales[:, None], self.biases[:, None], self.top)
+        self.codes = evaluated(codes.astype(mx.float32).reshape(values.shape))
 
     def refit(self) -> None:
         """Give each group in turn its best scale and bias, with all the codes fixed."""
         hessian, grids = self.curvature.hessian, []
 
         def settle(at: slice, pull: mx.array) -> mx.array:
-            number, codes = at.start // self.group, self.codes[at].astype(mx.float32)
-            old = (self.scales[number], self.biases[number])
-            grids.append(_refit_group(codes, pull, hessian[at, at], *old, self.dtype))
+            number, codes, own = at.start // self.group, self.codes[at], hessian[at, at]
+            old, bent = (self.scales[number], self.biases[number]), own @ codes
+            sums = (codes * bent).sum(0), bent.sum(0), own.sum(), (codes * pull).sum(0), pull.sum(0)
+            grids.append(Slopes(*sums).refitted(*old, self.dtype)[0])
             return codes * (grids[-1][0] - old[0]) + (grids[-1][1] - old[1])
 
-        _in_turn(hessian @ (self.wanted - self._values()), hessian, settle, self.group)
+        in_turn(hessian @ (self.wanted - self._values()), hessian, settle, self.group)
         self.scales, self.biases = evaluated([mx.stack(x) for x in zip(*grids, strict=True)])
 
 
-def _refit_group(
-    codes: mx.array,
-    pull: mx.array,
-    hessian: mx.array,
-    scale: mx.array,
-    bias: mx.array,
-    dtype: mx.Dtype,
-) -> tuple[mx.array, mx.array]:
-    """Least squares in two unknowns. A change d of the values adds dᵀHd - 2 dᵀpull to the loss."""
-    bent = hessian @ codes
-    cc, c1, ones = (codes * bent).sum(0), bent.sum(0), hessian.sum()
-    pull_c, pull_1 = (codes * pull).sum(0), pull.sum(0)
-    spread = cc - c1 * c1 / ones
-    step = mx.where(spread > 1e-4 * cc, (pull_c - c1 * pull_1 / ones) / spread, 0.0)
-    new_scale = rounded_to(scale + step, dtype)
-    ds = new_scale - scale
-    new_bias = rounded_to(bias + (pull_1 - ds * c1) / ones, dtype)
-    db = new_bias - bias
-    better = ds * (ds * cc + 2 * db * c1 - 2 * pull_c) + db * (db * ones - 2 * pull_1) < 0
-    return mx.where(better, new_scale, scale), mx.where(better, new_bias, bias)
-
-
-def error_feedback(weight: mx.array, scheme: Scheme, curvature: Curvature) -> QuantizedTensor:
+def error_feedback(
+    weight: mx.array, scheme: Scheme, curvature: Curvature, first_row: int = 0
+) -> QuantizedTensor:
     """Any rows of a matrix: they do not depend on each other."""
-    rows = _Rows(weight, scheme, curvature)
+    order, group = curvature.order, scheme.group_size
+    columns = mx.contiguous(weight.astype(mx.float32).T)[order]
+    wanted = evaluated(curvature.aimed(columns, first_row))
+
+    def restored(codes: mx.array, *grid: mx.array) -> list[mx.array]:
+        pairs = [(codes, order), *((x, order[::group]) for x in grid)]
+        return [mx.contiguous(x[mx.argsort(places)].T) for x, places in pairs]
+
+    if not scheme.is_integer:
+        raced = _raced(wanted, scheme, curvature, lambda race: race.microscaled(scheme))
+        elements, scales = restored(*raced)
+        return from_elements(elements, scales, scheme)
+    rows = _Rows(wanted, scheme, curvature, weight.dtype)
     for _ in range(_SWEEPS):
         rows.refit()
         rows.descend()
     rows.refit()
-    scales, biases = (mx.contiguous(x.T).astype(weight.dtype) for x in (rows.scales, rows.biases))
-    return QuantizedTensor.from_codes(mx.contiguous(rows.codes.T), scales, biases, scheme)
+    grid = (x.astype(weight.dtype) for x in (rows.scales, rows.biases))
+    codes, scales, biases = restored(rows.codes.astype(mx.uint8), *grid)
+    return QuantizedTensor.from_codes(codes, scales, biases, scheme)

@@ -7,15 +7,15 @@ since a CPU builds each new kernel with a C++ compiler on first use.
 
 import mlx.core as mx
 
+from mlxq.solvers.microscaled import scale_search
 from mlxq.tensor.dtypes import rounded_to
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
 
 Grid = tuple[mx.array, mx.array]
 # Where the search starts: (steps of the range left off the grid, the share of them at the bottom).
-Starts = tuple[tuple[float, float], ...]
-QUICK: Starts = ((0.0, 0.5), (0.5, 0.0), (0.5, 1.0), (1.0, 0.5))
-THOROUGH: Starts = ((0.0, 0.5), *((c, s) for c in (-0.6, 0.6, 1.4) for s in (0.0, 0.5, 1.0)))
+_STARTS = ((0.0, 0.5), (0.5, 0.0), (0.5, 1.0), (1.0, 0.5))
+_MODE = 1
 
 
 def half_step_codes(halves: mx.array, half_top: mx.array) -> mx.array:
@@ -59,14 +59,10 @@ def stock_grid(low: mx.array, high: mx.array, top: int, dtype: mx.Dtype) -> Grid
 class _Groups:
     """The groups of some rows, centred on their weighted means."""
 
-    def __init__(self, weight: mx.array, scheme: Scheme, importance: mx.array | None) -> None:
-        size, (rows, width) = scheme.group_size, weight.shape
-        self.top, self.dtype = 2**scheme.bits - 1, weight.dtype
+    def __init__(self, x: mx.array, weights: mx.array, bits: int, dtype: mx.Dtype) -> None:
+        self.weights, self.top, self.dtype = weights, 2**bits - 1, dtype
         self.half_top = mx.array(self.top / 2)
-        x = mx.contiguous(weight.reshape(-1, size).T).astype(mx.float32)
-        shares = (mx.ones(width) if importance is None else importance).reshape(-1, size).T
-        self.weights = mx.tile(mx.contiguous(shares / shares.sum(0)), (1, rows))
-        self.low, self.high, self.mean = x.min(0), x.max(0), (self.weights * x).sum(0)
+        self.low, self.high, self.mean = x.min(0), x.max(0), (weights * x).sum(0)
         self.x = x - self.mean
 
     def _slope_and_offset(self, scale: mx.array, bias: mx.array) -> Grid:
@@ -92,41 +88,50 @@ class _Groups:
         scales = rounded_to(scales, dtype)
         return scales, rounded_to(self.mean - scales * mean, dtype)
 
-    def _error(self, scale: mx.array, bias: mx.array) -> mx.array:
-        codes = self.codes(scale, bias)
+    def _error(self, codes: mx.array, scale: mx.array, bias: mx.array) -> mx.array:
         return _squared_gaps(codes, scale, bias - self.mean, self.x, self.weights).sum(0)
 
-    def best_grid(self, starts: Starts) -> Grid:
-        cuts, below = mx.array(starts).T[..., None]
+    def _unshrunk(self, codes: mx.array, scale: mx.array, bias: mx.array) -> Grid:
+        """Least squares shrinks every group a little. Over correlated inputs that adds up, where
+        noise cancels, so the grid is stretched until the error is orthogonal to the weights."""
+        weighted = self.weights * self.x
+        product, square = (weighted * codes).sum(0), (weighted * self.x).sum(0)
+        stretch = mx.where(scale * product > 0, square / (scale * product), 1.0)
+        stretch = 1 + _MODE * (stretch - 1)
+        stretched = rounded_to(scale * stretch, self.dtype)
+        middle = (self.mean - bias) * reciprocal(scale)
+        return stretched, rounded_to(bias - (stretched - scale) * middle, self.dtype)
+
+    def solve(self) -> tuple[mx.array, ...]:
+        """The codes, scales and biases."""
+        cuts, below = mx.array(_STARTS).T[..., None]
         steps = (self.high - self.low) / (self.top + cuts)
         grid = self._refit(steps, self.low + steps * (cuts * below), mx.float32)
-        grid = self._refit(*grid, self.dtype)
-        found = grid[0][0], grid[1][0]
-        stock = stock_grid(self.low, self.high, self.top, self.dtype)
+        scale, bias = (x[0] for x in self._refit(*grid, self.dtype))
+        found = (codes := self.codes(scale, bias)), *self._unshrunk(codes, scale, bias)
+        grid = stock_grid(self.low, self.high, self.top, self.dtype)
+        stock = self.codes(*grid), *grid
         better = self._error(*found) < self._error(*stock)
-        return mx.where(better, found[0], stock[0]), mx.where(better, found[1], stock[1])
-
-
-def search_grid(
-    weight: mx.array, scheme: Scheme, importance: mx.array | None = None, starts: Starts = QUICK
-) -> Grid:
-    """float32 scales and biases [rows, groups] that `weight`'s dtype holds exactly.
-
-    `importance` has a positive number for each column. Stock MLX's grid is among the candidates,
-    so no group has a larger weighted error than stock gives it.
-    """
-    scales, biases = _Groups(weight, scheme, importance).best_grid(starts)
-    return scales.reshape(len(weight), -1), biases.reshape(len(weight), -1)
+        return tuple(mx.where(better, *pair) for pair in zip(found, stock, strict=True))
 
 
 def weighted_search(
     weight: mx.array, scheme: Scheme, importance: mx.array | None = None
 ) -> QuantizedTensor:
-    """A matrix rounded onto the grid of `search_grid`."""
-    groups = _Groups(weight, scheme, importance)
-    grid = groups.best_grid(QUICK)
-    codes = groups.codes(*grid).astype(mx.uint8)
+    """`importance` has a positive number for each column.
+
+    Stock MLX's grid is among the candidates, so no group has a larger weighted error than by that.
+    """
+    size, (rows, width) = scheme.group_size, weight.shape
+    x = mx.contiguous(weight.reshape(-1, size).T).astype(mx.float32)
+    shares = (mx.ones(width) if importance is None else importance).reshape(-1, size).T
+    weights = mx.tile(mx.contiguous(shares / shares.sum(0)), (1, rows))
+    if not scheme.is_integer:
+        return scale_search(x, weights, scheme, rows)
+    codes, *grid = _Groups(x, weights, scheme.bits, weight.dtype).solve()
     # Very far outside a grid, the quick clip can overshoot.
-    codes = mx.contiguous(mx.minimum(codes, groups.top).T).reshape(weight.shape)
-    scales, biases = (x.astype(weight.dtype).reshape(len(weight), -1) for x in grid)
-    return QuantizedTensor.from_codes(codes, scales, biases, scheme)
+    codes = mx.minimum(codes.astype(mx.uint8), 2**scheme.bits - 1)
+    scales, biases = (x.astype(weight.dtype).reshape(rows, -1) for x in grid)
+    return QuantizedTensor.from_codes(
+        mx.contiguous(codes.T).reshape(rows, -1), scales, biases, scheme
+    )

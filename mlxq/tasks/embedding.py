@@ -3,7 +3,7 @@
 import inspect
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -112,8 +112,10 @@ class Embedding(TextTask):
     def forward(self, module: nn.Module, batch: mx.array) -> mx.array:
         return module(batch, attention_mask=mx.ones_like(batch)).text_embeds
 
-    def scorer(self, output: mx.array) -> Callable[[mx.array], mx.array]:
-        return lambda other: 1 - _cosines(output, other).mean()
+    def jolt(self, rows: mx.array, signs: mx.array) -> mx.array:
+        """A cosine does not see a change of length."""
+        squares = (rows * rows).sum(-1, keepdims=True)
+        return (signs - rows * (rows * signs).sum(-1, keepdims=True) / squares) * mx.rsqrt(squares)
 
     def verdict(self, figures: Figures, source: LazyModel, progress: Progress) -> Figures:
         return {"cosine": figures["cosine"], "damaged": not figures["cosine"] > _DAMAGED_COSINE}

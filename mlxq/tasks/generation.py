@@ -12,9 +12,9 @@ import numpy as np
 from mlxq.arch.library import INSTALL_VLM, mlx_vlm
 from mlxq.arch.origin import Origin
 from mlxq.arch.writer import Writer
-from mlxq.engine.materialize import fitting_copy
+from mlxq.engine.materialize import for_many_steps
 from mlxq.engine.model import LazyModel
-from mlxq.quality.divergence import DAMAGED_KL, divergences, kl_from
+from mlxq.quality.divergence import DAMAGED_KL, divergences, kl_jolt
 from mlxq.quality.measures import Figures
 from mlxq.runtime import Progress, SourceError, blaming, some_of
 from mlxq.runtime.streams import as_batches
@@ -25,7 +25,7 @@ from mlxq.tasks.text.windows import WINDOW, opening_tokens, spread
 
 # Of the loss that guessing gives. Trained models stay under 0.5.
 _NEAR_CHANCE = 0.75
-_SENSITIVITY_PASSAGE = 80
+_JOINED = 4
 _GENERATOR = re.compile(r"CausalLM|Generation|LMHead|Chat")
 _HEAD = re.compile(
     r"(model\.)?(score|classifier|projector|reward_head|value_head|regression|qa_outputs|"
@@ -68,10 +68,11 @@ class SampledText(TextSamples):
         own = ranks.share([openings[order[i % len(order)]] for i in range(count)])
         with blaming(SourceError, "cannot run the model to sample text; give --calibration FILE"):
             model = self.sampling.fresh_model()
-            module = fitting_copy(model, partial(task.inventory, model), progress)
+            inventory = partial(task.inventory, model)
+            module, run = for_many_steps(model, task.example(), inventory, progress)
             writer = Writer(task.architecture, module)
             generator = np.random.default_rng([*seed, 1 + ranks.rank])
-            windows = sample_windows(writer, own, length, generator, progress)
+            windows = sample_windows(writer, run, own, length, generator, progress)
         return [window for share in ranks.gather(windows) for window in share]
 
     def shaped_like_many(self) -> Sequence[mx.array]:
@@ -80,17 +81,23 @@ class SampledText(TextSamples):
         )
 
     def for_sensitivity(self) -> Sequence[mx.array]:
-        """One long sequence: short ones understate what attention needs."""
-        opening = self.task.tokenizer.opening
-        passages = (w[len(opening) : _SENSITIVITY_PASSAGE] for w in spread(self.few_windows, 4))
-        tokens = opening + [token for passage in passages for token in passage]
-        return [mx.array([tokens[: self.task.context_length]])]
+        """Long sequences, since short ones understate what attention needs."""
+        opening, batches = self.task.tokenizer.opening, []
+        passages = [window[len(opening) :] for window in spread(self.few_windows, _JOINED**2)]
+        for first in range(_JOINED):
+            own = (
+                passages[(first + i * (len(passages) // _JOINED or 1)) % len(passages)]
+                for i in range(_JOINED)
+            )
+            tokens = opening + [token for passage in own for token in passage]
+            batches.append(mx.array([tokens[: self.task.context_length]]))
+        return batches
 
 
 class Generation(TextTask):
     name, precedence, usage = "text-generation", 40, _USAGE
     command, distills, reads_running_text = "generate", True, True
-    compare, scorer = staticmethod(divergences), staticmethod(kl_from)
+    compare, jolt = staticmethod(divergences), staticmethod(kl_jolt)
 
     @classmethod
     def claim(cls, origin: Origin) -> Task | None:

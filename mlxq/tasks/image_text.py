@@ -70,6 +70,9 @@ class _TextAndPictures(SampledText):
     def many(self) -> Sequence[Any]:
         return [*super().many(), *self._sights]
 
+    def for_sensitivity(self) -> Sequence[Any]:
+        return [*super().for_sensitivity(), *self._sights[:2]]
+
     def shaped_like_many(self) -> Sequence[Any]:
         return self.many() if self.documents else [*super().shaped_like_many(), *self._sights]
 

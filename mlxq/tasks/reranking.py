@@ -1,7 +1,7 @@
 """Cross-encoders, which give a query and a passage one score."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -80,7 +80,7 @@ class _Pairs(Samples):
         return self._pairs
 
     def for_sensitivity(self) -> Sequence[Pair]:
-        return spread(self._pairs, 8)
+        return spread(self._pairs, 32)
 
 
 class Reranking(Task):
@@ -126,9 +126,6 @@ class Reranking(Task):
 
     def samples(self, sampling: Sampling) -> Samples:
         return _Pairs(self, sampling)
-
-    def scorer(self, output: mx.array) -> Callable[[mx.array], mx.array]:
-        return lambda other: mx.square(other - output).mean()
 
     def _compare(
         self, models: list[LazyModel], queries: list[Query], length: int, progress: Progress

@@ -18,7 +18,7 @@ from mlxq.engine.lockstep import run_streamed
 from mlxq.engine.model import LazyModel
 from mlxq.formats.media import RECORDINGS, MediaFile, read_media
 from mlxq.quality.answers import answer_divergences, greedy_answers
-from mlxq.quality.divergence import DAMAGED_KL, kl_from, spread_windows
+from mlxq.quality.divergence import DAMAGED_KL, kl_jolt, spread_windows
 from mlxq.quality.measures import Figures
 from mlxq.runtime import OptionError, Progress, SourceError
 from mlxq.runtime.streams import evaluated
@@ -66,13 +66,13 @@ class _Recordings(Samples):
         return self._clips
 
     def for_sensitivity(self) -> Sequence[Clip]:
-        return self._clips[:1]
+        return self._clips[:4]
 
 
 class Speech(Task):
     name, precedence, usage = "automatic-speech-recognition", 10, _USAGE
     architecture: WhisperArchitecture
-    scorer = staticmethod(kl_from)
+    jolt = staticmethod(kl_jolt)
 
     @classmethod
     def claim(cls, origin: Origin) -> Task | None:

@@ -163,9 +163,10 @@ class Task:
             raise self._unable("calibrate")
         return Samples([None])
 
-    def scorer(self, output: mx.array) -> Callable[[mx.array], mx.array]:
-        """From the source's output to a function that gives another's loss."""
-        raise self._unable("score")
+    def jolt(self, rows: mx.array, signs: mx.array) -> mx.array:
+        """Random `signs`, mixed so that their covariance is the curvature of the task's loss at
+        these rows of the output. For a squared error they are right as they are."""
+        return signs
 
     def evaluate(self, source: LazyModel, others: list[LazyModel], asked: Scoring) -> list[Figures]:
         """For each of `others`: the chief figure first, and `windows` and `length` too."""

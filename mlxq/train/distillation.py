@@ -1,132 +1,130 @@
 """Tuning a student to give a teacher's predictions."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optimizers
 import numpy as np
+from mlx.utils import tree_flatten, tree_unflatten
 
 from mlxq.engine.model import Forward, call_model, evaluating, listed_batches
-from mlxq.quality.divergence import Predictions, exp
+from mlxq.quality.divergence import Predictions, by_positions, softmax
 from mlxq.runtime import OptionError, Progress
 from mlxq.runtime.memory import bounded_cache
 from mlxq.runtime.ranks import ALONE, Ranks
-from mlxq.runtime.streams import evaluated, streams
-from mlxq.train.students import Arrays, student_of
+from mlxq.runtime.streams import evaluated, parallel_map
+from mlxq.train.knobs import Arrays
+from mlxq.train.state import Distillation, State
+from mlxq.train.students import Student, student_of
 
 _BATCHES_A_STEP = 2
 _VALIDATIONS = 4
+_WARM_UP = 0.05
+_BETAS = [0.9, 0.999]
+
+
+def held_out(batches: Sequence[Any], most: int | None = None) -> tuple[list[Any], list[Any]]:
+    """The batches to train on, and every eighth to validate on, or fewer."""
+    stride = max(8, math.ceil(len(batches) / most) if most else 0)
+    return [batch for i, batch in enumerate(batches) if i % stride], list(batches[::stride])
+
+
+def _kl(pair: tuple[mx.array, mx.array]) -> float:
+    def of_rows(wanted: mx.array, found: mx.array) -> mx.array:
+        return Predictions.of(wanted).kl_to(Predictions.of(found))
+
+    return float(by_positions(of_rows, *pair).sum())
 
 
 @dataclass(frozen=True)
-class Distillation:
-    """Mean KL(teacher ‖ student) on held-out batches. The student is that of `best_step`."""
+class Tuning:
+    """`teacher` gives the logits of some batches. Each rank has all the batches."""
 
-    kl_before: float
-    kl_after: float
-    steps: int
-    best_step: int
+    teacher: Callable[[Sequence[Any]], list[mx.array]]
+    student: Student
+    batches: Sequence[Any]
+    validation: Sequence[Any]
+    epochs: int = 1
+    learning_rate: float | None = None
+    temperature: float = 1.0
+    seed: int = 0
+    ranks: Ranks = ALONE
 
-    @property
-    def improved(self) -> bool:
-        return self.best_step > 0
-
-
-def _rows(logits: mx.array, temperature: float) -> mx.array:
-    return logits.reshape(-1, logits.shape[-1]).astype(mx.float32) / temperature
-
-
-def _softmax(rows: mx.array) -> mx.array:
-    powers = exp(rows - rows.max(-1, keepdims=True))
-    return powers / powers.sum(-1, keepdims=True)
-
-
-class _Loop:
-    def __init__(
-        self, teacher: Callable[[Any], mx.array], student: nn.Module, forward: Forward, ranks: Ranks
-    ) -> None:
-        self.student = student_of(student)
-        self._teacher, self._forward, self._ranks = teacher, forward, ranks
+    def __post_init__(self) -> None:
+        if not self.batches or not self.validation:
+            raise OptionError("distillation needs at least two batches, since one is held out")
         if not self.student.start:
             raise OptionError("the student has no scales, norms or trainable floats to tune")
 
-    def validate(self, variables: Arrays, batches: Sequence[Any]) -> float:
-        """With the values rounded as they will be stored."""
-        model = self.student.with_parameters(self.student.rounded(variables)).eval()
-        total = mx.zeros(2)
-        for batch in self._ranks.share(batches):
-            wanted, logits = self._teacher(batch), self._forward(model, batch)
-            if wanted.shape != logits.shape:
-                raise OptionError(f"the teacher gives {wanted.shape}, the student {logits.shape}")
-            kl = Predictions.of(_rows(wanted, 1)).kl_to(Predictions.of(_rows(logits, 1)))
-            total = evaluated(total + mx.stack([kl.sum(), mx.array(float(len(kl)))]))
-        kl_sum, count = self._ranks.total(total).tolist()
-        return float(kl_sum / count)
+    def _validate(self, variables: Arrays) -> float:
+        total, count, own = 0.0, 0, self.ranks.share(self.validation)
+        for start in range(0, len(own), _BATCHES_A_STEP):
+            batches = own[start : start + _BATCHES_A_STEP]
+            outputs = self.teacher(batches), self.student.outputs(variables, batches)
+            for wanted, found in (pairs := list(zip(*outputs, strict=True))):
+                if wanted.shape != found.shape:
+                    raise OptionError(
+                        f"the teacher gives {wanted.shape}, the student {found.shape}"
+                    )
+                count += math.prod(found.shape[:-1])
+            total += sum(parallel_map(_kl, pairs))
+        totals, counts = zip(*self.ranks.gather([total, count]), strict=True)
+        return float(sum(totals) / sum(counts))
 
-    def gradients(self, variables: Arrays, batches: Sequence[Any], temperature: float) -> Arrays:
-        def surrogate(variables: Arrays, batch: Any, wanted: mx.array) -> mx.array:
-            model = self.student.in_training(variables)
-            rows = _rows(self._forward(model, batch), temperature)
-            # This has the gradient of the KL, and spares the backward pass a softmax.
-            pull = mx.stop_gradient(_softmax(rows) - _softmax(_rows(wanted, temperature)))
-            return (pull * rows).sum(-1).mean()
+    def _pull(self, logits: mx.array, wanted: mx.array) -> mx.array:
+        """The gradient of the KL."""
+        if self.temperature != 1:
+            logits, wanted = logits / self.temperature, wanted / self.temperature
+        return softmax(logits) - softmax(wanted.astype(mx.float32))
 
-        own, parts = self._ranks.share(batches), []
-        for number, (batch, wanted) in enumerate([(b, self._teacher(b)) for b in own]):
-            with mx.stream(streams()[number % len(streams())]):
-                parts.append(mx.grad(surrogate)(variables, batch, wanted))
-        mx.eval(parts)
-        sums = {k: sum((part[k] for part in parts), mx.zeros_like(v)) for k, v in variables.items()}
-        return {name: self._ranks.total(array) / len(batches) for name, array in sums.items()}
+    def _gradients(self, variables: Arrays, batches: Sequence[Any]) -> list[mx.array]:
+        own = self.ranks.share(batches)
+        sums = self.student.gradients(variables, own, self.teacher(own) if own else [], self._pull)
+        return [self.ranks.total(sums[name]) / len(batches) for name in variables]
 
+    def run(self, progress: Progress, state: State | None = None) -> Iterator[State]:
+        """The state after each step. An earlier run's `state` gives the same result as that run."""
+        generator, batches = np.random.default_rng(self.seed), self.batches
+        order = [
+            batches[i] for _ in range(self.epochs) for i in generator.permutation(len(batches))
+        ]
+        size = max(_BATCHES_A_STEP, self.ranks.size)
+        steps = math.ceil(len(order) / size)
+        rate = self.learning_rate or self.student.learning_rate(steps)
+        optimizer = optimizers.Adam(rate, _BETAS, eps=1e-12, bias_correction=True)
+        progress.stage("Distilling", steps - (state.result.steps if state else 0))
+        if state:
+            optimizer.state = tree_unflatten(state.optimizer)
+        else:
+            before = self._validate(start := self.student.start)
+            state = State(Distillation(before, before, 0, 0), start, start, [])
+        for step in range(state.result.steps + 1, steps + 1):
+            gradients = self._gradients(state.variables, order[(step - 1) * size : step * size])
+            optimizer.learning_rate = rate * min(step / (_WARM_UP * steps), 1 - (step - 1) / steps)
+            # The optimizer would read the dots in names as a tree.
+            moved = optimizer.apply_gradients(
+                {"all": gradients}, {"all": [*state.variables.values()]}
+            )
+            del gradients
+            variables = dict(zip(state.variables, moved["all"], strict=True))
+            moments = tree_flatten(optimizer.state)
+            mx.eval(variables, moments)
+            state = State(replace(state.result, steps=step), variables, state.best, moments)
+            due = (steps - step) % math.ceil(steps / _VALIDATIONS) == 0
+            if due and (kl := self._validate(variables)) < state.result.kl_after:
+                result = replace(state.result, kl_after=kl, best_step=step)
+                state = replace(state, result=result, best=variables)
+            yield state
+            progress.advance()
 
-def tune(
-    teacher: Callable[[Any], mx.array],
-    student: nn.Module,
-    batches: Sequence[Any],
-    validation: Sequence[Any] | None = None,
-    epochs: int = 1,
-    learning_rate: float | None = None,
-    temperature: float = 1.0,
-    forward: Forward = call_model,
-    seed: int = 0,
-    progress: Progress | None = None,
-    ranks: Ranks = ALONE,
-) -> tuple[Distillation, Arrays]:
-    """`distill`, with the tuned parameters returned, not installed. Each rank has all batches."""
-    if validation is None:
-        validation, batches = batches[::8], [b for i, b in enumerate(batches) if i % 8]
-    if not batches or not validation:
-        raise OptionError("distillation needs at least two batches, since one is held out")
-    loop, generator = _Loop(teacher, student, forward, ranks), np.random.default_rng(seed)
-    order = [batches[i] for _ in range(epochs) for i in generator.permutation(len(batches))]
-    size = max(_BATCHES_A_STEP, ranks.size)
-    steps = math.ceil(len(order) / size)
-    rate = optimizers.cosine_decay(learning_rate or loop.student.learning_rate, steps + 1)
-    optimizer = optimizers.Adam(rate, eps=1e-12, bias_correction=True)
-    progress = progress or Progress()
-    progress.stage("Distilling", steps)
-
-    best = variables = loop.student.start
-    before = least = loop.validate(variables, validation)
-    best_step = 0
-    for step in range(1, steps + 1):
-        gradients = loop.gradients(variables, order[(step - 1) * size : step * size], temperature)
-        # The optimizer would read the dots in names as a tree.
-        trees = ({"": [*arrays.values()]} for arrays in (gradients, variables))
-        updated = optimizer.apply_gradients(*trees)
-        variables = dict(zip(variables, updated[""], strict=True))
-        mx.eval(variables, optimizer.state)
-        due = (steps - step) % math.ceil(steps / _VALIDATIONS) == 0
-        if due and (kl := loop.validate(variables, validation)) < least:
-            best, least, best_step = variables, kl, step
-        progress.advance()
-    tuned = evaluated(loop.student.stored(best)) if best_step else {}
-    return Distillation(before, least, steps, best_step), tuned
+    def tuned(self, state: State) -> Arrays:
+        """The student's parameters that change."""
+        return evaluated(self.student.stored(state.best)) if state.result.improved else {}
 
 
 @bounded_cache()
@@ -155,11 +153,15 @@ def distill(
     """
     if epochs < 1 or not temperature > 0 or not (learning_rate is None or learning_rate > 0):
         raise OptionError("epochs, learning_rate and temperature must be positive")
-    held_out = None if validation is None else listed_batches(validation)
-    batches, settings = listed_batches(batches), (epochs, learning_rate, temperature, forward, seed)
+    sets = listed_batches(batches), None if validation is None else listed_batches(validation)
+    training, held = held_out(sets[0]) if sets[1] is None else (sets[0], sets[1])
+
+    def teach(batches: Sequence[Any]) -> list[mx.array]:
+        return [evaluated(forward(teacher, batch)) for batch in batches]
+
+    settings = epochs, learning_rate, temperature, seed
     with evaluating(teacher):
-        result, tuned = tune(
-            lambda b: evaluated(forward(teacher, b)), student, batches, held_out, *settings
-        )
-    student.load_weights(list(tuned.items()), strict=False)
-    return result
+        tuning = Tuning(teach, student_of(student, forward), training, held, *settings)
+        [state] = deque(tuning.run(Progress()), maxlen=1)
+    student.load_weights(list(tuning.tuned(state).items()), strict=False)
+    return state.result

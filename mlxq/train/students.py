@@ -1,80 +1,92 @@
-"""What distillation tunes in a student, and how those values become its parameters."""
+"""Students that are modules in memory, and what the loop of distillation asks of any student."""
 
 import copy
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any, Protocol
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
+from mlxq.engine.model import Forward
 from mlxq.nn._maybe import replace_in_place
 from mlxq.nn._modules import leaves
 from mlxq.nn._quantizing import dense_form, held_tensor, record_of
-from mlxq.runtime.streams import on_cpu
-from mlxq.tensor.dtypes import is_float
+from mlxq.runtime.streams import evaluated, on_cpu, streams
 from mlxq.tensor.names import parameter_name
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
+from mlxq.train.knobs import Arrays, Grid, Knobs, tuned_floats
 
-Arrays = dict[str, mx.array]
+# (the student's logits, the teacher's) -> the loss's gradient for the student's, row by row
+Pull = Callable[[mx.array, mx.array], mx.array]
+
+
+class Student(Protocol):
+    """`start` has the first values of the variables, which are what the optimizer moves."""
+
+    start: Arrays
+
+    def learning_rate(self, steps: int) -> float: ...
+
+    def outputs(self, variables: Arrays, batches: Sequence[Any]) -> list[mx.array]:
+        """With the values rounded as they will be stored."""
+
+    def gradients(
+        self, variables: Arrays, batches: Sequence[Any], wanted: Sequence[mx.array], pull: Pull
+    ) -> Arrays:
+        """The sum over the batches, of the mean over each one's positions."""
+
+    def stored(self, variables: Arrays) -> Arrays:
+        """As the student's own parameters."""
 
 
 class FloatStudent:
     """Every trainable parameter is tuned."""
 
-    learning_rate = 1e-3
+    def __init__(self, student: nn.Module, forward: Forward) -> None:
+        self.working, self.forward = copy.deepcopy(student), forward
+        self._original: Arrays = dict(tree_flatten(student.trainable_parameters()))
+        self.start = {name: array.astype(mx.float32) for name, array in self._original.items()}
 
-    def __init__(self, student: nn.Module) -> None:
-        self.working = copy.deepcopy(student)
-        self.original: Arrays = dict(tree_flatten(student.trainable_parameters()))
-        self.start = {name: array.astype(mx.float32) for name, array in self.original.items()}
+    def learning_rate(self, steps: int) -> float:
+        return 1e-3
 
-    def tuned(self, variables: Arrays) -> Arrays:
-        """The student's values for these values of what the optimizer moves."""
-        return variables
-
-    def rounded(self, variables: Arrays) -> Arrays:
-        return {k: a.astype(self.original[k].dtype) for k, a in self.tuned(variables).items()}
+    def tuned(self, variables: Arrays, rounded: bool = False) -> Arrays:
+        return {
+            k: a.astype(self._original[k].dtype) if rounded else a for k, a in variables.items()
+        }
 
     def stored(self, variables: Arrays) -> Arrays:
-        """As the student's own parameters."""
-        return self.rounded(variables)
+        return self.tuned(variables, rounded=True)
 
     def with_parameters(self, arrays: Arrays) -> nn.Module:
         return self.working.load_weights(list(arrays.items()), strict=False)
 
-    def in_training(self, variables: Arrays) -> nn.Module:
-        """That mode also turns off kernels that have no gradient."""
-        model = self.with_parameters(self.tuned(variables)).train()
-        for layer in model.modules():
-            if isinstance(layer, nn.BatchNorm):  # Its statistics are not among what is tuned.
-                layer.eval()
-        return model
+    def outputs(self, variables: Arrays, batches: Sequence[Any]) -> list[mx.array]:
+        model = self.with_parameters(self.tuned(variables, rounded=True)).eval()
+        return [evaluated(self.forward(model, batch)) for batch in batches]
 
+    def gradients(
+        self, variables: Arrays, batches: Sequence[Any], wanted: Sequence[mx.array], pull: Pull
+    ) -> Arrays:
+        def surrogate(variables: Arrays, batch: Any, target: mx.array) -> mx.array:
+            # Training mode also turns off kernels that have no gradient.
+            model = self.with_parameters(self.tuned(variables)).train()
+            for layer in model.modules():
+                if isinstance(layer, nn.BatchNorm):  # Its statistics are not among what is tuned.
+                    layer.eval()
+            logits = self.forward(model, batch).astype(mx.float32)
+            return (mx.stop_gradient(pull(logits, target)) * logits).sum(-1).mean()
 
-class _Grid:
-    """A layer's integer weight, and the names of the parameters that hold its scales and biases."""
-
-    def __init__(self, path: str, layer: nn.Module) -> None:
-        self.path, self.tensor = path, held_tensor(layer, "weight")
-        self.on_kernel = "scales" in layer
-        prefix = "" if self.on_kernel else "weight_"
-        self.scales, self.biases = (parameter_name(path, prefix + k) for k in ("scales", "biases"))
-
-    def tuned(self, arrays: Arrays, variables: Arrays) -> Arrays:
-        scales, biases, scheme = arrays[self.scales], arrays[self.biases], self.tensor.scheme
-        middle = (2**scheme.bits - 1) / 2
-        # The grid stretches by the same share of a step at any width.
-        stretch = variables[self.scales] * 7.5 / middle
-        if scheme.is_stock:  # About its middle, which moves too.
-            biases = biases + scales * (4 * variables[self.biases] - middle * stretch)
-        else:  # About zero, since such a scheme promises a zero point.
-            biases = biases * (1 + stretch)
-        return {self.scales: scales * (1 + stretch), self.biases: biases}
-
-    def take(self, arrays: Arrays) -> QuantizedTensor:
-        return replace(self.tensor, scales=arrays.pop(self.scales), biases=arrays.pop(self.biases))
+        parts = []
+        for number, pair in enumerate(zip(batches, wanted, strict=True)):
+            with mx.stream(streams()[number % len(streams())]):
+                parts.append(mx.grad(surrogate)(variables, *pair))
+        mx.eval(parts)
+        return {k: sum((part[k] for part in parts), mx.zeros_like(v)) for k, v in variables.items()}
 
 
 def _weight_scheme(layer: nn.Module) -> Scheme | None:
@@ -83,61 +95,57 @@ def _weight_scheme(layer: nn.Module) -> Scheme | None:
 
 
 class QuantizedStudent(FloatStudent):
-    """Scales, biases and norms are tuned, in steps relative to their own size. Codes stay.
+    """Scales, biases and norms are tuned. Codes stay.
 
-    The working copy is dense: the gradient of `quantized_matmul` is far too slow on a CPU.
+    The working copy is dense, so that it serves any scheme, and quantized activations too.
     """
 
-    def __init__(self, student: nn.Module) -> None:
-        self.working, layers = copy.deepcopy(student), leaves(student)
+    def __init__(self, student: nn.Module, forward: Forward) -> None:
+        self.working, self.forward, layers = copy.deepcopy(student), forward, leaves(student)
         for layer in filter(record_of, leaves(self.working).values()):
             replace_in_place(layer, dense_form(layer), quantized=False)
         if on_cpu():
             self.working.set_dtype(mx.float32)
-        schemes = {path: _weight_scheme(layer) for path, layer in layers.items()}
-        on_grids = [path for path, scheme in schemes.items() if scheme and scheme.is_integer]
-        self._grids = [_Grid(path, layers[path]) for path in on_grids]
-        self.original = {
-            parameter_name(path, key): array
-            for path, layer in layers.items()
-            for key, array in layer.items()
-            # Microscaled layers have no grid that can move, which leaves their own biases.
-            if _is_norm(layer, key) or (key == "bias" and not self._grids)
-            if isinstance(array, mx.array) and is_float(array.dtype)
-        }
-        for grid in self._grids:
-            self.original |= {grid.scales: grid.tensor.scales, grid.biases: grid.tensor.biases}
-        self.start = {name: mx.zeros(array.shape) for name, array in self.original.items()}
-        # Adam moves every value at once, so the more there are, the less each may move.
-        count = sum(array.size for array in self.start.values())
-        self.learning_rate = min(2e-3, 0.3 / math.sqrt(count + 1))
+        on_grids = [p for p, x in layers.items() if (own := _weight_scheme(x)) and own.is_integer]
+        self._tensors = {path: held_tensor(layers[path], "weight") for path in on_grids}
+        self._on_kernels = {path for path in on_grids if "scales" in layers[path]}
+        # Microscaled layers have no grid that can move, which leaves their own biases.
+        original, grids = tuned_floats(layers, biases=not on_grids), {}
+        for path, tensor in self._tensors.items():
+            prefix = "" if path in self._on_kernels else "weight_"
+            scales, biases = (parameter_name(path, prefix + k) for k in ("scales", "biases"))
+            grids[path] = Grid(scales, biases, tensor.scheme)
+            original |= {scales: tensor.scales, biases: tensor.biases}
+        self._knobs = Knobs(original, grids)
+        self.start = self._knobs.start
 
-    def tuned(self, variables: Arrays) -> Arrays:
-        arrays = {name: array.astype(mx.float32) for name, array in self.original.items()}
-        result = {k: a + variables[k] * mx.abs(a).mean() for k, a in arrays.items()}
-        for grid in self._grids:
-            result |= grid.tuned(arrays, variables)
-        return result
+    def learning_rate(self, steps: int) -> float:
+        # Adam moves every value at once, so the more there are, the less each may move.
+        return min(2e-3, 0.3 / math.sqrt(sum(x.size for x in self.start.values()) + 1))
+
+    def tuned(self, variables: Arrays, rounded: bool = False) -> Arrays:
+        return self._knobs.tuned(variables, rounded)
+
+    def _take(self, path: str, arrays: Arrays) -> QuantizedTensor:
+        grid = self._knobs.grids[path]
+        scales, biases = arrays.pop(grid.scales), arrays.pop(grid.biases)
+        return replace(self._tensors[path], scales=scales, biases=biases)
 
     def stored(self, variables: Arrays) -> Arrays:
-        arrays = self.rounded(variables)
-        for grid in self._grids:
-            tensor = grid.take(arrays).as_stock() if grid.on_kernel else grid.take(arrays)
+        arrays = super().stored(variables)
+        for path in self._on_kernels:
+            grid, tensor = self._knobs.grids[path], self._take(path, arrays).as_stock()
             arrays |= {grid.scales: tensor.scales, grid.biases: tensor.biases}
         return arrays
 
     def with_parameters(self, arrays: Arrays) -> nn.Module:
         arrays = dict(arrays)
-        for grid in self._grids:
-            arrays[parameter_name(grid.path)] = grid.take(arrays).dequantize()
+        for path in self._tensors:
+            arrays[parameter_name(path)] = self._take(path, arrays).dequantize()
         dtypes = {name: array.dtype for name, array in tree_flatten(self.working.parameters())}
         return super().with_parameters({k: a.astype(dtypes[k]) for k, a in arrays.items()})
 
 
-def _is_norm(layer: nn.Module, key: str) -> bool:
-    return key in ("weight", "bias") and "norm" in type(layer).__name__.lower()
-
-
-def student_of(model: nn.Module) -> FloatStudent:
+def student_of(model: nn.Module, forward: Forward) -> Student:
     has_codes = any((s := _weight_scheme(layer)) and not s.is_cast for layer in model.modules())
-    return (QuantizedStudent if has_codes else FloatStudent)(model)
+    return (QuantizedStudent if has_codes else FloatStudent)(model, forward)

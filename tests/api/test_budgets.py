@@ -5,7 +5,14 @@ import pytest
 
 from mlxq import OptionError, SourceError, convert_model
 from tests.support.commands import ROOT
-from tests.support.models import assert_same_tensors, change_tensors, stock_kl, tensors_of
+from tests.support.models import (
+    GRANITE,
+    assert_same_tensors,
+    change_tensors,
+    stock_kl,
+    tensors_of,
+    write_model,
+)
 
 
 @pytest.mark.parametrize(
@@ -102,3 +109,28 @@ def test_bad_recipes(llama, tmp_path, out, text, message):
     (tmp_path / "r.toml").write_text(text)
     with pytest.raises(SourceError, match=message):
         convert_model(llama, out, recipe=tmp_path / "r.toml")
+
+
+@pytest.fixture
+def granite(tmp_path):
+    """Its `quant_predicate` holds a third of the weights at 8 bits."""
+    return write_model(tmp_path / "granite", **GRANITE)
+
+
+def test_a_budget_overrides_costly_advice_but_not_that_for_routers(granite, tmp_path, out):
+    report = convert_model(granite, out, target_bpw=3.6, check=False)
+    schemes = {layer.path: layer.scheme for layer in report.layers}
+    assert {scheme for path, scheme in schemes.items() if "router" in path} == {"8-bit/64"}
+    assert max(scheme for path, scheme in schemes.items() if "down_proj" in path) < "6"
+    convert_model(granite, tmp_path / "again", recipe=out, check=False)
+    assert_same_tensors(out, tmp_path / "again")
+
+
+def test_without_a_budget_costly_advice_holds_and_a_better_command_is_named(granite, tiny, out):
+    report = convert_model(granite, out, dry_run=True)
+    assert {layer.scheme for layer in report.layers if "down_proj" in layer.path} == {"8-bit/64"}
+    [note] = [note for note in report.notes if "protects" in note]
+    assert f"4 bits cost {report.bits_per_weight:.2f} bits per weight" in note
+    for size in re.findall(r"--target-bpw ([\d.]+)", note):
+        assert convert_model(granite, out, target_bpw=float(size), dry_run=True).layers
+    assert "protects" not in str(convert_model(tiny("qwen3_moe"), out, dry_run=True).notes)

@@ -45,6 +45,14 @@ def test_a_source_too_large_for_memory_samples_from_a_quantized_copy(llama, out,
     assert stock_kl(llama, out) < 1.3 * stock_kl(llama, from_floats)
 
 
+def test_a_large_source_on_a_cpu_writes_the_same_text_from_its_files(llama, out, monkeypatch):
+    from_memory = convert_model(llama, out.with_name("usual"), **GPTQ).output
+    monkeypatch.setattr(materialize, "_SMALL_COPY", 0)
+    monkeypatch.setattr(materialize, "on_cpu", lambda: True)
+    monkeypatch.delattr(materialize, "_fitting_copy")
+    assert_same_tensors(from_memory, convert_model(llama, out, **GPTQ).output)
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_distillation_keeps_the_codes_and_lowers_the_loss(tiny, tmp_path, out, family):
     plain = convert_model(tiny(family), tmp_path / "plain", 2, method="rtn").output

@@ -44,7 +44,7 @@ def test_a_width_that_the_group_does_not_divide(tmp_path, out):
         ({"bits": 0}, "2, 3, 4, 5, 6, 8"),
         ({"group_size": 100}, "32, 64, 128"),
         ({"mode": "mxfp4", "bits": 8}, "only has 4 bits"),
-        ({"mode": "mxfp4", "method": "gptq"}, "needs --mode affine"),
+        ({"mode": "mxfp4", "distill": True}, "needs --mode affine"),
         ({"method": "awq"}, "imatrix, rtn, gptq"),
         ({"layers": ["mlp.up_prj=8"]}, "nearest are .*up_proj"),
         ({"layers": ["lm_head=8"]}, "matches no layer"),

@@ -42,6 +42,17 @@ def test_gptq_on_a_classifier_with_batches_of_any_size():
     )
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_the_default_beats_rounding_on_a_classifier_with_correlated_inputs(seed):
+    mx.random.seed(seed)
+    model = train(mlp(64, 128, 128, 4), 100)
+    batches, x = [task(count)[0] for count in (300, 200, 77)], task(500)[0]
+    for bits in (2, 3):
+        assert error_after(model, x, bits=bits, calibration=batches) < error_after(
+            model, x, bits=bits
+        )
+
+
 def test_with_calibration_the_default_weighs_columns_by_their_inputs():
     model, x = mlp(64, 64), mx.random.normal((200, 64)) * mx.exp(2 * mx.random.normal((64,)))
     assert error_after(model, x[:100], calibration=x[100:]) < 0.6 * error_after(model, x[:100])

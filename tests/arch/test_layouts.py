@@ -8,7 +8,14 @@ from mlxq import SourceError, convert_model
 from mlxq.api.open_model import OpenModel
 from mlxq.formats import tensor_files
 from mlxq.runtime import Silence
-from tests.support.models import FAMILIES, assert_same_tensors, config_of, stock_model, tensors_of
+from tests.support.models import (
+    FAMILIES,
+    GRANITE,
+    assert_same_tensors,
+    config_of,
+    stock_model,
+    tensors_of,
+)
 from tests.support.published import (
     GLM,
     GPT_OSS,
@@ -23,13 +30,6 @@ from tests.support.published import (
     whole_config,
     write,
 )
-
-GRANITE = FAMILIES["mixtral"] | {
-    "model_type": "granitemoe",
-    **dict.fromkeys(("logits_scaling", "attention_multiplier", "embedding_multiplier"), 1.0),
-    "residual_multiplier": 1.0,
-    "attention_bias": False,
-}
 
 
 def family(name):

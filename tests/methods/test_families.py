@@ -66,10 +66,21 @@ def test_the_default_beats_stock_rounding_at_every_width(tiny, bits, tmp_path, o
 
 @pytest.mark.parametrize("mode", ["mxfp4", "nvfp4", "mxfp8"])
 def test_microscaled_modes_match_stock(tiny, mode, tmp_path, out):
-    mlxq.convert_model(tiny("llama"), out, mode=mode)
+    mlxq.convert_model(tiny("llama"), out, mode=mode, method="rtn")
     mlx_lm.convert(str(tiny("llama")), str(tmp_path / "stock"), quantize=True, q_mode=mode)
     assert_same_tensors(out, tmp_path / "stock")
     assert config_of(out)["quantization"] == config_of(tmp_path / "stock")["quantization"]
+
+
+@pytest.mark.parametrize("mode", ["mxfp4", "nvfp4"])
+def test_the_methods_improve_on_each_other_in_four_bit_floats(tiny, mode, tmp_path):
+    def loss(method, **options):
+        folder = tmp_path / method
+        mlxq.convert_model(tiny("llama"), folder, mode=mode, method=method, check=False, **options)
+        return stock_kl(tiny("llama"), folder, text)
+
+    text = own_text(tiny("llama"))
+    assert loss("gptq", calibration_tokens=2048) < loss("imatrix") < loss("rtn")
 
 
 def test_mixed_recipes_match_stock(tiny, tmp_path, out):

@@ -121,6 +121,15 @@ def test_distillation_is_not_done_twice(llama, out):
     assert "Distilling" not in assert_resumes(llama, out, **options).stages
 
 
+def test_distillation_goes_on_from_its_last_step(llama, out):
+    options = {"bits": 2, "distill": True, "distill_tokens": 1024, "check": False}
+    with pytest.raises(KeyboardInterrupt):
+        convert_model(llama, out, progress=Interrupting(1, during="Distilling"), **options)
+    progress = assert_resumes(llama, out, **options)
+    assert "Resuming the distillation after step" in str(progress.notes)
+    assert "Sampling text" not in progress.stages
+
+
 def test_sidecars_of_macos_change_nothing(llama, tmp_path, out):
     def add_sidecars(folder):
         for path in list(folder.rglob("[!.]*")):

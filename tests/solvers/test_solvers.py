@@ -6,11 +6,12 @@ from hypothesis import strategies as st
 
 from mlxq import Scheme
 from mlxq.observers.moments import Hessian
-from mlxq.solvers import gptq
+from mlxq.solvers import gptq, racing
+from mlxq.solvers.curvature import Curvature
 from mlxq.solvers.nearest import round_to_nearest
 from mlxq.solvers.search import stock_grid, weighted_search
 from mlxq.tasks.text.sampler import draw
-from mlxq.tensor.scheme import BITS, GROUP_SIZES
+from mlxq.tensor.scheme import BITS, GROUP_SIZES, MICROSCALED
 
 schemes = st.builds(Scheme.for_mlx, st.sampled_from(BITS), st.sampled_from(GROUP_SIZES))
 dtypes = st.sampled_from([mx.float16, mx.bfloat16, mx.float32])
@@ -39,6 +40,27 @@ def test_no_group_is_worse_than_stock_by_the_weighted_error(scheme, dtype, seed)
     assert (ours <= stock * 1.001 + 1e-9).all() and ours.sum() < stock.sum()
 
 
+@given(st.sampled_from(sorted(MICROSCALED)), dtypes, st.integers(0, 999))
+def test_no_microscaled_group_is_worse_than_stock(mode, dtype, seed):
+    weight, scheme = awkward_rows(seed, dtype), Scheme(mode)
+    importance = mx.array(np.random.default_rng(seed).lognormal(0, 2, 256))
+    ours, stock = (
+        (mx.square(tensor.dequantize() - weight) * importance).reshape(-1, scheme.group_size).sum(1)
+        for tensor in (
+            weighted_search(weight, scheme, importance),
+            round_to_nearest(weight, scheme),
+        )
+    )
+    assert (ours <= stock * 1.001 + 1e-9).all()
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4])
+def test_the_search_does_not_shrink_the_weights(bits):
+    weight = mx.random.normal((256, 256))
+    found = weighted_search(weight, Scheme.for_mlx(bits)).dequantize()
+    assert abs((found * weight).sum() / (weight * weight).sum() - 1) < 0.2 * 2 * 4.0**-bits
+
+
 @given(schemes, dtypes, st.integers(0, 999))
 def test_the_stock_candidate_is_the_grid_of_mx_quantize(scheme, dtype, seed):
     weight = awkward_rows(seed, dtype)
@@ -48,10 +70,10 @@ def test_the_stock_candidate_is_the_grid_of_mx_quantize(scheme, dtype, seed):
         assert mx.allclose(ours, theirs, rtol=1e-5)
 
 
-def curvature_of(x, float_x=None):
+def curvature_of(x, float_x=None, missing=None, group=64):
     hessian = Hessian(x.shape[1])
-    hessian.update(x, float_x)
-    return gptq.Curvature.of(*hessian.damped())
+    hessian.update(x, float_x, missing)
+    return Curvature.of(*hessian.damped(), group)
 
 
 def correlated(samples=2000):
@@ -60,17 +82,56 @@ def correlated(samples=2000):
     )
 
 
-def test_the_blocked_sweep_is_the_column_by_column_algorithm():
-    weight, curvature = mx.random.normal((8, 128)), curvature_of(correlated())
-    rows = gptq._Rows(weight, Scheme(), curvature)
-    order, w = np.array(curvature.order), np.array(weight, np.float64).T
-    inverse = np.linalg.inv(np.array(curvature.hessian, np.float64)[order][:, order])
-    factor, w, codes = np.linalg.cholesky(inverse).T, w[order], np.zeros((128, 8))
-    for i, column in enumerate(order):
-        scale, bias = (np.array(x)[column // 64] for x in (rows.scales, rows.biases))
-        codes[column] = np.clip(np.round((w[i] - bias) / scale), 0, 15)
-        w[i:] -= np.outer(factor[i, i:] / factor[i, i], w[i] - (codes[column] * scale + bias))
+def test_the_blocked_sweep_is_the_column_by_column_algorithm(monkeypatch):
+    monkeypatch.setattr(racing, "_CANDIDATES", ((0.0, 0.0),))
+    weight, curvature = mx.random.normal((128, 8)), curvature_of(correlated())
+    rows = gptq._Rows(weight, Scheme(), curvature, mx.float32)
+    w, hessian = np.array(weight, np.float64), np.array(curvature.hessian, np.float64)
+    original, factor, codes = w.copy(), np.linalg.cholesky(np.linalg.inv(hessian)).T, 0 * w
+    pushes = np.array(curvature.feedback, np.float64)
+    for start in (0, 64):
+        done, own = slice(0, start), slice(start, start + 64)
+        moved = original[own] + pushes[done, own].T @ (original[done] - w[done])
+        scale, bias, trial = np.ptp(moved, axis=0) / 15, moved.min(0), w.copy()
+        for i in range(start, start + 64):
+            codes[i] = np.clip(np.round((trial[i] - bias) / scale), 0, 15)
+            gap = trial[i] - (codes[i] * scale + bias)
+            trial[i:] -= np.outer(factor[i, i:] / factor[i, i], gap)
+        scale, bias = (np.array(x)[start // 64] for x in (rows.scales, rows.biases))
+        for i in range(start, start + 64):  # Later groups see the grid as it was refitted.
+            w[i:] -= np.outer(factor[i, i:] / factor[i, i], w[i] - (codes[i] * scale + bias))
     assert (np.array(rows.codes) == codes).mean() > 0.98
+
+
+def output_error(x, weight, tensor):
+    return mx.square(x @ (tensor.dequantize() - weight).T).mean().item()
+
+
+def test_racing_grids_beats_any_one_of_them(monkeypatch):
+    x, weight, errors = correlated(), mx.random.normal((64, 128)), []
+    for candidates in (racing._CANDIDATES, *zip(racing._CANDIDATES[1::4])):
+        monkeypatch.setattr(racing, "_CANDIDATES", candidates)
+        errors.append(
+            output_error(x, weight, gptq.error_feedback(weight, Scheme(), curvature_of(x)))
+        )
+    assert errors[0] < 0.9 * min(errors[1:])
+
+
+@pytest.mark.parametrize("mode", MICROSCALED)
+def test_feedback_lowers_the_output_error_of_microscaled_modes(mode):
+    x, weight, scheme = correlated(), mx.random.normal((32, 128)) / 8, Scheme(mode)
+    solved = gptq.error_feedback(weight, scheme, curvature_of(x, group=scheme.group_size))
+    searched = weighted_search(weight, scheme, mx.square(x).mean(0))
+    assert output_error(x, weight, solved) < 0.5 * output_error(x, weight, searched)
+
+
+def test_a_layer_makes_up_for_what_its_outputs_lack():
+    x, weight, lack = correlated(), mx.random.normal((32, 128)), mx.random.normal((32, 128))
+    solved = (
+        gptq.error_feedback(weight, Scheme(), curvature_of(x, x, m)) for m in (x @ lack.T, None)
+    )
+    told, untold = (output_error(x, weight + lack, tensor) for tensor in solved)
+    assert told < 0.3 * untold
 
 
 @pytest.mark.parametrize("bits", BITS)
@@ -119,7 +180,7 @@ def test_degenerate_inputs_give_sane_weights(kind):
 
 
 def test_a_hessian_that_cannot_be_factored_falls_back_to_its_diagonal():
-    curvature = gptq.Curvature.of(mx.array([[1.0, 2.0], [2.0, 1.0]]))
+    curvature = Curvature.of(mx.array([[1.0, 2.0], [2.0, 1.0]]))
     assert mx.array_equal(curvature.feedback, mx.eye(2))
 
 

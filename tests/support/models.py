@@ -94,6 +94,12 @@ FAMILIES = {
         "full_attn_idxs": [1],
     },
 }
+GRANITE = FAMILIES["mixtral"] | {
+    "model_type": "granitemoe",
+    **dict.fromkeys(("logits_scaling", "attention_multiplier", "embedding_multiplier"), 1.0),
+    "residual_multiplier": 1.0,
+    "attention_bias": False,
+}
 
 
 def write_tokenizer(folder):

@@ -32,14 +32,12 @@ class Forecast(Task):
     def samples(self, sampling):
         return Samples([self.example(64)])
 
-    def scorer(self, output):
-        return lambda other: mx.square(other - output).mean()
-
     def evaluate(self, source, others, asked):
         from mlxq.engine.lockstep import run_streamed
 
         wanted, *found = (run_streamed(m, [self.example(32)])[0] for m in (source, *others))
-        return [{"drift": self.scorer(wanted)(x).item(), "windows": 1, "length": 32} for x in found]
+        drifts = [mx.square(x - wanted).mean().item() for x in found]
+        return [{"drift": drift, "windows": 1, "length": 32} for drift in drifts]
 
     def smoke_check(self, source, result, progress):
         [figures] = self.evaluate(source, [result], None)

@@ -6,9 +6,11 @@ from mlx.utils import tree_flatten
 
 import mlxq
 import mlxq.nn as nn
-from tests.support.models import (
-    assert_same_tensors,
-)
+from mlxq.api.open_model import OpenModel
+from mlxq.engine.model import call_model
+from mlxq.train.packed import PackedStudent
+from mlxq.train.students import QuantizedStudent
+from tests.support.models import TOKENS, assert_same_tensors, relative_error, stock_model
 from tests.support.nets import loss_of, mlp, task, train
 
 
@@ -33,3 +35,17 @@ def test_a_quantized_student_improves_or_stays_as_it_was(rate):
     else:
         assert result.kl_after < 0.5 * result.kl_before
         assert mx.array_equal(before["layers.0.weight"], student.layers[0].weight)
+
+
+def test_a_packed_student_has_the_gradients_of_a_dense_one(tiny, out):
+    mlxq.convert_model(tiny("qwen3_moe"), out, 3, method="rtn")
+    packed = PackedStudent(OpenModel(out, mlxq.Progress()).model, TOKENS)
+    dense = QuantizedStudent(mlxq.load(out)[0], call_model)
+    variables = {name: 0.01 * mx.random.normal(x.shape) for name, x in packed.start.items()}
+    shaped = {name: variables[name].reshape(x.shape) for name, x in dense.start.items()}
+    lesson = [TOKENS], [stock_model(tiny("qwen3_moe"))(TOKENS)], mx.subtract
+    mx.eval(lesson[:2])
+    found, expected = packed.gradients(variables, *lesson), dense.gradients(shaped, *lesson)
+    assert found.keys() == expected.keys()
+    for name, gradient in expected.items():
+        assert relative_error(gradient.flatten(), found[name].flatten()) < 1e-3, name

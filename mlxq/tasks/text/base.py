@@ -22,7 +22,8 @@ from mlxq.tasks.text.windows import (
     spread,
 )
 
-_FEW_TOKENS, _MANY_TOKENS, _TUNING_TOKENS = 8192, 16_384, 16_384
+_FEW_TOKENS, _MANY_TOKENS, _TUNING_TOKENS = 8192, 16_384, 65_536
+_TUNING_BATCH_TOKENS = 512
 _CHECK_WINDOWS, _CHECK_LENGTH = 4, 48
 
 
@@ -35,7 +36,7 @@ class TextSamples(Samples):
 
     @cached_property
     def _texts(self) -> list[str]:
-        most = max(_MANY_TOKENS, self.many_tokens, self.sampling.tuning_tokens or 0)
+        most = max(_MANY_TOKENS, self.many_tokens, self.sampling.tuning_tokens or _TUNING_TOKENS)
         return rendered(self.documents, self.task.tokenizer, most, self.sampling.progress)
 
     def own_windows(self, tokens: int, purpose: int) -> list[list[int]]:
@@ -66,11 +67,12 @@ class TextSamples(Samples):
         return as_batches(self._many_windows)
 
     def for_sensitivity(self) -> Sequence[mx.array]:
-        return [mx.array(spread(self.few_windows, 4))]
+        return [mx.array([window]) for window in spread(self.few_windows, 16)]
 
     def for_tuning(self) -> Sequence[mx.array]:
         windows = self._windows(self.sampling.tuning_tokens or _TUNING_TOKENS, 2)
-        return [mx.array([window]) for window in windows]
+        count = max(1, min(_TUNING_BATCH_TOKENS // len(windows[0]), len(windows) // 8))
+        return [mx.array(windows[start : start + count]) for start in range(0, len(windows), count)]
 
 
 class TextTask(Task):

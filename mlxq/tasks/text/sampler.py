@@ -1,11 +1,14 @@
 """Text that a language model writes itself, which shows its layers the inputs they will meet."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from mlxq.arch.writer import Writer
+from mlxq.engine.materialize import Job
 from mlxq.quality.divergence import exp
 from mlxq.runtime import Progress
 from mlxq.runtime.streams import streams
@@ -34,28 +37,30 @@ def draw(logits: mx.array, uniform: mx.array) -> mx.array:
 
 def sample_windows(
     writer: Writer,
+    run: Callable[[list[Job]], list[mx.array]],
     openings: Sequence[list[int]],
     length: int,
     generator: np.random.Generator,
     progress: Progress,
 ) -> list[list[int]]:
-    """Continue each opening to `length` tokens, at temperature 1."""
+    """Continue each opening to `length` tokens, at temperature 1. `run` evaluates jobs together."""
     given = np.array([(opening + [-1] * length)[:length] for opening in openings], np.int32)
     uniforms = generator.random(given.shape, np.float32)
     size = min(_BATCH, -(-len(given) // len(streams())))
     batches = [slice(start, start + size) for start in range(0, len(given), size)]
     progress.stage("Sampling text", len(batches) * (length - 1))
+
+    def step(rows: slice, cache: Any, position: int) -> mx.array:
+        logits = writer(mx.array(given[rows, position - 1, None]), cache)[:, -1]
+        return draw(logits, mx.array(uniforms[rows, position]))
+
     for first in range(0, len(batches), len(streams())):
-        pairs = zip(streams(), batches[first:], strict=False)
-        running = [(s, b, writer.make_cache()) for s, b in pairs]
+        running = [
+            (rows, writer.make_cache(length)) for rows in batches[first : first + len(streams())]
+        ]
         for position in range(1, length):
-            drawn = []
-            for stream, rows, cache in running:
-                with mx.stream(stream):
-                    logits = writer(mx.array(given[rows, position - 1, None]), cache)[:, -1]
-                    drawn.append(draw(logits, mx.array(uniforms[rows, position])))
-            mx.eval(drawn)
-            for (_, rows, _), tokens in zip(running, drawn, strict=True):
+            drawn = run([partial(step, rows, cache, position) for rows, cache in running])
+            for (rows, _), tokens in zip(running, drawn, strict=True):
                 column = given[rows, position]
                 np.copyto(column, np.array(tokens)[:, 0], where=column < 0)
             progress.advance(len(running))

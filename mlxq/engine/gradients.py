@@ -1,0 +1,64 @@
+"""One layer's part of a backward pass, a run of rows at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import mlx.core as mx
+import numpy as np
+
+from mlxq.engine.lockstep import layer_parts, rows_looked_up
+from mlxq.engine.tape import detached, floats_of, with_floats
+from mlxq.engine.taps import Call
+from mlxq.tensor.lazy import LazyTensor
+
+
+@dataclass(frozen=True)
+class RowGradients:
+    """Some `rows` of a layer's weight: their `values`, and the `gradient` from one call."""
+
+    path: str
+    rows: np.ndarray
+    values: mx.array
+    gradient: mx.array
+
+
+Observe = Callable[[RowGradients], None]
+
+
+def with_inputs(call: Call, floats: list[mx.array]) -> Call:
+    args, kwargs = with_floats((call.args, call.kwargs), floats)
+    return replace(call, args=args, kwargs=kwargs)
+
+
+def _of_part(call: Call, arrays: dict[str, mx.array], pull: mx.array) -> list[mx.array]:
+    """For the weight, and then for each float input."""
+    weight, inputs = arrays["weight"], floats_of((call.args, call.kwargs))
+    if call.is_plain:  # MLX's own gradient of the weight comes transposed, and is slow to read.
+        rows = pull.reshape(-1, len(weight))
+        return [rows.T @ call.samples()[0], (rows @ weight).reshape(call.x.shape)]
+
+    def run(weight: mx.array, *inputs: mx.array) -> mx.array:
+        return with_inputs(call, list(inputs)).run(**arrays | {"weight": weight})
+
+    return mx.vjp(run, [weight, *inputs], [pull])[1]
+
+
+def layer_gradients(
+    call: Call, weight: LazyTensor, pull: mx.array, observe: Observe | None
+) -> list[mx.array]:
+    """The cotangents of the call's float inputs, from that of its output."""
+    totals = list(map(mx.zeros_like, floats_of((call.args, call.kwargs))))
+    if call.is_lookup:
+        if observe:
+            rows, table, [places] = rows_looked_up([call], weight)
+            [gradient] = mx.vjp(lambda table: call.run(places, weight=table), [table], [pull])[1]
+            observe(RowGradients(call.path, rows, table, gradient))
+        return totals
+    every_row = np.arange(weight.rows).reshape(weight.shape[:-1])
+    for outputs, arrays in layer_parts(call, weight):
+        gradient, *parts = _of_part(call, arrays, pull[..., outputs])
+        if observe:
+            values, gradient = (x.reshape(-1, weight.width) for x in (arrays["weight"], gradient))
+            observe(RowGradients(call.path, every_row[..., outputs].ravel(), values, gradient))
+        totals = detached([total + part for total, part in zip(totals, parts, strict=True)])
+    return totals

@@ -1,0 +1,57 @@
+"""Steps that MLX's automatic differentiation calls, and does not look into.
+
+Inside a transformation MLX keeps every array that a result came from. A step's result is a copy,
+which keeps nothing.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten, tree_map
+
+from mlxq.runtime.streams import evaluated
+from mlxq.tensor.dtypes import is_float
+
+
+def _is_float(x: Any) -> bool:
+    return isinstance(x, mx.array) and is_float(x.dtype)
+
+
+def floats_of(tree: Any) -> list[mx.array]:
+    return [x for _, x in tree_flatten(tree) if _is_float(x)]
+
+
+def with_floats(tree: Any, floats: Sequence[mx.array]) -> Any:
+    rest = iter(floats)
+    return tree_map(lambda x: next(rest) if _is_float(x) else x, tree)
+
+
+def detached(tree: Any) -> Any:
+    def copied(x: Any) -> Any:
+        if not isinstance(x, mx.array):
+            return x
+        wide = x.astype(mx.float32) if x.dtype == mx.bfloat16 else x
+        return mx.array(np.asarray(evaluated(mx.contiguous(wide)))).astype(x.dtype)
+
+    return tree_map(copied, tree)
+
+
+def taped(
+    anchor: mx.array, inputs: Any, result: Any, backward: Callable[[list[mx.array]], list[mx.array]]
+) -> Any:
+    """`result`, as a function of the floats of `inputs` whose cotangents `backward` gives.
+
+    It is also one of `anchor`, so that `backward` runs even where the inputs are tokens.
+    """
+
+    @mx.custom_function
+    def step(*_: mx.array) -> list[mx.array]:
+        return floats_of(result)
+
+    @step.vjp
+    def _(primals: Any, cotangents: Any, outputs: Any) -> tuple[mx.array, ...]:
+        return mx.zeros(()), *detached(backward(detached(floats_of(cotangents))))
+
+    return with_floats(result, step(anchor, *floats_of(inputs)))

@@ -1,0 +1,88 @@
+"""Which layers add their output to a residual stream, and how far that stream has drifted.
+
+Such a layer can undo error that never shows in its own inputs. Norms are where a stream is seen.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from greenlet import getcurrent
+
+from mlxq.engine.lockstep import answer, lockstep
+from mlxq.engine.model import LazyModel
+from mlxq.engine.taps import Call, tapped
+from mlxq.nn._modules import is_norm, leaves
+
+_RECENT_NORMS = 6
+
+
+@dataclass(frozen=True)
+class Writer:
+    """The stream becomes the input of `norm`, plus `gain` times the layer's output."""
+
+    norm: str
+    gain: float
+
+
+def _norms(model: LazyModel) -> dict[str, nn.Module]:
+    return {path: layer for path, layer in leaves(model.module).items() if is_norm(layer)}
+
+
+def _gain(before: mx.array, added: mx.array, after: mx.array) -> float | None:
+    if not before.shape == added.shape == after.shape:
+        return None
+    gap = after - before
+    gain = (gap * added).sum() / (added * added).sum()
+    return float(gain) if mx.square(gap - gain * added).sum() < 1e-6 * (gap * gap).sum() else None
+
+
+def find_writers(model: LazyModel, batch: Any) -> dict[str, Writer]:
+    """By what the float model computes for one batch, so for any architecture."""
+    writers: dict[str, Writer] = {}
+    recent: deque[Call] = deque(maxlen=_RECENT_NORMS)
+    latest: list[Call] = []
+
+    def watch(norm: Call) -> Any:
+        if isinstance(norm.x, mx.array):
+            layer = latest.pop() if latest else None
+            for earlier in reversed(recent) if layer else ():
+                if layer and (gain := _gain(earlier.x, layer.result, norm.x)):
+                    writers[layer.path] = Writer(earlier.path, gain)
+                    break
+            recent.append(norm)
+        return norm.run()
+
+    with lockstep(model, [batch]) as run, tapped(_norms(model), watch):
+        for [call] in run:
+            answer([call], model.weight(call.path))
+            latest[:] = [call] * (call.multiplies_rows and isinstance(call.result, mx.array))
+    return writers
+
+
+class Streams:
+    """The residual stream that each lane of a lockstep run is about to add to."""
+
+    def __init__(self, writers: Mapping[str, Writer]) -> None:
+        self._writers = writers
+        self._seen: dict[tuple[object, str], mx.array] = {}
+
+    @contextmanager
+    def watching(self, model: LazyModel) -> Iterator[None]:
+        def watch(norm: Call) -> Any:
+            self._seen[getcurrent(), norm.path] = norm.x
+            return norm.run()
+
+        wanted = {writer.norm for writer in self._writers.values()}
+        with tapped({p: norm for p, norm in _norms(model).items() if p in wanted}, watch):
+            yield
+
+    def take(self, path: str, lane: object) -> mx.array | None:
+        """In units of the output of the layer at `path`."""
+        writer = self._writers.get(path)
+        stream = self._seen.pop((lane, writer.norm), None) if writer else None
+        return stream / writer.gain if writer and stream is not None else None

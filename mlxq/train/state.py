@@ -1,0 +1,61 @@
+"""Where a distillation stands, and the file that lets an interrupted one go on."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten, tree_unflatten
+
+from mlxq.formats.text import check_version
+from mlxq.train.knobs import Arrays
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Distillation:
+    """Mean KL(teacher ‖ student) on held-out batches. The student is that of `best_step`."""
+
+    kl_before: float
+    kl_after: float
+    steps: int
+    best_step: int
+
+    @property
+    def improved(self) -> bool:
+        return self.best_step > 0
+
+
+@dataclass(frozen=True)
+class State:
+    """After `result.steps` steps. `optimizer` is the optimizer's state, flattened."""
+
+    result: Distillation
+    variables: Arrays
+    best: Arrays
+    optimizer: list[tuple[str, mx.array]]
+
+    def save(self, file: Path) -> None:
+        # A tree would read the dots in names as nesting.
+        tree: dict[str, Any] = {
+            "variables": [*self.variables.values()],
+            "best": [*self.best.values()],
+        }
+        arrays = dict(tree_flatten(tree | {"optimizer": dict(self.optimizer)}))
+        facts = {"version": VERSION, "names": list(self.variables), "result": asdict(self.result)}
+        mx.save_safetensors(str(file), arrays, {"mlxq": json.dumps(facts)})
+
+    @classmethod
+    def load(cls, file: Path) -> "State":
+        arrays, metadata = mx.load(str(file), return_metadata=True)
+        mx.eval(arrays)
+        facts, tree = json.loads(metadata["mlxq"]), tree_unflatten(arrays)
+        check_version(facts, VERSION, file)
+        variables, best = (
+            dict(zip(facts["names"], tree[k], strict=True)) for k in ("variables", "best")
+        )
+        return cls(
+            Distillation(**facts["result"]), variables, best, tree_flatten(tree["optimizer"])
+        )
