@@ -23,7 +23,7 @@ from mlxq.api.plans import (
     settle_dtype,
 )
 from mlxq.api.reports import make_report, report_files
-from mlxq.api.tuning import check_memory, tune_checkpoint, tuning_disk_bytes
+from mlxq.api.tuning import check_tuning, tune_checkpoint, tuning_disk_bytes
 from mlxq.api.verification import verify_source
 from mlxq.hub.upload import check_access, upload_model
 from mlxq.output.files import write_files
@@ -68,7 +68,7 @@ def _convert(job: Job, plan: Plan, stage: Stage, beside: Stage | None) -> Report
     """Every rank takes the same steps, and the leader alone verifies and publishes."""
     opened, ranks = job.opened, job.ranks
     check_disk(job, plan, stage, tuning_disk_bytes(job, plan))
-    check_memory(job, plan)
+    check_tuning(job, plan)
     confirmed = verify_source(opened, job.progress) if ranks.leads else None
     job = calibrate(look_for_grids(job, plan), plan)
     plan = settle_dtype(job, plan)

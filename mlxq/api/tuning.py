@@ -11,6 +11,7 @@ import mlx.core as mx
 
 from mlxq.api.checkpoint import written_layers
 from mlxq.api.job import Job
+from mlxq.engine.backward import Backward, Wanted
 from mlxq.engine.lockstep import run_streamed
 from mlxq.methods.driver import planned_tensors
 from mlxq.output.files import put_in_place
@@ -27,11 +28,10 @@ from mlxq.train.packed import PackedStudent
 from mlxq.train.state import Distillation, State
 
 _TEXT, _STATE, _TUNED = (f"{name}.safetensors" for name in ("tuning-text", "tuning", "tuned"))
-_HELD_OUT_BATCHES = 4
+_HELD_OUT_BATCHES, _TRIAL_TOKENS = 4, 8
 # Float32 copies of each scale and bias: its variable, best value, moments and gradients.
 _COPIES = 9
 _WORK_FOR_EACH_SAVE = 100
-_EPOCHS = 1
 
 
 def _state_bytes(plan: Plan) -> int:
@@ -44,13 +44,18 @@ def tuning_disk_bytes(job: Job, plan: Plan) -> int:
     return 8 * _state_bytes(plan) if job.options.distill else 0
 
 
-def check_memory(job: Job, plan: Plan) -> None:
-    needed = _COPIES * _state_bytes(plan) if job.options.distill else 0
-    if needed > (room := usable_memory()):
+def check_tuning(job: Job, plan: Plan) -> None:
+    """Before the hours of work that come first."""
+    if not job.options.distill:
+        return
+    if (needed := _COPIES * _state_bytes(plan)) > (room := usable_memory()):
         raise OptionError(
             f"--distill needs about {size_text(needed)} of memory for this model, and "
             f"{size_text(room)} can be used; raise --group-size, or drop it"
         )
+    model, batch = job.opened.model, job.opened.task.example(_TRIAL_TOKENS)
+    with blaming(SourceError, "--distill needs gradients, which MLX cannot take of this model"):
+        Backward(model, batch)(batch, mx.ones_like, Wanted(plan.quantized, lambda _: None, {}))
 
 
 def _keep(stage: Stage, name: str, write: Callable[[Path], None]) -> None:
@@ -94,9 +99,7 @@ def _tune(job: Job, plan: Plan, stage: Stage) -> None:
     with blaming(SourceError, "cannot run the model for --distill"):
         teacher = partial(run_streamed, source, schedule=source.schedule(batches[:1]))
         student, sets = PackedStudent(model, batches[0]), held_out(batches, _HELD_OUT_BATCHES)
-        tuning = Tuning(
-            teacher, student, *sets, _EPOCHS, seed=job.options.seed or 0, ranks=job.ranks
-        )
+        tuning = Tuning(teacher, student, *sets, seed=job.options.seed or 0, ranks=job.ranks)
         state = _last_state(tuning, job, stage)
     tuned, figures = tuning.tuned(state), {"result": json.dumps(asdict(state.result))}
     _keep(stage, _TUNED, lambda file: mx.save_safetensors(str(file), tuned, figures))

@@ -20,7 +20,7 @@ from mlxq.methods import imatrix
 from mlxq.methods.hessians import Spool, hessians_of
 from mlxq.methods.method import Piece, Problem
 from mlxq.methods.residuals import Streams, find_writers
-from mlxq.observers.moments import Hessian, MeanSquares
+from mlxq.observers.moments import Hessian
 from mlxq.runtime import Progress, QuantizationError
 from mlxq.runtime.memory import usable_memory
 from mlxq.runtime.ranks import ALONE, Ranks
@@ -81,8 +81,8 @@ class _Solver:
         self._group = 0
         self._curvature: Curvature | None = None
 
-    def _pooled(self, hessian: Hessian, path: str, matrix: int) -> Hessian:
-        hessian, ranks = self._spool.add_to(hessian, path, matrix), self._ranks
+    def _pooled(self, hessian: Hessian, path: str) -> Hessian:
+        ranks = self._ranks
         hessian.count = sum(ranks.gather(hessian.count))
         for name in ("sums", "drift", "shortfall"):
             own = getattr(hessian, name)
@@ -92,15 +92,9 @@ class _Solver:
                 raise QuantizationError(f"the calibration gives {path} inputs that are not finite")
         return hessian
 
-    def _mean_squares(self, calls: Sequence[Call], width: int) -> mx.array:
-        """Of all the experts together, for those that see few tokens."""
-        observer = MeanSquares(width)
-        for call in calls:
-            if call.multiplies_rows and call.x.size:
-                observer.update(call.samples()[0])
-                mx.eval(observer.sums)
-        observer.sums, observer.counts = map(self._ranks.total, (observer.sums, observer.counts))
-        return observer.importance()[0]
+    def _of_all_experts(self, path: str, calls: Sequence[Call], weight: LazyTensor) -> Hessian:
+        [hessian] = hessians_of(calls, (), weight.shape[1:])
+        return self._pooled(hessian, path)
 
     def _curvatures(
         self,
@@ -117,12 +111,11 @@ class _Solver:
             yield self._curvature
             return
         self._inputs, self._curvature, self._group = [], None, group
-        prior = self._mean_squares(calls, weight.width) if len(weight.shape) == 3 else None
+        prior = self._of_all_experts(path, calls, weight) if len(weight.shape) == 3 else None
         looked_up = any(call.is_lookup for call in calls)
         for matrix, hessian in enumerate(hessians_of(calls, twins, weight.shape)):
-            curvature = Curvature.of(
-                *self._pooled(hessian, path, matrix).damped(prior, looked_up), group
-            )
+            hessian = self._pooled(self._spool.add_to(hessian, path, matrix), path)
+            curvature = Curvature.of(*hessian.damped(prior, looked_up), group)
             del hessian
             if shareable and curvature.shortfall is None:
                 self._inputs, self._curvature = inputs, curvature

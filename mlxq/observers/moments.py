@@ -10,6 +10,8 @@ _PRIOR_SAMPLES = 8.0
 _FLOOR = 0.1
 # Correlations need many more samples than columns. With fewer, the diagonal takes over.
 _PRIOR_SAMPLES_PER_COLUMN = 0.25
+# An expert also borrows correlations from the tokens of the others.
+_POOLED_SAMPLES_PER_COLUMN = 0.5
 _DAMPING, _LOOKUP_DAMPING = 0.01, 0.3
 
 
@@ -90,22 +92,24 @@ class Hessian:
         self.shortfall = _plus(self.shortfall, other.shortfall)
 
     def damped(
-        self, mean_squares: mx.array | None = None, lookups: bool = False
+        self, prior: "Hessian | None" = None, lookups: bool = False
     ) -> tuple[mx.array, mx.array | None, mx.array | None]:
         """A positive definite matrix whatever was seen, and `drift` and `shortfall` on its scale.
 
         Args:
-            mean_squares: What to expect of the columns where there are few samples.
+            prior: What to expect where there are few samples: for an expert, all of them together.
             lookups: The rows are also read as they are, as those of a tied embedding.
         """
-        diagonal = mx.diagonal(self.sums)
-        if mean_squares is None:
-            mean_squares = diagonal / max(self.count, 1)
-        added = _PRIOR_SAMPLES_PER_COLUMN * len(diagonal) * mean_squares
+        sums, width, typical = self.sums, len(self.sums), prior or self
+        share = width / max(typical.count, 1)
+        if prior:
+            sums = sums + _POOLED_SAMPLES_PER_COLUMN * share * prior.sums
+        diagonal = mx.diagonal(sums)
+        added = _PRIOR_SAMPLES_PER_COLUMN * share * mx.diagonal(typical.sums)
         added = added + _DAMPING * (diagonal + added).mean()
         if lookups:
             added = added + _LOOKUP_DAMPING * _median(diagonal)
         added = mx.where(added > 1e-30, added, 1.0)
         unit = (diagonal + added).mean()
         drift, shortfall = (None if x is None else x / unit for x in (self.drift, self.shortfall))
-        return (self.sums + mx.diag(added)) / unit, drift, shortfall
+        return (sums + mx.diag(added)) / unit, drift, shortfall

@@ -15,7 +15,8 @@ from mlxq.tensor.scheme import Scheme
 Grid = tuple[mx.array, mx.array]
 # Where the search starts: (steps of the range left off the grid, the share of them at the bottom).
 _STARTS = ((0.0, 0.5), (0.5, 0.0), (0.5, 1.0), (1.0, 0.5))
-_MODE = 1
+# The share of the shrinkage that is undone. That adds noise, and all of it costs a model 1 or 2%.
+_UNSHRINK = 0.5
 
 
 def half_step_codes(halves: mx.array, half_top: mx.array) -> mx.array:
@@ -93,12 +94,11 @@ class _Groups:
 
     def _unshrunk(self, codes: mx.array, scale: mx.array, bias: mx.array) -> Grid:
         """Least squares shrinks every group a little. Over correlated inputs that adds up, where
-        noise cancels, so the grid is stretched until the error is orthogonal to the weights."""
+        noise cancels, so the grid is stretched again."""
         weighted = self.weights * self.x
         product, square = (weighted * codes).sum(0), (weighted * self.x).sum(0)
-        stretch = mx.where(scale * product > 0, square / (scale * product), 1.0)
-        stretch = 1 + _MODE * (stretch - 1)
-        stretched = rounded_to(scale * stretch, self.dtype)
+        shrunk = mx.where(scale * product > 0, square / (scale * product) - 1, 0.0)
+        stretched = rounded_to(scale * (1 + _UNSHRINK * shrunk), self.dtype)
         middle = (self.mean - bias) * reciprocal(scale)
         return stretched, rounded_to(bias - (stretched - scale) * middle, self.dtype)
 

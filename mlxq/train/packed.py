@@ -21,8 +21,8 @@ from mlxq.tensor.names import parameter_name
 from mlxq.train.knobs import Arrays, Grid, Knobs, tuned_floats
 from mlxq.train.students import Pull
 
-# Adam's noise is a random walk, so the rate falls with the root of the number of steps.
-_REACH = 0.006
+# Adam's noise is a random walk, so in a long run the rate falls with the root of the steps.
+_RATE, _STEPS_AT_THAT_RATE = 7.5e-4, 64
 
 
 def _regridded(weight: LazyTensor, scales: mx.array, biases: mx.array) -> LazyTensor:
@@ -51,7 +51,7 @@ class PackedStudent:
         self.start = self._knobs.start
 
     def learning_rate(self, steps: int) -> float:
-        return _REACH / math.sqrt(steps)
+        return _RATE / math.sqrt(max(1, steps / _STEPS_AT_THAT_RATE))
 
     def _tensors(self, arrays: Arrays) -> dict[str, LazyTensor]:
         tensors = {name: LazyTensor.of(arrays[name]) for name in self._knobs.floats}

@@ -1,7 +1,7 @@
 import mlx.core as mx
 import pytest
 
-from mlxq import MlxqWarning, Progress, Scheme, convert_model
+from mlxq import MlxqWarning, Progress, Scheme, SourceError, convert_model
 from mlxq.api.open_model import OpenModel
 from mlxq.engine import backward
 from mlxq.methods.residuals import find_writers
@@ -32,13 +32,18 @@ def test_a_budget_reads_each_layer_as_often_whatever_the_depth(tmp_path, monkeyp
     assert counts[2] - counts[1] == counts[1] - counts[0] > 0
 
 
-def test_without_gradients_a_budget_is_still_met_and_says_how(llama, out, monkeypatch):
+def test_without_gradients_a_budget_warns_and_distillation_is_refused_at_once(
+    llama, out, monkeypatch
+):
     def fail(*_):
         raise ValueError("[Primitive::vjp] Not implemented")
 
     monkeypatch.setattr(backward, "layer_gradients", fail)
     with pytest.warns(MlxqWarning, match="spread evenly.*Not implemented"):
         assert 4.95 < convert_model(llama, out, target_bpw=5).bits_per_weight <= 5
+    monkeypatch.setattr(Progress, "stage", lambda *_: pytest.fail("work began"))
+    with pytest.raises(SourceError, match="--distill needs gradients"):
+        convert_model(llama, out.with_name("tuned"), distill=True)
 
 
 @pytest.mark.parametrize(

@@ -125,6 +125,17 @@ def test_feedback_lowers_the_output_error_of_microscaled_modes(mode):
     assert output_error(x, weight, solved) < 0.5 * output_error(x, weight, searched)
 
 
+def test_an_expert_of_few_tokens_borrows_correlations_from_the_others():
+    x, weight, own, pooled = correlated(), mx.random.normal((32, 128)), Hessian(128), Hessian(128)
+    own.update(x[:8])
+    pooled.update(x[8:1000])
+    curvatures = (Curvature.of(*own.damped(prior), 64) for prior in (pooled, None))
+    helped, alone = (
+        output_error(x[1000:], weight, gptq.error_feedback(weight, Scheme(), c)) for c in curvatures
+    )
+    assert helped < 0.8 * alone
+
+
 def test_a_layer_makes_up_for_what_its_outputs_lack():
     x, weight, lack = correlated(), mx.random.normal((32, 128)), mx.random.normal((32, 128))
     solved = (
