@@ -21,7 +21,8 @@ _RUNS = [
     ("mlx_lm.awq", "--embed-group-size 64 --num-samples 4 --sequence-length 256 --n-grid 10"),
     *(("mlxq", f"--bits {bits}") for bits in _WIDTHS),
     ("mlxq, size budget", "--target-bpw 5.0"),
-    ("mlxq, distilled", "--distill --distill-tokens 4096"),
+    ("mlxq, distilled", "--distill"),
+    ("mlxq, gptq and distilled", "--method gptq --target-bpw 4.5 --distill"),
     *(("mlxq, gptq", f"--method gptq --bits {bits}") for bits in (3, 4)),
 ]
 _WITH_FAST_BLAS = """

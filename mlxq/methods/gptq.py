@@ -5,32 +5,25 @@ far. A layer is fitted to give the first run's outputs from the second run's inp
 """
 
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from mlxq.engine.lockstep import answer, lockstep
 from mlxq.engine.model import LazyModel, Schedule
 from mlxq.engine.taps import Call, tapped
 from mlxq.methods import imatrix
-from mlxq.methods.hessians import Spool, hessians_of
+from mlxq.methods.feedback import LayerSolver, as_lazy
+from mlxq.methods.hessians import Spool
 from mlxq.methods.method import Piece, Problem
 from mlxq.methods.residuals import Streams, find_writers
-from mlxq.observers.moments import Hessian
-from mlxq.runtime import Progress, QuantizationError
+from mlxq.runtime import Progress
 from mlxq.runtime.memory import usable_memory
-from mlxq.runtime.ranks import ALONE, Ranks
-from mlxq.runtime.streams import chunk_elements, parallel_map, stream_count
-from mlxq.solvers.curvature import Curvature
-from mlxq.solvers.gptq import error_feedback
 from mlxq.solvers.search import weighted_search
-from mlxq.tensor.checks import is_finite
-from mlxq.tensor.lazy import LazyTensor, RowReader
-from mlxq.tensor.quantized import QuantizedTensor, join_rows
+from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.scheme import Scheme
 
 # Copies of the widest activation that one run of a batch holds at its worst moment.
@@ -64,110 +57,9 @@ def _groups_that_fit(model: LazyModel, batches: Sequence[Any]) -> list[list[Any]
     return groups
 
 
-def _with_parts(
-    rows: QuantizedTensor, shape: tuple[int, int], change: Callable[[mx.array], mx.array]
-) -> QuantizedTensor:
-    parts = {name: getattr(rows, name) for name in ("codes", "scales", "biases")}
-    changed: dict[str, Any] = {name: change(x) for name, x in parts.items() if x is not None}
-    return replace(rows, shape=shape, **changed)
-
-
-class _Solver:
-    """Solves one layer. The curvature stays until a layer comes that has another input."""
-
-    def __init__(self, spool: Spool, ranks: Ranks) -> None:
-        self._spool, self._ranks = spool, ranks
-        self._inputs: list[mx.array] = []
-        self._group = 0
-        self._curvature: Curvature | None = None
-
-    def _pooled(self, hessian: Hessian, path: str) -> Hessian:
-        ranks = self._ranks
-        hessian.count = sum(ranks.gather(hessian.count))
-        for name in ("sums", "drift", "shortfall"):
-            own = getattr(hessian, name)
-            if shape := next(filter(None, ranks.gather(getattr(own, "shape", None))), None):
-                setattr(hessian, name, ranks.total(mx.zeros(shape) if own is None else own))
-            if not is_finite(getattr(hessian, name)):
-                raise QuantizationError(f"the calibration gives {path} inputs that are not finite")
-        return hessian
-
-    def _of_all_experts(self, path: str, calls: Sequence[Call], weight: LazyTensor) -> Hessian:
-        [hessian] = hessians_of(calls, (), weight.shape[1:])
-        return self._pooled(hessian, path)
-
-    def _curvatures(
-        self,
-        path: str,
-        calls: Sequence[Call],
-        twins: Sequence[Call | None],
-        weight: LazyTensor,
-        group: int,
-    ) -> Iterator[Curvature]:
-        inputs = [call.x for call in calls]
-        shareable = len(weight.shape) == 2 and path not in self._spool
-        same = inputs and group == self._group and [*map(id, inputs)] == [*map(id, self._inputs)]
-        if all(self._ranks.gather(bool(shareable and same))) and self._curvature:
-            yield self._curvature
-            return
-        self._inputs, self._curvature, self._group = [], None, group
-        prior = self._of_all_experts(path, calls, weight) if len(weight.shape) == 3 else None
-        looked_up = any(call.is_lookup for call in calls)
-        for matrix, hessian in enumerate(hessians_of(calls, twins, weight.shape)):
-            hessian = self._pooled(self._spool.add_to(hessian, path, matrix), path)
-            curvature = Curvature.of(*hessian.damped(prior, looked_up), group)
-            del hessian
-            if shareable and curvature.shortfall is None:
-                self._inputs, self._curvature = inputs, curvature
-            yield curvature
-
-    def _rows(
-        self, read: RowReader, rows: range, width: int, scheme: Scheme, curvature: Curvature
-    ) -> QuantizedTensor:
-        """Every rank solves a part of the rows, on all of its cores, and gets all of them back."""
-        ranks = self._ranks if len(rows) >= self._ranks.size else ALONE
-        first, last = (len(rows) * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
-        own = rows[first:last]
-        # Each column costs a few operations whatever the rows, so these runs are long.
-        most = max(512, 4 * chunk_elements() // width)
-        runs = stream_count() * -(-len(own) // (most * stream_count()))
-        step = max(-(-len(own) // runs), 64)
-
-        def solve(start: int) -> QuantizedTensor:
-            weight = read(start, min(start + step, own.stop))
-            return error_feedback(weight, scheme, curvature, start)._evaluated()
-
-        solved = join_rows(list(parallel_map(solve, own[::step])), (len(own), width))
-        return _with_parts(solved, (len(rows), width), ranks.gather_rows)
-
-    def solve(
-        self,
-        path: str,
-        weight: LazyTensor,
-        scheme: Scheme,
-        calls: Sequence[Call],
-        twins: Sequence[Call | None],
-    ) -> QuantizedTensor:
-        read, height = weight.open(), weight.shape[-2]
-        matrices = [
-            self._rows(read, range(i * height, (i + 1) * height), weight.width, scheme, curvature)
-            for i, curvature in enumerate(
-                self._curvatures(path, calls, twins, weight, scheme.group_size)
-            )
-        ]
-        return join_rows(matrices, (weight.rows, weight.width))
-
-
 def _rounded_as_read(weight: LazyTensor, scheme: Scheme) -> LazyTensor:
     """For a table that is only looked up: just the rows that the batches use get solved."""
     return weight.map(lambda rows, _: weighted_search(rows, scheme).dequantize())
-
-
-def _as_lazy(rows: QuantizedTensor, weight: LazyTensor) -> LazyTensor:
-    def read(start: int, stop: int) -> mx.array:
-        return _with_parts(rows, (stop - start, weight.width), lambda x: x[start:stop]).dequantize()
-
-    return LazyTensor(weight.shape, mx.float32, lambda: read)
 
 
 def _observed(schemes: Mapping[str, Scheme], schedule: Schedule) -> set[str]:
@@ -220,7 +112,7 @@ def solve(problem: Problem) -> Iterator[Piece]:
     with tempfile.TemporaryDirectory(dir=place.scratch) as folder:
         spool, waiting, lanes = Spool(Path(folder)), set(observed), len(groups[0])
         _fill_spool(spool, model, groups, observed, schedule, progress)
-        solver = _Solver(spool, ranks)
+        solver = LayerSolver(spool, ranks)
         progress.stage("Quantizing", sum(weights[path].size for path in schemes))
         streams = Streams(find_writers(model, batches[0]))
         with lockstep(model, 2 * groups[0]) as run, streams.watching(model):
@@ -237,7 +129,7 @@ def solve(problem: Problem) -> Iterator[Piece]:
                         seen = [call for call in seen if call.is_lookup]
                     twins = [floats.get(call.lane - lanes) for call in seen]
                     rows = solver.solve(path, weights[path], schemes[path], seen, twins)
-                    quantized[path] = _as_lazy(rows, weights[path])
+                    quantized[path] = as_lazy(rows, weights[path])
                     yield Piece(path, 0, rows)
                     if not waiting:
                         break

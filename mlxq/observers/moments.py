@@ -84,7 +84,8 @@ class Hessian:
         if float_x is not None:
             self.drift = _plus(self.drift, ((float_x - x) * factors).T @ scaled)
         if missing is not None:
-            self.shortfall = _plus(self.shortfall, scaled.T @ (missing * factors))
+            capped = missing * factors * sample_weights(missing, _LOUDEST_IN_HESSIAN)
+            self.shortfall = _plus(self.shortfall, scaled.T @ capped)
 
     def add(self, other: "Hessian") -> None:
         self.sums, self.count = self.sums + other.sums, self.count + other.count

@@ -73,13 +73,10 @@ class Curvature:
         """Weights [columns, rows] that make up for some of the earlier layers' error."""
         if self.drift is None or self.inverse is None:
             return columns
-        pull = _AIM * (self.drift.T @ columns)
+        pull = self.drift.T @ columns
         if self.shortfall is not None:
-            pull = pull + _RES * self.shortfall[:, first_row : first_row + columns.shape[1]]
-        return mx.addmm(columns, self.inverse.T, self.inverse @ pull)
-
-
-_RES = 0.5
+            pull = pull + self.shortfall[:, first_row : first_row + columns.shape[1]]
+        return mx.addmm(columns, self.inverse.T, self.inverse @ pull, alpha=_AIM)
 
 
 def in_turn(

@@ -8,11 +8,13 @@ import pytest
 import yaml
 
 from mlxq import MlxqWarning, convert_model
+from tests.api.test_draft_heads import write_qwen
 from tests.formats.test_fp4_sources import install_nvfp4
 from tests.support.commands import error_line, python
 from tests.support.gguf_files import Type, write_gguf
 from tests.support.hub import COMMIT
 from tests.support.models import assert_same_tensors, change_config, change_tensors, store
+from tests.tasks.test_encoders import write_gemma
 
 SOURCE_CARD = (
     "---\nlicense: apache-2.0\nlanguage: [en, no]\ntags: [chat]\n"
@@ -218,3 +220,10 @@ def test_what_the_headers_rule_out_is_refused_before_the_download(hub, llama, ou
     hub.publish("org/tiny", llama)
     assert cause in error_line(mlxq(hub, "convert", "org/tiny", "-o", out, check=False))
     assert "model.safetensors" not in hub.downloads()
+
+
+@pytest.mark.parametrize("write", [write_qwen, write_gemma])
+def test_draft_heads_and_dense_modules_come_from_the_hub_too(hub, tmp_path, out, write):
+    hub.publish("org/tiny", source := write(tmp_path / "source"))
+    mlxq(hub, "convert", "org/tiny", "-o", out, "--method=rtn")
+    assert_same_tensors(out, convert_model(source, tmp_path / "local", method="rtn").output)

@@ -121,19 +121,21 @@ def add_module(folder, name, weight=None, **settings):
     (folder / name / "config.json").write_text(json.dumps(settings))
 
 
-@pytest.fixture
-def gemma(tmp_path):
+def write_gemma(folder):
     weights = weights_of(
         config := FAMILIES["gemma3_text"] | {"model_type": "gemma3_text"}, "gemma3_embedding"
     )
     dense = [weights.pop(f"dense.{i}.weight") for i in range(2)]
-    folder = write(
-        tmp_path / "gemma", config, {k.removeprefix("model."): x for k, x in weights.items()}
-    )
+    write(folder, config, {k.removeprefix("model."): x for k, x in weights.items()})
     add_module(folder, "1_Pooling", pooling_mode_mean_tokens=True)
     add_module(folder, "2_Dense", dense[0])
     add_module(folder, "3_Dense", dense[1])
     return folder
+
+
+@pytest.fixture
+def gemma(tmp_path):
+    return write_gemma(tmp_path / "gemma")
 
 
 def embedding_error(source, result):
