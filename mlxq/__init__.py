@@ -16,8 +16,8 @@ _HOMES = {
     "api.options": ("ConvertOptions",),
     "api.quantize": ("quantize_model", "quantized_tensors"),
     "api.save": ("save",),
+    "api.upload": ("upload_model",),
     "formats.saved_tensors": ("load_tensors",),
-    "hub.upload": ("upload_model",),
     "observers.ranges": (
         *("EntropyObserver", "MinMaxObserver", "MovingAverageObserver", "MSEObserver"),
         *("Observer", "PercentileObserver"),
@@ -53,8 +53,8 @@ if _typing.TYPE_CHECKING:
     from mlxq.api.quantize import quantize_model as quantize_model
     from mlxq.api.quantize import quantized_tensors as quantized_tensors
     from mlxq.api.save import save as save
+    from mlxq.api.upload import upload_model as upload_model
     from mlxq.formats.saved_tensors import load_tensors as load_tensors
-    from mlxq.hub.upload import upload_model as upload_model
     from mlxq.observers.ranges import EntropyObserver as EntropyObserver
     from mlxq.observers.ranges import MinMaxObserver as MinMaxObserver
     from mlxq.observers.ranges import MovingAverageObserver as MovingAverageObserver

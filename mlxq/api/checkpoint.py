@@ -1,14 +1,17 @@
 """A conversion's sink: staged shards, filled according to a plan."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
-from mlxq.api.job import Job
+from mlxq.api.job import Job, Part
 from mlxq.api.reports import model_files
 from mlxq.api.verification import verify_layout
+from mlxq.engine.model import LazyModel
 from mlxq.formats.mlx_checkpoint import read_mlx
 from mlxq.formats.tensor_files import read_header
 from mlxq.methods.driver import by_layer, layers_by_rank, planned_tensors, solve_plan
@@ -16,11 +19,12 @@ from mlxq.methods.method import Piece, Workplace
 from mlxq.output.files import write_files
 from mlxq.output.journal import journal
 from mlxq.output.shards import Layout, ShardWriter, open_shards, shards_in
-from mlxq.output.staging import Stage
 from mlxq.plan.plan import Plan
 from mlxq.runtime import Progress, SourceError, blaming
+from mlxq.runtime.progress import WithinStage
 from mlxq.runtime.streams import bulk_elements
 from mlxq.tensor.lazy import LazyTensor, stored_codes
+from mlxq.tensor.shared import shared
 
 
 def written_layers(folder: Path, plan: Plan) -> dict[str, LazyTensor]:
@@ -40,13 +44,17 @@ class Sink:
     progress: Progress
     finished: Callable[[str], None] = lambda _: None
 
-    def copy(self, tensors: Mapping[str, LazyTensor]) -> None:
+    def copied(self, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
         """Those of `tensors` that stay float, or that keep the source's codes."""
-        quantized, solved = self.plan.quantized, self.plan.solved.keys() | self.plan.copies.keys()
-        copied = {k: t for k, t in tensors.items() if k.removesuffix(".weight") not in solved}
-        if (size := sum(tensor.size for tensor in copied.values())) > 0.1 * self.plan.parameters:
+        solved = self.plan.solved.keys() | self.plan.copies.keys()
+        return {k: t for k, t in tensors.items() if k.removesuffix(".weight") not in solved}
+
+    def copy(self, tensors: Mapping[str, LazyTensor]) -> Iterator[int]:
+        """As `write`, it yields the number of values after each run of rows."""
+        quantized = self.plan.quantized
+        if (size := sum(tensor.size for tensor in tensors.values())) > 0.1 * self.plan.parameters:
             self.progress.stage("Copying", size)
-        for name, tensor in copied.items():
+        for name, tensor in tensors.items():
             path = name.removesuffix(".weight")
             read = tensor.open() if tensor.size and path not in quantized else None
             for start, stop in tensor.spans(bulk_elements()):
@@ -54,17 +62,17 @@ class Sink:
                     self.writer.write(name, start, read(start, stop))
                 else:
                     self.writer.write_layer(path, start, stored_codes(tensor, start, stop))
-            self.progress.advance(tensor.size)
+                yield (stop - start) * tensor.width
             self.finished(name)
 
-    def write(self, pieces: Iterator[Piece]) -> None:
+    def write(self, pieces: Iterator[Piece]) -> Iterator[int]:
         for piece in pieces:
             for path in self.plan.sharing_codes(piece.path):
                 self.writer.write_layer(path, piece.start, piece.rows)
             rows, width = piece.rows.shape
-            self.progress.advance(rows * width)
             if piece.start + rows == math.prod(self.plan.layers[piece.path].shape[:-1]):
                 self.finished(f"{piece.path}.weight")
+            yield rows * width
 
 
 def _bytes_on_disk(job: Job, plan: Plan) -> int:
@@ -73,21 +81,33 @@ def _bytes_on_disk(job: Job, plan: Plan) -> int:
     return (Layout(plan.stored()).nbytes + others) * job.keeps_files
 
 
-def check_disk(job: Job, plan: Plan, stage: Stage, later: int) -> None:
+def check_disk(parts: Sequence[Part], later: int) -> None:
     """`later` is what the stages after the method keep on disk."""
-    scratch, method = 0, job.method
+    first = max(parts, key=lambda part: len(part.plan.solved))
+    job, plan, scratch = first.job, first.plan, 0
     # Earlier work may leave little to solve. The method itself asks again when it knows.
-    if method.scratch and plan.solved and not stage.earlier_work():
+    if job.method.scratch and plan.solved and not first.stage.earlier_work():
         with blaming(SourceError, "cannot run the model on the calibration data"):
             batches = job.samples.shaped_like_many()
             own = job.ranks.share(batches) or batches[:1]
-            scratch = method.scratch(job.opened.model, plan.solved, own)
-    stage.check_space(_bytes_on_disk(job, plan), max(scratch, later))
+            scratch = job.method.scratch(job.opened.model, plan.solved, own)
+    others = sum(x.stage.missing(_bytes_on_disk(x.job, x.plan)) for x in parts if x is not first)
+    first.stage.check_space(_bytes_on_disk(job, plan) + others, max(scratch, later))
 
 
-def write_checkpoint(job: Job, plan: Plan, stage: Stage) -> list[int]:
-    """Goes on from the journal. Returns how many layers each rank solved."""
-    model, ranks, progress = job.opened.model, job.ranks, job.progress
+@dataclass(eq=False)
+class _Writing:
+    """`steps` does the work, and yields how many of the values that are `left` each step took."""
+
+    steps: Iterator[int]
+    left: int
+    layers_by_rank: list[int]
+
+
+@contextmanager
+def _writing(part: Part, model: LazyModel, progress: Progress) -> Iterator[_Writing]:
+    """Goes on from the journal."""
+    job, plan, stage, ranks = part.job, part.plan, part.stage, part.job.ranks
     layout, needed = Layout(plan.stored()), _bytes_on_disk(job, plan)
     # Other ranks would lack the finished layers, which these build on.
     resumable = ranks.size == 1 or not (job.method.sequential or job.options.distill)
@@ -103,12 +123,47 @@ def write_checkpoint(job: Job, plan: Plan, stage: Stage) -> list[int]:
         done = set(ranks.from_leader(sorted(record.done)))
         written = written_layers(stage.checkpoint, plan) if done else {}
         finished = {path: layer for path, layer in written.items() if f"{path}.weight" in done}
-        sink = Sink(writer, plan, progress, record.add)
-        if job.keeps_files:
-            sink.copy({k: t for k, t in planned_tensors(model, plan).items() if k not in done})
+        sink, unsolved = Sink(writer, plan, progress, record.add), plan.solved.keys() - finished
+        copied = sink.copied(
+            {k: t for k, t in planned_tensors(model, plan).items() if k not in done}
+        )
         pieces = solve_plan(model, plan, job.method, job.statistics, place, finished)
         if job.keeps_files:
-            sink.write(pieces)
-        for piece in pieces:
-            progress.advance(math.prod(piece.rows.shape))
-    return layers_by_rank(job.method, len(plan.solved.keys() - finished), ranks)
+            steps: Iterator[int] = chain(sink.copy(copied), sink.write(pieces))
+        else:  # The same steps, so that the ranks stay together.
+            skipped = (
+                t.width * (b - a) for t in copied.values() for a, b in t.spans(bulk_elements())
+            )
+            steps = chain(skipped, (math.prod(piece.rows.shape) for piece in pieces))
+        left = sum(t.size for t in (*copied.values(), *map(model.weight, unsolved)))
+        with closing(pieces):
+            yield _Writing(steps, left, layers_by_rank(job.method, len(unsolved), ranks))
+
+
+def _in_step(parts: Sequence[Part]) -> list[list[int]]:
+    """The one that has the most left goes on, so all are at about the same rows of the source."""
+    model, progress = parts[0].job.opened.model, parts[0].job.progress
+    if parts[1:]:
+        model = replace(model, tensors=shared(model.tensors, len(parts)))
+    with ExitStack() as stack:
+        own = [WithinStage(part.job.progress) if parts[1:] else progress for part in parts]
+        writings = [
+            stack.enter_context(_writing(x, model, p)) for x, p in zip(parts, own, strict=True)
+        ]
+        if parts[1:]:
+            progress.stage("Quantizing", sum(writing.left for writing in writings))
+        unfinished = [*writings]
+        while unfinished:
+            writing = max(unfinished, key=lambda writing: writing.left)
+            if (taken := next(writing.steps, None)) is None:
+                unfinished.remove(writing)
+            else:
+                writing.left -= taken
+                progress.advance(taken)
+    return [writing.layers_by_rank for writing in writings]
+
+
+def write_checkpoints(parts: Sequence[Part]) -> list[list[int]]:
+    """For each, how many layers each rank solved."""
+    groups = [[part] for part in parts] if parts[0].job.method.sequential else [parts]
+    return [counts for group in groups for counts in _in_step(group)]

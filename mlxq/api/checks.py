@@ -1,12 +1,12 @@
 """What a conversion says of its own result: a short comparison with the source, and warnings."""
 
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
 
 from mlxq.api.checkpoint import written_layers
-from mlxq.api.job import Job
+from mlxq.api.job import Job, Part
 from mlxq.api.open_model import OpenModel
 from mlxq.api.verification import verify_reading, verify_result
 from mlxq.engine.layers import unreached_parts
@@ -17,24 +17,15 @@ from mlxq.plan.plan import Plan
 from mlxq.quality.layers import layer_errors, read_spans, sample_spans
 from mlxq.quality.measures import Figures, check_text, inputs_of
 from mlxq.quality.report import LayerReport, figure, layer_reports, worst_first
-from mlxq.runtime import Silence, SourceError, blaming, some_of
+from mlxq.runtime import Progress, Silence, SourceError, blaming, some_of
 from mlxq.tensor.lazy import LazyTensor
 
 _LEAST_SHARE_OF_ADAPTER = 0.8
 
 
-def _smoke_check(job: Job, staged: Path, layers: list[LayerReport]) -> Figures | None:
-    """Reads the written files back, so that it judges what a user will load."""
-    opened, progress = job.opened, job.progress
-    try:
-        with blaming(SourceError, "the model does not run"):
-            result = OpenModel(Folder(staged), Silence(), opened.trust_remote_code, as_stock=True)
-            verify_reading(result, Silence())
-            check = opened.task.smoke_check(opened.model, result.model, progress)
-            unmeasured = unreached_parts(result.model, opened.task.examples(check))
-    except SourceError as error:
-        progress.warn(f"The quality check could not run: {error}")
-        return None
+def _judged(job: Job, result: OpenModel, check: Figures, layers: list[LayerReport]) -> Figures:
+    progress = job.progress
+    unmeasured = unreached_parts(result.model, job.opened.task.examples(check))
     if check["damaged"]:
         worst = ", ".join(layer.path for layer in worst_first(layers)[:5])
         advice = " Use more bits or a better --method, or protect them with --layer."
@@ -49,7 +40,30 @@ def _smoke_check(job: Job, staged: Path, layers: list[LayerReport]) -> Figures |
     return {key: figure(value) for key, value in check.items()}
 
 
-def _warn_of_wiped_layers(job: Job, plan: Plan, layers: list[LayerReport]) -> None:
+def smoke_checks(
+    parts: Sequence[Part], layers: Sequence[list[LayerReport]], progress: Progress
+) -> Sequence[Figures | None]:
+    """Reads the written files back, so that it judges what a user will load."""
+    job, opened = parts[0].job, parts[0].job.opened
+    usual = len(parts) > 1 or bool(job.method.needs)
+    try:
+        with blaming(SourceError, "the model does not run"):
+            if usual if job.options.check is None else job.options.check:
+                folders, trusted = (
+                    [Folder(x.stage.checkpoint) for x in parts],
+                    opened.trust_remote_code,
+                )
+                results = [OpenModel(x, Silence(), trusted, as_stock=True) for x in folders]
+                for result in results:
+                    verify_reading(result, Silence())
+                checks = opened.task.smoke_check(opened.model, [x.model for x in results], progress)
+                return list(map(_judged, [part.job for part in parts], results, checks, layers))
+    except SourceError as error:
+        progress.warn(f"The quality check could not run: {error}")
+    return [None] * len(parts)
+
+
+def warn_of_wiped_layers(job: Job, plan: Plan, layers: list[LayerReport]) -> None:
     """A sound layer keeps about 6 dB a bit, less 4."""
     slack = 10 + job.method.loss_db
     wiped = []
@@ -95,13 +109,11 @@ def examine(
     sources, exact = by_layer(opened.model.tensors, plan), options.exact_errors
     errors = layer_errors(sources, written, job.statistics.importance, exact, progress)
     layers = layer_reports(plan, errors)
-    _warn_of_wiped_layers(job, plan, layers)
+    warn_of_wiped_layers(job, plan, layers)
     if opened.adapter:
         _warn_of_lost_adapter(job, meant)
-    checks = bool(job.method.needs) if options.check is None else options.check
     return {
         "layers": layers,
         "errors_from": ("exact" if exact else "sample") if written else None,
-        "check": _smoke_check(job, staged, layers) if checks else None,
         "verified": {"source": confirmed, "result": verified},
     }

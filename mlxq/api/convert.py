@@ -2,104 +2,129 @@
 
 import shlex
 import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
-from mlxq.api.budget import budget_for, fill_budget
-from mlxq.api.checkpoint import check_disk, write_checkpoint
-from mlxq.api.checks import examine
-from mlxq.api.draft import find_draft
+from mlxq.api.budget import fill_budget
+from mlxq.api.checkpoint import check_disk, write_checkpoints
+from mlxq.api.checks import examine, smoke_checks
 from mlxq.api.draft_files import stage_beside, write_draft
-from mlxq.api.job import Job
+from mlxq.api.forecast import forecast
+from mlxq.api.job import Job, Part
 from mlxq.api.open_model import OpenModel
-from mlxq.api.options import ConvertOptions, PathLike
-from mlxq.api.plans import (
-    calibrate,
-    look_for_grids,
-    plan_from_headers,
-    refuse_early,
-    repacks,
-    settle_dtype,
-)
-from mlxq.api.reports import make_report, report_files
+from mlxq.api.options import ConvertOptions, PathLike, options_for_each
+from mlxq.api.reports import make_report, report_files, side_by_side
+from mlxq.api.start import download, first_plan, make_jobs, size_suffix
+from mlxq.api.study import study
 from mlxq.api.tuning import check_tuning, tune_checkpoint, tuning_disk_bytes
+from mlxq.api.upload import upload_reported, with_evaluations
 from mlxq.api.verification import verify_source
-from mlxq.hub.upload import check_access, upload_model
+from mlxq.hub.card_quality import PLOT, sizes_plot
+from mlxq.hub.upload import check_access
 from mlxq.output.files import write_files
 from mlxq.output.staging import Stage, check_output, staging
-from mlxq.plan.plan import Plan
 from mlxq.quality.report import Report
-from mlxq.runtime import Progress, QuantizationError, Silence
+from mlxq.runtime import Progress, QuantizationError, SourceError
+from mlxq.runtime.clock import Clock
 from mlxq.runtime.memory import bounded_cache
 from mlxq.runtime.ranks import Ranks
 
 
-def _default_output(opened: OpenModel, options: ConvertOptions) -> str:
-    scheme = options.scheme
-    suffix = f"{scheme.bits}bit" if scheme.is_integer else scheme.dtype
-    if options.has_budget:
-        suffix = str(options.max_size or f"{options.target_bpw:g}bpw").replace(" ", "")
-    elif options.dequantize:
-        suffix = "float"
-    elif repacks(opened, options) and not options.names_a_scheme:
-        suffix = "mlx"
-    return f"{opened.source.name}-{suffix}"
+def _finish(part: Part, confirmed: int | None) -> dict[str, Any]:
+    """What follows the solving of one checkpoint. Returns its report's fields."""
+    job, plan, stage = part.job, part.plan, part.stage
+    distillation, tuned = tune_checkpoint(job, plan, stage)
+    found = examine(job, plan, tuned, stage, confirmed) if job.ranks.leads else {}
+    if job.ranks.leads:
+        found["layers"] += write_draft(job, plan, (part.beside or stage).checkpoint)
+    return found | {"distillation": distillation}
 
 
-def _first_plan(job: Job) -> tuple[Job, Plan]:
-    job = replace(job, draft=find_draft(job.opened, job.options, job.progress))
-    plan = plan_from_headers(job)
-    if job.options.has_budget:
-        budget_for(job, plan).check()
-    return job, plan
-
-
-def _download(job: Job) -> None:
-    """Only after a second model, made of the headers alone, has been planned without objection."""
-    if not job.opened.source.is_downloaded:
-        _, plan = _first_plan(replace(job, opened=job.opened.twin(), progress=Silence()))
-        if plan.draft and not plan.holds_draft and job.ranks.leads:
-            check_output(job.draft_folder, [], job.options.overwrite)
-    job.opened.download()
-
-
-def _convert(job: Job, plan: Plan, stage: Stage, beside: Stage | None) -> Report:
-    """Every rank takes the same steps, and the leader alone verifies and publishes."""
-    opened, ranks = job.opened, job.ranks
-    check_disk(job, plan, stage, tuning_disk_bytes(job, plan))
-    check_tuning(job, plan)
-    confirmed = verify_source(opened, job.progress) if ranks.leads else None
-    job = calibrate(look_for_grids(job, plan), plan)
-    plan = settle_dtype(job, plan)
-    job.check_ranks_agree(plan)
-    plan = fill_budget(job, plan, stage)
-    with stage.discarded_on(QuantizationError):  # The same job would fail in the same way.
-        counts = write_checkpoint(job, plan, stage)
-        distillation, tuned = tune_checkpoint(job, plan, stage)
-        found = examine(job, plan, tuned, stage, confirmed) if ranks.leads else {}
-        if ranks.leads:
-            found["layers"] += write_draft(job, plan, (beside or stage).checkpoint)
-    by_rank = counts if counts[1:] else None
-    report = make_report(job, plan, **found, distillation=distillation, layers_by_rank=by_rank)
-    if ranks.leads:
-        write_files(stage.checkpoint, report_files(job, plan, report))
+def _publish(parts: Sequence[Part], reports: Sequence[Report]) -> None:
+    """All are on disk before the first is renamed, so that they appear together."""
+    ranks, plot = parts[0].job.ranks, sizes_plot(reports[0], public=False)
+    for part, report in zip(parts, reports, strict=True) if ranks.leads else ():
+        files = report_files(part.job, part.plan, report)
+        write_files(part.stage.checkpoint, files | ({PLOT: plot} if plot else {}))
+        part.stage.store()
     ranks.gather(None)  # So that every rank ends well only if all of them do.
-    if ranks.leads:
+    for stage in (x for part in parts for x in (part.stage, part.beside) if x and ranks.leads):
         stage.publish()
-    if beside:
-        beside.publish()
-    return report
 
 
-def _run(job: Job, stage: Stage) -> Report:
-    _download(job)
-    job, plan = _first_plan(job)
-    with stage_beside(job, plan) as beside:
-        return _convert(job, plan, stage, beside)
+def _convert(parts: Sequence[Part], clock: Clock) -> list[Report]:
+    """Every rank takes the same steps, and the leader alone verifies and publishes."""
+    opened, ranks = parts[0].job.opened, parts[0].job.ranks
+    check_disk(parts, sum(tuning_disk_bytes(part.job, part.plan) for part in parts))
+    for part in parts:
+        check_tuning(part.job, part.plan)
+    confirmed = verify_source(opened, clock) if ranks.leads else None
+    clock.expect(forecast(planned := [(part.job, part.plan) for part in parts]))
+    studied = []
+    for part, (job, plan) in zip(parts, study(planned), strict=True):
+        job.check_ranks_agree(plan)
+        job = replace(job, progress=clock.branch(f"{job.output.name}: ")) if parts[1:] else job
+        studied.append(replace(part, job=job, plan=fill_budget(job, plan, part.stage.scratch)))
+    with ExitStack() as stack:
+        for part in parts:  # The same job would fail in the same way.
+            stack.enter_context(part.stage.discarded_on(QuantizationError))
+        counts = write_checkpoints(studied)
+        found = [_finish(part, confirmed) for part in studied]
+        layers = [each["layers"] for each in found if ranks.leads]
+        checks = smoke_checks(studied, layers, clock) if ranks.leads else [None] * len(parts)
+    reports = [
+        make_report(x.job, x.plan, **own, check=check, layers_by_rank=count if count[1:] else None)
+        for x, own, check, count in zip(studied, found, checks, counts, strict=True)
+    ]
+    _publish(studied, reports := side_by_side(reports, [part.job.output.name for part in parts]))
+    return reports
 
 
-@bounded_cache()
+def _stages(jobs: Sequence[Job], stack: ExitStack) -> list[Stage]:
+    if not jobs[0].ranks.leads:  # A rank that only helps shares no disk with the leader.
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        return [stack.enter_context(staging(folder / job.output.name, [], False)) for job in jobs]
+    inputs = [jobs[0].opened.source.location, *(x for job in jobs for x in job.options.input_paths)]
+    for job in jobs:
+        check_output(job.output, inputs, job.options.overwrite)
+    for job in (job for job in jobs if job.options.upload_repo):
+        check_access(job.options.upload_repo or "", job.options.private)
+    return [stack.enter_context(staging(x.output, inputs, x.options.overwrite)) for x in jobs]
+
+
+def _upload(jobs: Sequence[Job], reports: list[Report], progress: Progress) -> list[Report]:
+    options, repos = jobs[0].options, [job.options.upload_repo or "" for job in jobs]
+    for job, report, repo in zip(jobs, reports, repos, strict=True):
+        if report.settings.get("draft") == "beside":
+            command = shlex.join(["mlxq", "upload", str(job.draft_folder), f"{repo}-mtp"])
+            progress.note(f"The draft head needs a repo of its own: {command}")
+    try:
+        if options.check is not False:
+            reports = with_evaluations(jobs[0].opened, reports, progress)
+    except SourceError as error:
+        progress.warn(f"The card gets no measured figures: {error}")
+    return upload_reported(reports, repos, options.private)
+
+
+def _run(jobs: Sequence[Job], clock: Clock) -> list[Report]:
+    if jobs[0].options.dry_run:
+        return [make_report(job, fill_budget(job, plan)) for job, plan in map(first_plan, jobs)]
+    with ExitStack() as stack:
+        stages = _stages(jobs, stack)
+        download(jobs)
+        parts = [
+            Part(job, plan, stage, stack.enter_context(stage_beside(job, plan)))
+            for (job, plan), stage in zip(map(first_plan, jobs), stages, strict=True)
+        ]
+        reports = _convert(parts, clock)
+    uploads = jobs[0].options.upload_repo and jobs[0].ranks.leads
+    return _upload(jobs, reports, clock) if uploads else reports
+
+
+@overload
 def convert_model(
     source: PathLike,
     output: PathLike | None = None,
@@ -108,40 +133,54 @@ def convert_model(
     *,
     progress: Progress | None = None,
     **options: Any,
-) -> Report:
+) -> Report: ...
+
+
+@overload
+def convert_model(
+    source: PathLike,
+    output: PathLike | None = None,
+    bits: Sequence[int] = ...,
+    group_size: int | None = None,
+    *,
+    progress: Progress | None = None,
+    **options: Any,
+) -> list[Report]: ...
+
+
+@bounded_cache()
+def convert_model(
+    source: PathLike,
+    output: PathLike | None = None,
+    bits: int | Sequence[int] | None = None,
+    group_size: int | None = None,
+    *,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Report | list[Report]:
     """Write a quantized MLX checkpoint of a Hub model or a folder, and return the report.
 
     Args:
         output: The folder to create. By default `./NAME-4bit`.
-        bits, group_size: 4 and 64 by default.
+        bits, group_size: 4 and 64 by default. A list of `bits` gives a list of reports, and a
+            checkpoint for each, as `NAME-3bit` within `output`.
         options: Any other field of `ConvertOptions`.
 
     Example:
         >>> report = convert_model("HuggingFaceTB/SmolLM2-135M-Instruct")  # doctest: +SKIP
         >>> report.bits_per_weight, report.check["kl"]  # doctest: +SKIP
     """
-    asked = ConvertOptions(bits=bits, group_size=group_size, **options)
-    progress, ranks = progress or Progress(), Ranks.launched()
-    opened = OpenModel(source, progress, asked.trust_remote_code, asked.revision, asked.adapter)
-    refuse_early(opened, asked)
-    target = Path(output or _default_output(opened, asked)).expanduser().absolute()
-    samples = opened.task.samples(asked._sampling(lambda: opened.bind().model, progress, ranks))
-    job = Job(opened, asked, target, samples, ranks, progress, asked._method)
-    if asked.dry_run:
-        job, plan = _first_plan(job)
-        return make_report(job, fill_budget(job, plan, None))
-    if not ranks.leads:  # A rank that only helps shares no disk with the leader.
-        with tempfile.TemporaryDirectory() as name, staging(Path(name, "out"), [], False) as stage:
-            return _run(job, stage)
-    inputs = [opened.source.location, *asked.input_paths]
-    check_output(target, inputs, asked.overwrite)
-    if asked.upload_repo:
-        check_access(asked.upload_repo, asked.private)
-    with staging(target, inputs, asked.overwrite) as stage:
-        report = _run(job, stage)
-    if asked.upload_repo and report.settings.get("draft") == "beside":
-        command = shlex.join(["mlxq", "upload", str(job.draft_folder), f"{asked.upload_repo}-mtp"])
-        progress.note(f"The draft head needs a repo of its own: {command}")
-    if asked.upload_repo:
-        return replace(report, url=upload_model(target, asked.upload_repo, asked.private))
-    return report
+    options, several = options | {"group_size": group_size}, isinstance(bits, Sequence)
+    if isinstance(bits, Sequence):
+        sizes = options_for_each(bits, options)
+    else:
+        sizes = [ConvertOptions(bits=bits, **options)]
+    asked, clock, ranks = sizes[0], Clock(progress or Progress()), Ranks.launched()
+    opened = OpenModel(source, clock, asked.trust_remote_code, asked.revision, asked.adapter)
+    names = [f"{opened.source.name}-{size_suffix(opened, size)}" for size in sizes]
+    outputs = (
+        [Path(output or "", name) for name in names] if several else [Path(output or names[0])]
+    )
+    outputs = [path.expanduser().absolute() for path in outputs]
+    reports = _run(make_jobs(opened, list(zip(sizes, outputs, strict=True)), ranks, clock), clock)
+    return reports if several else reports[0]

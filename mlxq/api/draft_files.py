@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from mlxq.api.checkpoint import Sink, written_layers
@@ -47,8 +48,9 @@ def write_draft(job: Job, whole: Plan, folder: Path) -> list[LayerReport]:
     meant, method = planned_tensors(model, plan), USUAL if job.method.needs else PLAIN
     with open_shards(folder, Layout((whole if prefix else plan).stored())) as writer:
         sink = Sink(writer, plan, progress)
-        sink.copy(meant)
-        sink.write(solve_plan(model, plan, method, Statistics(), Workplace(progress)))
+        pieces = solve_plan(model, plan, method, Statistics(), Workplace(progress))
+        for values in chain(sink.copy(sink.copied(meant)), sink.write(pieces)):
+            progress.advance(values)
     if not prefix:
         config = result_config(draft.architecture.config, draft.model.layers, plan)
         write_files(folder, {CONFIG: json_bytes(config)})

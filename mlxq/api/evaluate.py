@@ -28,6 +28,8 @@ class Evaluation:
         kl_stderr: Its standard error over windows. None for a single window.
         kl_p99: Its 99th percentile over tokens.
         top1: The share of positions where both models put the same token first.
+        by_domain: The KL on each kind of built-in text. None for any other text.
+        by_position: The KL in each quarter of the window, by its tokens, as `"1-128"`.
         cosine: For an embedding model, in place of those: the mean cosine with the source's.
         figures: All that was measured for this kind of model, the chief figure first.
     """
@@ -47,6 +49,8 @@ class Evaluation:
     cosine_stderr: float | None = None
     cosine_min: float | None = None
     figures: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    by_domain: dict[str, float] | None = field(default=None, hash=False)
+    by_position: dict[str, float] | None = field(default=None, hash=False)
 
 
 def _verify(opened: OpenModel, progress: Progress) -> None:
@@ -55,6 +59,18 @@ def _verify(opened: OpenModel, progress: Progress) -> None:
     except NotLoadable as error:
         if opened.source.format == MLX:
             progress.warn(f"{opened.folder} is of no use to {opened.task.library}: {error}.")
+
+
+def open_checkpoints(
+    source: OpenModel, names: Sequence[PathLike], progress: Progress
+) -> list[OpenModel]:
+    others = [OpenModel(name, progress, source.trust_remote_code, as_stock=True) for name in names]
+    for other in others:
+        if type(other.task).forward is not type(source.task).forward:
+            raise SourceError(f"{other.folder} is another kind of model than {source.folder}")
+    for other in others:
+        _verify(other.download(), progress)
+    return others
 
 
 @bounded_cache()
@@ -90,13 +106,8 @@ def evaluate_models(
         raise SourceError(f"cannot read {given}: there is no such file")
     names = [checkpoints] if isinstance(checkpoints, str | os.PathLike) else checkpoints
     reference = OpenModel(source, progress, trust_remote_code, revision)
-    others = [OpenModel(name, progress, trust_remote_code, as_stock=True) for name in names]
-    task = reference.task
-    for other in others:
-        if type(other.task).forward is not type(task).forward:
-            raise SourceError(f"{other.folder} is another kind of model than {reference.folder}")
-    for opened in (reference, *others):
-        _verify(opened.download(), progress)
+    others, task = open_checkpoints(reference, names, progress), reference.task
+    _verify(reference.download(), progress)
     parameters, results = sum(tensor.size for tensor in reference.model.tensors.values()), []
     with blaming(SourceError, "cannot run the models"):
         models = [other.model for other in others]

@@ -12,6 +12,8 @@ from mlxq.api.open_model import OpenModel
 from mlxq.api.options import ConvertOptions
 from mlxq.methods.method import Method
 from mlxq.methods.statistics import Statistics
+from mlxq.output.notebook import Notebook
+from mlxq.output.staging import Stage
 from mlxq.plan.plan import Plan
 from mlxq.plan.request import Inventory
 from mlxq.quality.report import library_versions
@@ -30,6 +32,7 @@ class Job:
     ranks: Ranks
     progress: Progress
     method: Method
+    notebook: Notebook
     statistics: Statistics = field(default_factory=Statistics)
     draft: Draft | None = None
 
@@ -79,6 +82,16 @@ class Job:
         for rank, other in enumerate(self.ranks.gather(own)):
             if odd := [key for key in own if own[key] != other[key]]:
                 raise RankError(f"ranks {self.ranks.rank} and {rank} differ in their {odd[0]}")
+
+
+@dataclass(frozen=True)
+class Part:
+    """One of a run's checkpoints. `beside` stages a draft head that has a folder of its own."""
+
+    job: Job
+    plan: Plan
+    stage: Stage
+    beside: Stage | None
 
 
 def _digest(value: object) -> str:

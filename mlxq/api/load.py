@@ -7,6 +7,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlxq.api.load_quantized import load_quantized, loading_options
 from mlxq.api.open_model import OpenModel, Provenance
 from mlxq.api.options import PathLike
 from mlxq.api.save import restore_saved
@@ -28,6 +29,8 @@ def load(
     *,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    progress: Progress | None = None,
+    **options: Any,
 ) -> tuple[nn.Module, Any]:
     """The model and the tokenizer of a float or quantized checkpoint, as `mlx_lm.load` gives them.
 
@@ -35,14 +38,26 @@ def load(
 
     Args:
         model: A freshly built model to load into, where the architecture is your own.
+        options: Those of `convert_model` that choose schemes and a method, such as `bits=4`. The
+            source is then quantized as it is read, and is never held as floats.
     """
+    progress, given = progress or Progress(), {k: v for k, v in options.items() if v is not None}
+    asked = loading_options(given) if given else None
+    if asked and model is not None:
+        raise OptionError("with model=, load the floats and then call mlxq.quantize_model")
     folder = locate(path_or_repo, revision)
     if LAYERS in folder.names and CONFIG not in folder.names:
         if model is None:
             raise SourceError(f"{folder} has no {CONFIG}; build the model, and pass it as model=")
         return restore_saved(model, folder), None
-    opened = OpenModel(folder, Progress(), trust_remote_code)
-    return _load(opened, model), opened.task.preprocessor()
+    opened = OpenModel(folder, progress, trust_remote_code)
+    if asked is None:
+        return _load(opened, model), opened.task.preprocessor()
+    if LAYERS in folder.names:
+        raise OptionError(f"{folder} is from mlxq.save; load it, and then call mlxq.quantize_model")
+    opened.task.make_ready(model := load_quantized(opened, asked, progress))
+    vars(model)[Provenance.KEY] = Provenance.of(opened)
+    return model, opened.task.preprocessor()
 
 
 def _weights_for(model: nn.Module, opened: OpenModel) -> dict[str, mx.array]:

@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import mlx.core as mx
+
 from mlxq.arch.binding import SPARE_PART, Binding, MissingTensors, bind, check_unused
 from mlxq.arch.config import setting
 from mlxq.arch.origin import Origin
@@ -20,6 +22,8 @@ from mlxq.formats.tables import head_name, same_values, table_name
 from mlxq.hub.card import source_metadata
 from mlxq.hub.download import locate
 from mlxq.nn._modules import parameter_shapes
+from mlxq.output.notebook import digest
+from mlxq.plan.memory import Appetite
 from mlxq.plan.request import Inventory
 from mlxq.runtime import Progress, Silence, SourceError, some_of
 from mlxq.tasks.find import find_task
@@ -52,9 +56,20 @@ class OpenModel:
         repair = not (as_stock and self.source.format == MLX)
         self.task = find_task(Origin(self.source, trust_remote_code, repair, progress, tokenizer))
         self.architecture = self.task.architecture
+        self._appetites: dict[int, Appetite | None] = {}
 
     def fingerprint(self) -> str:
         return self.source.fingerprint() + (self.adapter.fingerprint if self.adapter else "")
+
+    def digest(self) -> str:
+        """Unlike the fingerprint, it reads every byte, and is the same for a copy."""
+        return digest([self.source.digest(), self.adapter and self.adapter.digest()])
+
+    def appetite(self, dtype: mx.Dtype) -> Appetite | None:
+        if dtype.size not in self._appetites:
+            _ = self.inventory  # The config is settled with the tensors.
+            self._appetites[dtype.size] = self.task.appetite(dtype)
+        return self._appetites[dtype.size]
 
     def download(self) -> "OpenModel":
         self.source.download()

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from mlxq.hub.upload import repo_name
 from mlxq.methods.method import Method
 from mlxq.methods.table import find_method
 from mlxq.plan.budget import parse_size
+from mlxq.plan.memory import parse_memory
 from mlxq.plan.rules import Rule, parse_rules
 from mlxq.runtime import OptionError, Progress, choices
 from mlxq.runtime.ranks import Ranks
@@ -29,13 +30,20 @@ PathLike = str | os.PathLike[str]
 _CONFLICTS = {
     "dequantize": (
         *("bits", "group_size", "mode", "method", "layers", "quant_predicate", "calibration"),
-        *("requantize", "target_bpw", "max_size", "recipe", "distill"),
+        *("requantize", "target_bpw", "max_size", "fit", "recipe", "distill", "statistics"),
     ),
+    "fit": ("target_bpw", "max_size", "recipe", "bits", "quant_predicate"),
     "target_bpw": ("max_size", "recipe", "bits", "quant_predicate"),
     "max_size": ("recipe", "bits", "quant_predicate"),
     "recipe": ("bits", "group_size", "mode", "quant_predicate"),
 }
-_NEEDS = {"private": "upload_repo", "distill_tokens": "distill"}
+_NEEDS = {"private": "upload_repo", "distill_tokens": "distill", "context": "fit"}
+_FLOAT_BITS = 16
+# Those that mean nothing where no layer is quantized.
+_OF_QUANTIZING = (
+    *("group_size", "mode", "method", "layers", "quant_predicate", "calibration"),
+    *("calibration_tokens", "distill", "distill_tokens", "statistics"),
+)
 
 
 def _flag(name: str) -> str:
@@ -78,6 +86,9 @@ class ConvertOptions:
     upload_repo: str | None = None
     private: bool = False
     draft: bool | None = None
+    fit: str | int | None = None
+    context: int | None = None
+    statistics: PathLike | None = None
 
     def __post_init__(self) -> None:
         if self.quant_predicate not in (None, *MIXED_RECIPES):
@@ -94,6 +105,10 @@ class ConvertOptions:
         for name in ("upload_repo", "base_model"):
             if self._given(name):
                 object.__setattr__(self, name, repo_name(getattr(self, name)))
+        for name in filter(self._given, _OF_QUANTIZING if self.bits == _FLOAT_BITS else ()):
+            raise OptionError(f"--bits 16 quantizes nothing, so it takes no {_flag(name)}")
+        if self.bits == _FLOAT_BITS and dtype_name(self.dtype) == "float32":
+            raise OptionError("--bits 16 cannot be combined with --dtype float32")
         self._check_numbers()
         self._check_method()
         _ = self.rules
@@ -103,22 +118,27 @@ class ConvertOptions:
         return value is not None and value is not False and value not in ((), [], {})
 
     def _check_numbers(self) -> None:
-        for name, least in (("calibration_tokens", 16), ("distill_tokens", 512), ("seed", 0)):
+        limits = {"calibration_tokens": 16, "distill_tokens": 512, "seed": 0, "context": 16}
+        for name, least in limits.items():
             if self._given(name) and getattr(self, name) < least:
                 raise OptionError(f"{_flag(name)} must be at least {least}")
         if self.target_bpw is not None and not 0 < self.target_bpw < math.inf:
             raise OptionError("--target-bpw must be a positive number, such as 4.5")
         if self.max_size is not None:
             parse_size(self.max_size)
+        if self.fit is not None:
+            parse_memory(self.fit)
 
     def _check_method(self) -> None:
-        method, flags = self._method, ("quant_predicate", "target_bpw", "max_size", "distill")
+        method = self._method
+        flags = "quant_predicate", "target_bpw", "max_size", "fit", "distill"
         for flag in map(_flag, filter(self._given, () if self.scheme.is_integer else flags)):
             raise OptionError(f"{flag} needs --mode affine, not {self.scheme}")
         if self.quant_predicate and self.bits not in (None, self.scheme.bits):
             raise OptionError(f"{self.quant_predicate} sets the bits itself; drop --bits")
-        if self.calibration is not None and not (self.calibrates or self.must_run_the_model):
-            raise OptionError("rounding to nearest uses no --calibration; drop one of the two")
+        unused = () if self.calibrates or self.must_run_the_model else ("calibration", "statistics")
+        for flag in map(_flag, filter(self._given, unused)):
+            raise OptionError(f"rounding to nearest uses no {flag}; drop one of the two")
         if self.calibration_tokens and self.calibration is None and "batches" not in method.needs:
             raise OptionError("--calibration-tokens needs --calibration, or a method that samples")
 
@@ -132,6 +152,7 @@ class ConvertOptions:
         if self._recipe:
             return self._recipe.default
         bits = int(self.quant_predicate.split("_")[1]) if self.quant_predicate else self.bits
+        bits = None if self.stays_float else bits
         return Scheme.for_mlx(bits, self.group_size, self.mode or "affine")
 
     @cached_property
@@ -153,11 +174,15 @@ class ConvertOptions:
 
     @property
     def calibrates(self) -> bool:
-        return bool(self._method.needs) and not self.dequantize
+        return bool(self._method.needs) and not self.stays_float
+
+    @property
+    def stays_float(self) -> bool:
+        return self.dequantize or self.bits == _FLOAT_BITS
 
     @property
     def has_budget(self) -> bool:
-        return self._given("target_bpw") or self._given("max_size")
+        return any(map(self._given, ("target_bpw", "max_size", "fit")))
 
     @property
     def names_a_scheme(self) -> bool:
@@ -170,7 +195,8 @@ class ConvertOptions:
     @property
     def input_paths(self) -> list[Path]:
         """Not the recipe: it has been read, and may lie in the output that is to be replaced."""
-        return [Path(path).expanduser() for path in (self.calibration, self.adapter) if path]
+        paths = self.calibration, self.adapter, self.statistics
+        return [Path(path).expanduser() for path in paths if path]
 
     def _sampling(
         self, fresh_model: Callable[[], LazyModel], progress: Progress, ranks: Ranks
@@ -186,9 +212,18 @@ class ConvertOptions:
         """Those that shape the weights and were given. Of a path, only the last name."""
         names = (
             *("quant_predicate", "target_bpw", "max_size", "calibration_tokens", "distill"),
-            *("distill_tokens", "seed", "requantize", "dequantize"),
+            *("distill_tokens", "seed", "requantize", "dequantize", "fit", "context"),
         )
         given = {name: getattr(self, name) for name in names if self._given(name)}
         paths = {name: getattr(self, name) for name in ("recipe", "calibration", "adapter")}
         given |= {name: Path(path).absolute().name for name, path in paths.items() if path}
         return given | ({"layers": list(map(str, self.own_rules))} if self.own_rules else {})
+
+
+def options_for_each(sizes: Sequence[int], options: dict[str, Any]) -> list[ConvertOptions]:
+    """For a list of `bits`. The flags of quantizing are for the sizes other than 16."""
+    if isinstance(sizes, str) or not sizes or len(set(sizes)) < len(sizes):
+        raise OptionError(f"--bits must list each size once, as a number, and not {sizes!r}")
+    floats = {k: v for k, v in options.items() if k not in _OF_QUANTIZING or len(sizes) == 1}
+    each = [ConvertOptions(bits=n, **floats if n == _FLOAT_BITS else options) for n in sizes]
+    return [replace(x, upload_repo=x.upload_repo and f"{x.upload_repo}-{x.bits}bit") for x in each]

@@ -1,4 +1,4 @@
-"""From a conversion's options to the planner's request, and the output's float type."""
+"""From a conversion's options to its plan, from headers alone."""
 
 from dataclasses import replace
 
@@ -10,16 +10,13 @@ from mlxq.api.open_model import OpenModel
 from mlxq.api.options import ConvertOptions
 from mlxq.arch.advice import mixed_schemes
 from mlxq.formats.mlx_checkpoint import MLX
-from mlxq.methods.grids import find_grids, tell_of_grids
-from mlxq.methods.statistics import gather_statistics
-from mlxq.methods.table import PLAIN
 from mlxq.nn._modules import weighted_layers
 from mlxq.output.shards import Layout
 from mlxq.plan.plan import Plan
-from mlxq.plan.planner import make_plan, with_dtype
-from mlxq.plan.precision import NEAR_OVERFLOW, largest_weight, stored_dtype
+from mlxq.plan.planner import make_plan
+from mlxq.plan.precision import stored_dtype
 from mlxq.plan.request import Advice, Repacking, Request
-from mlxq.runtime import OptionError, SourceError, blaming, some_of
+from mlxq.runtime import OptionError, SourceError, some_of
 from mlxq.tensor.dtypes import FLOATS, dtype_name
 from mlxq.tensor.names import natural_key
 
@@ -28,7 +25,7 @@ _NOTABLE_BITS = 0.25
 
 def refuse_early(opened: OpenModel, options: ConvertOptions) -> None:
     """All that the config alone rules out, so that no weights are downloaded in vain."""
-    source_format, may_round = opened.source.format, options.requantize or options.dequantize
+    source_format, may_round = opened.source.format, options.requantize or options.stays_float
     if source_format == MLX and not may_round:
         raise SourceError(
             f"{opened.folder} is already quantized, and quantizing it again adds to its loss; "
@@ -52,10 +49,10 @@ def refuse_early(opened: OpenModel, options: ConvertOptions) -> None:
 
 def repacks(opened: OpenModel, options: ConvertOptions) -> bool:
     is_foreign = opened.source.format not in (None, MLX) and not opened.runs_packed
-    return is_foreign and not (options.has_budget or options.dequantize)
+    return is_foreign and not (options.has_budget or options.stays_float)
 
 
-def _narrows(job: Job) -> bool:
+def narrows(job: Job) -> bool:
     """Whether the source has no 16-bit type of its own, so that one must be chosen."""
     asked = job.options.dtype or job.options.dequantize
     return not asked and stored_dtype(job.opened.model.tensors.values()) == mx.float32
@@ -73,11 +70,13 @@ def _request(job: Job) -> Request:
         sizes = asked.bits, asked.group_size
         names_a_mode = bool(options.mode or options.recipe)
         repacking = Repacking(options.names_a_scheme, *sizes, options.requantize, names_a_mode)
-    dtype = mx.float16 if _narrows(job) else dtype
-    return Request(None if options.dequantize else scheme, options.rules, dtype, presets, repacking)
+    dtype = mx.float16 if narrows(job) else dtype
+    return Request(
+        None if options.stays_float else scheme, options.rules, dtype, presets, repacking
+    )
 
 
-def _with_draft(job: Job, plan: Plan) -> Plan:
+def with_draft(job: Job, plan: Plan) -> Plan:
     if job.draft is None:
         return plan
     halves = stored_dtype(job.opened.model.tensors.values()) != mx.float32
@@ -107,59 +106,16 @@ def plan_from_headers(job: Job) -> Plan:
     rules = [rule for rule in request.rules if not is_for_draft(rule)]
     plan = make_plan(job.inventory, request := replace(request, rules=rules))
     _tell_of_costly_advice(job, plan, request)
-    plan = _with_draft(job, plan)
+    plan = with_draft(job, plan)
     if plan.draft:
         place = "in the checkpoint" if plan.holds_draft else f"in {job.draft_folder}"
         progress.note(f"Keeping the draft head {place}, for mlx-vlm's --draft-model.")
     if dropped := job.dropped:
         progress.note(f"Dropping tensors that the model does not use: {some_of(dropped)}.")
+    if options.bits and options.stays_float and job.opened.source.format:
+        progress.warn("The source is quantized, and 16 bits do not bring back what it has lost.")
     if not plan.solved and (options.method or options.calibration):
         progress.warn("The source's codes are kept, so no method has anything to solve.")
-    if options.dry_run and _narrows(job):
+    if options.dry_run and narrows(job):
         progress.note("The source is float32: it becomes float16, or bfloat16 if it must.")
-    return plan
-
-
-def calibrate(job: Job, plan: Plan) -> Job:
-    """With its statistics, or with the plain method if the model cannot be run."""
-    job = replace(job, samples=job.samples.reaching(plan.solved))
-    options, method = job.options, job.method
-    needs = {*method.needs} if plan.solved else set()
-    # The report and a budget weigh errors by their importance.
-    needs |= {"importance"} if needs or options.must_run_the_model else set()
-    needs |= {"peak"} if _narrows(job) else set()
-    try:
-        with blaming(SourceError, "cannot run the model on the calibration data"):
-            found = gather_statistics(job.opened.model, job.samples, needs, job.progress)
-    except SourceError as error:
-        if job.samples.given or options.must_run_the_model:
-            raise
-        if options.calibrates and plan.solved:
-            job.progress.warn(
-                f"The model cannot be probed ({error}), so its weights are rounded to nearest, as "
-                f"by --method {PLAIN.name}."
-            )
-        return replace(job, method=PLAIN)
-    return replace(job, statistics=replace(found, grids=job.statistics.grids))
-
-
-def look_for_grids(job: Job, plan: Plan) -> Job:
-    """With the grids among its statistics, unless it was asked for stock's rounding."""
-    model, streamed = job.opened.model, job.opened.binding.streamed
-    costly = {path for path in plan.solved if f"{path}.weight" not in streamed}
-    grids = find_grids({path: model.weight(path) for path in plan.solved}, costly)
-    keeps = job.options.method != PLAIN.name
-    if not job.options.has_budget:
-        tell_of_grids(plan, grids, keeps, job.progress)
-    return replace(job, statistics=replace(job.statistics, grids=grids if keeps else {}))
-
-
-def settle_dtype(job: Job, plan: Plan) -> Plan:
-    if not _narrows(job):
-        return plan
-    peak, why = max(largest_weight(job.opened.model.tensors.values()), job.statistics.peak), ""
-    if peak > NEAR_OVERFLOW:
-        plan = _with_draft(job, with_dtype(plan, job.opened.inventory, mx.bfloat16))
-        why = f", as values of {peak:.3g} endanger float16"
-    job.progress.note(f"Casting the float32 source to {dtype_name(plan.dtype)}{why}.")
     return plan

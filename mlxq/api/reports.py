@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from mlxq.api.fit import fit_of, memory_by_context
 from mlxq.api.job import Job
 from mlxq.arch.advice import tower_layers
 from mlxq.arch.result_config import result_config
@@ -14,10 +15,11 @@ from mlxq.hub.card import CARD, model_card
 from mlxq.output.files import recipe_bytes
 from mlxq.output.shards import Layout
 from mlxq.plan.plan import Plan
-from mlxq.quality.report import Report, layer_reports
+from mlxq.quality.report import Report, figure, layer_reports
 
-# For what distillation, several ranks or another kind of check add to the report and the card.
-_SPARE_BYTES = 300
+# For what distillation, several ranks or another kind of check add to the report and the card,
+# and for what the evaluation of an upload adds.
+_SPARE_BYTES, _EVALUATION_BYTES = 300, 1500
 
 
 def make_report(job: Job, plan: Plan, **findings: Any) -> Report:
@@ -39,8 +41,21 @@ def make_report(job: Job, plan: Plan, **findings: Any) -> Report:
         warnings=job.progress.warnings,
         library=opened.task.library,
         command=opened.task.command,
+        fit=None if job.options.fit is None else fit_of(job, plan),
+        memory=memory_by_context(job, plan),
         **findings,
     )
+
+
+def side_by_side(reports: list[Report], names: list[str]) -> list[Report]:
+    """Each with the table of them all, if there are several."""
+    sizes: list[dict[str, Any]] = [
+        {"name": name, "bytes": x.output_bytes, "bpw": figure(x.bits_per_weight)}
+        | {"memory": x.memory, "check": x.check, "evaluation": x.evaluation}
+        for name, x in zip(names, reports, strict=True)
+    ]
+    sizes.sort(key=lambda size: size["bytes"])
+    return [replace(report, sizes=sizes) for report in reports] if reports[1:] else reports
 
 
 def model_files(job: Job, plan: Plan) -> dict[str, bytes]:
@@ -76,4 +91,5 @@ def most_other_bytes(job: Job, plan: Plan) -> int:
     found = {"layers": layers, "errors_from": "sample", "check": check, "verified": verified}
     report = make_report(job, plan, **found)
     files = model_files(job, plan) | report_files(job, plan, report)
-    return sum(map(len, files.values())) + len(Layout(plan.stored()).index()) + _SPARE_BYTES
+    spare = _SPARE_BYTES + _EVALUATION_BYTES * bool(job.options.upload_repo)
+    return sum(map(len, files.values())) + len(Layout(plan.stored()).index()) + spare

@@ -1,6 +1,7 @@
 """Every command's flags. Their values are checked by the code that uses them."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -24,6 +25,18 @@ def _switch(parser: Any, *flags: str, help: str) -> None:
     parser.add_argument(*flags, action="store_true", help=help)
 
 
+def _widths(text: str) -> int | list[int]:
+    if not re.fullmatch(r"\s*\d{1,3}(\s*,\s*\d{1,3})*\s*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number, or a list such as 3,4,6,8")
+    return [int(number) for number in text.split(",")] if "," in text else int(text)
+
+
+def _tokens(text: str) -> int:
+    if not (match := re.fullmatch(r"\s*(\d{1,9})\s*(k?)\s*", text.lower())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count of tokens, as 32768 or 32k")
+    return int(match[1]) * (1024 if match[2] else 1)
+
+
 def _model_access(parser: Any, runs_code: bool = True) -> None:
     parser.add_argument("--revision", metavar="R", help="the Hub branch, tag or commit")
     if runs_code:
@@ -34,7 +47,10 @@ def _convert(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", nargs="?", metavar="SOURCE", help=_MODEL)
     parser.add_argument("--hf-path", "--model", metavar="SOURCE", help="the same, as a flag")
     add = parser.add_argument_group("size").add_argument
-    add("--bits", "--q-bits", type=int, metavar="N", help="2, 3, 4 (default), 5, 6 or 8")
+    add("--fit", metavar="MEMORY", help="the best model for a Mac of this memory: 16GB, or auto")
+    add("--context", type=_tokens, metavar="N", help="the tokens that must fit too (default: 8192)")
+    widths = "2, 3, 4 (default), 5, 6, 8 or 16; several, as 3,4,6,8, give a checkpoint each"
+    add("--bits", "--q-bits", type=_widths, metavar="N", help=widths)
     add("--group-size", "--q-group-size", type=int, metavar="N", help="32, 64 (default) or 128")
     add("--mode", "--q-mode", metavar="M", help="affine (default), mxfp4, nvfp4 or mxfp8")
     rule = "PATTERN=BITS[:GROUP]|none"
@@ -53,6 +69,7 @@ def _convert(parser: argparse.ArgumentParser) -> None:
     add("--calibration-tokens", type=int, metavar="N", help="how many tokens to calibrate on")
     _switch(group, "--distill", help="then tune scales, biases and norms against the source")
     add("--distill-tokens", type=int, metavar="N", help="how many tokens to tune on")
+    add("--statistics", metavar="FILE", help="keep what calibration learns here, and reuse it")
     add("--seed", type=int, metavar="N", help="for sampled text (default: 0)")
 
     group = parser.add_argument_group("source")
@@ -113,6 +130,8 @@ def _upload(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="a checkpoint")
     parser.add_argument("repo_id", metavar="REPO_ID", help="such as you/model-4bit")
     _switch(parser, "--private", help="create the repo as private")
+    parser.add_argument("--source", help="the model that it came from, to evaluate it for the card")
+    _switch(parser, "--trust-remote-code", help="let that model's own Python files run")
 
 
 _COMMANDS = {

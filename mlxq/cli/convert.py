@@ -9,9 +9,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from mlxq.api.convert import convert_model
+from mlxq.api.fit import sum_text
 from mlxq.cli.terminal import TerminalProgress, number, print_table
 from mlxq.methods.table import METHODS, PLAIN
-from mlxq.quality.measures import check_text, extent
+from mlxq.quality.measures import check_text, chief_figures, extent
 from mlxq.quality.report import LayerReport, Report
 from mlxq.runtime import OptionError, size_text
 
@@ -68,6 +69,8 @@ def _print_report(report: Report, dry_run: bool, verbose: bool, command: str) ->
         "Layers": f"{report.layers_quantized} quantized, {report.layers_kept} kept as float; "
         "norms, biases and the like stay float, having no quantized form",
     }
+    if report.fit:
+        lines["Memory"] = sum_text(report.fit)
     if report.dropped:
         lines["Dropped"] = ", ".join(report.dropped if verbose else _grouped(report.dropped))
     if report.mean_sqnr_db is not None:
@@ -77,6 +80,8 @@ def _print_report(report: Report, dry_run: bool, verbose: bool, command: str) ->
         verdict += "; THE SOURCE DOES NOT WORK" * (not check.get("source_works", True))
         scope = f"in a smoke check on {extent(check)}"
         lines["Check"] = f"{check_text(check)} {scope}{verdict}"
+    if figures := report.evaluation:
+        lines["Evaluated"] = f"{check_text(chief_figures(figures))} on {extent(figures)}"
     if verified := report.verified:
         sides = " and ".join(f"{n} tensors of the {side}" for side, n in verified.items() if n)
         lines["Verified"] = f"stock {report.library} loads it strictly, and agrees on {sides}"
@@ -110,8 +115,10 @@ def run(
         raise OptionError("give one source: a folder or a Hub id; see `mlxq convert --help`")
     if quantize and options["dequantize"]:
         raise OptionError("--quantize cannot be combined with --dequantize")
-    report = convert_model(source := sources.pop(), progress=progress, **options)
+    result = convert_model(source := sources.pop(), progress=progress, **options)
     progress.finish()
-    if report.output:
-        command = _command_to_try(report, source, options["trust_remote_code"])
-        _print_report(report, options["dry_run"], verbose, command)
+    for place, report in enumerate(result if isinstance(result, list) else [result]):
+        if report.output:
+            print(end="\n" * bool(place))
+            command = _command_to_try(report, source, options["trust_remote_code"])
+            _print_report(report, options["dry_run"], verbose, command)

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from mlxq.runtime import Progress
+from mlxq.runtime.wording import time_text
 
 
 class _Tolerant:
@@ -78,13 +79,20 @@ class TerminalProgress(Progress):
         if total:
             label = f"{name:<22}"
             columns = (bars.BarColumn(), bars.TaskProgressColumn(), bars.TimeElapsedColumn())
-            self._bar = bars.Progress(label, *columns, console=self._console, refresh_per_second=4)
-            self._bar.add_task(name, total=total)
+            self._bar = bars.Progress(
+                label, *columns, "{task.fields[left]}", console=self._console, refresh_per_second=4
+            )
+            self._bar.add_task(name, total=total, left="")
             self._bar.start()
 
     def advance(self, amount: float = 1) -> None:
         if self._bar:
             self._bar.advance(self._bar.task_ids[0], amount)
+
+    def time_left(self, seconds: float) -> None:
+        if self._bar:
+            left = f"about {time_text(seconds)} left in all" * (seconds >= 1)
+            self._bar.update(self._bar.task_ids[0], left=left)
 
     def _show_note(self, message: str) -> None:
         self._console.print(message, soft_wrap=True)

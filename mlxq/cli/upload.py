@@ -1,8 +1,12 @@
 """`mlxq upload`."""
 
+from typing import Any
+
+from mlxq.api.upload import upload_model
 from mlxq.cli.terminal import TerminalProgress
-from mlxq.hub.upload import upload_model
 
 
-def run(_: TerminalProgress, folder: str, repo_id: str, private: bool) -> None:
-    print(upload_model(folder, repo_id, private))
+def run(progress: TerminalProgress, **options: Any) -> None:
+    url = upload_model(progress=progress, **options)
+    progress.finish()
+    print(url)

@@ -1,6 +1,6 @@
 """From a lazy model to one that holds its weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from itertools import cycle
@@ -27,21 +27,23 @@ Job = Callable[[], mx.array]
 _SMALL_COPY = 1 << 30
 
 
-def materialize(model: LazyModel, dtype: mx.Dtype | None = None, packed: bool = True) -> nn.Module:
+def materialize(
+    model: LazyModel, dtype: mx.Dtype | None = None, packed: Collection[str] | None = None
+) -> nn.Module:
     """Fill the model's own module, which is then of no more use to a streamed pass.
 
     Args:
         dtype: For all floats, in place of the stored types.
-        packed: Keep the source's codes in quantized layers, where MLX can run them.
+        packed: The layers that keep their codes, where MLX can run them. By default all.
     """
 
     def loaded(array: mx.array, stored: mx.Dtype) -> mx.array:
         return evaluated(array.astype(dtype or stored) if is_float(array.dtype) else array)
 
-    arrays = {}
+    arrays, packed = {}, model.layers if packed is None else packed
     for name, tensor in model.tensors.items():
         path, encoding = name.removesuffix(".weight"), tensor.encoding
-        if packed and path in model.layers and encoding and encoding.scheme and encoding.read:
+        if path in packed and encoding and encoding.scheme and encoding.read:
             for part, array in encoding.read(0, tensor.rows).to_mlx().items():
                 shaped = array.reshape(*tensor.shape[:-1], -1)
                 arrays[f"{path}.{part}"] = loaded(shaped, tensor.dtype)
@@ -74,7 +76,7 @@ def _fitting_copy(
     """Fills the model's own module."""
     room, parameters = usable_memory(), sum(tensor.size for tensor in model.tensors.values())
     if on_cpu() and 4 * parameters < room:  # Only float32 is fast on a CPU.
-        return materialize(model, mx.float32, packed=False)
+        return materialize(model, mx.float32, packed=())
     if _stored_bytes(model) < room:
         return materialize(model)
     for bits in (8, 6, 4, 3):
@@ -98,14 +100,18 @@ def side_by_side(jobs: list[Job]) -> list[mx.array]:
 
 
 def for_many_steps(
-    model: LazyModel, example: Any, inventory: Callable[[], Inventory], progress: Progress
+    model: LazyModel,
+    example: Any,
+    inventory: Callable[[], Inventory],
+    progress: Progress,
+    streamed: bool,
 ) -> tuple[nn.Module, Callable[[list[Job]], list[mx.array]]]:
     """A module, and a way to run jobs that call it.
 
     A CPU needs float32, and reads a large model anew for each step rather than hold all of that.
     """
     is_large = 4 * sum(tensor.size for tensor in model.tensors.values()) > _SMALL_COPY
-    if on_cpu() and is_large and _stored_bytes(model) < usable_memory():
+    if streamed or (on_cpu() and is_large and _stored_bytes(model) < usable_memory()):
         caller = replace(model, forward=lambda _, job: job())
         return model.module, partial(run_streamed, caller, schedule=model.schedule([example]))
     return _fitting_copy(model, inventory, progress), side_by_side

@@ -143,15 +143,14 @@ class LazyModel:
 
     @contextmanager
     def holding(self, schedule: Schedule) -> Iterator[None]:
-        """With all but the layers' weights in the module as float32, until a resident one gets
-        its own back."""
+        """With all but the layers' weights in the module as float32, for a while."""
         streamed = {parameter_name(path) for path in self.layers.keys() - schedule.read_directly}
         names = [name for name in self.tensors if name not in streamed]
-        own = dict(tree_flatten(self.module.parameters())) if self.resident else {}
-        arrays = {name: own[name] if own else self.tensors[name].read() for name in names}
+        own = dict(tree_flatten(self.module.parameters()))
+        arrays = {name: own[name] if self.resident else self.tensors[name].read() for name in names}
         arrays = {k: a.astype(mx.float32) if is_float(a.dtype) else a for k, a in arrays.items()}
         self.module.load_weights(list(evaluated(arrays).items()), strict=False)
         try:
             yield
         finally:
-            self.module.load_weights([(k, own[k]) for k in names if own], strict=False)
+            self.module.load_weights([(k, own[k]) for k in names if k in own], strict=False)

@@ -1,5 +1,7 @@
 """A model to read: its config at once, its tensors when they are asked for."""
 
+import hashlib
+import json
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -18,6 +20,7 @@ from mlxq.formats.quantization import coded_format, pop_settings
 from mlxq.formats.shards import is_counted, module_files, read_entries, weight_files
 from mlxq.formats.tensor_files import Entry, written_by
 from mlxq.runtime import Progress, SourceError
+from mlxq.runtime.streams import parallel_map
 from mlxq.tensor.lazy import LazyTensor
 
 CONFIG, REPORT = "config.json", "mlxq_report.json"
@@ -125,6 +128,18 @@ class Source:
         stats = [self.folder.path(name).stat() for name in names]
         stamps = [(stat.st_size, stat.st_mtime_ns) for stat in stats]
         return str([self.config, self._quantization, names, stamps])
+
+    def digest(self) -> str:
+        """Of all that makes the model, and so the same for any copy of it."""
+
+        def of_file(name: str) -> str:
+            with self.folder.path(name).open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+
+        own = [x for x in self._companions if matches(x, TOKENIZER_PATTERNS) or x.endswith(".py")]
+        files = sorted(parallel_map(of_file, [*self.weight_files, *self.module_files, *own]))
+        facts = json.dumps([self.config, self._quantization, files], sort_keys=True, default=str)
+        return hashlib.sha256(facts.encode()).hexdigest()
 
     @cached_property
     def _entries(self) -> dict[str, Entry]:

@@ -10,7 +10,8 @@ import yaml
 from mlxq.formats.folder import Folder
 from mlxq.formats.source import REPORT, Source
 from mlxq.formats.text import read_text
-from mlxq.quality.measures import check_text, extent, inputs_of
+from mlxq.hub.card_quality import quality_section
+from mlxq.hub.markdown import literal, macs_for, table
 from mlxq.quality.report import Report
 from mlxq.runtime import Progress, SourceError, size_text
 from mlxq.tasks.task import Task
@@ -54,47 +55,24 @@ def _card_metadata(folder: Folder, progress: Progress) -> dict[str, Any]:
     return kept
 
 
-def _literal(text: object) -> str:
-    """A code span, in which nothing is Markdown or HTML."""
-    line = " ".join(str(text).split())
-    fence = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
-    return f"{fence} {line} {fence}" if "`" in line else f"`{line}`"
-
-
 def with_model_name(card: str, name: str) -> str:
     """The card with its usage snippet loading `name`."""
     return _MODEL_LINE.sub(lambda _: f"MODEL = {json.dumps(name)}", card, count=1)
 
 
-def _smoke_check(check: dict[str, Any]) -> list[str]:
-    figures = check_text(check).replace("KL ", "KL divergence ")
-    verdict = "**found this model badly damaged**" if check["damaged"] else "passed"
-    lines = [
-        f"- Smoke check against the source, on {extent(check)}: {verdict} ({figures}). It "
-        "only catches a broken model, and its figures cannot be compared with those of a proper "
-        "evaluation, such as `mlxq evaluate`'s."
-    ]
-    if not check.get("source_works", True):
-        lines.append("- **The source itself, as read, predicts text little better than chance.**")
-    if parts := check.get("unmeasured"):
-        names = ", ".join(map(_literal, parts))
-        lines.append(
-            f"- Quantized, and not measured, since {inputs_of(check)} does not reach it: {names}"
+def _memory(report: Report) -> str:
+    if not report.memory:
+        weights = (
+            f"The weights take {size_text(report.output_bytes)}: {macs_for(report.output_bytes)}"
         )
-    return lines
-
-
-def _quality(report: Report) -> list[str]:
-    lines = _smoke_check(check) if (check := report.check) else []
-    if tuning := report.distillation:
-        before, after = tuning["kl_before"], tuning["kl_after"]
-        lines.append(f"- Distillation took the held-out KL from {before:.3g} to {after:.3g}")
-    if report.mean_sqnr_db is not None:
-        rows = "a sample of rows" if report.errors_from == "sample" else "all rows"
-        lines.append(f"- Mean SQNR of the weights: {report.mean_sqnr_db:.1f} dB, from {rows}")
-    if report.verified:
-        lines.append(f"- Loaded strictly by stock {report.library} after the conversion")
-    return lines if check else [*lines, "- Not compared with the source end to end"]
+        return f"{weights}. What the model's input needs comes on top."
+    rows = [
+        [f"{x['context']:,}", size_text(x["bytes"]), macs_for(x["bytes"])] for x in report.memory
+    ]
+    return table(["context in tokens", "memory", "runs on"], rows) + (
+        "\n\nThis is a prediction for text, from the model's shapes: the weights, the KV cache and "
+        "the reading of a prompt, within the share of memory that macOS gives the GPU by default."
+    )
 
 
 def _draft(report: Report) -> list[str]:
@@ -122,19 +100,21 @@ def model_card(
         data["base_model"] = base_model
     if report.layers_quantized:
         data["base_model_relation"] = "quantized"
-    commit = f" at commit {_literal(report.source_commit)}" if report.source_commit else ""
+    commit = f" at commit {literal(report.source_commit)}" if report.source_commit else ""
     schemes = Counter(layer.scheme for layer in report.layers)
-    recipe = [f"- {key}: {_literal(value)}" for key, value in report.settings.items()]
+    recipe = [f"- {key}: {literal(value)}" for key, value in report.settings.items()]
     counts = ", ".join(f"{n} layers {scheme}" for scheme, n in schemes.most_common())
     paragraphs = [
         f"---\n{yaml.safe_dump(data, sort_keys=False).rstrip()}\n---",
-        f"# {_literal(name.rpartition('/')[2])}",
-        f"{_literal(base_model or report.source)}{commit}, converted for MLX with mlxq: "
+        f"# {literal(name.rpartition('/')[2])}",
+        f"{literal(base_model or report.source)}{commit}, converted for MLX with mlxq: "
         f"{size_text(report.output_bytes)}, {report.bits_per_weight:.2f} bits per weight.",
         "## Recipe",
         "\n".join([*recipe, f"- schemes (bits/group): {counts}"]),
+        "## Memory",
+        _memory(report),
         "## Quality",
-        "\n".join(_quality(report)),
+        quality_section(report, name, public=False),
         f"`{REPORT}` has the figures for each layer.",
         *_draft(report),
         f"## Use\n\n```python\n{with_model_name(usage, name)}\n```\n",

@@ -2,7 +2,6 @@
 
 import fnmatch
 import glob
-import os
 import re
 import shlex
 import tempfile
@@ -18,13 +17,15 @@ from mlxq.formats.shards import INDEX
 from mlxq.formats.source import REPORT, Source
 from mlxq.formats.text import read_json_object, read_text
 from mlxq.hub.card import CARD, with_model_name
+from mlxq.hub.card_quality import PLOT, for_the_hub, sizes_plot
 from mlxq.hub.download import hub_address
 from mlxq.hub.failures import hub_request, status_of
+from mlxq.quality.report import Report
 from mlxq.runtime import HubError, OptionError, Progress, SourceError, some_of
 
 _OWN_FILE = re.compile(
     r"(mlxq_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|"
-    r"mlxq_(report\.json|recipe\.toml|layers\.json|ranges\.npz)"
+    r"mlxq_(report\.json|recipe\.toml|layers\.json|ranges\.npz|sizes\.png)"
 )
 
 
@@ -99,18 +100,34 @@ def _replaced_files(api: HfApi, repo_id: str, root: Path) -> list[str]:
     return replaced
 
 
-def upload_model(folder: str | os.PathLike[str], repo_id: str, private: bool = False) -> str:
-    """Upload a checkpoint folder in one commit, and return the repo's URL.
+def retry_command(root: Path, repo_id: str, private: bool) -> str:
+    return shlex.join(["python", "-m", "mlxq.upload", str(root), repo_id, *["--private"] * private])
 
-    The shards of the checkpoint that it replaces are removed, and no other weights. The usage
-    snippet in a card that mlxq wrote is pointed at the repo.
-    """
-    repo_id, root = repo_name(repo_id), Path(folder).expanduser().absolute()
+
+def check_folder(root: Path) -> None:
+    """Never publish a missing or truncated shard."""
     if not root.is_dir():
         raise SourceError(f"{root} is not a folder")
-    Source(Folder(root), Progress()).tensors()  # Never publish a missing or truncated shard.
-    command = ["python", "-m", "mlxq.upload", str(root), repo_id, *["--private"] * private]
-    retry = f". The checkpoint is kept; to retry, run: {shlex.join(command)}"
+    Source(Folder(root), Progress()).tensors()
+
+
+def _ready_card(root: Path, repo_id: str) -> None:
+    """Point a card that mlxq wrote at the repo, and give it the figures that are fit to publish."""
+    if not ((root / REPORT).exists() and (root / CARD).exists()):
+        return
+    card, report = read_text(root / CARD), Report.load(root)
+    if (ready := for_the_hub(with_model_name(card, repo_id), report, repo_id)) != card:
+        (root / CARD).write_text(ready, "utf-8")
+    if plot := sizes_plot(report, public=True):
+        (root / PLOT).write_bytes(plot)
+    elif PLOT not in ready:
+        (root / PLOT).unlink(missing_ok=True)
+
+
+def upload_folder(root: Path, repo_id: str, private: bool) -> str:
+    """In one commit. Returns the repo's URL."""
+    command = retry_command(root, repo_id, private)
+    retry = f". The checkpoint is kept; to retry, run: {command}"
     _require_token(repo_id, retry)
     api = HfApi()
     with hub_request("upload to", repo_id, retry):
@@ -118,10 +135,7 @@ def upload_model(folder: str | os.PathLike[str], repo_id: str, private: bool = F
         full_id = repo_id if "/" in repo_id else url.repo_id
         if private:
             _refuse_if_public(api, full_id)
-        if (root / REPORT).exists() and (root / CARD).exists():
-            card = read_text(root / CARD)
-            if (renamed := with_model_name(card, full_id)) != card:
-                (root / CARD).write_text(renamed, "utf-8")
+        _ready_card(root, full_id)
         api.upload_folder(
             repo_id=full_id,
             folder_path=root,

@@ -1,6 +1,6 @@
 """The one driver: a method solves a plan's layers, for a checkpoint or for a module in memory."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import replace
 
 import mlx.core as mx
@@ -69,7 +69,7 @@ def solve_plan(
     statistics: Statistics,
     place: Workplace,
     finished: Mapping[str, LazyTensor] | None = None,
-) -> Iterator[Piece]:
+) -> Generator[Piece, None, None]:
     """The layers of `plan.solved` that are not `finished`. Every rank gets all the pieces."""
     weights, finished = by_layer(planned_tensors(model, plan), plan), finished or {}
     schemes = {path: scheme for path, scheme in plan.solved.items() if path not in finished}

@@ -1,8 +1,6 @@
 """One layer's codes by error feedback, from the calls that wait at it, on all ranks and cores."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import mlx.core as mx
 
@@ -16,16 +14,8 @@ from mlxq.solvers.curvature import Curvature
 from mlxq.solvers.gptq import error_feedback
 from mlxq.tensor.checks import is_finite
 from mlxq.tensor.lazy import LazyTensor, RowReader
-from mlxq.tensor.quantized import QuantizedTensor, join_rows
+from mlxq.tensor.quantized import QuantizedTensor, join_rows, with_parts
 from mlxq.tensor.scheme import Scheme
-
-
-def _with_parts(
-    rows: QuantizedTensor, shape: tuple[int, int], change: Callable[[mx.array], mx.array]
-) -> QuantizedTensor:
-    parts = {name: getattr(rows, name) for name in ("codes", "scales", "biases")}
-    changed: dict[str, Any] = {name: change(x) for name, x in parts.items() if x is not None}
-    return replace(rows, shape=shape, **changed)
 
 
 class LayerSolver:
@@ -94,7 +84,7 @@ class LayerSolver:
             return error_feedback(weight, scheme, curvature, start)._evaluated()
 
         solved = join_rows(list(parallel_map(solve, own[::step])), (len(own), width))
-        return _with_parts(solved, (len(rows), width), ranks.gather_rows)
+        return with_parts(solved, (len(rows), width), ranks.gather_rows)
 
     def solve(
         self,
@@ -112,10 +102,3 @@ class LayerSolver:
             )
         ]
         return join_rows(matrices, (weight.rows, weight.width))
-
-
-def as_lazy(rows: QuantizedTensor, weight: LazyTensor) -> LazyTensor:
-    def read(start: int, stop: int) -> mx.array:
-        return _with_parts(rows, (stop - start, weight.width), lambda x: x[start:stop]).dequantize()
-
-    return LazyTensor(weight.shape, mx.float32, lambda: read)

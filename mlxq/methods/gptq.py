@@ -16,7 +16,7 @@ from mlxq.engine.lockstep import answer, lockstep
 from mlxq.engine.model import LazyModel, Schedule
 from mlxq.engine.taps import Call, tapped
 from mlxq.methods import imatrix
-from mlxq.methods.feedback import LayerSolver, as_lazy
+from mlxq.methods.feedback import LayerSolver
 from mlxq.methods.hessians import Spool
 from mlxq.methods.method import Piece, Problem
 from mlxq.methods.residuals import Streams, find_writers
@@ -129,7 +129,9 @@ def solve(problem: Problem) -> Iterator[Piece]:
                         seen = [call for call in seen if call.is_lookup]
                     twins = [floats.get(call.lane - lanes) for call in seen]
                     rows = solver.solve(path, weights[path], schemes[path], seen, twins)
-                    quantized[path] = as_lazy(rows, weights[path])
+                    quantized[path] = LazyTensor.of_rows(
+                        rows, weights[path].shape, weights[path].dtype
+                    )
                     yield Piece(path, 0, rows)
                     if not waiting:
                         break

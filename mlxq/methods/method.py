@@ -65,6 +65,7 @@ class Method:
         needs: The fields of `Statistics` that it reads: `importance`, `batches`, both or neither.
         sequential: Each layer builds on those before it. Ranks then share each layer's rows, and
             cannot resume. Otherwise they are dealt whole layers.
+        seconds: About what solving a billion weights takes on two CPU cores.
         loss_db: What it may give up in the weights' own SQNR, for a better output.
         scratch: The bytes that it keeps on disk for these schemes and batches of these shapes.
         error_left: The share of the weighted search's error that it leaves in each of these layers.
@@ -74,6 +75,7 @@ class Method:
     solve: Callable[[Problem], Iterator[Piece]]
     needs: Collection[str] = ()
     sequential: bool = False
+    seconds: float = 15
     loss_db: float = 0
     scratch: Callable[[LazyModel, Mapping[str, Scheme], Sequence[Any]], int] | None = None
     error_left: (

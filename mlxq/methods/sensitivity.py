@@ -32,7 +32,7 @@ def _row_sizes(rows: mx.array) -> mx.array:
     return mx.square(rows).mean(1)
 
 
-def _floored(columns: dict[str, np.ndarray], model: LazyModel) -> Sensitivity:
+def floored(columns: Sensitivity, model: LazyModel) -> Sensitivity:
     sizes = {path: model.weight(path).size for path in columns}
     reached = [x.sum() / sizes[path] for path, x in columns.items() if x.any()]
     if not reached or not np.isfinite(reached).all():
@@ -76,7 +76,7 @@ def measure_sensitivity(
     for columns in parallel_map(measure, range(len(evaluated(batches)))):
         totals = {path: totals.get(path, 0) + own for path, own in columns.items()}
         progress.advance()
-    return _floored(totals, model)
+    return totals
 
 
 def rounding_losses(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from mlx.utils import tree_flatten
 
 from mlxq.engine.lockstep import answer, lockstep, on_streams
@@ -12,10 +13,13 @@ from mlxq.engine.model import LazyModel
 from mlxq.engine.taps import Call
 from mlxq.methods.grids import Grids
 from mlxq.observers.moments import MeanSquares
+from mlxq.output.notebook import FORGETFUL, Entry, Notebook
 from mlxq.runtime import Progress
 from mlxq.runtime.streams import evaluated
 from mlxq.tasks.task import Samples
 from mlxq.tensor.checks import is_finite
+
+_PEAK = "(peak)"
 
 
 @dataclass(frozen=True)
@@ -77,10 +81,23 @@ def probe(
 
 
 def gather_statistics(
-    model: LazyModel, samples: Samples, needs: Collection[str], progress: Progress
+    model: LazyModel,
+    samples: Samples,
+    needs: Collection[str],
+    progress: Progress,
+    notebook: Notebook = FORGETFUL,
 ) -> Statistics:
     """`needs` names the fields to fill."""
     found = Statistics()
     if "importance" in needs or "peak" in needs:
-        found = probe(model, samples.few(), progress, "peak" in needs)
+        batches, finds_peak = samples.few(), "peak" in needs
+
+        def learn() -> Entry:
+            probed = probe(model, batches, progress, finds_peak)
+            importance = {path: np.asarray(sizes) for path, sizes in probed.importance.items()}
+            return importance | {_PEAK: np.array([probed.peak])}
+
+        entry = dict(notebook.recall("calibration", (batches, finds_peak), learn, True))
+        peak = float(entry.pop(_PEAK)[0])
+        found = Statistics({path: mx.array(sizes) for path, sizes in entry.items()}, peak)
     return replace(found, batches=samples.many()) if "batches" in needs else found

@@ -7,12 +7,13 @@ from mlxq.runtime import OptionError, choices
 
 _ROWS = (
     Method("imatrix", imatrix.solve, {"importance"}),
-    Method("rtn", rtn.solve),
+    Method("rtn", rtn.solve, seconds=4),
     Method(
         "gptq",
         gptq.solve,
         {"batches"},
         sequential=True,
+        seconds=400,
         loss_db=6,
         scratch=gptq.scratch_bytes,
         error_left=error_left,

@@ -112,12 +112,16 @@ class Stage:
     def check_output(self) -> None:
         check_output(self.output, self._inputs, self._overwrite)
 
-    def check_space(self, needed: int, scratch: int = 0) -> None:
-        """`needed` is for the whole checkpoint, of which a part may be on disk already."""
-        others = [_disk_bytes(folder) for folder in self.earlier_work()]
+    def missing(self, needed: int) -> int:
+        """Of the bytes that the whole checkpoint needs, those that are not on disk yet."""
+        others = map(_disk_bytes, self.earlier_work())
         # Until the job is known, any earlier work may turn out to be its own.
-        taken = _disk_bytes(self.work) if self.work else max(others, default=0)
-        if needed + scratch > (free := shutil.disk_usage(self.root).free + min(taken, needed)):
+        return max(0, needed - (_disk_bytes(self.work) if self.work else max(others, default=0)))
+
+    def check_space(self, needed: int, scratch: int = 0) -> None:
+        free = shutil.disk_usage(self.root).free + needed - self.missing(needed)
+        if needed + scratch > free:
+            others = self.earlier_work()
             part = f" ({size_text(scratch)} of it for files of the calibration)" * bool(scratch)
             held = f", delete the unfinished work in {self.root}" * bool(others and self.work)
             raise OutputError(
@@ -125,10 +129,13 @@ class Stage:
                 f"{size_text(free)} is free; make room{held} or choose another output"
             )
 
-    def publish(self) -> None:
-        # Without this, a power cut could leave the new name on files that were never stored.
+    def store(self) -> None:
+        """Without this, a power cut could leave the new name on files that were never stored."""
         for path in [*self.checkpoint.rglob("[!.]*"), self.checkpoint]:
             flush(path)
+
+    def publish(self) -> None:
+        self.store()
         self.check_output()
         if self.output.exists():
             self.output.rename(self.file("replaced"))

@@ -72,7 +72,10 @@ def _candidate_schemes(width: int, group_size: int | None) -> list[Scheme]:
 
 @dataclass
 class Budget:
-    """`plan` has the fixed layers, and `size` gives the bytes that count for a plan."""
+    """`plan` has the fixed layers, and `size` gives the bytes that count for a plan.
+
+    A budget that `may_fall_short` takes the best plan that fits, where none fills it.
+    """
 
     plan: Plan
     free: list[str]
@@ -80,6 +83,7 @@ class Budget:
     max_size: str | int | None
     target_bpw: float | None
     group_size: int | None
+    may_fall_short: bool = False
 
     def __post_init__(self) -> None:
         layers, schemes = self.plan.layers, self.plan.quantized
@@ -101,7 +105,7 @@ class Budget:
         return self.with_schemes(picks)
 
     def _refusal(self, why: str) -> OptionError:
-        least, most = (self.size(self._extreme(pick)) for pick in (min, max))
+        least, most = self.least, self.most
         if self.max_size:
             asked = f"--max-size {self.max_size}"
             span = f"{math.ceil(least / 1e3) / 1e3}MB to {math.ceil(most / 1e3) / 1e3}MB"
@@ -111,8 +115,16 @@ class Budget:
             span = " to ".join(map(str, ends))
         return OptionError(f"{asked} cannot be met{why}: this model can take from {span}")
 
+    @property
+    def least(self) -> int:
+        return self.size(self._extreme(min))
+
+    @property
+    def most(self) -> int:
+        return self.size(self._extreme(max))
+
     def check(self) -> None:
-        least, most = (self.size(self._extreme(pick)) for pick in (min, max))
+        least, most = self.least, self.most
         if self.limit < least or (not self.max_size and self.limit > most / (1 - _SHORTFALL)):
             raise self._refusal("")
 
@@ -145,11 +157,13 @@ class Budget:
 
         # Headers and config depend a little on the plan, so its size is known only afterwards.
         fixed = overhead(self._extreme(min).quantized)
-        for shortfall in (*[_SHORTFALL / 2] * 3, *[_SHORTFALL] * 5):
+        for shortfall in (*[_SHORTFALL / 2] * 3, *[_SHORTFALL] * 5, *[1] * 3 * self.may_fall_short):
             least = math.ceil(self.limit * (1 - shortfall))
             if chosen := allocate(choices, least - fixed, self.limit - fixed):
                 schemes = {path: choice.scheme for path, choice in chosen.items()}
                 if least <= self.size(self.with_schemes(schemes)) <= self.limit:
                     return schemes
                 fixed = overhead(schemes)
+        if self.may_fall_short:
+            return {path: self._extreme(min).quantized[path] for path in choices}
         raise self._refusal(" within 1%, as the layers are too few; try a size nearby")

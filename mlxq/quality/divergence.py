@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import groupby, pairwise
 
 import mlx.core as mx
 import numpy as np
@@ -102,7 +103,7 @@ def token_scores(source: mx.array, other: mx.array, window: np.ndarray) -> np.nd
     return np.concatenate(list(parallel_map(score, range(0, len(window), step))), axis=1)
 
 
-def _summary(scores: np.ndarray) -> Figures:
+def summary(scores: np.ndarray) -> Figures:
     kl, same, source_loss, loss = scores.astype(np.float64).transpose(1, 0, 2)
     count, length = kl.shape
     with np.errstate(over="ignore", invalid="ignore"):
@@ -116,24 +117,39 @@ def _summary(scores: np.ndarray) -> Figures:
         } | {"windows": count, "length": length}
 
 
+def window_scores(
+    source: LazyModel,
+    checkpoints: Sequence[LazyModel],
+    windows: Sequence[np.ndarray],
+    progress: Progress,
+) -> list[list[np.ndarray]]:
+    """For each checkpoint, the `token_scores` of each window.
+
+    Neither weights nor logits are kept: a few windows at a time go through every model.
+    """
+    vocabulary = max(source.weight(path).shape[-2] for path in source.layers)
+    fitting = max(min(2, stream_count()), _LOGITS_AT_ONCE // (vocabulary * len(windows[0])))
+    scores: list[list[np.ndarray]] = [[] for _ in checkpoints]
+    progress.stage("Comparing predictions", sum(map(len, windows)) * (1 + len(checkpoints)))
+
+    def logits(model: LazyModel, group: Sequence[np.ndarray]) -> list[mx.array]:
+        batches = [batch for _, same in groupby(group, len) for batch in as_batches([*same])]
+        outputs = run_streamed(model, batches)
+        progress.advance(sum(map(len, group)))
+        return evaluated([window for output in outputs for window in output])
+
+    # Shorter windows at the end join the last group.
+    whole = sum(len(window) == len(windows[0]) for window in windows)
+    starts = range(0, whole, fitting - fitting % stream_count() or fitting)
+    for start, stop in pairwise([*starts, len(windows)]):
+        expected = logits(source, group := windows[start:stop])
+        for checkpoint, results in zip(checkpoints, scores, strict=True):
+            results += map(token_scores, expected, logits(checkpoint, group), group)
+        del expected
+    return scores
+
+
 def divergences(
     source: LazyModel, checkpoints: Sequence[LazyModel], windows: np.ndarray, progress: Progress
 ) -> list[Figures]:
-    """Neither weights nor logits are kept: a few windows at a time go through every model."""
-    vocabulary = max(source.weight(path).shape[-2] for path in source.layers)
-    fitting = _LOGITS_AT_ONCE // (vocabulary * windows.shape[1])
-    step = max(1, fitting - fitting % stream_count() or fitting)
-    scores: list[list[np.ndarray]] = [[] for _ in checkpoints]
-    progress.stage("Comparing predictions", len(windows) * (1 + len(checkpoints)))
-
-    def logits(model: LazyModel, group: np.ndarray) -> list[mx.array]:
-        outputs = run_streamed(model, as_batches(group))
-        progress.advance(len(group))
-        return evaluated([window for output in outputs for window in output])
-
-    for start in range(0, len(windows), step):
-        group = windows[start : start + step]
-        expected = logits(source, group)
-        for checkpoint, results in zip(checkpoints, scores, strict=True):
-            results += map(token_scores, expected, logits(checkpoint, group), group)
-    return [_summary(np.stack(results)) for results in scores]
+    return [summary(np.stack(x)) for x in window_scores(source, checkpoints, [*windows], progress)]

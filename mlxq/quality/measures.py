@@ -26,6 +26,8 @@ _MEASURES = {
 _SIMILARITIES = {"cosine", "tau"}
 # What was scored, where that is not just windows of text.
 COUNTS = ("pictures", "clips", "queries")
+# Figures that are a KL for each of several parts, and their headings.
+SPLITS = {"by_domain": "KL by domain", "by_position": "KL by position"}
 
 
 def heading(key: str) -> str:
@@ -61,3 +63,9 @@ def chief_loss(figures: Figures) -> tuple[str, float, float | None]:
     if key in _SIMILARITIES:
         return f"1 - {heading(key)} with the source", 1 - value, figures.get(f"{key}_stderr")
     return f"{heading(key)} from the source", value, figures.get(f"{key}_stderr")
+
+
+def chief_figures(figures: Figures) -> Figures:
+    """The first figure, and its standard error."""
+    key = next(iter(figures))
+    return {name: figures[name] for name in (key, f"{key}_stderr") if name in figures}

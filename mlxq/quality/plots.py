@@ -1,16 +1,20 @@
-"""Pictures of what was lost. They need matplotlib, the `plot` extra."""
+"""Pictures of what was lost."""
 
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from mlxq.quality.report import Report
+from mlxq.quality.report import LayerReport, Report
 from mlxq.runtime import OptionError, OutputError
 
 _MARKERS = "osD^vP*X"
+_LINES = ("-", "--", ":", "-.")
+_MOST_MARKED_BLOCKS, _MOST_SINGLE_LAYERS = 40, 10
+# A kind of layer -> a depth -> its figures.
+Series = dict[str, dict[int, list[float]]]
 
 
 @dataclass(frozen=True)
@@ -23,18 +27,18 @@ class Point:
     stderr: float | None = None
 
 
-def new_figure(path: Path) -> Any:
+def _new_figure(height: float = 4.6) -> Any:
+    from matplotlib.figure import Figure  # It takes a third of a second.
+
+    return Figure(figsize=(8.5, height), dpi=110, layout="constrained")
+
+
+def check_picture(path: Path) -> None:
     """Refuses at once what would only fail after the measuring."""
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise OptionError("--plot needs matplotlib; run `pip install matplotlib`") from None
-    figure = Figure(figsize=(8.5, 4.6), dpi=110, layout="constrained")
-    if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
+    if path.suffix[1:].lower() not in _new_figure().canvas.get_supported_filetypes():
         raise OptionError(f"cannot tell a picture format from {path.name!r}; use .png or .svg")
     if not path.absolute().parent.is_dir():
         raise OutputError(f"cannot write {path}: its folder does not exist")
-    return figure
 
 
 def _plain(text: str) -> str:
@@ -42,54 +46,95 @@ def _plain(text: str) -> str:
     return re.sub("^_", " _", text).replace("$", r"\$")
 
 
-def _finish(figure: Any, axes: Any, path: Path) -> None:
+def _tidy(axes: Any) -> None:
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside right center", frameon=False, fontsize=9)
+    if count := len(axes.get_legend_handles_labels()[1]):
+        place = {"loc": "center left", "bbox_to_anchor": (1, 0.5)}
+        axes.legend(**place, frameon=False, fontsize=9 if count <= 12 else 7)
+
+
+def _save(figure: Any, file: Path | BinaryIO) -> None:
     try:
-        figure.savefig(path)
+        figure.savefig(file)
     except OSError as error:
-        raise OutputError(f"cannot write {path}: {error.strerror}") from None
+        raise OutputError(f"cannot write {file}: {error.strerror}") from None
+
+
+def _stacks(layers: list[LayerReport]) -> tuple[dict[str, Series], dict[str, float]]:
+    """The figures of each stack of blocks, such as a tower, and those of the layers outside."""
+    stacks: dict[str, Series] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+    single = {}
+    for layer in layers:
+        sqnr = layer.weighted_sqnr_db or layer.sqnr_db or 0
+        if found := re.search(r"(.*?)\.(\d+)\.(.*)", layer.path):
+            stacks[found[1]][re.sub(r"\b\d+\b", "*", found[3])][int(found[2])].append(sqnr)
+        else:
+            single[layer.path] = sqnr
+    return stacks, single
+
+
+def _draw_stack(axes: Any, name: str, series: Series) -> None:
+    is_deep = max(map(len, series.values())) > _MOST_MARKED_BLOCKS
+    for number, (kind, by_depth) in enumerate(series.items()):
+        depths = sorted(by_depth)
+        style = {"color": f"C{number % 10}", "linestyle": _LINES[number // 10 % len(_LINES)]}
+        style |= {"marker": _MARKERS[number % 8] * (not is_deep or len(depths) < 3)}
+        figures = [min(by_depth[depth]) for depth in depths]
+        axes.plot(depths, figures, **style, markersize=4, linewidth=1.2, label=_plain(kind))
+    axes.set(xlabel=f"depth in {_plain(name)}", ylabel="dB")
+    axes.xaxis.get_major_locator().set_params(integer=True)
+
+
+def _draw_single(axes: Any, figures: dict[str, float]) -> None:
+    """Only the worst, where there are many."""
+    paths = sorted(figures, key=figures.__getitem__)[:_MOST_SINGLE_LAYERS]
+    for row, path in enumerate(paths):
+        axes.barh(-row, figures[path], 0.75, color="0.85")
+        axes.annotate(f" {_plain(path)}: {figures[path]:.1f}", (0, -row), va="center", fontsize=8)
+    axes.set(xlabel="dB, outside the blocks", yticks=[])
 
 
 def plot_layer_errors(report: Report, title: str, path: Path) -> None:
-    """A line over depth for each kind of layer, and a level line for those outside the blocks."""
-    figure = new_figure(path)
-    axes = figure.subplots()
+    """A panel for each stack of blocks, with a line over depth for each kind of layer."""
+    check_picture(path)
     measured = [layer for layer in report.layers if layer.sqnr_db is not None]
     if not measured:
         raise OptionError(f"{title} has no measured layer errors to draw")
+    stacks, single = _stacks(measured)
+    heights = [max(2.8, 0.15 * len(series)) for series in stacks.values()]
+    heights += [0.1 + 0.22 * min(len(single), _MOST_SINGLE_LAYERS)] * bool(single)
+    figure = _new_figure(sum(heights) + 0.55 * len(heights) + 0.4)
+    panels = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
+    for axes, (name, series) in zip(panels, stacks.items(), strict=False):
+        _draw_stack(axes, name, series)
+    if single:
+        _draw_single(panels[-1], single)
+    for axes in panels:
+        _tidy(axes)
     weighted = any(layer.weighted_sqnr_db is not None for layer in measured)
-    series = defaultdict(list)
-    for layer in measured:
-        found = re.search(r"\.(\d+)\.(.*)", layer.path)
-        name, depth = (found[2], int(found[1])) if found else (layer.path, None)
-        series[name].append((depth, layer.weighted_sqnr_db or layer.sqnr_db))
-    for number, (name, points) in enumerate(series.items()):
-        style = {"color": f"C{number % 10}", "label": _plain(name), "linewidth": 1.3}
-        if points[0][0] is None:
-            axes.axhline(points[0][1], linestyle="--", **style)
-        else:
-            marker = _MARKERS[number % 8]
-            axes.plot(*zip(*points, strict=True), marker=marker, markersize=4, **style)
-    kind = "input-weighted SQNR" if weighted else "SQNR"
-    axes.set(xlabel="depth (block)", ylabel=f"{kind} in dB (higher is better)", title=_plain(title))
-    axes.xaxis.get_major_locator().set_params(integer=True)
-    _finish(figure, axes, path)
+    figure.suptitle(f"{_plain(title)}: {'input-weighted ' * weighted}SQNR (higher is better)")
+    _save(figure, path)
 
 
-def plot_loss_against_size(points: Sequence[Point], loss: str, title: str, path: Path) -> None:
-    figure = new_figure(path)
+def plot_loss_against_size(
+    points: Sequence[Point], loss: str, title: str, file: Path | BinaryIO
+) -> None:
+    figure = _new_figure()
     axes = figure.subplots()
     for number, name in enumerate(dict.fromkeys(point.series for point in points)):
         own = sorted((point for point in points if point.series == name), key=lambda p: p.bpw)
         columns = zip(*((point.bpw, point.loss, point.stderr or 0) for point in own), strict=True)
         style = {"marker": _MARKERS[number % 8], "capsize": 3, "linewidth": 1.3}
         axes.errorbar(*columns, **style, label=_plain(name))
-    if all(point.loss > 0 for point in points):
+    if 0 < 2 * min(point.loss for point in points) < max(point.loss for point in points):
         axes.set_yscale("log")
-        axes.yaxis.get_major_locator().set_params(subs=(1, 2, 5))
+        losses = [point.loss for point in points]
+        span = max(losses) / min(losses)
+        ticks = range(1, 10) if span < 8 else (1, 2, 5) if span < 1e4 else (1,)
+        axes.yaxis.get_major_locator().set_params(subs=ticks, numticks=99)
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter("")
     axes.set(xlabel="bits per weight", ylabel=f"{loss} (lower is better)", title=_plain(title))
-    _finish(figure, axes, path)
+    _tidy(axes)
+    _save(figure, file)

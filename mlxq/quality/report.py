@@ -12,12 +12,13 @@ from typing import Any
 
 from mlxq.formats.source import REPORT
 from mlxq.formats.text import check_version, json_bytes, read_json_object
+from mlxq.plan.memory import Fit
 from mlxq.plan.plan import Plan
 from mlxq.quality.layers import LayerError
 from mlxq.runtime import SourceError
 from mlxq.tensor.dtypes import dtype_name
 
-VERSION = 2
+VERSION = 3
 _ERRORS = ("mse", "rmse", "max_error", "sqnr_db")
 
 
@@ -49,6 +50,8 @@ class LayerReport:
 
 def figure(value: Any, digits: int = 5) -> Any:
     """A number as JSON should have it: short, and never infinite."""
+    if isinstance(value, dict):
+        return {key: figure(each, digits) for key, each in value.items()}
     if not isinstance(value, float):
         return value
     return float(f"{value:.{digits}g}") if math.isfinite(value) else None
@@ -100,6 +103,12 @@ class Report:
         output: Where the checkpoint is; None on a rank that only helped. Like `notes`,
             `warnings`, `url` and `command`, it is not saved.
         command: The command of mlxq's that the checkpoint is best tried with.
+        fit: The sum behind `--fit`. Like the next three, it is new in version 3.
+        memory: The `bytes` that the model is predicted to take at each of a few `context`s.
+        evaluation: The figures of `evaluate`, from an upload. Its `stock` has those of stock
+            rounding to the same schemes.
+        sizes: For each size of one run: its `name`, `bytes`, `bpw`, `memory`, `check` and
+            `evaluation`.
     """
 
     source: str
@@ -123,6 +132,10 @@ class Report:
     library: str | None = None
     verified: dict[str, int | None] | None = None
     command: str = "inspect"
+    fit: Fit | None = None
+    memory: list[dict[str, int]] | None = None
+    evaluation: dict[str, Any] | None = None
+    sizes: list[dict[str, Any]] | None = None
 
     @property
     def bits_per_weight(self) -> float:
@@ -164,6 +177,7 @@ class Report:
         try:
             layers = [LayerReport(**x | {"shape": tuple(x["shape"])}) for x in saved.pop("layers")]
             facts = {k: v for k, v in saved.items() if k not in ("version", *_TOTALS)}
+            facts["fit"] = facts.get("fit") and Fit(**facts["fit"])
             return cls(**facts, layers=layers, output=path.parent)
         except (KeyError, TypeError) as error:
             raise SourceError(f"{path} is not a report of mlxq's: {error}") from None

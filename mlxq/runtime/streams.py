@@ -49,7 +49,7 @@ def bulk_elements() -> int:
     return 1 << (22 if on_cpu() else 26)
 
 
-def as_batches(windows: Sequence[list[int]] | np.ndarray) -> list[mx.array]:
+def as_batches(windows: Sequence[list[int] | np.ndarray] | np.ndarray) -> list[mx.array]:
     """Token windows of one length, in order, as enough batches to keep every stream busy."""
     count = max(stream_count(), math.ceil(len(windows) * len(windows[0]) / _BATCH_TOKENS))
     parts = np.array_split(np.array(windows, np.int32), min(count, len(windows)))

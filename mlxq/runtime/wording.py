@@ -18,3 +18,9 @@ def some_of(names: Iterable[str], shown: int = 3) -> str:
 
 def choices(values: Iterable[object]) -> str:
     return ", ".join(map(str, values))
+
+
+def time_text(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:.1f} h"

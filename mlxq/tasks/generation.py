@@ -9,19 +9,23 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from mlxq.arch.appetite import find_appetite
 from mlxq.arch.library import INSTALL_VLM, mlx_vlm
 from mlxq.arch.origin import Origin
 from mlxq.arch.writer import Writer
 from mlxq.engine.materialize import for_many_steps
 from mlxq.engine.model import LazyModel
+from mlxq.output.notebook import Entry
+from mlxq.plan.memory import Appetite
+from mlxq.quality.breakdown import split_divergences
 from mlxq.quality.divergence import DAMAGED_KL, divergences, kl_jolt
 from mlxq.quality.measures import Figures
 from mlxq.runtime import Progress, SourceError, blaming, some_of
 from mlxq.runtime.streams import as_batches
-from mlxq.tasks.task import Samples, Sampling, Task
+from mlxq.tasks.task import Samples, Sampling, Scoring, Task
 from mlxq.tasks.text.base import TextSamples, TextTask
 from mlxq.tasks.text.sampler import sample_windows
-from mlxq.tasks.text.windows import WINDOW, opening_tokens, spread
+from mlxq.tasks.text.windows import WINDOW, domains_of, evaluation_text, opening_tokens, spread
 
 # Of the loss that guessing gives. Trained models stay under 0.5.
 _NEAR_CHANCE = 0.75
@@ -59,21 +63,28 @@ class SampledText(TextSamples):
         length = min(WINDOW, self.task.context_length, tokens)
         return max(self.sampling.ranks.size, round(tokens / length)), length
 
-    def own_windows(self, tokens: int, purpose: int) -> list[list[int]]:
+    def _sample(self, openings: list[list[int]], length: int, seed: list[int]) -> Entry:
         """Each rank writes a share, and gets them all."""
-        task, ranks, progress = self.task, self.sampling.ranks, self.sampling.progress
-        openings, seed = opening_tokens(task.tokenizer), [self.sampling.seed, purpose]
-        count, length = self._shape(tokens)
-        order = np.random.default_rng(seed).permutation(len(openings))
-        own = ranks.share([openings[order[i % len(order)]] for i in range(count)])
+        task, sampling = self.task, self.sampling
+        ranks, progress = sampling.ranks, sampling.progress
         with blaming(SourceError, "cannot run the model to sample text; give --calibration FILE"):
-            model = self.sampling.fresh_model()
+            model = sampling.fresh_model()
             inventory = partial(task.inventory, model)
-            module, run = for_many_steps(model, task.example(), inventory, progress)
+            module, run = for_many_steps(
+                model, task.example(), inventory, progress, sampling.streams
+            )
             writer = Writer(task.architecture, module)
             generator = np.random.default_rng([*seed, 1 + ranks.rank])
-            windows = sample_windows(writer, run, own, length, generator, progress)
-        return [window for share in ranks.gather(windows) for window in share]
+            own = sample_windows(writer, run, ranks.share(openings), length, generator, progress)
+        return {"tokens": np.array([x for share in ranks.gather(own) for x in share], np.int32)}
+
+    def own_windows(self, tokens: int, purpose: int) -> list[list[int]]:
+        openings, seed = opening_tokens(self.task.tokenizer), [self.sampling.seed, purpose]
+        count, length = self._shape(tokens)
+        order = np.random.default_rng(seed).permutation(len(openings))
+        basis = [openings[order[i % len(order)]] for i in range(count)], length, seed
+        sample = partial(self._sample, *basis)
+        return self.sampling.notebook.recall("sampled text", basis, sample, True)["tokens"].tolist()
 
     def shaped_like_many(self) -> Sequence[mx.array]:
         return (
@@ -131,6 +142,15 @@ class Generation(TextTask):
 
     def samples(self, sampling: Sampling) -> Samples:
         return SampledText(self, sampling)
+
+    def evaluate(self, source: LazyModel, others: list[LazyModel], asked: Scoring) -> list[Figures]:
+        windows = self._scored_windows(evaluation_text(asked.data), asked.windows, asked.length)
+        domains = None if asked.data else domains_of(windows, self.tokenizer)
+        return split_divergences(source, others, windows, domains, asked.progress)
+
+    def appetite(self, dtype: mx.Dtype) -> Appetite:
+        with blaming(SourceError, f"cannot work out the memory that {self.architecture} takes"):
+            return find_appetite(self.architecture, dtype)
 
     def verdict(self, figures: Figures, source: LazyModel, progress: Progress) -> Figures:
         vocabulary = max(source.weight(p).shape[-2] for p in source.embeddings or source.layers)

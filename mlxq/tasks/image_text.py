@@ -170,15 +170,20 @@ class ImageText(Generation):
         sights = self.sights(drawn_pictures(*_FOR_SCORING))
         return list(map(_pooled, on_text, answer_divergences(source, others, sights, progress)))
 
-    def smoke_check(self, source: LazyModel, result: LazyModel, progress: Progress) -> Figures:
-        check = super().smoke_check(source, result, progress)
-        quantized = [path for path in result.layers if result.weight(path).encoding]
-        if not (self.needs_pictures(quantized) and self.sees):
-            return check
+    def smoke_check(
+        self, source: LazyModel, results: list[LazyModel], progress: Progress
+    ) -> list[Figures]:
+        checks = super().smoke_check(source, results, progress)
+        quantized = [[path for path in x.layers if x.weight(path).encoding] for x in results]
+        seeing = [number for number, paths in enumerate(quantized) if self.needs_pictures(paths)]
+        if not (seeing and self.sees):
+            return checks
         sights = self.sights(drawn_pictures(*_FOR_THE_CHECK))
-        [figures] = answer_divergences(source, [result], sights, progress)
-        damaged = check["damaged"] or not figures["kl"] < DAMAGED_KL
-        return _pooled(check, figures) | {"damaged": damaged}
+        found = answer_divergences(source, [results[n] for n in seeing], sights, progress)
+        for number, figures in zip(seeing, found, strict=True):
+            damaged = checks[number]["damaged"] or not figures["kl"] < DAMAGED_KL
+            checks[number] = _pooled(checks[number], figures) | {"damaged": damaged}
+        return checks
 
 
 TASK = ImageText

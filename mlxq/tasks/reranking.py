@@ -155,13 +155,18 @@ class Reranking(Task):
             [source, *others], queries, asked.length or _PAIR_TOKENS, asked.progress
         )
 
-    def smoke_check(self, source: LazyModel, result: LazyModel, progress: Progress) -> Figures:
-        queries = queries_from_text(evaluation_text(), _CHECKED_QUERIES)
-        [figures] = self._compare([source, result], queries, _PAIR_TOKENS, progress)
-        check = {key: figures[key] for key in ("tau", "score_error", "queries")}
-        tokens = figures["windows"] * figures["length"]
-        is_close = figures["score_error"] < _DAMAGED_ERROR * figures["source_spread"]
-        return check | {"tokens": tokens, "damaged": not (is_close and check["tau"] > _DAMAGED_TAU)}
+    def smoke_check(
+        self, source: LazyModel, results: list[LazyModel], progress: Progress
+    ) -> list[Figures]:
+        queries, checks = queries_from_text(evaluation_text(), _CHECKED_QUERIES), []
+        for figures in self._compare([source, *results], queries, _PAIR_TOKENS, progress):
+            check = {key: figures[key] for key in ("tau", "score_error", "queries")}
+            is_close = figures["score_error"] < _DAMAGED_ERROR * figures["source_spread"]
+            damaged = not (is_close and check["tau"] > _DAMAGED_TAU)
+            checks.append(
+                check | {"tokens": figures["windows"] * figures["length"], "damaged": damaged}
+            )
+        return checks
 
 
 TASK = Reranking

@@ -170,12 +170,15 @@ class Speech(Task):
         found = answer_divergences(source, others, clips, asked.progress)
         return [figures | {"clips": len(clips)} for figures in found]
 
-    def smoke_check(self, source: LazyModel, result: LazyModel, progress: Progress) -> Figures:
+    def smoke_check(
+        self, source: LazyModel, results: list[LazyModel], progress: Progress
+    ) -> list[Figures]:
         clips = self.built_in_clips(evaluation_text(), _CHECKED_CLIPS, seed=1)
-        [figures] = answer_divergences(source, [result], clips, progress)
         counts = {"tokens": sum(tokens.size for _, tokens in clips), "clips": len(clips)}
-        check = {key: figures[key] for key in ("kl", "top1")} | counts
-        return check | {"damaged": not figures["kl"] < DAMAGED_KL}
+        return [
+            {"kl": x["kl"], "top1": x["top1"], **counts, "damaged": not x["kl"] < DAMAGED_KL}
+            for x in answer_divergences(source, results, clips, progress)
+        ]
 
 
 TASK = Speech

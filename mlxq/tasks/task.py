@@ -15,6 +15,8 @@ from mlxq.arch.origin import Origin
 from mlxq.arch.tokenizer import load_stock_tokenizer
 from mlxq.arch.writer import Writer
 from mlxq.engine.model import LazyModel
+from mlxq.output.notebook import FORGETFUL, Notebook
+from mlxq.plan.memory import Appetite
 from mlxq.plan.request import Inventory
 from mlxq.quality.measures import Figures
 from mlxq.runtime import OptionError, Progress, SourceError, blaming
@@ -26,7 +28,8 @@ from mlxq.tensor.scheme import Scheme
 class Sampling:
     """Which inputs to calibrate on: the user's `path`, or else the task's own.
 
-    `many` says that `Samples.many` will be asked for. `fresh_model` gives a copy to fill.
+    `many` says that `Samples.many` will be asked for. `fresh_model` gives a copy to fill,
+    which a run that `streams` must leave empty.
     """
 
     fresh_model: Callable[[], LazyModel]
@@ -38,6 +41,8 @@ class Sampling:
     many: bool = False
     ranks: Ranks = ALONE
     calibrates: bool = True
+    notebook: Notebook = FORGETFUL
+    streams: bool = False
 
     @property
     def files(self) -> int:
@@ -172,9 +177,15 @@ class Task:
         """For each of `others`: the chief figure first, and `windows` and `length` too."""
         raise self._unable("score")
 
-    def smoke_check(self, source: LazyModel, result: LazyModel, progress: Progress) -> Figures:
-        """A few figures, the chief one first, with `tokens` and `damaged`."""
+    def smoke_check(
+        self, source: LazyModel, results: list[LazyModel], progress: Progress
+    ) -> list[Figures]:
+        """For each result: a few figures, the chief one first, with `tokens` and `damaged`."""
         raise self._unable("score")
+
+    def appetite(self, dtype: mx.Dtype) -> Appetite | None:
+        """For a model that keeps a cache of its context."""
+        return None
 
     def writer(self, load: Callable[[], nn.Module]) -> Writer:
         folder = self.origin.source.folder

@@ -8,7 +8,7 @@ from typing import TypeVar
 import mlx.core as mx
 
 from mlxq.runtime.streams import chunk_elements, evaluated
-from mlxq.tensor.quantized import QuantizedTensor, join_rows
+from mlxq.tensor.quantized import QuantizedTensor, join_rows, with_parts
 from mlxq.tensor.scheme import Scheme
 
 # (start, stop) -> [stop - start, width]. Every axis but the last counts as rows.
@@ -69,6 +69,17 @@ class LazyTensor:
         """`dtype` is that of the model. The values themselves come as float32, to stay exact."""
         encoding = Encoding(name, scheme.bits, scheme.group_size, scheme, read)
         return cls(shape, dtype, lambda: lambda *span: read(*span).dequantize(), encoding)
+
+    @classmethod
+    def of_rows(
+        cls, rows: QuantizedTensor, shape: tuple[int, ...], dtype: mx.Dtype
+    ) -> "LazyTensor":
+        """Codes that are in memory, as a matrix."""
+
+        def read(start: int, stop: int) -> QuantizedTensor:
+            return with_parts(rows, (stop - start, shape[-1]), lambda x: x[start:stop])
+
+        return cls.of_codes(shape, dtype, "MLX", rows.scheme, read)
 
     @property
     def width(self) -> int:

@@ -1,5 +1,6 @@
 """A tensor as packed codes with a scale and a bias for each block."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -140,3 +141,11 @@ def join_rows(pieces: list[QuantizedTensor], shape: tuple[int, ...]) -> Quantize
 
     arrays: dict[str, Any] = {name: joined(name) for name in ("codes", "scales", "biases")}
     return replace(pieces[0], shape=shape, minimum=None, maximum=None, **arrays)._evaluated()
+
+
+def with_parts(
+    rows: QuantizedTensor, shape: tuple[int, int], change: Callable[[mx.array], mx.array]
+) -> QuantizedTensor:
+    parts = {name: getattr(rows, name) for name in ("codes", "scales", "biases")}
+    changed: dict[str, Any] = {name: change(x) for name, x in parts.items() if x is not None}
+    return replace(rows, shape=shape, **changed)

@@ -14,7 +14,7 @@ from mlx_vlm.embedding_loader import load_embedding_model
 
 import mlxq
 from mlxq import convert_model, evaluate_models
-from mlxq.api import plans
+from mlxq.api import study
 from mlxq.methods.statistics import Statistics
 from tests.support.commands import python
 from tests.support.models import UNTRAINED, change_tensors, config_of, tensors_of
@@ -94,7 +94,7 @@ def test_gptq_beats_the_default_and_the_default_needs_its_importance(tmp_path, m
         ).output,
         convert_model(SMOL, tmp_path / "imatrix", **asked).output,
     ]
-    monkeypatch.setattr(plans, "gather_statistics", lambda *_: Statistics())
+    monkeypatch.setattr(study, "gather_statistics", lambda *_: Statistics())
     folders.append(convert_model(SMOL, tmp_path / "unweighted", **asked).output)
     gptq, imatrix, unweighted = (r.kl for r in evaluate_models(SMOL, folders, windows=6, length=96))
     assert gptq < 0.75 * imatrix and imatrix < 0.75 * unweighted

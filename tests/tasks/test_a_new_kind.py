@@ -39,9 +39,9 @@ class Forecast(Task):
         drifts = [mx.square(x - wanted).mean().item() for x in found]
         return [{"drift": drift, "windows": 1, "length": 32} for drift in drifts]
 
-    def smoke_check(self, source, result, progress):
-        [figures] = self.evaluate(source, [result], None)
-        return {"drift": figures["drift"], "tokens": 32, "damaged": False}
+    def smoke_check(self, source, results, progress):
+        found = self.evaluate(source, results, None)
+        return [{"drift": each["drift"], "tokens": 32, "damaged": False} for each in found]
 
 
 TASK = Forecast

@@ -1,5 +1,6 @@
 """An adapter's files, and the tensors of the model that was trained."""
 
+import hashlib
 import math
 import re
 from collections import defaultdict
@@ -57,7 +58,8 @@ class Adapter:
         self._config, self.folder = folder.json(_CONFIG), folder
         self.is_peft = "peft_type" in self._config or files[0] == _PEFT_WEIGHTS
         self._check_settings()
-        stat = folder.path(files[0]).stat()
+        self._file = folder.path(files[0])
+        stat = self._file.stat()
         self.fingerprint = str((self._config, stat.st_size, stat.st_mtime_ns))
         self._whole: Tensors = {}
         self._parts: dict[str, Tensors] = defaultdict(dict)
@@ -72,6 +74,10 @@ class Adapter:
                 self._whole[name] = checked(key, entry.lazy())
         if not self._parts and not self._whole:
             raise SourceError(f"the adapter {folder} holds no tensors")
+
+    def digest(self) -> str:
+        with self._file.open("rb") as file:
+            return str((self._config, hashlib.file_digest(file, "sha256").hexdigest()))
 
     def _check_settings(self) -> None:
         config, where = self._config, f"the adapter {self.folder}"

@@ -22,7 +22,7 @@ from mlxq.tasks.text.windows import (
     spread,
 )
 
-_FEW_TOKENS, _MANY_TOKENS, _TUNING_TOKENS = 8192, 16_384, 65_536
+FEW_TOKENS, MANY_TOKENS, TUNING_TOKENS = 8192, 16_384, 65_536
 _TUNING_BATCH_TOKENS = 512
 _CHECK_WINDOWS, _CHECK_LENGTH = 4, 48
 
@@ -32,11 +32,11 @@ class TextSamples(Samples):
         self.task, self.sampling = task, sampling
         self.documents = read_calibration(sampling.path, sampling.progress) if sampling.path else []
         self.given = self.documents or None
-        self.many_tokens = sampling.tokens or _MANY_TOKENS
+        self.many_tokens = sampling.tokens or MANY_TOKENS
 
     @cached_property
     def _texts(self) -> list[str]:
-        most = max(_MANY_TOKENS, self.many_tokens, self.sampling.tuning_tokens or _TUNING_TOKENS)
+        most = max(MANY_TOKENS, self.many_tokens, self.sampling.tuning_tokens or TUNING_TOKENS)
         return rendered(self.documents, self.task.tokenizer, most, self.sampling.progress)
 
     def own_windows(self, tokens: int, purpose: int) -> list[list[int]]:
@@ -54,7 +54,7 @@ class TextSamples(Samples):
             return built_in_windows(self.task.tokenizer)
         if self.sampling.many:
             return spread(self._many_windows, 4)
-        return self._windows(self.sampling.tokens or _FEW_TOKENS, 0)
+        return self._windows(self.sampling.tokens or FEW_TOKENS, 0)
 
     @cached_property
     def _many_windows(self) -> list[list[int]]:
@@ -69,8 +69,12 @@ class TextSamples(Samples):
     def for_sensitivity(self) -> Sequence[mx.array]:
         return [mx.array([window]) for window in spread(self.few_windows, 16)]
 
+    @cached_property
+    def _tuning_windows(self) -> list[list[int]]:
+        return self._windows(self.sampling.tuning_tokens or TUNING_TOKENS, 2)
+
     def for_tuning(self) -> Sequence[mx.array]:
-        windows = self._windows(self.sampling.tuning_tokens or _TUNING_TOKENS, 2)
+        windows = self._tuning_windows
         count = max(1, min(_TUNING_BATCH_TOKENS // len(windows[0]), len(windows) // 8))
         return [mx.array(windows[start : start + count]) for start in range(0, len(windows), count)]
 
@@ -103,7 +107,7 @@ class TextTask(Task):
         raise NotImplementedError
 
     def _scored_windows(
-        self, text: str, count: int | None, length: int | None, opened: bool
+        self, text: str, count: int | None, length: int | None, opened: bool = False
     ) -> np.ndarray:
         """Where `count` or `length` is None, it shrinks to what the text and the model allow."""
         tokens = self.tokenizer.encode(text, special=not opened)
@@ -123,13 +127,15 @@ class TextTask(Task):
         return np.array([[*opening, *window, *closing] for window in windows], np.int32)
 
     def evaluate(self, source: LazyModel, others: list[LazyModel], asked: Scoring) -> list[Figures]:
-        text, opened = evaluation_text(asked.data), not self.reads_running_text
-        windows = self._scored_windows(text, asked.windows, asked.length, opened)
+        text = evaluation_text(asked.data)
+        windows = self._scored_windows(text, asked.windows, asked.length, opened=True)
         return self.compare(source, others, windows, asked.progress)
 
-    def smoke_check(self, source: LazyModel, result: LazyModel, progress: Progress) -> Figures:
+    def smoke_check(
+        self, source: LazyModel, results: list[LazyModel], progress: Progress
+    ) -> list[Figures]:
         length = min(_CHECK_LENGTH, self.context_length - 2)
         # Each window starts as a sequence does, since some models fail without that.
         windows = self._scored_windows(evaluation_text(), _CHECK_WINDOWS, length, opened=True)
-        [figures] = self.compare(source, [result], windows, progress)
-        return self.verdict(figures, source, progress) | {"tokens": _CHECK_WINDOWS * length}
+        found, size = self.compare(source, results, windows, progress), _CHECK_WINDOWS * length
+        return [self.verdict(figures, source, progress) | {"tokens": size} for figures in found]

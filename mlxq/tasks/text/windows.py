@@ -2,7 +2,9 @@
 
 import json
 import math
+import re
 from importlib import resources
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ import numpy as np
 from mlxq.arch.tokenizer import Tokenizer
 from mlxq.formats.calibration import Document
 from mlxq.formats.text import read_text
+from mlxq.quality.breakdown import Domains
 from mlxq.quality.divergence import spread_windows
 from mlxq.runtime import Progress, SourceError
 
@@ -22,8 +25,29 @@ def _built_in(name: str) -> str:
     return (resources.files("mlxq") / "texts" / name).read_text("utf-8")
 
 
+def _passages() -> list[tuple[str, str]]:
+    """The built-in text to score on, as (domain, text)."""
+    _, *parts = re.split(r"^=== (.*)\n", _built_in("evaluation.txt"), flags=re.MULTILINE)
+    return list(zip(parts[::2], parts[1::2], strict=True))
+
+
 def evaluation_text(path: Path | None = None) -> str:
-    return _built_in("evaluation.txt") if path is None else read_text(path)
+    return "".join(text for _, text in _passages()) if path is None else read_text(path)
+
+
+def domains_of(windows: np.ndarray, tokenizer: Tokenizer) -> Domains:
+    """Of windows that are spread over the built-in text."""
+    names, texts = zip(*_passages(), strict=True)
+    tokens = tokenizer.encode("".join(texts), special=True)
+    ends = [len(tokenizer.encode(text, special=True)) for text in accumulate(texts)]
+    passage = np.searchsorted(ends, np.arange(len(tokens)), "right").clip(max=len(names) - 1)
+    labels = np.array(names)[passage]
+    found = labels[spread_windows(range(len(tokens)), *windows.shape)]
+    length, extra = min(WINDOW, windows.shape[1]), {}
+    for name in dict.fromkeys(names):
+        if (found == name).sum() < length // 2 and (own := np.flatnonzero(labels == name)).size:
+            extra[name] = np.array(tokens, np.int32)[own[:length]]
+    return Domains(list(dict.fromkeys(names)), found, extra)
 
 
 def opening_tokens(tokenizer: Tokenizer) -> list[list[int]]:

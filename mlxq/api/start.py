@@ -1,0 +1,70 @@
+"""From a source and options to jobs with plans. All that can be refused early is refused here."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from mlxq.api.budget import check_budget
+from mlxq.api.draft import find_draft
+from mlxq.api.job import Job
+from mlxq.api.open_model import OpenModel
+from mlxq.api.options import ConvertOptions
+from mlxq.api.plans import plan_from_headers, refuse_early, repacks
+from mlxq.output.notebook import FORGETFUL, NotebookFile
+from mlxq.output.staging import check_output
+from mlxq.plan.plan import Plan
+from mlxq.runtime import OptionError, Progress, Silence
+from mlxq.runtime.ranks import Ranks
+
+
+def size_suffix(opened: OpenModel, options: ConvertOptions) -> str:
+    if options.fit is not None:
+        return f"fit-{options.fit}".replace(" ", "")
+    if options.has_budget:
+        return str(options.max_size or f"{options.target_bpw:g}bpw").replace(" ", "")
+    if options.dequantize:
+        return "float"
+    if repacks(opened, options) and not options.names_a_scheme:
+        return "mlx"
+    scheme = options.scheme
+    return f"{options.bits or scheme.bits}bit" if scheme.is_integer else scheme.dtype
+
+
+def make_jobs(
+    opened: OpenModel,
+    sizes: Sequence[tuple[ConvertOptions, Path]],
+    ranks: Ranks,
+    progress: Progress,
+    streams: bool = False,
+) -> list[Job]:
+    """One for each size and its output. They share their samples and their notebook."""
+    for options, _ in sizes:
+        refuse_early(opened, options)
+    asked, notebook = min(sizes, key=lambda size: size[0].stays_float)[0], FORGETFUL
+    if asked.statistics is not None:
+        path = Path(asked.statistics).expanduser().absolute()
+        if any(path.resolve().is_relative_to(output.resolve()) for _, output in sizes):
+            raise OptionError(f"--statistics {path} would lie in the checkpoint; put it elsewhere")
+        notebook = NotebookFile(path, progress, ranks)
+    sampling = asked._sampling(lambda: opened.bind().model, progress, ranks)
+    samples = opened.task.samples(replace(sampling, notebook=notebook, streams=streams))
+    notebook.check_calibration(samples.given)
+    shared = samples, ranks, progress, asked._method, notebook
+    return [Job(opened, options, output, *shared) for options, output in sizes]
+
+
+def first_plan(job: Job) -> tuple[Job, Plan]:
+    job = replace(job, draft=find_draft(job.opened, job.options, job.progress))
+    check_budget(job, plan := plan_from_headers(job))
+    return job, plan
+
+
+def download(jobs: Sequence[Job]) -> None:
+    """Only after a second model, made of the headers alone, has been planned without objection."""
+    opened = jobs[0].opened
+    twin = None if opened.source.is_downloaded else opened.twin()
+    for job in jobs if twin else ():
+        _, plan = first_plan(replace(job, opened=twin or opened, progress=Silence()))
+        if plan.draft and not plan.holds_draft and job.ranks.leads:
+            check_output(job.draft_folder, [], job.options.overwrite)
+    opened.download()
