@@ -8,6 +8,7 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
+from mlxq.api.catch_up import share_tensors
 from mlxq.api.job import Job, Part
 from mlxq.api.reports import model_files
 from mlxq.api.verification import verify_layout
@@ -109,11 +110,9 @@ def _writing(part: Part, model: LazyModel, progress: Progress) -> Iterator[_Writ
     """Goes on from the journal."""
     job, plan, stage, ranks = part.job, part.plan, part.stage, part.job.ranks
     layout, needed = Layout(plan.stored()), _bytes_on_disk(job, plan)
-    # Other ranks would lack the finished layers, which these build on.
-    resumable = ranks.size == 1 or not (job.method.sequential or job.options.distill)
     place = Workplace(progress, ranks, stage.scratch, partial(stage.check_space, needed))
     with (
-        journal(stage, job.identity(plan), layout.sizes, progress, resumable) as record,
+        journal(stage, job.identity(plan), layout.sizes, progress) as record,
         open_shards(stage.checkpoint, layout) as writer,
     ):
         place.check_space(0)
@@ -121,6 +120,9 @@ def _writing(part: Part, model: LazyModel, progress: Progress) -> Iterator[_Writ
         if ranks.leads and job.method.needs:
             verify_layout(job.opened.task, stage.checkpoint, model.tensors)
         done = set(ranks.from_leader(sorted(record.done)))
+        if job.method.sequential or job.options.distill:  # These build on the finished layers.
+            names = (stored for name in sorted(done) for stored in plan.stored_as(name))
+            share_tensors(ranks, writer, stage.checkpoint, names)
         written = written_layers(stage.checkpoint, plan) if done else {}
         finished = {path: layer for path, layer in written.items() if f"{path}.weight" in done}
         sink, unsolved = Sink(writer, plan, progress, record.add), plan.solved.keys() - finished

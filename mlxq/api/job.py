@@ -64,7 +64,8 @@ class Job:
 
     def identity(self, plan: Plan) -> dict[str, str]:
         """What must be the same for an interrupted run to be resumed."""
-        return {
+        is_shared = self.ranks.size > 1 and (self.method.sequential or self.options.distill)
+        return ({"number of ranks": str(self.ranks.size)} if is_shared else {}) | {
             "source": _digest(self.opened.fingerprint()),
             "settings": _digest((self.settings(plan), plan, *filter(None, [plan.draft]))),
             "calibration text": _digest(self.samples.given),

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from mlxq.api.catch_up import share_file
 from mlxq.api.checkpoint import written_layers
 from mlxq.api.job import Job
 from mlxq.engine.backward import Backward, Wanted
@@ -111,6 +112,8 @@ def tune_checkpoint(
     """The figures and the tuned tensors, which are stored apart before any shard is changed."""
     if not job.options.distill:
         return None, {}
+    for name in (_TEXT, _STATE, _TUNED):
+        share_file(job.ranks, stage.file(name))
     if not (file := stage.file(_TUNED)).exists():
         _tune(job, plan, stage)
     tuned, metadata = mx.load(str(file), return_metadata=True)

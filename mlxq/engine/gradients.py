@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
@@ -40,7 +41,10 @@ def _of_part(call: Call, arrays: dict[str, mx.array], pull: mx.array) -> list[mx
     def run(weight: mx.array, *inputs: mx.array) -> mx.array:
         return with_inputs(call, list(inputs)).run(**arrays | {"weight": weight})
 
-    return mx.vjp(run, [weight, *inputs], [pull])[1]
+    found = mx.vjp(run, [weight, *inputs], [pull])[1]
+    if call.is_sorted:
+        found[1:] = mx.vjp(partial(call.by_expert, **arrays), inputs, [pull])[1]
+    return found
 
 
 def layer_gradients(

@@ -18,7 +18,14 @@ from greenlet import getcurrent, greenlet
 
 from mlxq.engine.model import LazyModel, Schedule
 from mlxq.engine.taps import Call, tapped
-from mlxq.runtime.streams import bulk_elements, chunk_elements, evaluated, parallel_map, streams
+from mlxq.runtime.streams import (
+    bulk_elements,
+    chunk_elements,
+    evaluated,
+    paced,
+    parallel_map,
+    streams,
+)
 from mlxq.tensor.lazy import LazyTensor
 
 Result = TypeVar("Result")
@@ -82,7 +89,7 @@ def on_streams(calls: Sequence[Call], work: Callable[[Call], Result]) -> Iterato
         for call, stream in zip(calls[start:], streams(), strict=False):
             with mx.stream(stream):
                 results.append(work(call))
-        yield from evaluated(results)
+        yield from paced(results)
 
 
 def rows_looked_up(
@@ -98,7 +105,7 @@ def rows_looked_up(
 
     def load(run: np.ndarray) -> mx.array:
         rows = read(int(run[0]), int(run[-1]) + 1)
-        return evaluated(rows[mx.array(run - run[0])].astype(mx.float32))
+        return paced(rows[mx.array(run - run[0])].astype(mx.float32))
 
     runs = np.split(ids, np.flatnonzero(np.diff(pages)) + 1)
     table = mx.concatenate(list(parallel_map(load, runs)))
@@ -118,7 +125,7 @@ def layer_parts(call: Call, weight: LazyTensor) -> Iterator[tuple[slice, dict[st
         stop = min(start + step, height)
         parts = [read(top + start, top + stop) for top in range(0, weight.rows, height)]
         rows = mx.stack(parts) if len(weight.shape) == 3 else parts[0]
-        return evaluated({"weight": rows.astype(mx.float32)})
+        return paced({"weight": rows.astype(mx.float32)})
 
     starts = range(0, height, step)
     for start, arrays in zip(starts, parallel_map(load, starts), strict=True):
@@ -133,11 +140,11 @@ def answer(calls: Sequence[Call], weight: LazyTensor) -> None:
     if calls[0].is_lookup:
         _, table, places = rows_looked_up(calls, weight)
         for call, own in zip(calls, places, strict=True):
-            call.result = evaluated(call.run(own, weight=table))
+            call.result = paced(call.run(own, weight=table))
         return
     outputs: list[list[Any]] = [[] for _ in calls]
     for _, arrays in layer_parts(calls[0], weight):
-        results = on_streams(calls, lambda call, arrays=arrays: call.run(**arrays))  # type: ignore[misc]
+        results = on_streams(calls, lambda call, arrays=arrays: call.by_expert(**arrays))  # type: ignore[misc]
         for parts, result in zip(outputs, results, strict=True):
             parts.append(result)
     for call, parts in zip(calls, outputs, strict=True):

@@ -16,7 +16,7 @@ from mlxq.plan.planner import make_plan
 from mlxq.plan.request import Inventory, Request
 from mlxq.runtime import Progress, SourceError, size_text
 from mlxq.runtime.memory import usable_memory
-from mlxq.runtime.streams import evaluated, on_cpu, parallel_map, streams
+from mlxq.runtime.streams import evaluated, has_gpu, on_cpu, parallel_map, streams
 from mlxq.solvers.search import weighted_search
 from mlxq.tensor.dtypes import is_float
 from mlxq.tensor.lazy import LazyTensor
@@ -75,7 +75,7 @@ def _fitting_copy(
 ) -> nn.Module:
     """Fills the model's own module."""
     room, parameters = usable_memory(), sum(tensor.size for tensor in model.tensors.values())
-    if on_cpu() and 4 * parameters < room:  # Only float32 is fast on a CPU.
+    if not has_gpu() and 4 * parameters < room:  # Only float32 is fast on a CPU.
         return materialize(model, mx.float32, packed=())
     if _stored_bytes(model) < room:
         return materialize(model)

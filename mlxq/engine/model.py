@@ -60,6 +60,7 @@ class Schedule:
         inputs: The calls of all batches together that show what a layer multiplies.
         read_directly: Layers whose weight the model's own code reads.
         last: The layer that is called last.
+        siblings: For each layer, those that are given the very same input, itself included.
     """
 
     order: list[str] = field(default_factory=list)
@@ -67,6 +68,7 @@ class Schedule:
     inputs: Counter[str] = field(default_factory=Counter)
     read_directly: set[str] = field(default_factory=set)
     last: str | None = None
+    siblings: dict[str, list[str]] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -118,9 +120,15 @@ class LazyModel:
         schedule = Schedule()
         called: list[str] = []
         counts, repeats = Counter(map(id, batches)), 0
+        # The calls are kept, since the id of an array that is gone may come again.
+        by_input: dict[tuple[int, ...], list[Call]] = {}
 
         def record(call: Call) -> Any:
             called.append(call.path)
+            if call.path not in schedule.siblings:
+                given = (x for x in (*call.args, *call.kwargs.values()) if isinstance(x, mx.array))
+                (same := by_input.setdefault(tuple(map(id, given)), [])).append(call)
+                schedule.siblings |= dict.fromkeys(paths := [x.path for x in same], paths)
             schedule.last = call.path
             schedule.inputs[call.path] += call.multiplies_rows * repeats
             return self.traced(call)

@@ -7,8 +7,10 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
 from mlxq.nn._modules import CONVOLUTIONS, clone
+from mlxq.runtime.streams import evaluated, on_cpu
 
 
 @dataclass(eq=False)
@@ -86,6 +88,27 @@ class Call:
             args, kwargs = (x, *args[1:]), {k: v for k, v in kwargs.items() if k != "x"}
         layer = clone(self.layer, **arrays) if arrays else self.layer
         return getattr(layer, self.method)(*args, **kwargs)
+
+    @property
+    def is_sorted(self) -> bool:
+        """Whether each row of the input has one expert, and they come in order."""
+        return (
+            self.is_stack
+            and self.multiplies_rows
+            and len(self.args) == 2
+            and self.kwargs == {"sorted_indices": True}
+            and self.x.shape[:-1] == (self.args[1].size, 1)
+        )
+
+    def by_expert(self, x: mx.array | None = None, **arrays: mx.array) -> Any:
+        """As `run`. A CPU multiplies a stack one token at a time, unless it is given matrices."""
+        if not (on_cpu() and self.is_sorted and self.x.size):
+            return self.run(x, **arrays)
+        layer, experts = clone(self.layer, **arrays), np.array(evaluated(self.args[1]))
+        starts = np.flatnonzero(np.diff(experts)) + 1
+        runs = mx.split((self.x if x is None else x).swapaxes(0, 1), starts.tolist(), 1)
+        own = (mx.array([expert]) for expert in experts[np.r_[0, starts]].tolist())
+        return mx.concatenate([*map(layer, runs, own)], 1).swapaxes(0, 1)
 
 
 @contextmanager

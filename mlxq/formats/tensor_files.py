@@ -61,7 +61,8 @@ class Entry:
             raw = read_bytes(self.path, self.offset + start * row_bytes, (stop - start) * row_bytes)
             raw = raw.reshape(stop - start, row_bytes)
             if self.dtype in DTYPES:
-                return mx.array(raw.view(f"u{self.itemsize}")).view(dtype)
+                # Checking these values must not wait for what a GPU is busy with.
+                return mx.array(raw.view(f"u{self.itemsize}")).view(dtype, stream=mx.cpu)
             return _DECODED[self.dtype][2](raw).astype(dtype)
 
         return LazyTensor(self.shape, dtype, lambda: read)

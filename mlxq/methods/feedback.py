@@ -1,6 +1,7 @@
-"""One layer's codes by error feedback, from the calls that wait at it, on all ranks and cores."""
+"""Layers' codes by error feedback, from the calls that wait at them, on all ranks and cores."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise, starmap
 
 import mlx.core as mx
 
@@ -9,13 +10,27 @@ from mlxq.methods.hessians import Spool, hessians_of
 from mlxq.observers.moments import Hessian
 from mlxq.runtime import QuantizationError
 from mlxq.runtime.ranks import ALONE, Ranks
-from mlxq.runtime.streams import chunk_elements, parallel_map, stream_count
+from mlxq.runtime.streams import chunk_elements, evaluated, paced, parallel_map, stream_count
 from mlxq.solvers.curvature import Curvature
 from mlxq.solvers.gptq import error_feedback
 from mlxq.tensor.checks import is_finite
 from mlxq.tensor.lazy import LazyTensor, RowReader
 from mlxq.tensor.quantized import QuantizedTensor, join_rows, with_parts
 from mlxq.tensor.scheme import Scheme
+
+
+def _reader(weights: Sequence[LazyTensor], readers: Sequence[RowReader], matrix: int) -> RowReader:
+    """Of one matrix of each weight, one below the other."""
+    heights = [weight.shape[-2] for weight in weights]
+
+    def read(start: int, stop: int) -> mx.array:
+        parts = []
+        for own, height, top in zip(readers, heights, accumulate([0, *heights]), strict=False):
+            if (first := max(start - top, 0)) < (last := min(stop - top, height)):
+                parts.append(own(matrix * height + first, matrix * height + last))
+        return mx.concatenate(parts)
+
+    return read
 
 
 class LayerSolver:
@@ -34,8 +49,9 @@ class LayerSolver:
             own = getattr(hessian, name)
             if shape := next(filter(None, ranks.gather(getattr(own, "shape", None))), None):
                 setattr(hessian, name, ranks.total(mx.zeros(shape) if own is None else own))
-            if not is_finite(getattr(hessian, name)):
-                raise QuantizationError(f"the calibration gives {path} inputs that are not finite")
+        sums = [x for x in (hessian.sums, hessian.drift, hessian.shortfall) if x is not None]
+        if not is_finite(mx.concatenate([x.mean(1) for x in sums])):
+            raise QuantizationError(f"the calibration gives {path} inputs that are not finite")
         return hessian
 
     def _of_all_experts(self, path: str, calls: Sequence[Call], weight: LazyTensor) -> Hessian:
@@ -49,6 +65,7 @@ class LayerSolver:
         twins: Sequence[Call | None],
         weight: LazyTensor,
         group: int,
+        is_alone: bool,
     ) -> Iterator[Curvature]:
         inputs = [call.x for call in calls]
         shareable = len(weight.shape) == 2 and path not in self._spool
@@ -59,11 +76,19 @@ class LayerSolver:
         self._inputs, self._curvature, self._group = [], None, group
         prior = self._of_all_experts(path, calls, weight) if len(weight.shape) == 3 else None
         looked_up = any(call.is_lookup for call in calls)
-        for matrix, hessian in enumerate(hessians_of(calls, twins, weight.shape)):
-            hessian = self._pooled(self._spool.add_to(hessian, path, matrix), path)
-            curvature = Curvature.of(*hessian.damped(prior, looked_up), group)
-            del hessian
-            if shareable and curvature.shortfall is None:
+        folds = is_alone and len(weight.shape) == 2 and weight.rows <= weight.width
+        whole = evaluated(weight.read().astype(mx.float32)) if folds else None
+        hessians = hessians_of(calls, twins, weight.shape, whole)
+        del whole
+        for matrix in range(weight.rows // weight.shape[-2]):
+            hessian = self._pooled(self._spool.add_to(next(hessians), path, matrix), path)
+            if len(weight.shape) == 2:
+                del hessians
+            moments = paced(hessian.damped(prior, looked_up))
+            del hessian  # At the width of an 8B model, each matrix takes 0.8 GB.
+            curvature = Curvature.of(*moments, group)
+            del moments
+            if shareable and curvature.offset is None:
                 self._inputs, self._curvature = inputs, curvature
             yield curvature
 
@@ -89,16 +114,26 @@ class LayerSolver:
     def solve(
         self,
         path: str,
-        weight: LazyTensor,
+        weights: Mapping[str, LazyTensor],
         scheme: Scheme,
         calls: Sequence[Call],
         twins: Sequence[Call | None],
-    ) -> QuantizedTensor:
-        read, height = weight.open(), weight.shape[-2]
+        is_alone: bool = False,
+    ) -> dict[str, QuantizedTensor]:
+        """Layers of one input are solved as one matrix. The calls are those of `path`."""
+        first, tensors = weights[path], [*weights.values()]
+        readers, width = [weight.open() for weight in tensors], first.width
+        ends = [*accumulate((weight.shape[-2] for weight in tensors), initial=0)]
+        curvatures = self._curvatures(path, calls, twins, first, scheme.group_size, is_alone)
         matrices = [
-            self._rows(read, range(i * height, (i + 1) * height), weight.width, scheme, curvature)
-            for i, curvature in enumerate(
-                self._curvatures(path, calls, twins, weight, scheme.group_size)
-            )
+            self._rows(_reader(tensors, readers, number), range(ends[-1]), width, scheme, curvature)
+            for number, curvature in enumerate(curvatures)
         ]
-        return join_rows(matrices, (weight.rows, weight.width))
+
+        def cut(top: int, end: int) -> QuantizedTensor:
+            parts = [
+                with_parts(rows, (end - top, width), lambda x: x[top:end]) for rows in matrices
+            ]
+            return join_rows(parts, (len(parts) * (end - top), width))
+
+        return dict(zip(weights, starmap(cut, pairwise(ends)), strict=True))

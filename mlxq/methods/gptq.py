@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from mlxq.engine.lockstep import answer, lockstep
@@ -21,13 +22,17 @@ from mlxq.methods.hessians import Spool
 from mlxq.methods.method import Piece, Problem
 from mlxq.methods.residuals import Streams, find_writers
 from mlxq.runtime import Progress
-from mlxq.runtime.memory import usable_memory
+from mlxq.runtime.memory import total_memory, usable_memory
 from mlxq.solvers.search import weighted_search
 from mlxq.tensor.lazy import LazyTensor
+from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
 
 # Copies of the widest activation that one run of a batch holds at its worst moment.
 _LIVE_ACTIVATIONS = 4
+# They get an eighth of the memory, so that the result seldom depends on what else is running.
+_SHARE_OF_MEMORY = 8
+_TOKENS_PER_COLUMN = 14
 
 
 def _groups_that_fit(model: LazyModel, batches: Sequence[Any]) -> list[list[Any]]:
@@ -45,7 +50,7 @@ def _groups_that_fit(model: LazyModel, batches: Sequence[Any]) -> list[list[Any]
             if shapes not in known:
                 model.forward(model.module, batch)
                 known[shapes] = sizes[-1]
-    room = usable_memory() // (2 * 4 * _LIVE_ACTIVATIONS)
+    room = min(usable_memory(), total_memory() // _SHARE_OF_MEMORY) // (2 * 4 * _LIVE_ACTIVATIONS)
     groups: list[list[Any]] = [[]]
     filled = 0
     for batch, size in zip(batches, sizes, strict=True):
@@ -82,6 +87,11 @@ def scratch_bytes(model: LazyModel, schemes: Mapping[str, Scheme], batches: Sequ
     return _spool_bytes(model, _spooled(_observed(schemes, schedule), schedule, passes))
 
 
+def _enough_for(width: int, batches: list[Any]) -> list[Any]:
+    tokens = sum(batch.size for batch in batches if isinstance(batch, mx.array))
+    return batches[:: max(1, tokens // (_TOKENS_PER_COLUMN * width))]
+
+
 def _fill_spool(
     spool: Spool,
     model: LazyModel,
@@ -92,9 +102,24 @@ def _fill_spool(
 ) -> None:
     if groups[1:]:
         progress.note(f"The activations do not fit in memory: taking {len(groups)} passes.")
+    elif twice := _spooled(paths, schedule, 1):  # A whole pass for these alone can be a short one.
+        groups = [_enough_for(max(model.weight(path).width for path in twice), groups[0])]
     for number, group in enumerate(groups):
         if wanted := _spooled(paths, schedule, number + 1):
             spool.observe(model, group, wanted, progress)
+
+
+def _solved_together(path: str, problem: Problem, schedule: Schedule) -> dict[str, LazyTensor]:
+    """Finished layers count too, so that a resumed run does the arithmetic of a whole one."""
+    finished = {p: x.encoding and x.encoding.scheme for p, x in problem.finished.items()}
+    schemes, weights = {**finished, **problem.schemes}, problem.weights
+
+    def kind(each: str) -> object:
+        is_usual = schedule.uses[each] == 1 and each not in problem.shared
+        return (schemes[each], weights[each].dtype, weights[each].shape[:-2]) if is_usual else each
+
+    same = [p for p in schedule.siblings[path] if p in schemes and kind(p) == kind(path)]
+    return {each: weights[each] for each in same}
 
 
 def solve(problem: Problem) -> Iterator[Piece]:
@@ -112,7 +137,7 @@ def solve(problem: Problem) -> Iterator[Piece]:
     with tempfile.TemporaryDirectory(dir=place.scratch) as folder:
         spool, waiting, lanes = Spool(Path(folder)), set(observed), len(groups[0])
         _fill_spool(spool, model, groups, observed, schedule, progress)
-        solver = LayerSolver(spool, ranks)
+        solver, early = LayerSolver(spool, ranks), dict[str, QuantizedTensor]()
         progress.stage("Quantizing", sum(weights[path].size for path in schemes))
         streams = Streams(find_writers(model, batches[0]))
         with lockstep(model, 2 * groups[0]) as run, streams.watching(model):
@@ -128,7 +153,11 @@ def solve(problem: Problem) -> Iterator[Piece]:
                     if schedule.uses[path] > 1:
                         seen = [call for call in seen if call.is_lookup]
                     twins = [floats.get(call.lane - lanes) for call in seen]
-                    rows = solver.solve(path, weights[path], schemes[path], seen, twins)
+                    if path not in early:
+                        together = _solved_together(path, problem, schedule)
+                        is_alone = schedule.siblings[path] == [path]
+                        early |= solver.solve(path, together, schemes[path], seen, twins, is_alone)
+                    rows = early.pop(path)
                     quantized[path] = LazyTensor.of_rows(
                         rows, weights[path].shape, weights[path].dtype
                     )
@@ -141,7 +170,10 @@ def solve(problem: Problem) -> Iterator[Piece]:
                     answer(seconds, quantized.get(path, model.weight(path)))
                 if schedule.uses[path] == 1:
                     quantized.pop(path, None)
+                    early.pop(path, None)
         for path in sorted(waiting):  # Only the batches of a later pass, if any, reached these.
-            yield Piece(path, 0, solver.solve(path, weights[path], schemes[path], [], []))
+            yield Piece(
+                path, 0, solver.solve(path, {path: weights[path]}, schemes[path], [], [])[path]
+            )
     rest = {path: scheme for path, scheme in schemes.items() if path not in observed}
     yield from imatrix.solve(replace(problem, schemes=rest))

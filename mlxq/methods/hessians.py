@@ -1,6 +1,6 @@
 """The Hessians of the layer that a lockstep run has reached, one matrix at a time."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from mlxq.engine.taps import Call
 from mlxq.methods.statistics import Statistics
 from mlxq.observers.moments import Hessian
 from mlxq.runtime import Progress
-from mlxq.runtime.streams import streams
+from mlxq.runtime.streams import evaluated, paced, streams
 from mlxq.solvers.curvature import Curvature
 
 # Each stream sums into a matrix of its own, as long as those stay this small together.
@@ -21,29 +21,51 @@ _PARTIAL_SUM_ELEMENTS = 1 << 27
 _BATCHES_FOR_A_SHARE = 4
 
 
-def _same_samples(x: mx.array, float_x: mx.array) -> bool:
+def _same_samples(x: mx.array, float_x: mx.array) -> mx.array:
     """Routing by the data can hand the two models different tokens, even as many of them."""
     if x.shape != float_x.shape:
-        return False
+        return mx.array(False)
     step = max(1, len(x) // 64)
-    return bool(mx.square(x[::step] - float_x[::step]).sum() < mx.square(x[::step]).sum())
+    return mx.square(x[::step] - float_x[::step]).sum() < mx.square(x[::step]).sum()
 
 
-def _accumulate(pairs: Sequence[tuple[Any, ...]], width: int) -> Hessian:
+def _accumulate(
+    pairs: Sequence[tuple[Any, ...]], width: int, weight: mx.array | None = None
+) -> Hessian:
     count = max(1, min(len(pairs), _PARTIAL_SUM_ELEMENTS // width**2))
-    parts = [Hessian(width) for _ in streams()[:count]]
+    parts = [Hessian(width, weight) for _ in streams()[:count]]
     for start in range(0, len(pairs), len(parts)):
         for part, stream, pair in zip(parts, streams(), pairs[start:], strict=False):
             with mx.stream(stream):
                 part.update(*pair)
-        mx.eval([(part.sums, part.drift, part.shortfall) for part in parts])
+        paced([(part.sums, part.drift, part.shortfall) for part in parts])
     for part in parts[1:]:
         parts[0].add(part)
     return parts[0]
 
 
+def _paired(
+    calls: Sequence[Call], inputs: Sequence[mx.array], twins: Mapping[Call, Call | None]
+) -> list[tuple[mx.array, ...]]:
+    """The arguments of `Hessian.update`."""
+    others = [twin if (twin := twins.get(call)) and twin.x.size else None for call in calls]
+    floats = [twin.samples()[0] if twin else mx.zeros(0) for twin in others]
+    matches, pairs = evaluated([*map(_same_samples, inputs, floats)]), list[tuple[mx.array, ...]]()
+    for call, twin, x, float_x, same in zip(calls, others, inputs, floats, matches, strict=True):
+        if not (twin and same):
+            pairs.append((x,))
+        elif call.stream is None or twin.stream is None:
+            pairs.append((x, float_x))
+        else:
+            pairs.append((x, float_x, (twin.stream - call.stream).reshape(len(x), -1)))
+    return pairs
+
+
 def hessians_of(
-    calls: Sequence[Call], float_calls: Sequence[Call | None], shape: tuple[int, ...]
+    calls: Sequence[Call],
+    float_calls: Sequence[Call | None],
+    shape: tuple[int, ...],
+    weight: mx.array | None = None,
 ) -> Iterator[Hessian]:
     """For each matrix of a weight of `shape`. `float_calls` are the float model's twins, if any."""
     twins = dict(zip(calls, float_calls, strict=False))
@@ -51,17 +73,7 @@ def hessians_of(
     samples = list(on_streams(calls, Call.samples))
     if len(shape) == 2:
         list(on_streams([twin for twin in float_calls if twin], lambda twin: twin.x))
-        pairs: list[tuple[mx.array, ...]] = []
-        for call, (x, _) in zip(calls, samples, strict=True):
-            twin = twins.get(call)
-            float_x = twin.samples()[0] if twin and twin.x.size else None
-            if twin is None or float_x is None or not _same_samples(x, float_x):
-                pairs.append((x,))
-            elif call.stream is None or twin.stream is None:
-                pairs.append((x, float_x))
-            else:
-                pairs.append((x, float_x, (twin.stream - call.stream).reshape(len(x), -1)))
-        yield _accumulate(pairs, shape[-1])
+        yield _accumulate(_paired(calls, [x for x, _ in samples], twins), shape[-1], weight)
         return
     routes = [None if matrix_of is None else np.array(matrix_of) for _, matrix_of in samples]
     for matrix in range(shape[0]):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, pairwise
 from operator import call
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from mlxq.engine.model import LazyModel
 from mlxq.methods.statistics import Statistics
 from mlxq.runtime import Progress
 from mlxq.runtime.ranks import ALONE, Ranks
-from mlxq.runtime.streams import parallel_map
+from mlxq.runtime.streams import paced, parallel_map
 from mlxq.tensor.lazy import LazyTensor, RowReader
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
@@ -63,8 +64,8 @@ class Method:
 
     Attributes:
         needs: The fields of `Statistics` that it reads: `importance`, `batches`, both or neither.
-        sequential: Each layer builds on those before it. Ranks then share each layer's rows, and
-            cannot resume. Otherwise they are dealt whole layers.
+        sequential: Each layer builds on those before it. Ranks then share each layer's rows.
+            Otherwise they are dealt whole layers.
         seconds: About what solving a billion weights takes on two CPU cores.
         loss_db: What it may give up in the weights' own SQNR, for a better output.
         scratch: The bytes that it keeps on disk for these schemes and batches of these shapes.
@@ -89,7 +90,9 @@ def by_rows(
     """`solve(path, first row, rows)` on every core, for runs of about `elements` weights."""
 
     def piece(path: str, read: RowReader, start: int, stop: int) -> Piece:
-        return Piece(path, start, solve(path, start, read(start, stop))._evaluated())
+        rows = solve(path, start, read(start, stop))
+        paced((rows.codes, rows.scales, rows.biases))
+        return Piece(path, start, rows)
 
     def jobs() -> Iterator[Callable[[], Piece]]:
         for path in problem.schemes:
@@ -97,4 +100,6 @@ def by_rows(
             for span in problem.weights[path].spans(elements):
                 yield partial(piece, path, read, *span)
 
-    return parallel_map(call, jobs())
+    # One piece late, so that a GPU has the next to work on while this one is written.
+    pieces = chain(parallel_map(call, jobs()), [None])
+    return (piece for piece, _ in pairwise(pieces) if piece)

@@ -15,7 +15,6 @@ from mlxq.methods.grids import Grids
 from mlxq.observers.moments import MeanSquares
 from mlxq.output.notebook import FORGETFUL, Entry, Notebook
 from mlxq.runtime import Progress
-from mlxq.runtime.streams import evaluated
 from mlxq.tasks.task import Samples
 from mlxq.tensor.checks import is_finite
 
@@ -66,9 +65,7 @@ def probe(
         progress.stage("Calibrating", unseen)
         for calls in run:
             inputs = [call for call in calls if call.multiplies_rows]
-            for sums, _ in on_streams([call for call in inputs if call.x.size], observe):
-                if not is_finite(sums):
-                    raise FloatingPointError(f"the input of {calls[0].path} is not finite")
+            list(on_streams([call for call in inputs if call.x.size], observe))
             progress.advance(len(inputs))
             unseen -= len(inputs)
             if unseen == 0:  # No need for the last layer's output, which is often the largest.
@@ -77,7 +74,10 @@ def probe(
             if find_peak and inputs:
                 peak = max(peak, *map(float, on_streams(inputs, _peak)))
     importance = {path: observer.importance() for path, observer in observers.items()}
-    return Statistics(evaluated(importance), peak)
+    mx.eval(importance)
+    for path in (path for path, observer in observers.items() if not is_finite(observer.sums)):
+        raise FloatingPointError(f"the input of {path} is not finite")
+    return Statistics(importance, peak)
 
 
 def gather_statistics(

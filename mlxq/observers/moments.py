@@ -62,9 +62,14 @@ def _plus(a: mx.array | None, b: mx.array | None) -> mx.array | None:
 
 
 class Hessian:
-    """XᵀX of one matrix's inputs X, and how those inputs have drifted from the float model's."""
+    """XᵀX of one matrix's inputs X, and how those inputs have drifted from the float model's.
 
-    def __init__(self, width: int) -> None:
+    Given the `weight`, the drift is kept as what it costs the outputs, in the `shortfall`. That is
+    smaller and quicker for a matrix of few rows.
+    """
+
+    def __init__(self, width: int, weight: mx.array | None = None) -> None:
+        self._weight = weight
         self.sums = mx.zeros((width, width))
         self.count = 0
         self.drift: mx.array | None = None
@@ -81,11 +86,14 @@ class Hessian:
         scaled = x * factors
         self.sums = mx.addmm(self.sums, scaled.T, scaled)
         self.count += len(x)
-        if float_x is not None:
-            self.drift = _plus(self.drift, ((float_x - x) * factors).T @ scaled)
         if missing is not None:
-            capped = missing * factors * sample_weights(missing, _LOUDEST_IN_HESSIAN)
-            self.shortfall = _plus(self.shortfall, scaled.T @ capped)
+            missing = missing * sample_weights(missing, _LOUDEST_IN_HESSIAN)
+        if float_x is not None and self._weight is not None:
+            missing = _plus(missing, (float_x - x) @ self._weight.T)
+        elif float_x is not None:
+            self.drift = _plus(self.drift, scaled.T @ ((float_x - x) * factors))
+        if missing is not None:
+            self.shortfall = _plus(self.shortfall, scaled.T @ (missing * factors))
 
     def add(self, other: "Hessian") -> None:
         self.sums, self.count = self.sums + other.sums, self.count + other.count
@@ -113,4 +121,5 @@ class Hessian:
         added = mx.where(added > 1e-30, added, 1.0)
         unit = (diagonal + added).mean()
         drift, shortfall = (None if x is None else x / unit for x in (self.drift, self.shortfall))
-        return (sums + mx.diag(added)) / unit, drift, shortfall
+        places = mx.arange(width)
+        return (sums / unit).at[places, places].add(added / unit), drift, shortfall

@@ -14,7 +14,6 @@ from mlxq.runtime import Progress
 
 VERSION = 1
 _SECONDS_BETWEEN_ENTRIES = 0.5
-_NOT_RESUMABLE = "several ranks cannot resume work that builds on finished layers"
 
 
 class Journal:
@@ -62,19 +61,22 @@ def _read(path: Path) -> list:
 
 
 def _take_up(
-    stage: Stage, header: dict[str, object], shard_sizes: dict[str, int], resumable: bool
+    stage: Stage, header: dict[str, object], shard_sizes: dict[str, int]
 ) -> tuple[set[str], str]:
     """Give the stage its job's folder. Returns the finished tensors, or why there are none."""
     why = ""
     for folder in stage.earlier_work():
         earlier, *names = _read(folder / JOURNAL) or [None]
         found = {file.name: file.stat().st_size for file in shards_in(folder / "checkpoint")}
-        if resumable and earlier == header and found == shard_sizes:
+        if earlier == header and found == shard_sizes:
             stage.work = folder
             return set(names), ""
         if isinstance(earlier, dict):
-            what = next((key for key in header if earlier.get(key) != header[key]), "staged files")
-            why = f"the {what} changed since the interrupted run" if resumable else _NOT_RESUMABLE
+            what = next(
+                (key for key in header | earlier if earlier.get(key) != header.get(key)),
+                "staged files",
+            )
+            why = f"the {what} changed since the interrupted run"
     stage.begin()
     return set(), why
 
@@ -85,11 +87,10 @@ def journal(
     job: dict[str, str],
     shard_sizes: dict[str, int],
     progress: Progress,
-    resumable: bool,
 ) -> Iterator[Journal]:
     """Resume if the staged files come from the same `job`. Its keys name what may have changed."""
     header = {"version": VERSION, **job}
-    done, why_not = _take_up(stage, header, shard_sizes, resumable)
+    done, why_not = _take_up(stage, header, shard_sizes)
     if done:
         progress.note(f"Resuming an interrupted run: {len(done)} tensors are done.")
     elif why_not:

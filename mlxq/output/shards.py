@@ -75,7 +75,7 @@ class ShardWriter:
     def __init__(self, layout: Layout, descriptors: dict[str, int]) -> None:
         self.layout, self._descriptors = layout, descriptors
 
-    def _write_bytes(self, name: str, offset: int, data: np.ndarray) -> None:
+    def write_bytes(self, name: str, offset: int, data: np.ndarray) -> None:
         file, start = self.layout.places[name]
         assert offset + len(data) <= self.layout.specs[name].nbytes, f"{name} outgrew its plan"
         while len(data):
@@ -85,11 +85,11 @@ class ShardWriter:
     def write(self, name: str, first_row: int, rows: mx.array) -> None:
         spec = self.layout.specs[name]
         assert rows.dtype == spec.dtype, f"{name} is {rows.dtype}, but {spec.dtype} was planned"
-        self._write_bytes(name, first_row * spec.row_bytes, raw_bytes(rows))
+        self.write_bytes(name, first_row * spec.row_bytes, raw_bytes(rows))
 
     def write_layer(self, path: str, first_row: int, rows: QuantizedTensor) -> None:
         row_bytes = self.layout.specs[name := f"{path}.weight"].row_bytes
-        self._write_bytes(name, first_row * row_bytes, raw_bytes(rows.codes))
+        self.write_bytes(name, first_row * row_bytes, raw_bytes(rows.codes))
         for part, array in (("scales", rows.scales), ("biases", rows.biases)):
             if array is not None:
                 self.write(f"{path}.{part}", first_row, array)

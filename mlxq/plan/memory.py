@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
-import psutil
 
 from mlxq.runtime import OptionError
+from mlxq.runtime.memory import total_memory
 
 GIB = 1 << 30
 MACS = tuple(n * GIB for n in (8, 16, 24, 32, 36, 48, 64, 96, 128, 192, 256, 512))
@@ -37,7 +37,7 @@ def parse_memory(asked: str | int) -> tuple[int, int]:
     """A Mac's memory, and the GPU's share of it."""
     text = str(asked).strip().lower()
     if text == "auto":
-        memory = psutil.virtual_memory().total
+        memory = total_memory()
         return memory, mx.device_info().get("max_recommended_working_set_size", gpu_share(memory))
     match = _MEMORY.fullmatch(text)
     memory = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else 0

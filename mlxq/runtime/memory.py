@@ -12,6 +12,10 @@ _lock = threading.Lock()
 _earlier_limits: list[int] = []
 
 
+def total_memory() -> int:
+    return psutil.virtual_memory().total
+
+
 def usable_memory() -> int:
     """Bytes that a step may fill without crowding the machine."""
     free = psutil.virtual_memory().available
@@ -21,7 +25,7 @@ def usable_memory() -> int:
 @contextmanager
 def bounded_cache() -> Iterator[None]:
     """MLX keeps freed buffers, up to about all of memory, and streamed work has ever new shapes."""
-    limit = min(psutil.virtual_memory().total // 32, 2 << 30)
+    limit = min(total_memory() // 32, 2 << 30)
     with _lock:
         _earlier_limits.append(mx.set_cache_limit(limit))
         mx.set_cache_limit(min(limit, _earlier_limits[0]))

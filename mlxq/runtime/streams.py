@@ -13,15 +13,27 @@ from typing import TypeVar
 import mlx.core as mx
 import numpy as np
 
+from mlxq.runtime.errors import OptionError
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+WAY = "MLXQ_WORK_AS"
 _BATCH_TOKENS = 1024
+# Multiplications and additions that take an M1 well under a second. Metal allows about five.
+_MOST_FLOPS = 1 << 39
 _thread = threading.local()
 
 
+def has_gpu() -> bool:
+    return bool(mx.default_device() != mx.cpu)
+
+
 def on_cpu() -> bool:
-    return bool(mx.default_device() == mx.cpu)
+    """Whether to work as suits a CPU. The setting lets either way run on any device."""
+    if (way := os.environ.get(WAY) or ("gpu" if has_gpu() else "cpu")) not in ("cpu", "gpu"):
+        raise OptionError(f"{WAY} must be cpu or gpu, not {way!r}")
+    return way == "cpu"
 
 
 def stream_count() -> int:
@@ -35,13 +47,13 @@ def streams() -> list[mx.Stream]:
     if not on_cpu():
         return [mx.default_stream(mx.default_device())]
     if not hasattr(_thread, "streams"):
-        _thread.streams = [mx.new_stream(mx.cpu) for _ in range(stream_count())]
+        _thread.streams = [mx.new_stream(mx.default_device()) for _ in range(stream_count())]
     return _thread.streams
 
 
 def chunk_elements() -> int:
     """How many weights to work on at once: a CPU wants them in cache, a GPU wants few launches."""
-    return 1 << (18 if on_cpu() else 24)
+    return 1 << (19 if on_cpu() else 24)
 
 
 def bulk_elements() -> int:
@@ -80,6 +92,13 @@ def _jobs() -> SimpleQueue:
     return jobs
 
 
+def _first(pending: deque[Future[Result]]) -> Result:
+    """It stays pending if the wait is interrupted: MLX aborts an exit while a thread works."""
+    result = pending[0].result()
+    pending.popleft()
+    return result
+
+
 def parallel_map(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """`map` on every core of a CPU, in order and only a little ahead of the consumer.
 
@@ -95,9 +114,9 @@ def parallel_map(work: Callable[[Item], Result], items: Iterable[Item]) -> Itera
             pending.append(Future())
             _jobs().put((pending[-1], work, item))
             if len(pending) > 2 * stream_count():
-                yield pending.popleft().result()
+                yield _first(pending)
         while pending:
-            yield pending.popleft().result()
+            yield _first(pending)
     finally:
         wait([future for future in pending if not future.cancel()])
 
@@ -105,3 +124,24 @@ def parallel_map(work: Callable[[Item], Result], items: Iterable[Item]) -> Itera
 def evaluated(arrays: Result) -> Result:
     mx.eval(arrays)
     return arrays
+
+
+def launched(arrays: Result) -> Result:
+    """As `evaluated`, for arrays that stay on this thread. It waits only if the device is full."""
+    mx.async_eval(arrays)
+    return arrays
+
+
+def paced(arrays: Result) -> Result:
+    """A GPU should not be waited for. A CPU's streams should, or they allocate far ahead."""
+    return evaluated(arrays) if on_cpu() else launched(arrays)
+
+
+def product(a: mx.array, b: mx.array) -> mx.array:
+    """a @ b, in evaluations of bounded work."""
+    step = max(1, _MOST_FLOPS // (2 * b.size))
+    if step >= len(a):
+        return launched(a @ b)
+    return mx.concatenate(
+        [launched(a[start : start + step] @ b) for start in range(0, len(a), step)]
+    )

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mlxq.runtime.linalg import upper_cholesky, upper_inverse
-from mlxq.runtime.streams import evaluated
-from mlxq.tensor.checks import is_finite
+from mlxq.runtime.streams import evaluated, launched, paced, product
 
 # How much of the earlier layers' error a layer tries to undo. All of it would fit noise.
 _AIM = 0.5
+_LARGE = 4096
 
 
 def _largest_first(sizes: mx.array, group: int) -> mx.array:
@@ -18,6 +18,14 @@ def _largest_first(sizes: mx.array, group: int) -> mx.array:
     groups = sizes.reshape(-1, group)
     ranked = mx.argsort(-groups.sum(1))
     return (ranked[:, None] * group + mx.argsort(-groups[ranked], 1)).flatten()
+
+
+def _solved(factor: mx.array, sides: list[mx.array | None]) -> list[mx.array | None]:
+    """H⁻¹ times each, where H is factor @ factorᵀ."""
+    if all(side is None for side in sides):
+        return sides
+    inverse = upper_inverse(factor)
+    return paced([x if x is None else product(inverse.T, product(inverse, x)) for x in sides])
 
 
 @dataclass(frozen=True)
@@ -28,19 +36,18 @@ class Curvature:
         order: The columns as they are settled. All the other arrays are in this order.
         feedback: How far a unit of error in column i moves the target of a later column j.
         pivots: The root of what a column's error costs once later columns have made up for it.
-        descent: As `feedback`, where all the columns but j keep their values.
-        drift: (float inputs - inputs)ᵀ @ inputs, with the `inverse` of the Hessian's factor.
-        shortfall: inputsᵀ @ (whatever else the outputs should add), for one layer alone.
+        lean: [columns, columns], which turns weights into the change that would make up for the
+            drift of the inputs.
+        offset: [columns, rows], the change that would add what else the outputs lack. It is for
+            one layer alone.
     """
 
     order: mx.array
     hessian: mx.array
     feedback: mx.array
     pivots: mx.array
-    descent: mx.array
-    drift: mx.array | None
-    inverse: mx.array | None
-    shortfall: mx.array | None
+    lean: mx.array | None
+    offset: mx.array | None
 
     @classmethod
     def of(
@@ -50,19 +57,18 @@ class Curvature:
         shortfall: mx.array | None = None,
         group: int = 1,
     ) -> "Curvature":
+        """`drift` is inputsᵀ @ (float inputs - inputs), and `shortfall` inputsᵀ @ (the lack)."""
         order = _largest_first(mx.diagonal(hessian), group)
         # Whole rows are gathered fastest, and the matrix is symmetric.
-        ordered = evaluated(mx.contiguous(hessian[order].T)[order])
+        ordered = evaluated(paced(mx.contiguous(paced(hessian[order]).T))[order])
         factor = upper_cholesky(ordered)
-        if not (is_finite(factor) and mx.diagonal(factor).min() > 0):
+        pivots = mx.contiguous(mx.diagonal(factor))
+        if not ((pivots > 0) & mx.isfinite(factor @ mx.ones_like(pivots))).all():
             # Rounding has eaten the damping. With a diagonal, this is the weighted search.
             return cls.of(mx.diag(mx.diagonal(hessian) + 1e-3), group=group)
-        pivots, inverse = mx.contiguous(mx.diagonal(factor)), None
-        if drift is not None:
-            drift, inverse = mx.contiguous(drift[order].T)[order].T, upper_inverse(factor)
-        shortfall = None if shortfall is None else shortfall[order]
-        couplings = factor / pivots, pivots, ordered / mx.diagonal(ordered)
-        return cls(*evaluated((order, ordered, *couplings, drift, inverse, shortfall)))
+        drift = None if drift is None else mx.contiguous(drift.T[order].T)
+        lean, offset = _solved(factor, [x if x is None else x[order] for x in (drift, shortfall)])
+        return cls(*evaluated((order, ordered, factor / pivots, pivots, lean, offset)))
 
     @property
     def error_left(self) -> float:
@@ -71,12 +77,10 @@ class Curvature:
 
     def aimed(self, columns: mx.array, first_row: int) -> mx.array:
         """Weights [columns, rows] that make up for some of the earlier layers' error."""
-        if self.drift is None or self.inverse is None:
-            return columns
-        pull = self.drift.T @ columns
-        if self.shortfall is not None:
-            pull = pull + self.shortfall[:, first_row : first_row + columns.shape[1]]
-        return mx.addmm(columns, self.inverse.T, self.inverse @ pull, alpha=_AIM)
+        aimed = columns if self.lean is None else columns + _AIM * product(self.lean, columns)
+        if self.offset is None:
+            return aimed
+        return aimed + _AIM * self.offset[:, first_row : first_row + columns.shape[1]]
 
 
 def in_turn(
@@ -96,6 +100,9 @@ def in_turn(
     half = block * -(-count // (2 * block))
     first = in_turn(targets[:half], coupling, settle, block, start)
     links = coupling[start : start + half, start + half : start + count]
-    rest = mx.addmm(targets[half:], links.T, first, alpha=-1.0)
+    if count < _LARGE:
+        rest = mx.addmm(targets[half:], links.T, first, alpha=-1.0)
+    else:
+        rest = targets[half:] - product(links.T, first)
     changes = mx.concatenate([first, in_turn(rest, coupling, settle, block, start + half)])
-    return evaluated(changes) if count >= 256 else changes
+    return launched(changes) if count >= 256 else changes

@@ -9,16 +9,17 @@ from collections.abc import Callable
 
 import mlx.core as mx
 
-from mlxq.runtime.streams import evaluated
+from mlxq.runtime.streams import launched, product
 from mlxq.solvers.curvature import Curvature, in_turn
 from mlxq.solvers.microscaled import from_elements, scale_values
 from mlxq.solvers.racing import Race, Slopes
-from mlxq.solvers.search import half_step_codes, nearest_codes, reciprocal
+from mlxq.solvers.search import half_step_codes, reciprocal
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
 
 _SWEEPS = 1
-_BLOCK = 16
+# Few codes change in a descent, so a few rounds settle a whole group.
+_ROUNDS = 5
 
 
 def _raced(
@@ -30,37 +31,21 @@ def _raced(
     def settle(at: slice, moved: mx.array) -> mx.array:
         coupling = curvature.feedback[at, at]
         sums = mx.addmm(moved, mx.triu(coupling, 1).T, wanted[at])
-        winners.append(evaluated(run(Race(sums, moved, coupling, curvature.pivots[at]))))
+        winners.append(launched(run(Race(sums, moved, coupling, curvature.pivots[at]))))
         codes, scales, *biases = winners[-1]
         values = codes * scales + biases[0] if biases else codes * scale_values(scales, scheme)
         return values - wanted[at]
 
     in_turn(wanted, curvature.feedback, settle, scheme.group_size)
     codes, *grid = map(mx.stack, zip(*winners, strict=True))
-    return evaluated([codes.reshape(wanted.shape), *grid])
+    return launched([codes.reshape(wanted.shape), *grid])
 
 
 @mx.compile
-def _round_block(
-    targets: mx.array,
-    base: mx.array,
-    scales: mx.array,
-    biases: mx.array,
-    coupling: mx.array,
-    half_top: mx.array,
+def _change(
+    pull: mx.array, slopes: mx.array, codes: mx.array, scales: mx.array, half_top: mx.array
 ) -> mx.array:
-    """Every round recomputes the whole block, and leaves one more column final.
-
-    That is more arithmetic than going column by column, but a seventh of the operations.
-    """
-    slopes, earlier = 0.5 * reciprocal(scales), mx.tril(coupling.T, -1)
-    offsets, pushed = biases - base, mx.zeros_like(base)
-    targets = targets - biases
-    for rounds_left in reversed(range(len(base))):
-        changes = half_step_codes((targets - pushed) * slopes, half_top) * scales + offsets
-        if rounds_left:
-            pushed = earlier @ changes
-    return changes
+    return (half_step_codes(0.5 * codes + pull * slopes, half_top) - codes) * scales
 
 
 class _Rows:
@@ -75,23 +60,28 @@ class _Rows:
     def _grouped(self, x: mx.array) -> mx.array:
         return x.reshape(len(self.scales), self.group, -1)
 
-    def _values(self) -> mx.array:
+    def _pull(self) -> mx.array:
         values = self._grouped(self.codes) * self.scales[:, None] + self.biases[:, None]
-        return values.reshape(self.codes.shape)
+        return product(self.curvature.hessian, self.wanted - values.reshape(self.codes.shape))
 
     def descend(self) -> None:
         """Give each column in turn its best code, with all the others fixed."""
-        hessian, coupling, values = self.curvature.hessian, self.curvature.descent, self._values()
-        targets = values + hessian @ (self.wanted - values) / mx.diagonal(hessian)[:, None]
-        half_top = mx.array(self.top / 2)
+        hessian, half_top = self.curvature.hessian, mx.array(self.top / 2)
+        halves, inverses = 0.5 / mx.diagonal(hessian)[:, None], reciprocal(self.scales)
 
-        def settle(at: slice, moved: mx.array) -> mx.array:
-            grid = self.scales[at.start // self.group], self.biases[at.start // self.group]
-            return _round_block(moved, values[at], *grid, coupling[at, at], half_top)
+        def settle(at: slice, pull: mx.array) -> mx.array:
+            number, own = at.start // self.group, hessian[at, at]
+            grid = halves[at] * inverses[number], self.codes[at], self.scales[number], half_top
+            change, earlier = _change(pull, *grid), mx.tril(own, -1)
+            for _ in range(_ROUNDS - 1):  # Each leaves at least one more column final.
+                change = _change(mx.addmm(pull, earlier, change, alpha=-1.0), *grid)
+            gains = (change * mx.addmm(pull, own, change, alpha=-0.5)).sum(0)
+            return change * (gains > 0)
 
-        moved = self._grouped(values + in_turn(targets, coupling, settle, _BLOCK))
-        codes = nearest_codes(moved, self.scales[:, None], self.biases[:, None], self.top)
-        self.codes = evaluated(codes.astype(mx.float32).reshape(values.shape))
+        steps = (
+            self._grouped(in_turn(self._pull(), hessian, settle, self.group)) * inverses[:, None]
+        )
+        self.codes = launched(mx.clip(self.codes + steps.round().flatten(0, 1), 0, self.top))
 
     def refit(self) -> None:
         """Give each group in turn its best scale and bias, with all the codes fixed."""
@@ -104,8 +94,8 @@ class _Rows:
             grids.append(Slopes(*sums).refitted(*old, self.dtype)[0])
             return codes * (grids[-1][0] - old[0]) + (grids[-1][1] - old[1])
 
-        in_turn(hessian @ (self.wanted - self._values()), hessian, settle, self.group)
-        self.scales, self.biases = evaluated([mx.stack(x) for x in zip(*grids, strict=True)])
+        in_turn(self._pull(), hessian, settle, self.group)
+        self.scales, self.biases = launched([mx.stack(x) for x in zip(*grids, strict=True)])
 
 
 def error_feedback(
@@ -114,7 +104,7 @@ def error_feedback(
     """Any rows of a matrix: they do not depend on each other."""
     order, group = curvature.order, scheme.group_size
     columns = mx.contiguous(weight.astype(mx.float32).T)[order]
-    wanted = evaluated(curvature.aimed(columns, first_row))
+    wanted = launched(curvature.aimed(columns, first_row))
 
     def restored(codes: mx.array, *grid: mx.array) -> list[mx.array]:
         pairs = [(codes, order), *((x, order[::group]) for x in grid)]

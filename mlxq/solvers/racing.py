@@ -6,6 +6,7 @@ are [columns, candidates, rows].
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 
 import mlx.core as mx
 
@@ -49,22 +50,30 @@ class Slopes:
 
 
 @mx.compile
-def _nearest_codes(steps: mx.array, half_top: mx.array) -> mx.array:
-    return half_step_codes(0.5 * steps, half_top)
+def _nearest_codes(targets: mx.array, half_top: mx.array, *pushes: mx.array) -> mx.array:
+    return half_step_codes(0.5 * _pushed(targets, *pushes), half_top)
 
 
-def _fed_back(
-    targets: mx.array, coupling: mx.array, nearest: Callable[[mx.array], mx.array]
-) -> mx.array:
-    """codes[j] = nearest(targets[j] - coupling[:j, j] @ codes[:j])"""
-    earlier = mx.tril(coupling.T, -1)
+@mx.compile
+def _pushed(targets: mx.array, *pushes: mx.array) -> mx.array:
+    """`pushes` has a link and then the codes, for each earlier column."""
+    for link, codes in zip(pushes[::2], pushes[1::2], strict=True):
+        targets = targets - link * codes
+    return targets
+
+
+def _fed_back(targets: mx.array, coupling: mx.array, nearest: Callable[..., mx.array]) -> mx.array:
+    """codes[j] = nearest(targets[j] - coupling[:j, j] @ codes[:j]), in one kernel a column."""
+    count = len(coupling) // _BLOCK
+    blocks = mx.diagonal(coupling.reshape(count, _BLOCK, count, _BLOCK), 0, 0, 2)
+    links = mx.split(blocks.T.flatten(), blocks.size)
 
     def settle(at: slice, moved: mx.array) -> mx.array:
-        # Each round leaves one more column final: more arithmetic, but far fewer operations.
-        codes, links = nearest(moved), earlier[at, at]
-        for _ in range(len(moved) - 1):
-            codes = nearest(mx.addmm(moved, links, codes, alpha=-1.0))
-        return codes
+        codes: list[mx.array] = []
+        for number, column in enumerate(mx.split(moved, _BLOCK), at.start):
+            pairs = zip(links[number * _BLOCK : (number + 1) * _BLOCK], codes, strict=False)
+            codes.append(nearest(column, *chain.from_iterable(pairs)))
+        return mx.concatenate(codes)
 
     return in_turn(targets.flatten(1), coupling, settle, _BLOCK).reshape(targets.shape)
 
@@ -100,7 +109,9 @@ class Race:
         ones, half_top = self.coupling.sum(0)[:, None, None], mx.array(top / 2)
         targets = self.sums[:, None] - ones * biases
         codes = _fed_back(
-            targets * reciprocal(scales), self.coupling, lambda x: _nearest_codes(x, half_top)
+            targets * reciprocal(scales),
+            self.coupling,
+            lambda x, *p: _nearest_codes(x, half_top, *p),
         )
         codes = mx.minimum(codes, top)  # Very far outside a grid, the quick clip can overshoot.
         pivots = self.pivots[:, None, None]
@@ -115,6 +126,8 @@ class Race:
         """The elements, and the scales as bytes."""
         candidates = candidate_scales(mx.abs(self.moved).max(0), scheme)
         scales, sums = scale_values(candidates, scheme), self.sums[:, None]
-        elements = _fed_back(sums / scales, self.coupling, lambda x: nearest_elements(x, scheme))
+        elements = _fed_back(
+            sums / scales, self.coupling, lambda *x: nearest_elements(_pushed(*x), scheme)
+        )
         gaps = sums - scales * _times(self.coupling.T, elements)
         return _winners(_times(mx.square(self.pivots), gaps * gaps), elements, candidates)

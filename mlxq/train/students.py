@@ -14,7 +14,7 @@ from mlxq.engine.model import Forward
 from mlxq.nn._maybe import replace_in_place
 from mlxq.nn._modules import leaves
 from mlxq.nn._quantizing import dense_form, held_tensor, record_of
-from mlxq.runtime.streams import evaluated, on_cpu, streams
+from mlxq.runtime.streams import evaluated, has_gpu, streams
 from mlxq.tensor.names import parameter_name
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
@@ -104,7 +104,7 @@ class QuantizedStudent(FloatStudent):
         self.working, self.forward, layers = copy.deepcopy(student), forward, leaves(student)
         for layer in filter(record_of, leaves(self.working).values()):
             replace_in_place(layer, dense_form(layer), quantized=False)
-        if on_cpu():
+        if not has_gpu():
             self.working.set_dtype(mx.float32)
         on_grids = [p for p, x in layers.items() if (own := _weight_scheme(x)) and own.is_integer]
         self._tensors = {path: held_tensor(layers[path], "weight") for path in on_grids}

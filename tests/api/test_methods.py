@@ -130,10 +130,17 @@ RANK = """
 import os, signal, sys
 from mlxq.cli.main import main
 from mlxq.cli.terminal import TerminalProgress
-os.mkdir(rank := os.environ["MLX_RANK"])
+os.makedirs(rank := os.environ["MLX_RANK"], exist_ok=True)
 os.chdir(rank)
 if rank == os.environ.get("DYING_RANK"):
     TerminalProgress.stage = lambda _, name, total: name == "Quantizing" and os.kill(os.getpid(), 9)
+if ":" in (stop := os.environ["DYING_RANK"]):
+    def advance(self, amount=1):
+        self.steps += self.name == stop.split(":")[0]
+        if self.steps == int(stop.split(":")[1]):
+            raise KeyboardInterrupt
+    TerminalProgress.stage = lambda self, name, total: setattr(self, "name", name)
+    TerminalProgress.advance, TerminalProgress.steps = advance, 0
 sys.exit(main(["convert", "-o", "out", *sys.argv[1:]]))
 """
 
@@ -170,12 +177,17 @@ def test_two_ranks_give_the_tensors_of_one(tiny, tmp_path, out, options):
     assert not list((tmp_path / "1").iterdir())
 
 
-def test_two_ranks_share_gptq_and_distillation(tiny, tmp_path, out):
-    flags = ["--method=gptq", "--calibration-tokens=2048", "--distill", "--distill-tokens=2048"]
+def test_two_ranks_share_and_resume_gptq_and_distillation(tiny, tmp_path, out):
+    flags = ["--method=gptq", "--calibration-tokens=2048", "--distill", "--distill-tokens=4096"]
     printed = launch(tmp_path, tiny("llama"), *flags)
     assert "rank 1 solved its rows of 15 layers" in printed and "Distilled" in printed
     convert_model(tiny("llama"), out, method="gptq", calibration_tokens=2048)
     assert stock_kl(tiny("llama"), tmp_path / "0/out") < 1.2 * stock_kl(tiny("llama"), out)
+    (again := tmp_path / "again").mkdir()
+    assert "interrupted" in launch(again, tiny("llama"), *flags, dying="Quantizing:14")
+    assert "tensors are done" in launch(again, tiny("llama"), *flags, dying="Distilling:2")
+    assert "distillation after step 2" in launch(again, tiny("llama"), *flags)
+    assert_same_tensors(again / "0/out", tmp_path / "0/out")
 
 
 @pytest.mark.parametrize("dying", ["0", "1"])

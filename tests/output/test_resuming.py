@@ -14,31 +14,9 @@ import pytest
 import mlxq
 from mlxq import MlxqError, OutputError, convert_model
 from mlxq.methods import gptq
-from mlxq.runtime.progress import Progress
 from tests.support.commands import error_line, python
+from tests.support.interrupting import Interrupting
 from tests.support.models import assert_same_tensors, change_tensors, tensors_of
-
-
-class Interrupting(Progress):
-    """Counts the work of one stage, and raises `error` after `limit` of it."""
-
-    def __init__(self, limit=float("inf"), error=KeyboardInterrupt, during="Quantizing"):
-        super().__init__()
-        self.limit, self.error, self.during, self.solved, self.stages = (
-            limit,
-            error,
-            during,
-            0,
-            [""],
-        )
-
-    def stage(self, name, total):
-        self.stages.append(name)
-
-    def advance(self, amount=1):
-        self.solved += amount * (self.stages[-1] == self.during)
-        if self.solved > self.limit:
-            raise self.error
 
 
 def interrupt(source, out, **options):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from mlxq import Scheme
 from mlxq.observers.moments import Hessian
-from mlxq.solvers import gptq, racing
+from mlxq.solvers import gptq, racing, search
 from mlxq.solvers.curvature import Curvature
 from mlxq.solvers.nearest import round_to_nearest
 from mlxq.solvers.search import stock_grid, weighted_search
@@ -55,10 +55,15 @@ def test_no_microscaled_group_is_worse_than_stock(mode, dtype, seed):
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4])
-def test_the_search_does_not_shrink_the_weights(bits):
+def test_the_search_undoes_half_of_the_shrinkage_of_least_squares(bits, monkeypatch):
+    def shrinkage():
+        found = weighted_search(weight, Scheme.for_mlx(bits)).dequantize()
+        return 1 - (found * weight).sum() / (weight * weight).sum()
+
     weight = mx.random.normal((256, 256))
-    found = weighted_search(weight, Scheme.for_mlx(bits)).dequantize()
-    assert abs((found * weight).sum() / (weight * weight).sum() - 1) < 0.2 * 2 * 4.0**-bits
+    left = shrinkage()
+    monkeypatch.setattr(search, "_UNSHRINK", 0)
+    assert 0.4 < left / shrinkage() < 0.6
 
 
 @given(schemes, dtypes, st.integers(0, 999))
