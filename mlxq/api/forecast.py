@@ -9,7 +9,7 @@ from mlxq.tasks.text.base import FEW_TOKENS, MANY_TOKENS, TUNING_TOKENS
 
 # Seconds for a billion weights on two CPU cores: to read them, and to take one token through them.
 _READ, _TOKEN = 2.0, 0.012
-_BUILT_IN_TOKENS, _SENSITIVITY_TOKENS, _CHECK_TOKENS, _SCORED_TOKENS = 512, 2048, 192, 4096
+_BUILT_IN_TOKENS, _SENSITIVITY_TOKENS, _CHECK_TOKENS, _SCORED_TOKENS = 512, 1024, 192, 4096
 
 
 def forecast(planned: Sequence[tuple[Job, Plan]]) -> list[Expected]:

@@ -23,6 +23,7 @@ from mlxq.engine.model import LazyModel
 from mlxq.engine.tape import detached, floats_of, taped, with_floats
 from mlxq.engine.taps import Call, tapped
 from mlxq.nn._modules import for_gradients
+from mlxq.runtime.streams import differentiating
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.names import parameter_name
 
@@ -139,7 +140,8 @@ class _Pass:
             self._module.load_weights(list(zip(arrays, primals, strict=False)), strict=False)
             return floats_of(run(list(primals[len(arrays) :])))
 
-        outputs, found = mx.vjp(traced, [mx.zeros(()), *arrays.values(), *inputs], pulls)
+        with differentiating():
+            outputs, found = mx.vjp(traced, [mx.zeros(()), *arrays.values(), *inputs], pulls)
         sums = {name: self._gradients[name] + x for name, x in zip(arrays, found[1:], strict=False)}
         self._gradients |= detached(sums)
         return outputs, found[1 + len(arrays) :]

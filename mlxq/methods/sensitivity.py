@@ -26,6 +26,8 @@ from mlxq.tensor.scheme import Scheme
 Sensitivity = Mapping[str, np.ndarray]
 # A layer that the text left untouched is not free to ruin: it gets this share of the median.
 _FLOOR = 0.1
+# Above this many bits, the error falls as the steps do, and need not be tried.
+_FINE = 4
 
 
 def _row_sizes(rows: mx.array) -> mx.array:
@@ -93,4 +95,11 @@ def rounding_losses(
         errors = shares @ mx.square(solve(rows, scheme).dequantize() - rows)
         return float(np.asarray(evaluated(errors)) @ columns)
 
-    return list(parallel_map(loss, schemes))
+    def tried_for(scheme: Scheme) -> Scheme:
+        return Scheme.for_mlx(min(scheme.bits, _FINE), scheme.group_size)
+
+    tried = list(dict.fromkeys(map(tried_for, schemes)))
+    found = dict(zip(tried, parallel_map(loss, tried), strict=True))
+    return [
+        found[own := tried_for(s)] * ((2**own.bits - 1) / (2**s.bits - 1)) ** 2 for s in schemes
+    ]

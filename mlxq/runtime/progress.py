@@ -1,8 +1,14 @@
 """How long work tells its caller what is going on."""
 
+import sys
+import traceback
 import warnings
+from itertools import takewhile
+from pathlib import Path
 
 from mlxq.runtime.errors import MlxqWarning
+
+_PACKAGE = Path(__file__).parent.parent
 
 
 class Progress:
@@ -33,7 +39,9 @@ class Progress:
         pass
 
     def _show_warning(self, message: str) -> None:
-        warnings.warn(message, MlxqWarning, stacklevel=3)
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+        own = takewhile(lambda file: Path(file).is_relative_to(_PACKAGE), files)
+        warnings.warn(message, MlxqWarning, stacklevel=len([*own]) + 1)
 
 
 class Silence(Progress):

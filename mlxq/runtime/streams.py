@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from functools import cache
 from queue import SimpleQueue
 from typing import TypeVar
@@ -128,8 +129,20 @@ def evaluated(arrays: Result) -> Result:
 
 def launched(arrays: Result) -> Result:
     """As `evaluated`, for arrays that stay on this thread. It waits only if the device is full."""
+    if getattr(_thread, "is_differentiating", False):
+        return evaluated(arrays)
     mx.async_eval(arrays)
     return arrays
+
+
+@contextmanager
+def differentiating() -> Iterator[None]:
+    """Wraps `mx.vjp`, under which MLX allows no evaluation that is not waited for."""
+    before, _thread.is_differentiating = getattr(_thread, "is_differentiating", False), True
+    try:
+        yield
+    finally:
+        _thread.is_differentiating = before
 
 
 def paced(arrays: Result) -> Result:

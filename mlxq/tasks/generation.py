@@ -95,7 +95,7 @@ class SampledText(TextSamples):
         """Long sequences, since short ones understate what attention needs."""
         opening, batches = self.task.tokenizer.opening, []
         passages = [window[len(opening) :] for window in spread(self.few_windows, _JOINED**2)]
-        for first in range(_JOINED):
+        for first in range(0, _JOINED, 2):
             own = (
                 passages[(first + i * (len(passages) // _JOINED or 1)) % len(passages)]
                 for i in range(_JOINED)

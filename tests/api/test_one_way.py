@@ -11,7 +11,7 @@ from tests.tasks.test_towers import write_vlm
 
 WAYS = [
     *({"method": name} for name in METHODS),
-    *({"mode": mode} for mode in MICROSCALED),
+    *({"mode": mode, "method": name} for mode in MICROSCALED for name in ("rtn", "imatrix")),
     {
         "method": "imatrix",
         "bits": 3,
