@@ -12,11 +12,11 @@ from mlxq.tensor.quantized import QuantizedTensor
 
 def solve(problem: Problem) -> Iterator[Piece]:
     """A layer that has no importance, such as an untied embedding, weighs its columns alike."""
-    importance = problem.statistics.importance
+    importance, directions = problem.statistics.importance, problem.statistics.directions
 
     def search(path: str, start: int, rows: mx.array) -> QuantizedTensor:
         matrix = start // problem.weights[path].shape[-2]
         sizes = importance[path][matrix] if path in importance else None
-        return weighted_search(rows, problem.schemes[path], sizes)
+        return weighted_search(rows, problem.schemes[path], sizes, directions.get(path))
 
     return by_rows(problem, search, chunk_elements())

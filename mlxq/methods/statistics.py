@@ -12,13 +12,15 @@ from mlxq.engine.lockstep import answer, lockstep, on_streams
 from mlxq.engine.model import LazyModel
 from mlxq.engine.taps import Call
 from mlxq.methods.grids import Grids
+from mlxq.observers.directions import leading_directions
 from mlxq.observers.moments import MeanSquares
 from mlxq.output.notebook import FORGETFUL, Entry, Notebook
 from mlxq.runtime import Progress
+from mlxq.runtime.streams import launched
 from mlxq.tasks.task import Samples
 from mlxq.tensor.checks import is_finite
 
-_PEAK = "(peak)"
+_PEAK, _DIRECTIONS = "(peak)", " (directions)"
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,14 @@ class Statistics:
     Attributes:
         importance: [matrices, width] for each layer that multiplies something: how much each of
             its input columns matters.
+        directions: For each of those that is one matrix, where its inputs vary together.
         peak: The largest input or output of any of those layers, if that was asked for.
         batches: Inputs enough for second moments, which a method takes one layer at a time.
         grids: For each layer that was rounded before, the schemes that hold it as it is.
     """
 
     importance: Mapping[str, mx.array] = field(default_factory=dict)
+    directions: Mapping[str, mx.array] = field(default_factory=dict)
     peak: float = 0.0
     batches: Sequence[Any] = ()
     grids: Grids = field(default_factory=dict)
@@ -49,6 +53,7 @@ def probe(
 ) -> Statistics:
     """One float pass. Raises FloatingPointError if the activations are not finite."""
     observers: dict[str, MeanSquares] = {}
+    directions: dict[str, mx.array] = {}
     peak = 0.0
 
     def observe(call: Call) -> tuple[mx.array, mx.array]:
@@ -65,7 +70,11 @@ def probe(
         progress.stage("Calibrating", unseen)
         for calls in run:
             inputs = [call for call in calls if call.multiplies_rows]
-            list(on_streams([call for call in inputs if call.x.size], observe))
+            list(on_streams(filled := [call for call in inputs if call.x.size], observe))
+            if filled and not filled[0].is_stack and (path := filled[0].path) not in directions:
+                samples, [sizes] = [x.samples()[0] for x in filled], observers[path].importance()
+                found = launched(leading_directions(samples, sizes))
+                directions |= dict.fromkeys(run.schedule.siblings[path], found)
             progress.advance(len(inputs))
             unseen -= len(inputs)
             if unseen == 0:  # No need for the last layer's output, which is often the largest.
@@ -74,10 +83,10 @@ def probe(
             if find_peak and inputs:
                 peak = max(peak, *map(float, on_streams(inputs, _peak)))
     importance = {path: observer.importance() for path, observer in observers.items()}
-    mx.eval(importance)
+    mx.eval(importance, directions)
     for path in (path for path, observer in observers.items() if not is_finite(observer.sums)):
         raise FloatingPointError(f"the input of {path} is not finite")
-    return Statistics(importance, peak)
+    return Statistics(importance, directions, peak)
 
 
 def gather_statistics(
@@ -94,10 +103,15 @@ def gather_statistics(
 
         def learn() -> Entry:
             probed = probe(model, batches, progress, finds_peak)
-            importance = {path: np.asarray(sizes) for path, sizes in probed.importance.items()}
-            return importance | {_PEAK: np.array([probed.peak])}
+            arrays = {path + _DIRECTIONS: rows for path, rows in probed.directions.items()}
+            arrays |= probed.importance
+            return {k: np.asarray(x) for k, x in arrays.items()} | {_PEAK: np.array([probed.peak])}
 
         entry = dict(notebook.recall("calibration", (batches, finds_peak), learn, True))
         peak = float(entry.pop(_PEAK)[0])
-        found = Statistics({path: mx.array(sizes) for path, sizes in entry.items()}, peak)
+        importance = {k: mx.array(x) for k, x in entry.items() if not k.endswith(_DIRECTIONS)}
+        directions = {
+            k: mx.array(entry[k + _DIRECTIONS]) for k in importance if k + _DIRECTIONS in entry
+        }
+        found = Statistics(importance, directions, peak)
     return replace(found, batches=samples.many()) if "batches" in needs else found

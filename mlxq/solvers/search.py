@@ -7,6 +7,7 @@ since a CPU builds each new kernel with a C++ compiler on first use.
 
 import mlx.core as mx
 
+from mlxq.solvers.balance import balanced
 from mlxq.solvers.microscaled import scale_search
 from mlxq.tensor.dtypes import rounded_to
 from mlxq.tensor.quantized import QuantizedTensor
@@ -116,22 +117,29 @@ class _Groups:
 
 
 def weighted_search(
-    weight: mx.array, scheme: Scheme, importance: mx.array | None = None
+    weight: mx.array,
+    scheme: Scheme,
+    importance: mx.array | None = None,
+    directions: mx.array | None = None,
 ) -> QuantizedTensor:
     """`importance` has a positive number for each column.
 
     Stock MLX's grid is among the candidates, so no group has a larger weighted error than by that.
+    `directions` then trade a little of that error for less along them.
     """
-    size, (rows, width) = scheme.group_size, weight.shape
+    size, (rows, width), top = scheme.group_size, weight.shape, 2**scheme.bits - 1
     x = mx.contiguous(weight.reshape(-1, size).T).astype(mx.float32)
-    shares = (mx.ones(width) if importance is None else importance).reshape(-1, size).T
+    importance = mx.ones(width) if importance is None else importance
+    shares = importance.reshape(-1, size).T
     weights = mx.tile(mx.contiguous(shares / shares.sum(0)), (1, rows))
     if not scheme.is_integer:
         return scale_search(x, weights, scheme, rows)
     codes, *grid = _Groups(x, weights, scheme.bits, weight.dtype).solve()
     # Very far outside a grid, the quick clip can overshoot.
-    codes = mx.minimum(codes.astype(mx.uint8), 2**scheme.bits - 1)
-    scales, biases = (x.astype(weight.dtype).reshape(rows, -1) for x in grid)
+    codes = mx.contiguous(mx.minimum(codes.astype(mx.uint8), top).T).reshape(rows, -1, size)
+    scales, biases = (each.reshape(rows, -1) for each in grid)
+    if directions is not None:
+        scales, biases = balanced(weight, codes, scales, biases, importance, directions, top)
     return QuantizedTensor.from_codes(
-        mx.contiguous(codes.T).reshape(rows, -1), scales, biases, scheme
+        codes.reshape(rows, -1), scales.astype(weight.dtype), biases.astype(weight.dtype), scheme
     )

@@ -1,5 +1,6 @@
 """The float types that a checkpoint can hold."""
 
+import copyreg
 from typing import Any
 
 import mlx.core as mx
@@ -10,6 +11,14 @@ FLOATS = {"float16": mx.float16, "bfloat16": mx.bfloat16, "float32": mx.float32}
 
 def dtype_name(dtype: mx.Dtype) -> str:
     return str(dtype).rpartition(".")[2]
+
+
+def _named(name: str) -> mx.Dtype:
+    return getattr(mx, "bool_" if name == "bool" else name)
+
+
+# Otherwise a module that keeps a type, as Whisper does, could not be copied.
+copyreg.pickle(mx.Dtype, lambda dtype: (_named, (dtype_name(dtype),)))
 
 
 def is_float(dtype: mx.Dtype) -> bool:

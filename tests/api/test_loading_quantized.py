@@ -1,4 +1,5 @@
 import mlx.core as mx
+import numpy as np
 import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model
@@ -30,19 +31,39 @@ def test_it_gives_the_model_of_a_conversion(family, options, tiny, tmp_path, out
     assert_same_tensors(mlxq.save(model, tmp_path / "saved"), out)
 
 
-@pytest.mark.parametrize(
-    "options", [{"method": "rtn"}, {}, GPTQ | {"calibration_tokens": 16}], ids=str
-)
-def test_memory_grows_by_the_codes_and_never_by_the_floats(options, tmp_path):
-    peaks, sizes = [], []
+def growth_with_depth(folder, memory_of):
+    """As a share of the source's own growth."""
+    used, sizes = [], []
     for depth in (2, 10):
-        source = write_model(tmp_path / str(depth), num_hidden_layers=depth, intermediate_size=1024)
+        source = write_model(folder / str(depth), num_hidden_layers=depth, intermediate_size=1024)
         mx.synchronize()
         before, _ = mx.get_active_memory(), mx.reset_peak_memory()
-        mlxq.load(source, bits=2, **options)
-        peaks.append(mx.get_peak_memory() - before)
+        used.append(memory_of(source) - before)
         sizes.append((source / "model.safetensors").stat().st_size)
-    assert peaks[1] - peaks[0] < 0.7 * (sizes[1] - sizes[0])
+    return (used[1] - used[0]) / (sizes[1] - sizes[0])
+
+
+@pytest.mark.parametrize("method", ["rtn", "imatrix"])
+def test_memory_grows_by_the_codes_and_never_by_the_floats(method, tmp_path):
+    def peak(source):
+        mlxq.load(source, bits=2, method=method)
+        return mx.get_peak_memory()
+
+    assert growth_with_depth(tmp_path, peak) < 0.7
+
+
+def test_nor_does_gptq_hold_them_while_it_samples_or_solves(tmp_path):
+    """Between its steps: within one, the peak varies with the threads' timing by more than that."""
+
+    def held_in_each_stage(source):
+        progress, stages = mlxq.Progress(), []
+        progress.stage = lambda *_: stages.append([mx.get_active_memory()])
+        progress.advance = lambda *_: stages[-1].append(mx.get_active_memory())
+        mlxq.load(source, bits=2, method="gptq", calibration_tokens=16, progress=progress)
+        return np.array([*map(max, stages)])
+
+    growth = growth_with_depth(tmp_path, held_in_each_stage)
+    assert len(growth) >= 3 and growth.max() < 0.7
 
 
 def test_what_it_cannot_do_is_refused(llama, out):

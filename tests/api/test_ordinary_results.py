@@ -57,7 +57,8 @@ def test_it_can_be_distilled_and_keeps_its_schemes_and_codes(kind):
     before = mlxq.quantized_tensors(student)
     result = mlxq.distill(teacher, student, batches[2:], validation=batches[:2], epochs=2)
     assert result.improved or kind in ("casts", "activations alone")
-    p, q = (nn.log_softmax(model(mx.concatenate(batches[:2]))) for model in (teacher, student))
+    # Batch by batch, since dynamic ranges depend on the batch.
+    p, q = (nn.log_softmax(mx.stack([*map(model, batches[:2])])) for model in (teacher, student))
     assert (p.exp() * (p - q)).sum(-1).mean().item() == pytest.approx(
         result.kl_after, rel=0.02, abs=1e-6
     )

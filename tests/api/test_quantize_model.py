@@ -48,9 +48,8 @@ def test_the_default_beats_rounding_on_a_classifier_with_correlated_inputs(seed)
     model = train(mlp(64, 128, 128, 4), 100)
     batches, x = [task(count)[0] for count in (300, 200, 77)], task(500)[0]
     for bits in (2, 3):
-        assert error_after(model, x, bits=bits, calibration=batches) < error_after(
-            model, x, bits=bits
-        )
+        rounded = error_after(model, x, bits=bits)
+        assert error_after(model, x, bits=bits, calibration=batches) < 0.9 * rounded
 
 
 def test_with_calibration_the_default_weighs_columns_by_their_inputs():

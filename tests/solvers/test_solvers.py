@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlxq import Scheme
-from mlxq.observers.moments import Hessian
+from mlxq.observers.directions import leading_directions
+from mlxq.observers.moments import Hessian, MeanSquares
 from mlxq.solvers import gptq, racing, search
 from mlxq.solvers.curvature import Curvature
 from mlxq.solvers.nearest import round_to_nearest
@@ -64,6 +65,32 @@ def test_the_search_undoes_half_of_the_shrinkage_of_least_squares(bits, monkeypa
     left = shrinkage()
     monkeypatch.setattr(search, "_UNSHRINK", 0)
     assert 0.4 < left / shrinkage() < 0.6
+
+
+@pytest.mark.parametrize("bits", [2, 4])
+@pytest.mark.parametrize(("shared", "most"), [(3.0, 0.5), (0.0, 1.01)])
+def test_directions_cancel_errors_where_inputs_vary_together_and_cost_little_elsewhere(
+    bits, shared, most
+):
+    def error(*directions):
+        found = weighted_search(weight, Scheme.for_mlx(bits), importance, *directions)
+        return mx.square(unseen @ (found.dequantize() - weight).T).sum()
+
+    weight, together = mx.random.normal((64, 512)), mx.random.normal((3, 512))
+    x = mx.random.normal((800, 512)) + shared * mx.random.normal((800, 3)) @ together
+    seen, unseen = mx.split(x * mx.exp(0.3 * mx.random.normal((512,))), 2)
+    importance = mx.square(seen).mean(0)
+    assert error(leading_directions([seen], importance)) < most * error()
+
+
+@given(schemes, dtypes, st.integers(0, 999), st.sampled_from([0, 1, 1e6]))
+def test_directions_leave_awkward_rows_finite(scheme, dtype, seed, size):
+    weight = awkward_rows(seed, dtype)
+    x = size * mx.random.normal((1 + seed % 7, weight.shape[1]), key=mx.random.key(seed))
+    (squares := MeanSquares(x.shape[1])).update(x)
+    [importance] = squares.importance()
+    found = weighted_search(weight, scheme, importance, leading_directions([x], importance))
+    assert mx.isfinite(found.dequantize()).all()
 
 
 @given(schemes, dtypes, st.integers(0, 999))

@@ -147,10 +147,11 @@ def test_a_shard_is_said_to_be_missing_only_where_one_may_be(llama, out):
         convert_model(llama, out)
 
 
-def test_a_layer_that_its_scheme_wipes_out_is_named(llama, out):
-    change_tensors(llama, {f"{UP}.weight": tensors_of(llama)[f"{UP}.weight"] / 64})
+@pytest.mark.parametrize(("method", "divisor"), [("rtn", 64), ("imatrix", 256)])
+def test_a_layer_that_its_scheme_wipes_out_is_named(llama, out, method, divisor):
+    change_tensors(llama, {f"{UP}.weight": tensors_of(llama)[f"{UP}.weight"] / divisor})
     with pytest.warns(MlxqWarning, match=rf"should: {UP} \(nvfp4, off by \d+%\)\."):
-        convert_model(llama, out, mode="nvfp4")
+        convert_model(llama, out, mode="nvfp4", method=method)
 
 
 @pytest.mark.parametrize(
