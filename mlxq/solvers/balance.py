@@ -11,9 +11,9 @@ from mlxq.tensor.dtypes import rounded_to
 def _solved(matrices: mx.array, targets: mx.array) -> mx.array:
     """For each row, a tiny positive definite system: [k, k, rows] and [k, rows]."""
     system = mx.concatenate([matrices, targets[:, None]], 1)
-    for number, is_own in enumerate(mx.eye(len(system), dtype=mx.bool_)[..., None, None]):
+    for number, own in enumerate(mx.eye(len(system))[..., None]):
         pivot = system[number] / system[number, number]
-        system = mx.where(is_own, pivot, system - system[:, number, None] * pivot)
+        system = system - (system[:, number] - own)[:, None] * pivot
     return system[:, -1]
 
 
@@ -25,14 +25,15 @@ def balanced(
     importance: mx.array,
     directions: mx.array,
     top: int,
-) -> tuple[mx.array, mx.array]:
+) -> tuple[mx.array, ...]:
     """New scales and biases for `codes` [rows, groups, size], which go up to `top`."""
     _, groups, size = codes.shape
     scales, biases = mx.contiguous(scales.T), mx.contiguous(biases.T)
     importance = importance / importance.mean()
     along, shares = directions * mx.sqrt(importance), importance.reshape(groups, 1, size)
     own = along.reshape(-1, groups, size).swapaxes(0, 1)
-    by_group = mx.contiguous(codes.swapaxes(0, 1)).astype(mx.float32)
+    # A CPU moves them one at a time, so they go in eights.
+    by_group = mx.contiguous(codes.view(mx.uint64).swapaxes(0, 1)).view(mx.uint8).astype(mx.float32)
     sums = mx.concatenate([own, shares], 1) @ by_group.swapaxes(1, 2)
     mass, of_bias = shares.sum(-1), own.sum(-1)
     middle = sums[:, -1] / mass
@@ -42,10 +43,15 @@ def balanced(
     errors = errors - along @ weight.astype(mx.float32).T
     # Codes spread over about a quarter of their range.
     stretches, shifts = of_scale / (mass[..., None] * (top / 4) ** 2), of_bias / mass
-    by_row = stretches.transpose(2, 1, 0) @ of_scale.transpose(2, 0, 1)
-    matrices = by_row + (mx.eye(len(along)) + shifts.T @ of_bias)
-    pulls = _solved(mx.contiguous(matrices.transpose(1, 2, 0)), errors)
+    matrices = (stretches[:, :, None] * of_scale[:, None]).sum(0)
+    pulls = _solved(matrices + (mx.eye(len(along)) + shifts.T @ of_bias)[..., None], errors)
     new_scales = rounded_to(scales - (stretches * pulls).sum(1), weight.dtype)
     new_biases = rounded_to(biases - shifts @ pulls - (new_scales - scales) * middle, weight.dtype)
-    fits = mx.isfinite(new_scales + new_biases)
-    return mx.where(fits, new_scales, scales).T, mx.where(fits, new_biases, biases).T
+    # Rounding them can cost more than they gain.
+    stretch = new_scales - scales
+    shift = new_biases - biases + stretch * middle
+    left = errors + (of_scale * stretch[:, None]).sum(0) + of_bias.T @ shift
+    cost = mass.T @ (mx.square(stretch * (top / 4)) + mx.square(shift))
+    gains = cost + mx.square(left).sum(0) < mx.square(errors).sum(0)
+    pairs = (new_scales, scales), (new_biases, biases)
+    return tuple(mx.contiguous(mx.where(gains, *pair).T) for pair in pairs)

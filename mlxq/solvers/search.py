@@ -15,7 +15,8 @@ from mlxq.tensor.scheme import Scheme
 
 Grid = tuple[mx.array, mx.array]
 # Where the search starts: (steps of the range left off the grid, the share of them at the bottom).
-_STARTS = ((0.0, 0.5), (0.5, 0.0), (0.5, 1.0), (1.0, 0.5))
+# Two more would take a quarter more time, for 2% less error.
+_STARTS = ((0.75, 0.15), (0.75, 0.85))
 # The share of the shrinkage that is undone. That adds noise, and all of it costs a model 1 or 2%.
 _UNSHRINK = 0.5
 
@@ -138,7 +139,7 @@ def weighted_search(
     # Very far outside a grid, the quick clip can overshoot.
     codes = mx.contiguous(mx.minimum(codes.astype(mx.uint8), top).T).reshape(rows, -1, size)
     scales, biases = (each.reshape(rows, -1) for each in grid)
-    if directions is not None:
+    if directions is not None and scheme.bits < 8:  # There, 16-bit scales are too coarse for it.
         scales, biases = balanced(weight, codes, scales, biases, importance, directions, top)
     return QuantizedTensor.from_codes(
         codes.reshape(rows, -1), scales.astype(weight.dtype), biases.astype(weight.dtype), scheme
