@@ -4,6 +4,8 @@ import mlx.core as mx
 import pytest
 
 import mlxq
+from mlxq.output.notebook import NotebookFile
+from mlxq.runtime.ranks import ALONE
 from tests.support.commands import ROOT
 from tests.support.nets import mlp
 
@@ -34,3 +36,16 @@ def test_a_report_and_its_recipe(folder, llama, out):
     replayed = mlxq.convert_model(llama, out, recipe=folder / "mlxq_recipe.toml", dry_run=True)
     assert [x.scheme for x in replayed.layers] == [x.scheme for x in report.layers]
     assert report.bits_per_weight == pytest.approx(5, rel=0.01) and report.check["kl"] > 0
+
+
+def test_a_report_of_version_3():
+    report = mlxq.Report.load(ROOT / "tests/data/report-3")
+    assert [size["name"] for size in report.sizes] == ["tiny-3bit", "tiny-4bit"]
+    assert report.memory[-1]["bytes"] > report.sizes[1]["bytes"] and report.verified["result"]
+
+
+def test_statistics_of_version_1():
+    file = ROOT / "tests/data/statistics-1.safetensors"
+    arrays = NotebookFile(file, mlxq.Progress(), ALONE)._arrays
+    shapes = [x.shape for name, x in sorted(arrays.items()) if "down_proj" in name]
+    assert shapes == [(1, 256), (4, 256)]

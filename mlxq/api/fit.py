@@ -37,7 +37,7 @@ def sum_text(fit: Fit) -> str:
     return (
         f"{size_text(fit.weights_bytes)} of weights + {size_text(fit.cache_bytes)} of KV cache + "
         f"{size_text(fit.scratch_bytes)} for reading the prompt = {size_text(fit.peak_bytes)} at "
-        f"{fit.context} tokens, where the GPU of a {mac_text(fit.memory_bytes)} Mac may use "
+        f"{fit.context} tokens, where the GPU of a Mac of {mac_text(fit.memory_bytes)} may use "
         f"{size_text(fit.limit_bytes)}"
     )
 

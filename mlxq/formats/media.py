@@ -18,7 +18,7 @@ RECORDINGS = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".webm")
 MAX_FILES = 1_000_000
 
 _TABLES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
-_NAMES = ("file_name", "image", "file", "path")
+_NAMES = ("file_name", "filename", "image", "file", "path")
 _PROMPTS = ("prompt", "question", "instruction", "query")
 _NO_MEDIA = (".txt", ".md", ".json", ".jsonl", ".csv", ".parquet", ".db", ".ini")
 
@@ -50,7 +50,8 @@ def _listed_prompts(tables: list[Path], files: set[Path]) -> dict[Path, str]:
     prompts = {}
     for table in tables:
         for where, record in read_records(table, {*_NAMES, *_PROMPTS}):
-            row = {k.lower(): v for k, v in record.items()} if isinstance(record, dict) else {}
+            items = record.items() if isinstance(record, dict) else ()
+            row = {key.lower().replace(" ", "_"): value for key, value in items}
             name, prompt = (next(filter(None, map(row.get, k)), "") for k in (_NAMES, _PROMPTS))
             if not (name and isinstance(name, str) and isinstance(prompt, str)):
                 raise SourceError(f'{where} needs a "file_name", and text for any "prompt"')
@@ -61,7 +62,8 @@ def _listed_prompts(tables: list[Path], files: set[Path]) -> dict[Path, str]:
 
 
 def _described(file: Path, listed: dict[Path, str], files: set[Path]) -> MediaFile:
-    beside = [x for x in (file.with_suffix(".txt"), Path(f"{file}.txt")) if x in files]
+    names = (Path(f"{x}.{end}") for x in (file.with_suffix(""), file) for end in ("txt", "TXT"))
+    beside = [name for name in names if name in files]
     prompt = listed.get(file) or (read_text(beside[0]).strip() if beside else "")
     try:
         with file.open("rb") as stream:
@@ -84,6 +86,8 @@ def read_media(
     if len(usable) > most:
         progress.note(f"Using {most} of the {len(usable)} files in {path}, spread over them.")
     present = set(files) if prompted else set()
-    listed = _listed_prompts([file for file in present if file.name in _TABLES], present)
+    tables = sorted(file for file in present if file.name.lower() in _TABLES)
+    if not any((listed := _listed_prompts(tables, present)).values()) and tables:
+        progress.note(f'{tables[0]} has no "prompt" or "question", so it is not used.')
     places = np.linspace(0, len(usable) - 1, min(most, len(usable)))
     return [_described(usable[round(place)], listed, present) for place in places]

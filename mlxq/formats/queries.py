@@ -59,6 +59,8 @@ def read_queries(path: Path, most: int) -> list[Query]:
             running += passages or _texts(record)
         else:
             raise SourceError(f'{where} needs "text", or a "query" with "passages" or a "passage"')
+    if not (found or running):
+        raise SourceError(f"{path} has no records")
     if not found:
         return queries_from_text(" ".join(running), most)
     if running:

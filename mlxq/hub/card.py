@@ -18,6 +18,8 @@ from mlxq.tasks.task import Task
 
 CARD = "README.md"
 _KEPT = ("license", "license_name", "license_link", "language", "tags", "pipeline_tag")
+# The source's repo may hold these formats. The checkpoint does not.
+_OTHER_FORMATS = {"onnx", "transformers.js", "openvino", "gguf", "pytorch", "tf", "jax"}
 _MAX_FRONT_MATTER = 1_000_000
 _MODEL_LINE = re.compile(r'^MODEL = ".*"$', re.MULTILINE)
 
@@ -95,7 +97,7 @@ def model_card(
     tags = [*([tags] if isinstance(tags, str) else tags), "mlx", "mlxq"]
     data: dict[str, Any] = {"pipeline_tag": report.task} if report.task != Task.name else {}
     data |= inherited | {"library_name": "mlx"}
-    data["tags"] = list(dict.fromkeys(tags))
+    data["tags"] = [tag for tag in dict.fromkeys(tags) if tag.lower() not in _OTHER_FORMATS]
     if base_model:
         data["base_model"] = base_model
     if report.layers_quantized:

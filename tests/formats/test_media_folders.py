@@ -37,6 +37,8 @@ def test_pictures_are_found_at_any_depth_in_natural_order(folder):
     [
         ("2.txt", "\ufeffWhat, é?\r\n"),
         ("2.JPG.txt", "What, é?"),
+        ("2.TXT", "What, é?"),
+        ("Metadata.CSV", "File Name;Prompt\n2.JPG;What, é?\n"),
         ("metadata.jsonl", '{"file_name": "2.JPG", "question": "What, é?"}\r\n\r\n'),
         (
             "metadata.jsonl",

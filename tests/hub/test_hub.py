@@ -17,7 +17,7 @@ from tests.support.models import assert_same_tensors, change_config, change_tens
 from tests.tasks.test_encoders import write_gemma
 
 SOURCE_CARD = (
-    "---\nlicense: apache-2.0\nlanguage: [en, no]\ntags: [chat]\n"
+    "---\nlicense: apache-2.0\nlanguage: [en, no]\ntags: [chat, ONNX]\n"
     "pipeline_tag: text-generation\nbase_model: a/older\n---\nHi"
 )
 # The client waits between its retries.
