@@ -87,7 +87,7 @@ class _Pass:
         self._gradients = {name: mx.zeros_like(x) for name, x in wanted.arrays.items()}
 
     def _keep(self, arrays: list[mx.array]) -> Kept:
-        mx.eval(arrays)
+        mx.eval(arrays := list(map(mx.array, arrays)))  # A block may do `x += y` to its input.
         if self._folder is None or not all(array.size for array in arrays):
             return lambda: arrays
         self._files += 1
@@ -113,10 +113,10 @@ class _Pass:
         if self._in_block and (anchor is None or call.path in self._blocks):
             return self._output(call)
         if anchor is None:
-            result = self._output(call)
+            given, result = self._keep(floats_of(inputs)), self._output(call)
             floats = floats_of(result)
             shell = with_floats(result, [mx.zeros(())] * len(floats))
-            self._notes.append((self._keep(floats_of(inputs)), self._keep(floats), shell))
+            self._notes.append((given, self._keep(floats), shell))
             return result
         if self._in_block:
             args, kwargs = detached(inputs)

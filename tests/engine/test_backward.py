@@ -79,6 +79,18 @@ def test_blocks_that_are_no_simple_chain(on_disk, tmp_path):
     assert_same_gradients(LazyModel.of(model), model, mx.random.normal((5, 16)), folder)
 
 
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_blocks_that_add_to_their_input_in_place(on_disk, tmp_path):
+    class InPlace(Block):
+        def __call__(self, x):
+            x += mx.tanh(self.linear(self.norm(x)))
+            return x
+
+    model = nn.Sequential(nn.Linear(16, 16), InPlace(), InPlace())
+    folder = tmp_path if on_disk else None
+    assert_same_gradients(LazyModel.of(model), model, mx.random.normal((5, 16)), folder)
+
+
 def test_a_block_that_does_not_repeat_itself_is_refused():
     class Noisy(Block):
         def __call__(self, x):
