@@ -3,7 +3,9 @@
 import json
 
 import mlx.core as mx
+import mlx.nn as nn
 import pytest
+from mlx_lm.utils import dequantize_model
 
 import mlxq
 from mlxq import MlxqWarning, OptionError, QuantizationError, SourceError, convert_model
@@ -12,7 +14,10 @@ from tests.support.models import (
     change_config,
     change_tensors,
     config_of,
+    kl,
+    own_text,
     stock_kl,
+    stock_model,
     tensors_of,
     write_model,
 )
@@ -34,7 +39,12 @@ def test_a_width_that_the_group_does_not_divide(tmp_path, out):
     entries = config_of(out)["quantization"]
     assert entries[UP] == {"group_size": 64, "bits": 4, "mode": "affine"}
     assert entries["model.layers.0.mlp.down_proj"] is False
-    assert stock_kl(source, out) < 0.1
+    rounded, text = stock_model(source), own_text(source)
+    nn.quantize(
+        rounded, 128, class_predicate=lambda p, x: entries.get(p, hasattr(x, "to_quantized"))
+    )
+    stock_loss = kl(stock_model(source)(text), dequantize_model(rounded)(text))
+    assert stock_kl(source, out, text) < 0.85 * stock_loss
 
 
 @pytest.mark.parametrize(

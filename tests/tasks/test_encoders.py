@@ -104,7 +104,7 @@ def test_files_of_queries(tmp_path, name, content):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [('{"query": "Q"}', "line 1 needs"), ('{"text": "Short."}', "too short"), ("", "too short")],
+    [('{"query": "Q"}', "line 1 needs"), ('{"text": "Short."}', "too short"), ("", "no records")],
 )
 def test_a_file_without_queries_is_refused(tmp_path, content, cause):
     (tmp_path / "q.jsonl").write_text(content)

@@ -17,6 +17,7 @@ from mlxq.tasks.task import Samples, Sampling, Scoring, Task
 from mlxq.tasks.text.windows import (
     built_in_windows,
     document_windows,
+    domain_openings,
     evaluation_text,
     rendered,
     spread,
@@ -24,7 +25,7 @@ from mlxq.tasks.text.windows import (
 
 FEW_TOKENS, MANY_TOKENS, TUNING_TOKENS = 8192, 16_384, 65_536
 _TUNING_BATCH_TOKENS = 512
-_CHECK_WINDOWS, _CHECK_LENGTH = 4, 48
+_CHECK_LENGTH = 48
 
 
 class TextSamples(Samples):
@@ -135,7 +136,8 @@ class TextTask(Task):
         self, source: LazyModel, results: list[LazyModel], progress: Progress
     ) -> list[Figures]:
         length = min(_CHECK_LENGTH, self.context_length - 2)
-        # Each window starts as a sequence does, since some models fail without that.
-        windows = self._scored_windows(evaluation_text(), _CHECK_WINDOWS, length, opened=True)
-        found, size = self.compare(source, results, windows, progress), _CHECK_WINDOWS * length
+        # Each window starts as a text does: a sound model can go astray from a start in mid-line.
+        starts = [self._scored_windows(text, 1, length, opened=True) for text in domain_openings()]
+        found = self.compare(source, results, np.concatenate(starts), progress)
+        size = len(starts) * length
         return [self.verdict(figures, source, progress) | {"tokens": size} for figures in found]

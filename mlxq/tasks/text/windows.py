@@ -35,6 +35,12 @@ def evaluation_text(path: Path | None = None) -> str:
     return "".join(text for _, text in _passages()) if path is None else read_text(path)
 
 
+def domain_openings() -> list[str]:
+    """For each domain, the built-in text from the start of its first passage."""
+    names, texts = zip(*_passages(), strict=True)
+    return ["".join(texts[names.index(name) :]) for name in dict.fromkeys(names)]
+
+
 def domains_of(windows: np.ndarray, tokenizer: Tokenizer) -> Domains:
     """Of windows that are spread over the built-in text."""
     names, texts = zip(*_passages(), strict=True)
