@@ -25,7 +25,7 @@ from mlxq.runtime import Progress, SourceError, blaming
 from mlxq.runtime.progress import WithinStage
 from mlxq.runtime.streams import bulk_elements
 from mlxq.tensor.lazy import LazyTensor, stored_codes
-from mlxq.tensor.shared import shared
+from mlxq.tensor.shared import once_for, shared
 
 
 def written_layers(folder: Path, plan: Plan) -> dict[str, LazyTensor]:
@@ -106,11 +106,12 @@ class _Writing:
 
 
 @contextmanager
-def _writing(part: Part, model: LazyModel, progress: Progress) -> Iterator[_Writing]:
+def _writing(part: Part, model: LazyModel, place: Workplace) -> Iterator[_Writing]:
     """Goes on from the journal."""
     job, plan, stage, ranks = part.job, part.plan, part.stage, part.job.ranks
     layout, needed = Layout(plan.stored()), _bytes_on_disk(job, plan)
-    place = Workplace(progress, ranks, stage.scratch, partial(stage.check_space, needed))
+    progress, check_space = place.progress, partial(stage.check_space, needed)
+    place = replace(place, ranks=ranks, scratch=stage.scratch, check_space=check_space)
     with (
         journal(stage, job.identity(plan), layout.sizes, progress) as record,
         open_shards(stage.checkpoint, layout) as writer,
@@ -145,12 +146,14 @@ def _writing(part: Part, model: LazyModel, progress: Progress) -> Iterator[_Writ
 def _in_step(parts: Sequence[Part]) -> list[list[int]]:
     """The one that has the most left goes on, so all are at about the same rows of the source."""
     model, progress = parts[0].job.opened.model, parts[0].job.progress
+    places = [Workplace(progress)]
     if parts[1:]:
         model = replace(model, tensors=shared(model.tensors, len(parts)))
+        once = once_for(len(parts))
+        places = [Workplace(WithinStage(part.job.progress), once=once) for part in parts]
     with ExitStack() as stack:
-        own = [WithinStage(part.job.progress) if parts[1:] else progress for part in parts]
         writings = [
-            stack.enter_context(_writing(x, model, p)) for x, p in zip(parts, own, strict=True)
+            stack.enter_context(_writing(x, model, p)) for x, p in zip(parts, places, strict=True)
         ]
         if parts[1:]:
             progress.stage("Quantizing", sum(writing.left for writing in writings))

@@ -1,12 +1,13 @@
 """Searching each group's grid for the least error, with each column weighted by its input."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import mlx.core as mx
 
 from mlxq.methods.method import Piece, Problem, by_rows
 from mlxq.runtime.streams import chunk_elements
-from mlxq.solvers.search import weighted_search
+from mlxq.solvers.search import Groups, weighted_search
 from mlxq.tensor.quantized import QuantizedTensor
 
 
@@ -15,8 +16,12 @@ def solve(problem: Problem) -> Iterator[Piece]:
     importance, directions = problem.statistics.importance, problem.statistics.directions
 
     def search(path: str, start: int, rows: mx.array) -> QuantizedTensor:
+        def grouped(weight: mx.array, size: int, sizes: mx.array) -> Groups:
+            key = path, start, size, weight.dtype
+            return problem.place.once(key, partial(Groups.of, weight, size, sizes))
+
         matrix = start // problem.weights[path].shape[-2]
         sizes = importance[path][matrix] if path in importance else None
-        return weighted_search(rows, problem.schemes[path], sizes, directions.get(path))
+        return weighted_search(rows, problem.schemes[path], sizes, directions.get(path), grouped)
 
     return by_rows(problem, search, chunk_elements())

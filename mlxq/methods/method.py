@@ -18,6 +18,7 @@ from mlxq.runtime.streams import paced, parallel_map
 from mlxq.tensor.lazy import LazyTensor, RowReader
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
+from mlxq.tensor.shared import Once
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,18 @@ class Piece:
 
 @dataclass(frozen=True)
 class Workplace:
-    """What a run has at hand. `check_space` is told how many bytes will go into `scratch`."""
+    """What a run has at hand.
+
+    Attributes:
+        check_space: It is told how many bytes will go into `scratch`.
+        once: Gives the arrays that a function makes. Runs that go in step make them once for a key.
+    """
 
     progress: Progress
     ranks: Ranks = ALONE
     scratch: Path | None = None
     check_space: Callable[[int], None] = lambda _: None
+    once: Once = lambda _, make: make()
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,9 @@ the last, which is the one arrangement that MLX's CPU kernels vectorise. Few fun
 since a CPU builds each new kernel with a C++ compiler on first use.
 """
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import mlx.core as mx
 
 from mlxq.solvers.balance import balanced
@@ -59,14 +62,41 @@ def stock_grid(low: mx.array, high: mx.array, top: int, dtype: mx.Dtype) -> Grid
     return rounded_to(scale, dtype), rounded_to(bias, dtype)
 
 
-class _Groups:
-    """The groups of some rows, centred on their weighted means."""
+def _by_group(weight: mx.array, size: int, importance: mx.array) -> Grid:
+    """The values, and the share of each in its group's error."""
+    shares = importance.reshape(-1, size).T
+    weights = mx.tile(mx.contiguous(shares / shares.sum(0)), (1, len(weight)))
+    return mx.contiguous(weight.reshape(-1, size).T).astype(mx.float32), weights
 
-    def __init__(self, x: mx.array, weights: mx.array, bits: int, dtype: mx.Dtype) -> None:
-        self.weights, self.top, self.dtype = weights, 2**bits - 1, dtype
+
+class Groups(NamedTuple):
+    """The groups of some rows, centred on their weighted means: what suits any number of bits."""
+
+    x: mx.array
+    weights: mx.array
+    weighted_x: mx.array
+    low: mx.array
+    high: mx.array
+    mean: mx.array
+    variance: mx.array
+
+    @classmethod
+    def of(cls, weight: mx.array, size: int, importance: mx.array) -> "Groups":
+        x, weights = _by_group(weight, size, importance)
+        centred = x - (mean := (weights * x).sum(0))
+        weighted = weights * centred
+        return cls(
+            centred, weights, weighted, x.min(0), x.max(0), mean, (weighted * centred).sum(0)
+        )
+
+
+class _Search:
+    def __init__(self, groups: Groups, bits: int, dtype: mx.Dtype) -> None:
+        self.x, self.weights, self.weighted_x, self.low, self.high, self.mean, self.variance = (
+            groups
+        )
+        self.top, self.dtype = 2**bits - 1, dtype
         self.half_top = mx.array(self.top / 2)
-        self.low, self.high, self.mean = x.min(0), x.max(0), (weights * x).sum(0)
-        self.x = x - self.mean
 
     def _slope_and_offset(self, scale: mx.array, bias: mx.array) -> Grid:
         slope = 0.5 * reciprocal(scale)
@@ -97,9 +127,8 @@ class _Groups:
     def _unshrunk(self, codes: mx.array, scale: mx.array, bias: mx.array) -> Grid:
         """Least squares shrinks every group a little. Over correlated inputs that adds up, where
         noise cancels, so the grid is stretched again."""
-        weighted = self.weights * self.x
-        product, square = (weighted * codes).sum(0), (weighted * self.x).sum(0)
-        shrunk = mx.where(scale * product > 0, square / (scale * product) - 1, 0.0)
+        product = (self.weighted_x * codes).sum(0)
+        shrunk = mx.where(scale * product > 0, self.variance / (scale * product) - 1, 0.0)
         stretched = rounded_to(scale * (1 + _UNSHRINK * shrunk), self.dtype)
         middle = (self.mean - bias) * reciprocal(scale)
         return stretched, rounded_to(bias - (stretched - scale) * middle, self.dtype)
@@ -122,20 +151,19 @@ def weighted_search(
     scheme: Scheme,
     importance: mx.array | None = None,
     directions: mx.array | None = None,
+    grouped: Callable[[mx.array, int, mx.array], Groups] = Groups.of,
 ) -> QuantizedTensor:
     """`importance` has a positive number for each column.
 
     Stock MLX's grid is among the candidates, so no group has a larger weighted error than by that.
-    `directions` then trade a little of that error for less along them.
+    `directions` then trade a little of that error for less along them. `grouped` may know its
+    answer from a search at another width.
     """
     size, (rows, width), top = scheme.group_size, weight.shape, 2**scheme.bits - 1
-    x = mx.contiguous(weight.reshape(-1, size).T).astype(mx.float32)
     importance = mx.ones(width) if importance is None else importance
-    shares = importance.reshape(-1, size).T
-    weights = mx.tile(mx.contiguous(shares / shares.sum(0)), (1, rows))
     if not scheme.is_integer:
-        return scale_search(x, weights, scheme, rows)
-    codes, *grid = _Groups(x, weights, scheme.bits, weight.dtype).solve()
+        return scale_search(*_by_group(weight, size, importance), scheme, rows)
+    codes, *grid = _Search(grouped(weight, size, importance), scheme.bits, weight.dtype).solve()
     # Very far outside a grid, the quick clip can overshoot.
     codes = mx.contiguous(mx.minimum(codes.astype(mx.uint8), top).T).reshape(rows, -1, size)
     scales, biases = (each.reshape(rows, -1) for each in grid)

@@ -5,8 +5,10 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from mlxq.runtime.streams import evaluated, stream_count
+from mlxq.runtime.streams import evaluated, paced, stream_count
 from mlxq.tensor.lazy import LazyTensor, RowReader
+
+Once = Callable[[Hashable, Callable[[], Any]], Any]
 
 
 @dataclass
@@ -34,6 +36,12 @@ class _Recent:
             if entry.value is None:
                 entry.value = make()
         return entry.value
+
+
+def once_for(readers: int) -> Once:
+    """For arrays that each reader would compute from the same rows."""
+    recent = _Recent(readers, stream_count() + 2)
+    return lambda key, make: recent.get(key, lambda: paced(make()))
 
 
 def shared(tensors: Mapping[str, LazyTensor], readers: int) -> dict[str, LazyTensor]:
