@@ -27,6 +27,7 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=2048)
     arguments = parser.parse_args()
     context = arguments.context
+    mlxq.tune_cpu()
     print_heading("source", "weights", "cache", "scratch", "CPU's extra", "measured MB", "ratio")
     for source in arguments.sources:
         with tempfile.TemporaryDirectory(dir=".", prefix=".benchmark-") as scratch:
