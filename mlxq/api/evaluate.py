@@ -15,7 +15,7 @@ from mlxq.quality.agreement import NotLoadable
 from mlxq.quality.measures import inputs_of
 from mlxq.runtime import OptionError, Progress, SourceError, blaming, some_of
 from mlxq.runtime.memory import bounded_cache
-from mlxq.tasks.task import Scoring
+from mlxq.tasks.task import Scoring, Task
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,25 @@ def open_checkpoints(
 ) -> list[OpenModel]:
     others = [OpenModel(name, progress, source.trust_remote_code, as_stock=True) for name in names]
     for other in others:
-        if type(other.task).forward is not type(source.task).forward:
+        if not source.task.shared_with(other.task):
             raise SourceError(f"{other.folder} is another kind of model than {source.folder}")
     for other in others:
         _verify(other.download(), progress)
     return others
+
+
+def _shared_task(source: OpenModel, others: list[OpenModel], progress: Progress) -> Task:
+    """One for all, so that their figures can be compared."""
+    for other in others:
+        if (task := source.task.shared_with(other.task)) and task is not source.task:
+            progress.warn(f"{other.folder} lacks its source's tower, so only text can be scored.")
+            return task
+    return source.task
+
+
+def _parameters(source: OpenModel, other: OpenModel) -> int:
+    is_whole = source.task.shared_with(other.task) is source.task
+    return sum(tensor.size for tensor in (source if is_whole else other).model.tensors.values())
 
 
 @bounded_cache()
@@ -106,9 +120,9 @@ def evaluate_models(
         raise SourceError(f"cannot read {given}: there is no such file")
     names = [checkpoints] if isinstance(checkpoints, str | os.PathLike) else checkpoints
     reference = OpenModel(source, progress, trust_remote_code, revision)
-    others, task = open_checkpoints(reference, names, progress), reference.task
+    others = open_checkpoints(reference, names, progress)
+    task, results = _shared_task(reference, others, progress), []
     _verify(reference.download(), progress)
-    parameters, results = sum(tensor.size for tensor in reference.model.tensors.values()), []
     with blaming(SourceError, "cannot run the models"):
         models = [other.model for other in others]
         scores = task.evaluate(reference.model, models, Scoring(progress, given, windows, length))
@@ -123,5 +137,6 @@ def evaluate_models(
                 )
             known = {f.name: figures[f.name] for f in fields(Evaluation) if f.name in figures}
             name, size = other.source.name, other.source.nbytes
-            results.append(Evaluation(name, size, 8 * size / parameters, **known, figures=figures))
+            bpw = 8 * size / _parameters(reference, other)
+            results.append(Evaluation(name, size, bpw, **known, figures=figures))
     return results

@@ -143,6 +143,9 @@ class Generation(TextTask):
     def samples(self, sampling: Sampling) -> Samples:
         return SampledText(self, sampling)
 
+    def shared_with(self, other: Task) -> Task | None:
+        return self if isinstance(other, Generation) else None
+
     def evaluate(self, source: LazyModel, others: list[LazyModel], asked: Scoring) -> list[Figures]:
         windows = self._scored_windows(evaluation_text(asked.data), asked.windows, asked.length)
         domains = None if asked.data else domains_of(windows, self.tokenizer)

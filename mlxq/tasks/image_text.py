@@ -156,6 +156,11 @@ class ImageText(Generation):
         texts = tokenizer.batch_decode(written, skip_special_tokens=True)
         return self.sights([replace(x, answer=a) for x, a in zip(pictures, texts, strict=True)])
 
+    def shared_with(self, other: Task) -> Task | None:
+        if isinstance(other, ImageText):
+            return self
+        return Generation(self.origin, self.architecture).shared_with(other)
+
     def evaluate(self, source: LazyModel, others: list[LazyModel], asked: Scoring) -> list[Figures]:
         """On the pictures or the text that is given, or else on built-in ones of both."""
         progress = asked.progress

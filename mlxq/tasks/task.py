@@ -173,6 +173,10 @@ class Task:
         these rows of the output. For a squared error they are right as they are."""
         return signs
 
+    def shared_with(self, other: "Task") -> "Task | None":
+        """The task on which a model of this kind and one of the other can be compared."""
+        return self if type(other).forward is type(self).forward else None
+
     def evaluate(self, source: LazyModel, others: list[LazyModel], asked: Scoring) -> list[Figures]:
         """For each of `others`: the chief figure first, and `windows` and `length` too."""
         raise self._unable("score")

@@ -3,6 +3,7 @@
 import json
 
 import mlx.core as mx
+import mlx_lm
 import mlx_vlm
 import numpy as np
 import pytest
@@ -227,3 +228,17 @@ def test_no_drawn_picture_is_both_calibrated_and_scored_on():
         [x.image.tobytes() for x in drawn_pictures(5, seed)] for seed in (0, 0, 1)
     )
     assert first == again and len({*first, *other}) == 10
+
+
+def test_a_checkpoint_without_its_tower_is_scored_on_text(seeing, pictures, tmp_path):
+    whole, blind = tmp_path / "whole", tmp_path / "blind"
+    convert_model(seeing, whole, method="rtn")
+    mlx_lm.convert(str(seeing), str(blind), quantize=True)
+    with pytest.warns(MlxqWarning, match="blind lacks its source's tower"):
+        ours, stocks = evaluate_models(seeing, [whole, blind], windows=2, length=32)
+    assert "image_kl" not in ours.figures | stocks.figures
+    assert stocks.kl == pytest.approx(ours.kl, rel=0.05) and ours.kl > 0
+    assert stocks.bpw == pytest.approx(4.5, abs=0.3)
+    with pytest.warns(MlxqWarning, match="only text"), pytest.raises(SourceError, match="pictures"):
+        evaluate_models(seeing, blind, data=pictures)
+    assert evaluate_models(blind, whole, windows=2, length=32)[0].kl < 0.05 * ours.kl
