@@ -12,7 +12,7 @@ import numpy as np
 
 from mlxq.formats.tables import head_name, table_name
 from mlxq.tensor.lazy import LazyTensor, stack
-from mlxq.tensor.views import taking_rows, transposed
+from mlxq.tensor.views import taking_rows, transposed, unstacked
 
 
 class Offer(NamedTuple):
@@ -98,6 +98,20 @@ def _stacks(layout: Layout, found: list[re.Match[str]]) -> Layout:
     return stacks
 
 
+def _apart(layout: Layout) -> Layout:
+    """Fused experts as a tensor for each. Some loaders repair other tensors only on seeing that."""
+    result = dict(layout)
+    for fused in [name for name in layout if name.endswith("experts.gate_up_proj.weight")]:
+        names = {fused, fused.replace("gate_up_proj", "down_proj")} & layout.keys()
+        found = list(filter(None, map(_STORED.fullmatch, names)))
+        for part, (tensor, origins) in _stacks(layout, found).items():
+            for number, expert in enumerate(unstacked(tensor)):
+                result[fused.replace("gate_up_proj", f"{number}.{part}")] = Offer(expert, origins)
+        for match in found:
+            del result[match[0]]
+    return result
+
+
 def _counterparts(given: Shapes, wanted: Shapes) -> dict[str, str]:
     """Given name -> wanted name, where no other has their shape and the same last words."""
     pairs = {name: name for name in given if name in wanted}
@@ -142,12 +156,19 @@ def _stacked_as_wanted(layout: Layout, wanted: Shapes) -> Layout:
     return result
 
 
+def _arrangements(layout: Layout, wanted: Shapes) -> Iterator[Layout]:
+    yield layout
+    yield (turned := _outputs_first(layout))
+    yield _apart(turned)
+    yield _stacked_as_wanted(turned, wanted)
+
+
 def layouts(tensors: Mapping[str, LazyTensor], wanted: Shapes) -> Iterator[Layout]:
     """The source as it is, and then each other way in which it could have been saved."""
     tried = []
     for spelling in _spellings(list(tensors), wanted):
-        layout = {new: Offer(tensors[name], {name}) for new, name in spelling.items()}
-        for change in (dict, _outputs_first, lambda x: _stacked_as_wanted(x, wanted)):
-            if (layout := change(layout)).keys() not in tried:
+        stored = {new: Offer(tensors[name], {name}) for new, name in spelling.items()}
+        for layout in _arrangements(stored, wanted):
+            if layout.keys() not in tried:
                 tried.append(layout.keys())
                 yield layout

@@ -9,6 +9,7 @@ running `sanitize` again on its real inputs.
 import copy
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
@@ -20,7 +21,7 @@ from mlxq.runtime.streams import evaluated
 from mlxq.tensor.checks import cast, checked
 from mlxq.tensor.lazy import LazyTensor, stack, widest_encoding
 from mlxq.tensor.names import natural_key
-from mlxq.tensor.views import taking_rows, transposed
+from mlxq.tensor.views import restacked, taking_rows, transposed
 
 Sanitize = Callable[[Arrays], Arrays]
 
@@ -122,6 +123,27 @@ def _cut_from_stacks(
     return views
 
 
+def _stacked_first(
+    run: Sanitize, tensors: dict[str, LazyTensor], outputs: Arrays, graph: Graph
+) -> dict[str, list[str]]:
+    """The results that are inputs stacked on a new first axis, and those inputs.
+
+    The graph omits the axis. Shapes show it, or a trial on single rows where sizes coincide.
+    """
+    found = {
+        name: keys
+        for name, array in outputs.items()
+        if (keys := graph.stacked(name)) and array.shape == (len(keys), *tensors[keys[0]].shape)
+    }
+    unclear = {name for name, keys in found.items() if outputs[name].shape[1] == len(keys)}
+    inputs = {key: tensors[key] for name in unclear for key in found[name]}
+    with suppress(Exception):  # It may go by their shapes.
+        rows = {key: mx.zeros((1, *x.shape[1:]), x.dtype) for key, x in inputs.items()}
+        trial = run(rows) if rows else {}
+        unclear -= {k for k in unclear if k in trial and trial[k].shape[:2] == (len(found[k]), 1)}
+    return {name: keys for name, keys in found.items() if name not in unclear}
+
+
 def sanitize_lazily(first: Sanitize, again: Sanitize, tensors: dict[str, LazyTensor]) -> Sanitized:
     """`sanitize` may change its model, so `again` must use a new model on every call."""
     # Norms and the like are read now: they are many, small, and `sanitize` may look at them.
@@ -144,13 +166,12 @@ def sanitize_lazily(first: Sanitize, again: Sanitize, tensors: dict[str, LazyTen
     origins = {name: graph.sources(name) for name in outputs}
     results = {}
     for name, array in outputs.items():
-        count = len(parts := [stored[key] for key in graph.stacked(name)])
         if (key := graph.made_by(name, _RESHAPES)) and stored[key].shape[-1:] == array.shape[-1:]:
             same = stored[key].shape == array.shape  # Tied layers must stay one object.
             results[name] = stored[key] if same else replace(stored[key], shape=array.shape)
-        # The graph omits the axis. Unless the sizes coincide, the shapes show it to be the first.
-        elif parts and array.shape == (count, *parts[0].shape) and count != array.shape[1]:
-            results[name] = stack(parts)
+    for name, keys in _stacked_first(run, tensors, outputs, graph).items():
+        whole = restacked([tensors[key] for key in keys])
+        results[name] = checked(name, whole) if whole else stack([stored[key] for key in keys])
     streamed = {name: origins[name] for name in results}
     rest = {name: array for name, array in outputs.items() if name not in results}
     results |= _cut_from_stacks(run, stored, rest, graph)

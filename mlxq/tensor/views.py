@@ -1,7 +1,7 @@
 """Lazy tensors that are another's values in another order. They keep its codes where they can."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import mlx.core as mx
@@ -82,3 +82,28 @@ def transposed(tensor: LazyTensor) -> LazyTensor:
     if encoding := widest_encoding([tensor]):
         encoding = replace(encoding, obstacle="its groups run along the outputs")
     return LazyTensor((*count, width, height), tensor.dtype, open_, encoding)
+
+
+@dataclass(frozen=True)
+class _OpenMatrix:
+    whole: LazyTensor
+    number: int
+
+    def __call__(self) -> RowReader:
+        read, top = self.whole.open(), self.number * self.whole.shape[1]
+        return lambda start, stop: read(top + start, top + stop)
+
+
+def unstacked(whole: LazyTensor) -> list[LazyTensor]:
+    """The matrices of a stack. Their codes are had by way of `restacked`."""
+    shape, encoding = whole.shape[1:], widest_encoding([whole])
+    openers = (_OpenMatrix(whole, number) for number in range(whole.shape[0]))
+    return [LazyTensor(shape, whole.dtype, open_, encoding) for open_ in openers]
+
+
+def restacked(parts: Sequence[LazyTensor]) -> LazyTensor | None:
+    """The stack that these are all the matrices of, in order, if there is one."""
+    if not isinstance(first := parts[0].open, _OpenMatrix):
+        return None
+    openers = [_OpenMatrix(first.whole, number) for number in range(first.whole.shape[0])]
+    return first.whole if [part.open for part in parts] == openers else None

@@ -70,6 +70,14 @@ def test_fused_experts(tmp_path, config, names, inputs_first):
     assert_same_result(tmp_path, config, weights, config, saved)
 
 
+@pytest.mark.parametrize("inputs_first", [False, True])
+def test_a_loader_that_shifts_norms_only_on_seeing_experts_apart(tmp_path, inputs_first):
+    config = QWEN3_5_MOE | {"model_type": "qwen3_next", "decoder_sparse_step": 1}
+    config |= {"mlp_only_layers": [], "rope_theta": 1e6, "partial_rotary_factor": 0.25}
+    saved = as_qwen3_5_saves(own_weights(config))
+    assert_same_result(tmp_path, config, apart(saved), config, fused(saved, inputs_first))
+
+
 def test_gpt_oss_in_bfloat16_has_gate_and_up_in_turn(tmp_path):
     weights = own_weights(GPT_OSS)
     saved = {name: array for name, array in weights.items() if ".experts." not in name}

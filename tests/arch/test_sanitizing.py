@@ -83,6 +83,17 @@ def test_sanitize_does_not_run_again_for_each_small_tensor(layers):
     assert len(runs) == 2
 
 
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_as_many_experts_as_each_has_rows(axis):
+    def sanitize(weights):
+        return {"stack": mx.stack(list(weights.values()), axis)}
+
+    arrays = {str(i): mx.random.normal((4, 4), key=mx.random.key(i)) for i in range(4)}
+    found = sanitize_lazily(sanitize, sanitize, {k: LazyTensor.of(x) for k, x in arrays.items()})
+    assert mx.array_equal(found.tensors["stack"].read(), sanitize(arrays)["stack"])
+    assert ("stack" in found.streamed) == (axis == 0)
+
+
 def test_mlx_still_exports_graphs_as_they_are_read_here():
     inputs = {name: mx.zeros((2, 4)) for name in "abcd"}
     a, b, c, d = inputs.values()
