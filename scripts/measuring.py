@@ -8,6 +8,16 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+# For a process of its own, since a child's peak memory starts from its parent's.
+_DOWNLOAD = """
+import fnmatch, sys
+from mlxq.hub.download import locate
+folder = locate(sys.argv[1])
+patterns = ["*.json", "*.txt", "*.jinja", "*.model", "model*.safetensors"]
+folder.fetch(name for pattern in patterns for name in fnmatch.filter(folder.names, pattern))
+print(folder.root)
+"""
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -35,12 +45,9 @@ def run_python(*arguments: object, env: dict[str, str] | None = None) -> Cost:
 
 def local_copy(source: str) -> Path:
     """So that no download is timed."""
-    from huggingface_hub import snapshot_download
-
     if Path(source).is_dir():
         return Path(source).absolute()
-    patterns = ["*.json", "*.txt", "*.jinja", "*.model", "model*.safetensors"]
-    return Path(snapshot_download(source, allow_patterns=patterns))
+    return Path(run_python("-c", _DOWNLOAD, source).stdout.strip())
 
 
 def print_row(*cells: object) -> None:

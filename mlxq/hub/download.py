@@ -11,13 +11,21 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import numpy as np
-from huggingface_hub import HfApi, RepoFile, constants, get_session, hf_hub_url, snapshot_download
+from huggingface_hub import (
+    HfApi,
+    RepoFile,
+    constants,
+    get_session,
+    hf_hub_download,
+    hf_hub_url,
+    snapshot_download,
+)
 from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_raise_for_status
 
 from mlxq.formats.folder import Folder
 from mlxq.formats.source import CONFIG
 from mlxq.formats.tensor_files import Entry
-from mlxq.hub.failures import hub_request, status_of
+from mlxq.hub.failures import beneath, hub_request, status_of
 from mlxq.runtime import HubError, OptionError, SourceError
 
 _HOST = re.compile(r"hf://|(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/", re.IGNORECASE)
@@ -37,8 +45,18 @@ class HubFolder(Folder):
     def __init__(self, repo_id: str, revision: str | None, chosen: str | None) -> None:
         self.repo_id = repo_id
         self._headers: dict[str, dict[str, Entry]] = {}
-        super().__init__(self._download([CONFIG], revision), chosen)
+        super().__init__(self._snapshot(revision), chosen)
         self.commit = self.root.name
+
+    def _snapshot(self, revision: str | None) -> Path:
+        try:
+            return self._download([CONFIG], revision)
+        except HubError as error:
+            if status_of(beneath(error.__cause__)) != 404:
+                raise
+        # A mirror's API may name a newer commit than the one whose files it serves.
+        with hub_request("download", self.repo_id), disable_progress_bars():
+            return Path(hf_hub_download(self.repo_id, CONFIG, revision=revision)).parent
 
     def _download(self, names: list[str], revision: str | None) -> Path:
         large = any(name.endswith(_WEIGHTS) for name in names)

@@ -15,10 +15,14 @@ def status_of(error: BaseException | None) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
+def beneath(error: BaseException | None) -> BaseException | None:
+    """A failed download reports the cache miss that followed, with the real failure beneath it."""
+    is_miss = isinstance(error, errors.LocalEntryNotFoundError)
+    return error.__cause__ if error and is_miss else error
+
+
 def _cause(error: BaseException, repo_id: str) -> str:
-    # A failed download reports the cache miss that followed, with the real failure beneath it.
-    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
-        error = error.__cause__
+    error = beneath(error) or error
     status, detail = status_of(error), " ".join(str(error).split())[:300]
     if isinstance(error, errors.GatedRepoError):
         return f"it is gated; accept its terms at https://huggingface.co/{repo_id}, and {_LOG_IN}"

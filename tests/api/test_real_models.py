@@ -7,7 +7,6 @@ import subprocess
 import mlx.core as mx
 import mlx_lm
 import pytest
-from huggingface_hub import snapshot_download
 from mlx_audio.stt.utils import load_model as load_speech_model
 from mlx_lm.utils import dequantize_model
 from mlx_vlm.embedding_loader import load_embedding_model
@@ -16,6 +15,7 @@ import mlxq
 from mlxq import convert_model, evaluate_models
 from mlxq.api import study
 from mlxq.methods.statistics import Statistics
+from scripts.measuring import local_copy
 from tests.support.commands import python
 from tests.support.models import UNTRAINED, change_tensors, config_of, tensors_of
 
@@ -75,9 +75,7 @@ def test_a_vision_language_model(out):
 
 
 def test_a_source_that_is_misread_is_called_so_and_more_bits_are_not_advised(tmp_path, out):
-    source = shutil.copytree(
-        snapshot_download(SMOL, allow_patterns=["*.json", "model.s*"]), tmp_path / "s"
-    )
+    source = shutil.copytree(local_copy(SMOL), tmp_path / "s")
     norms = {name: x - 1 for name, x in tensors_of(source).items() if "norm" in name}
     change_tensors(source, norms)
     report = convert_model(source, out, bits=2, method="rtn", check=True)

@@ -105,6 +105,17 @@ def test_no_weights_are_downloaded_for_a_dry_run_or_a_refusal(hub, llama, tmp_pa
     assert hub.downloads() == {"config.json"}
 
 
+def test_a_mirror_whose_api_is_ahead_of_its_files(hub, llama, out, checkpoint):
+    hub.publish("org/tiny", llama)
+    hub.head = "ab" * 20
+    hub.faults[hub.head] = [404] * 99
+    mlxq(hub, "convert", "org/tiny", "-o", out, "--method=rtn")
+    assert_same_tensors(out, checkpoint)
+    assert json.loads((out / "mlxq_report.json").read_text())["source_commit"] == COMMIT
+    flags = ["--revision", hub.head, "--dry-run"]
+    assert "404" in error_line(mlxq(hub, "convert", "org/tiny", *flags, check=False))
+
+
 def test_a_gguf_file_of_a_repo(hub, llama, tmp_path, out):
     file = write_gguf(llama, tmp_path / "m.gguf", Type.Q4_0)
     hub.repos["org/gguf"] = {"m.gguf": file.read_bytes(), "large.gguf": b"GGUF"}

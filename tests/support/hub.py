@@ -19,6 +19,7 @@ class StandInHub(ThreadingHTTPServer):
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repos, self.private, self.objects, self.faults, self.log = {}, set(), {}, {}, []
+        self.head = COMMIT
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.env = {
             "HF_ENDPOINT": self.url,
@@ -99,7 +100,9 @@ class _Handler(BaseHTTPRequestHandler):
     def info(self, repo):
         files = [{"rfilename": name} for name in self.server.repos[repo]]
         private = repo in self.server.private
-        self._send(200, {"id": repo, "sha": COMMIT, "siblings": files, "private": private})
+        self._send(
+            200, {"id": repo, "sha": self.server.head, "siblings": files, "private": private}
+        )
 
     def tree(self, repo):
         files = self.server.repos[repo].items()
