@@ -1,10 +1,29 @@
 """Making MLX's Linux build fast. This must come before MLX loads, so nothing here imports it."""
 
 import ctypes
+import os
 import platform
 import sys
+from contextlib import suppress
+from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_AVX_512 = {"avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl"}
+_KERNELS = "OPENBLAS_CORETYPE"
+
+
+def _open_blas() -> ctypes.CDLL:
+    """An OpenBLAS that does not know the CPU can fall back to SSE3, at a fifth of the speed."""
+    flags: set[str] = set()
+    with suppress(OSError):
+        flags = set(Path("/proc/cpuinfo").read_text().split())
+    if chooses := flags >= _AVX_512 and _KERNELS not in os.environ:
+        os.environ[_KERNELS] = "SkylakeX"
+    try:
+        return ctypes.CDLL("libopenblas.so.0", mode=ctypes.RTLD_GLOBAL)
+    finally:
+        if chooses:
+            del os.environ[_KERNELS]
 
 
 def tune_cpu() -> bool:
@@ -22,7 +41,7 @@ def tune_cpu() -> bool:
     if "mlx.core" in sys.modules:
         return False
     try:
-        library = ctypes.CDLL("libopenblas.so.0", mode=ctypes.RTLD_GLOBAL)
+        library = _open_blas()
     except OSError:
         return False
     library.openblas_set_num_threads(1)  # mlxq keeps one stream busy on each core.
