@@ -9,7 +9,7 @@ from tests.support.models import (
     GRANITE,
     assert_same_tensors,
     change_tensors,
-    stock_kl,
+    steady_kl,
     tensors_of,
     write_model,
 )
@@ -47,7 +47,7 @@ def test_bits_go_where_they_matter(llama, tmp_path, out):
     uniform = convert_model(llama, tmp_path / "uniform", bits=5)
     report = convert_model(llama, out, target_bpw=uniform.bits_per_weight)
     assert max(int(x.scheme[0]) for x in report.layers if "layers.1.mlp" in x.path) <= 4
-    assert stock_kl(llama, out) < 0.7 * stock_kl(llama, uniform.output)
+    assert steady_kl(llama, out) < 0.7 * steady_kl(llama, uniform.output)
 
 
 @pytest.mark.parametrize("budget", [{"target_bpw": 1.0}, {"target_bpw": 12.0}, {"max_size": "5kB"}])

@@ -20,6 +20,7 @@ from tests.support.models import (
     assert_same_tensors,
     change_tensors,
     kl,
+    steady_kl,
     stock_kl,
     stock_model,
     store,
@@ -42,7 +43,7 @@ def test_a_source_too_large_for_memory_samples_from_a_quantized_copy(llama, out,
     from_floats = convert_model(llama, out.with_name("usual"), **GPTQ).output
     monkeypatch.setattr(materialize, "usable_memory", lambda: 300_000)
     assert "sampling from a 6-bit copy" in str(convert_model(llama, out, **GPTQ).notes)
-    assert stock_kl(llama, out) < 1.3 * stock_kl(llama, from_floats)
+    assert steady_kl(llama, out) < 1.3 * steady_kl(llama, from_floats)
 
 
 def test_a_large_source_on_a_cpu_writes_the_same_text_from_its_files(llama, out, monkeypatch):
@@ -58,7 +59,7 @@ def test_distillation_keeps_the_codes_and_lowers_the_loss(tiny, tmp_path, out, f
     plain = convert_model(tiny(family), tmp_path / "plain", 2, method="rtn").output
     report = convert_model(tiny(family), out, 2, method="rtn", distill=True, distill_tokens=6000)
     assert report.distillation["kl_after"] < report.distillation["kl_before"]
-    assert stock_kl(tiny(family), out) < stock_kl(tiny(family), plain)
+    assert steady_kl(tiny(family), out) < steady_kl(tiny(family), plain)
     before, after = tensors_of(plain), tensors_of(out)
     changed = {name for name in before if not mx.array_equal(before[name], after[name])}
     assert "model.norm.weight" in changed and all(
@@ -182,7 +183,7 @@ def test_two_ranks_share_and_resume_gptq_and_distillation(tiny, tmp_path, out):
     printed = launch(tmp_path, tiny("llama"), *flags)
     assert "rank 1 solved its rows of 15 layers" in printed and "Distilled" in printed
     convert_model(tiny("llama"), out, method="gptq", calibration_tokens=2048)
-    assert stock_kl(tiny("llama"), tmp_path / "0/out") < 1.2 * stock_kl(tiny("llama"), out)
+    assert steady_kl(tiny("llama"), tmp_path / "0/out") < 1.2 * steady_kl(tiny("llama"), out)
     (again := tmp_path / "again").mkdir()
     assert "interrupted" in launch(again, tiny("llama"), *flags, dying="Quantizing:14")
     assert "tensors are done" in launch(again, tiny("llama"), *flags, dying="Distilling:2")

@@ -16,6 +16,7 @@ from tests.support.models import (
     config_of,
     kl,
     own_text,
+    steady_kl,
     stock_kl,
     stock_model,
     tensors_of,
@@ -139,7 +140,7 @@ def test_a_tied_embedding_with_outlier_columns(llama, tmp_path, out):
     change_tensors(llama, changes)
     convert_model(llama, out)
     convert_model(llama, tmp_path / "rtn", method="rtn")
-    assert stock_kl(llama, out) < 0.3 * stock_kl(llama, tmp_path / "rtn")
+    assert steady_kl(llama, out) < 0.3 * steady_kl(llama, tmp_path / "rtn")
 
 
 def test_unused_tensors_are_listed(llama, out):

@@ -15,6 +15,7 @@ from tests.support.models import (
     config_of,
     kl,
     own_text,
+    steady_kl,
     stock_kl,
     stock_model,
     tensors_of,
@@ -61,7 +62,7 @@ def test_each_method_loses_less_than_the_one_before(tiny, family, tmp_path):
 def test_the_default_beats_stock_rounding_at_every_width(tiny, bits, tmp_path, out):
     mlxq.convert_model(tiny("llama"), out, bits, check=False)
     mlxq.convert_model(tiny("llama"), tmp_path / "rtn", bits, method="rtn")
-    assert stock_kl(tiny("llama"), out) < stock_kl(tiny("llama"), tmp_path / "rtn")
+    assert steady_kl(tiny("llama"), out) < steady_kl(tiny("llama"), tmp_path / "rtn")
 
 
 @pytest.mark.parametrize("mode", ["mxfp4", "nvfp4", "mxfp8"])

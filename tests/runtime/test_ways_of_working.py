@@ -7,7 +7,7 @@ from mlxq import OptionError, convert_model, evaluate_models
 from mlxq.runtime import streams
 from scripts.counting import counting
 from tests.support.commands import ROOT, python
-from tests.support.models import assert_same_tensors, stock_kl
+from tests.support.models import assert_same_tensors, steady_kl
 
 GPTQ = {"method": "gptq", "calibration_tokens": 2048}
 
@@ -44,8 +44,8 @@ def test_rounding_and_scoring_give_the_same(family, tiny, tmp_path, monkeypatch)
 )
 def test_calibrated_methods_lose_as_much(family, options, tiny, tmp_path, monkeypatch):
     outputs = both_ways(tiny(family), tmp_path, monkeypatch, **options)
-    as_cpu, as_gpu = (stock_kl(tiny(family), output) for output in outputs)
-    assert as_gpu == pytest.approx(as_cpu, rel=0.25)
+    as_cpu, as_gpu = (steady_kl(tiny(family), output) for output in outputs)
+    assert as_gpu == pytest.approx(as_cpu, rel=0.05)
 
 
 def test_another_setting_is_refused(llama, out, monkeypatch):

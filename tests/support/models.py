@@ -201,6 +201,11 @@ def stock_kl(source, checkpoint, tokens=TOKENS):
     return kl(stock_model(source)(tokens), stock_model(checkpoint)(tokens))
 
 
+def steady_kl(source, checkpoint):
+    """For comparing checkpoints: on TOKENS alone, equally good ones differ by a third."""
+    return stock_kl(source, checkpoint, mx.random.randint(0, 256, (64, 48), key=mx.random.key(1)))
+
+
 def own_text(source, count=16, length=64):
     """Tokens that stock mlx-lm samples from the model: what it would really meet."""
     model, tokens = stock_model(source), mx.random.randint(0, 256, (count, 1), key=mx.random.key(9))
