@@ -20,6 +20,14 @@ Grid = tuple[mx.array, mx.array]
 # Where the search starts: (steps of the range left off the grid, the share of them at the bottom).
 # Two more would take a quarter more time, for 2% less error.
 _STARTS = ((0.75, 0.15), (0.75, 0.85))
+# A coarser grid gains by clipping more. A finer one gains by a lucky fit, and so by more tries.
+_FINE_STARTS = ((0.5, 0.0), (0.5, 1.0), (-0.2, 0.5), (1.0, 0.5))
+_STARTS_BY_BITS = {
+    2: ((1.8, 0.4), (1.8, 0.6)),
+    3: ((1.1, 0.3), (1.1, 0.7)),
+    5: _FINE_STARTS,
+    6: _FINE_STARTS,
+}
 # The share of the shrinkage that is undone. That adds noise, and all of it costs a model 1 or 2%.
 _UNSHRINK = 0.5
 
@@ -96,7 +104,7 @@ class _Search:
             groups
         )
         self.top, self.dtype = 2**bits - 1, dtype
-        self.half_top = mx.array(self.top / 2)
+        self.half_top, self.starts = mx.array(self.top / 2), _STARTS_BY_BITS.get(bits, _STARTS)
 
     def _slope_and_offset(self, scale: mx.array, bias: mx.array) -> Grid:
         slope = 0.5 * reciprocal(scale)
@@ -135,7 +143,7 @@ class _Search:
 
     def solve(self) -> tuple[mx.array, ...]:
         """The codes, scales and biases."""
-        cuts, below = mx.array(_STARTS).T[..., None]
+        cuts, below = mx.array(self.starts).T[..., None]
         steps = (self.high - self.low) / (self.top + cuts)
         grid = self._refit(steps, self.low + steps * (cuts * below), mx.float32)
         scale, bias = (x[0] for x in self._refit(*grid, self.dtype))

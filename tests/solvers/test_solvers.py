@@ -67,6 +67,18 @@ def test_the_search_undoes_half_of_the_shrinkage_of_least_squares(bits, monkeypa
     assert 0.4 < left / shrinkage() < 0.6
 
 
+@pytest.mark.parametrize("bits", search._STARTS_BY_BITS)
+def test_starts_that_suit_the_width_leave_less_error(bits, monkeypatch):
+    def error():
+        found = weighted_search(weight, Scheme.for_mlx(bits), importance)
+        return (mx.square(found.dequantize() - weight) * importance).sum()
+
+    weight, importance = mx.random.normal((512, 256)), mx.exp(0.5 * mx.random.normal((256,)))
+    own = error()
+    monkeypatch.setattr(search, "_STARTS_BY_BITS", {})
+    assert own < 0.995 * error()
+
+
 @pytest.mark.parametrize("bits", [2, 4])
 @pytest.mark.parametrize(("shared", "most"), [(3.0, 0.5), (0.0, 1.01)])
 def test_directions_cancel_errors_where_inputs_vary_together_and_cost_little_elsewhere(
