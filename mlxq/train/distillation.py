@@ -25,7 +25,6 @@ from mlxq.train.students import Student, student_of
 _BATCHES_A_STEP = 2
 _VALIDATIONS = 4
 _WARM_UP = 0.05
-_BETAS = [0.9, 0.999]
 
 
 def held_out(batches: Sequence[Any], most: int | None = None) -> tuple[list[Any], list[Any]]:
@@ -96,7 +95,8 @@ class Tuning:
         size = max(_BATCHES_A_STEP, self.ranks.size)
         steps = math.ceil(len(order) / size)
         rate = self.learning_rate or self.student.learning_rate(steps)
-        optimizer = optimizers.Adam(rate, _BETAS, eps=1e-12, bias_correction=True)
+        betas = [self.student.momentum, 0.999]
+        optimizer = optimizers.Adam(rate, betas, eps=1e-12, bias_correction=True)
         progress.stage("Distilling", steps - (state.result.steps if state else 0))
         if state:
             optimizer.state = tree_unflatten(state.optimizer)

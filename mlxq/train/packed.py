@@ -22,7 +22,7 @@ from mlxq.train.knobs import Arrays, Grid, Knobs, tuned_floats
 from mlxq.train.students import Pull
 
 # Adam's noise is a random walk, so in a long run the rate falls with the root of the steps.
-_RATE, _STEPS_AT_THAT_RATE = 7.5e-4, 64
+_RATE, _STEPS_AT_THAT_RATE = 6e-4, 64
 
 
 def _regridded(weight: LazyTensor, scales: mx.array, biases: mx.array) -> LazyTensor:
@@ -35,6 +35,9 @@ def _regridded(weight: LazyTensor, scales: mx.array, biases: mx.array) -> LazyTe
 
 class PackedStudent:
     """Scales, biases and norms are tuned. `batch` shows how the model runs."""
+
+    # Millions of values move at once and overshoot together, which momentum prolongs.
+    momentum = 0.0
 
     def __init__(self, model: LazyModel, batch: Any) -> None:
         self._model, self._backward = model, Backward(model, batch)

@@ -28,6 +28,7 @@ class Student(Protocol):
     """`start` has the first values of the variables, which are what the optimizer moves."""
 
     start: Arrays
+    momentum: float
 
     def learning_rate(self, steps: int) -> float: ...
 
@@ -45,6 +46,8 @@ class Student(Protocol):
 
 class FloatStudent:
     """Every trainable parameter is tuned."""
+
+    momentum = 0.9
 
     def __init__(self, student: nn.Module, forward: Forward) -> None:
         self.working, self.forward = copy.deepcopy(student), forward
