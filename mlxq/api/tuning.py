@@ -99,7 +99,8 @@ def _tune(job: Job, plan: Plan, stage: Stage) -> None:
     model = replace(source, tensors=planned_tensors(source, plan) | layers)
     with blaming(SourceError, "cannot run the model for --distill"):
         teacher = partial(run_streamed, source, schedule=source.schedule(batches[:1]))
-        student, sets = PackedStudent(model, batches[0]), held_out(batches, _HELD_OUT_BATCHES)
+        student = PackedStudent(model, batches[0], compensated=job.method.sequential)
+        sets = held_out(batches, _HELD_OUT_BATCHES)
         tuning = Tuning(teacher, student, *sets, seed=job.options.seed or 0, ranks=job.ranks)
         state = _last_state(tuning, job, stage)
     tuned, figures = tuning.tuned(state), {"result": json.dumps(asdict(state.result))}

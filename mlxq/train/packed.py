@@ -22,7 +22,10 @@ from mlxq.train.knobs import Arrays, Grid, Knobs, tuned_floats
 from mlxq.train.students import Pull
 
 # Adam's noise is a random walk, so in a long run the rate falls with the root of the steps.
-_RATE, _STEPS_AT_THAT_RATE = 6e-4, 64
+_STEPS_AT_THAT_RATE = 64
+# (rate, momentum). Where layers already make up for each other's errors, little is left to
+# gain in any one direction, and momentum overshoots. Elsewhere it pays.
+_BOLD, _CAREFUL = (7.5e-4, 0.9), (6e-4, 0.0)
 
 
 def _regridded(weight: LazyTensor, scales: mx.array, biases: mx.array) -> LazyTensor:
@@ -34,12 +37,13 @@ def _regridded(weight: LazyTensor, scales: mx.array, biases: mx.array) -> LazyTe
 
 
 class PackedStudent:
-    """Scales, biases and norms are tuned. `batch` shows how the model runs."""
+    """Scales, biases and norms are tuned. `batch` shows how the model runs.
 
-    # Millions of values move at once and overshoot together, which momentum prolongs.
-    momentum = 0.0
+    In a `compensated` model, each layer was fitted to the errors of those before it.
+    """
 
-    def __init__(self, model: LazyModel, batch: Any) -> None:
+    def __init__(self, model: LazyModel, batch: Any, compensated: bool = False) -> None:
+        self._rate, self.momentum = _CAREFUL if compensated else _BOLD
         self._model, self._backward = model, Backward(model, batch)
         self._schedule, grids = model.schedule([batch]), {}
         names = tuned_floats(leaves(model.module), biases=False).keys() & model.tensors.keys()
@@ -54,7 +58,7 @@ class PackedStudent:
         self.start = self._knobs.start
 
     def learning_rate(self, steps: int) -> float:
-        return _RATE / math.sqrt(max(1, steps / _STEPS_AT_THAT_RATE))
+        return self._rate / math.sqrt(max(1, steps / _STEPS_AT_THAT_RATE))
 
     def _tensors(self, arrays: Arrays) -> dict[str, LazyTensor]:
         tensors = {name: LazyTensor.of(arrays[name]) for name in self._knobs.floats}
