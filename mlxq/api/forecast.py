@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from mlxq.api.job import Job
 from mlxq.plan.plan import Plan
 from mlxq.runtime.clock import Expected
-from mlxq.tasks.text.base import FEW_TOKENS, MANY_TOKENS, TUNING_TOKENS
+from mlxq.tasks.text.base import FEW_TOKENS, many_tokens
 
 # Seconds for a billion weights on two CPU cores: to read them, and to take one token through them.
 _READ, _TOKEN = 2.0, 0.012
@@ -21,7 +21,8 @@ def forecast(planned: Sequence[tuple[Job, Plan]]) -> list[Expected]:
         return [Expected(name, count * billions * (_READ + _TOKEN * tokens))] if count else []
 
     few = _BUILT_IN_TOKENS if options.calibration is None or method.sequential else FEW_TOKENS
-    many = (options.calibration_tokens or MANY_TOKENS) * ("batches" in method.needs)
+    tuning = options._tuning_tokens or 0
+    many = many_tokens(options.calibration_tokens, tuning) * ("batches" in method.needs)
     stages = passes("Calibrating", options.calibrates or options.must_run_the_model, few)
     stages += passes("Sampling text", 1.5 * samples * bool(many), many)
     stages += passes("Measuring sensitivity", 6 * options.has_budget, _SENSITIVITY_TOKENS)
@@ -35,7 +36,6 @@ def forecast(planned: Sequence[tuple[Job, Plan]]) -> list[Expected]:
         stages += passes("Observing inputs", is_tied * bool(many), many)
         seconds = size / 1e9 * (method.seconds + 4 * _TOKEN * many)
         stages += [Expected("Quantizing", seconds, size)] * bool(size)
-    tuning = options.distill_tokens or TUNING_TOKENS
     stages += passes("Sampling text", 1.5 * samples * options.distill, tuning)
     stages += passes("Distilling", 7 * options.distill, tuning) * len(planned)
     checks = options.check is not False and (options.check or method.needs or planned[1:])

@@ -19,6 +19,7 @@ from mlxq.plan.rules import Rule, parse_rules
 from mlxq.runtime import OptionError, Progress, choices
 from mlxq.runtime.ranks import Ranks
 from mlxq.tasks.task import Sampling
+from mlxq.tasks.text.base import TUNING_TOKENS
 from mlxq.tensor.dtypes import FLOATS, dtype_name
 from mlxq.tensor.scheme import Scheme
 
@@ -198,11 +199,15 @@ class ConvertOptions:
         paths = self.calibration, self.adapter, self.statistics
         return [Path(path).expanduser() for path in paths if path]
 
+    @property
+    def _tuning_tokens(self) -> int | None:
+        return (self.distill_tokens or TUNING_TOKENS) if self.distill else None
+
     def _sampling(
         self, fresh_model: Callable[[], LazyModel], progress: Progress, ranks: Ranks
     ) -> Sampling:
         path = None if self.calibration is None else Path(self.calibration).expanduser()
-        tokens = self.calibration_tokens, self.distill_tokens
+        tokens = self.calibration_tokens, self._tuning_tokens
         many = "batches" in self._method.needs
         return Sampling(
             fresh_model, progress, path, *tokens, self.seed or 0, many, ranks, self.calibrates

@@ -13,8 +13,11 @@ from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import mlxq
-from mlxq import SourceError, convert_model
+from mlxq import ConvertOptions, SourceError, convert_model
+from mlxq.api.open_model import OpenModel
 from mlxq.engine import materialize
+from mlxq.runtime import Progress
+from mlxq.runtime.ranks import ALONE
 from tests.support.models import (
     TOKENS,
     assert_same_tensors,
@@ -28,6 +31,24 @@ from tests.support.models import (
 )
 
 GPTQ = {"method": "gptq", "calibration_tokens": 1024, "check": False}
+
+
+@pytest.mark.parametrize(
+    ("options", "tokens"),
+    [
+        ({}, 16_384),
+        ({"distill": True}, 49_152),
+        ({"distill": True, "distill_tokens": 512}, 16_384),
+        ({"distill": True, "distill_tokens": 32_768}, 24_576),
+        ({"distill": True, "distill_tokens": 1_000_000}, 49_152),
+        ({"distill": True, "calibration_tokens": 1024}, 1024),
+    ],
+    ids=str,
+)
+def test_gptq_takes_more_text_before_a_long_tuning(llama, options, tokens):
+    opened, asked = OpenModel(llama, Progress()), ConvertOptions(method="gptq", **options)
+    samples = opened.task.samples(asked._sampling(lambda: opened.model, Progress(), ALONE))
+    assert sum(batch.size for batch in samples.shaped_like_many()) == tokens
 
 
 def test_sampled_text_follows_the_seed(llama, tmp_path):

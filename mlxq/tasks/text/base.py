@@ -23,9 +23,15 @@ from mlxq.tasks.text.windows import (
     spread,
 )
 
-FEW_TOKENS, MANY_TOKENS, TUNING_TOKENS = 8192, 16_384, 65_536
+FEW_TOKENS, TUNING_TOKENS = 8192, 65_536
+_MANY_TOKENS, _MOST_TOKENS = 16_384, 49_152
 _TUNING_BATCH_TOKENS = 512
 _CHECK_LENGTH = 48
+
+
+def many_tokens(asked: int | None, tuning: int | None) -> int:
+    """Where much time goes into tuning, a share of it buys more in the solver that comes first."""
+    return asked or min(max(_MANY_TOKENS, 3 * (tuning or 0) // 4), _MOST_TOKENS)
 
 
 class TextSamples(Samples):
@@ -33,11 +39,11 @@ class TextSamples(Samples):
         self.task, self.sampling = task, sampling
         self.documents = read_calibration(sampling.path, sampling.progress) if sampling.path else []
         self.given = self.documents or None
-        self.many_tokens = sampling.tokens or MANY_TOKENS
+        self.many_tokens = many_tokens(sampling.tokens, sampling.tuning_tokens)
 
     @cached_property
     def _texts(self) -> list[str]:
-        most = max(MANY_TOKENS, self.many_tokens, self.sampling.tuning_tokens or TUNING_TOKENS)
+        most = max(_MANY_TOKENS, self.many_tokens, self.sampling.tuning_tokens or TUNING_TOKENS)
         return rendered(self.documents, self.task.tokenizer, most, self.sampling.progress)
 
     def own_windows(self, tokens: int, purpose: int) -> list[list[int]]:
