@@ -145,7 +145,7 @@ def test_streamed_answers_are_those_of_stock_generation(tmp_path, pictures, fami
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_quantized_tower_is_calibrated_checked_and_scored(tmp_path, pictures, family):
+def test_a_quantized_tower_is_calibrated_checked_and_scored(tmp_path, family):
     source = write_seeing(tmp_path / "source", family)
     plain = convert_model(source, tmp_path / "plain", 8)
     coarse = convert_model(source, tmp_path / "coarse", 8, layers=[TOWER_AT(2)])
@@ -154,7 +154,9 @@ def test_a_quantized_tower_is_calibrated_checked_and_scored(tmp_path, pictures, 
     tower = [x for x in coarse.layers if "vision_tower" in x.path and "mlp" in x.path]
     assert tower and all(x.weighted_sqnr_db for x in tower)
     assert "with 2 pictures" in (coarse.output / "README.md").read_text()
-    for asked in ({"data": pictures}, {"windows": 2}):
+    # On three pictures the ratio is uncertain by a quarter, and moves with the CPU's rounding.
+    pictures = write_pictures(tmp_path / "pictures", 12)
+    for asked in ({"data": pictures, "windows": 12}, {"windows": 2}):
         results = evaluate_models(source, [plain.output, coarse.output], length=8, **asked)
         assert 0 < 10 * results[0].kl < results[1].kl
     assert results[1].figures["text_kl"] < 2 * results[0].figures["text_kl"]
