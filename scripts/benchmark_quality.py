@@ -19,11 +19,12 @@ _RUNS = [
     ("mlx_lm.convert, mixed", "-q --quant-predicate mixed_4_6"),
     ("mlx_lm.gptq", "--fallback-bits 4 --num-samples 64 --sequence-length 256"),
     ("mlx_lm.awq", "--embed-group-size 64 --num-samples 4 --sequence-length 256 --n-grid 10"),
-    *(("mlxq", f"--bits {bits}") for bits in _WIDTHS),
+    *(("mlxq", f"--bits {bits}") for bits in (2, *_WIDTHS)),
     ("mlxq, size budget", "--target-bpw 5.0"),
     ("mlxq, distilled", "--distill"),
-    ("mlxq, gptq and distilled", "--method gptq --target-bpw 4.5 --distill"),
     *(("mlxq, gptq", f"--method gptq --bits {bits}") for bits in (3, 4)),
+    ("mlxq, gptq and distilled", "--method gptq --bits 3 --distill"),
+    ("mlxq, gptq and distilled", "--method gptq --target-bpw 4.5 --distill"),
 ]
 _WITH_FAST_BLAS = """
 import ctypes.util, importlib, sys
