@@ -1,8 +1,6 @@
 """`python -m mlxq`, the same as `mlxq`."""
 
-import sys
-
-from mlxq.cli.main import main
+from mlxq.cli.main import program
 
 if __name__ == "__main__":
-    sys.exit(main())
+    program()

@@ -2,13 +2,14 @@
 
 import gc
 import os
-import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
+from typing import NoReturn
 
 from mlxq.cli.arguments import parse
+from mlxq.cli.stopping import INTERRUPTED, exit_after, interrupt_on_signals, was_interrupted
 from mlxq.cli.terminal import TerminalProgress
 from mlxq.runtime import MlxqError, is_out_of_memory
 from mlxq.runtime.cpu import tune_cpu
@@ -24,9 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     slow_blas = sys.platform == "linux" and "mlx.core" not in sys.modules and not tune_cpu()
     gc.set_threshold(100_000)  # The imports alone make millions of objects that never die.
     os.environ.setdefault("MLX_ENABLE_TF32", "0")  # Hessians need all of float32.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # Not under nohup.
-        signal.signal(signal.SIGHUP, signal.default_int_handler)
+    interrupt_on_signals()
     try:
         arguments = parse(argv)
         with TerminalProgress() as progress:
@@ -36,14 +35,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except MlxqError as error:
         return _fail(error, 1)
-    except KeyboardInterrupt:
-        return _fail("interrupted", 130)
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
-            raise
-        return _fail("out of memory; close other programs, and run the same command to go on", 1)
     except BrokenPipeError:  # As under `| head`. Python would complain again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except (KeyboardInterrupt, Exception) as error:
+        if was_interrupted(error):
+            return _fail("interrupted", INTERRUPTED)
+        if not is_out_of_memory(error):
+            raise
+        return _fail("out of memory; close other programs, and run the same command to go on", 1)
     gc.freeze()  # Spares the exit a walk over all of them.
     return 0
+
+
+def program(*command: str) -> NoReturn:
+    """`main` for a process that does nothing else."""
+    exit_after(lambda: main([*command, *sys.argv[1:]]))

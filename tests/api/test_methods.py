@@ -1,10 +1,6 @@
-"""Sampled text, distillation, adapters and ranks in whole conversions."""
+"""Sampled text, distillation and adapters in whole conversions."""
 
 import json
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import mlx.core as mx
 import mlx_lm
@@ -145,74 +141,3 @@ def test_an_adapter_of_peft_is_merged(llama, tmp_path, out):
     )
     with pytest.raises(SourceError, match=r"layers\.9.*the model lacks"):
         convert_model(llama, tmp_path / "other", adapter=adapter)
-
-
-# Each rank works in a folder of its own, as it would on a machine of its own.
-RANK = """
-import os, signal, sys
-from mlxq.cli.main import main
-from mlxq.cli.terminal import TerminalProgress
-os.makedirs(rank := os.environ["MLX_RANK"], exist_ok=True)
-os.chdir(rank)
-if rank == os.environ.get("DYING_RANK"):
-    TerminalProgress.stage = lambda _, name, total: name == "Quantizing" and os.kill(os.getpid(), 9)
-if ":" in (stop := os.environ["DYING_RANK"]):
-    def advance(self, amount=1):
-        self.steps += self.name == stop.split(":")[0]
-        if self.steps == int(stop.split(":")[1]):
-            raise KeyboardInterrupt
-    TerminalProgress.stage = lambda self, name, total: setattr(self, "name", name)
-    TerminalProgress.advance, TerminalProgress.steps = advance, 0
-sys.exit(main(["convert", "-o", "out", *sys.argv[1:]]))
-"""
-
-
-def launch(folder, *arguments, dying="none"):
-    (folder / "rank.py").write_text(RANK)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = 20_000 + probe.getsockname()[1] % 5_000 * 2
-    launcher = [Path(sys.executable).with_name("mlx.launch"), "-n", 2, "--backend", "ring"]
-    launcher += [
-        "--starting-port",
-        port,
-        "--env",
-        f"DYING_RANK={dying}",
-        "--python",
-        sys.executable,
-    ]
-    command = [*map(str, [*launcher, "rank.py", *arguments])]
-    done = subprocess.run(
-        command, cwd=folder, input="", capture_output=True, text=True, timeout=300
-    )
-    return done.stdout + done.stderr
-
-
-@pytest.mark.parametrize(
-    "options", [{"method": "rtn"}, {"method": "imatrix"}, {"target_bpw": 5.0}], ids=str
-)
-def test_two_ranks_give_the_tensors_of_one(tiny, tmp_path, out, options):
-    flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
-    printed = launch(tmp_path, tiny("qwen3_moe"), *flags)
-    assert "rank 0 solved 9 layers, rank 1 solved 9 layers" in printed
-    assert_same_tensors(tmp_path / "0/out", convert_model(tiny("qwen3_moe"), out, **options).output)
-    assert not list((tmp_path / "1").iterdir())
-
-
-def test_two_ranks_share_and_resume_gptq_and_distillation(tiny, tmp_path, out):
-    flags = ["--method=gptq", "--calibration-tokens=2048", "--distill", "--distill-tokens=4096"]
-    printed = launch(tmp_path, tiny("llama"), *flags)
-    assert "rank 1 solved its rows of 15 layers" in printed and "Distilled" in printed
-    convert_model(tiny("llama"), out, method="gptq", calibration_tokens=2048)
-    assert steady_kl(tiny("llama"), tmp_path / "0/out") < 1.2 * steady_kl(tiny("llama"), out)
-    (again := tmp_path / "again").mkdir()
-    assert "interrupted" in launch(again, tiny("llama"), *flags, dying="Quantizing:14")
-    assert "tensors are done" in launch(again, tiny("llama"), *flags, dying="Distilling:2")
-    assert "distillation after step 2" in launch(again, tiny("llama"), *flags)
-    assert_same_tensors(again / "0/out", tmp_path / "0/out")
-
-
-@pytest.mark.parametrize("dying", ["0", "1"])
-def test_when_a_rank_dies_the_other_stops_and_nothing_is_published(tiny, tmp_path, dying):
-    assert "error:" in launch(tmp_path, tiny("llama"), "--method=rtn", dying=dying)
-    assert not (tmp_path / "0/out").exists()

@@ -1,0 +1,58 @@
+"""A command that is asked to stop does stop.
+
+A signal raises KeyboardInterrupt wherever the main thread is. Inside a lock's own code that can
+leave the lock held, and while MLX waits, as for a lost rank, it is not raised at all.
+"""
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+INTERRUPTED = 130
+_SECONDS_TO_STOP = 10
+
+
+def interrupt_on_signals() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # Not under nohup.
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+
+
+def was_interrupted(error: BaseException | None) -> bool:
+    """Code that is cut short may fail in its own way as it cleans up."""
+    while error and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__
+    return error is not None
+
+
+def _set_deadline() -> None:
+    """The kernel keeps this one, also where no Python thread can run any more."""
+    signal.alarm(2 * _SECONDS_TO_STOP)
+
+
+def _watch(signals: int) -> None:
+    while os.read(signals, 1)[0] not in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        pass
+    _set_deadline()
+    time.sleep(_SECONDS_TO_STOP)
+    with suppress(OSError):
+        os.write(2, b"\nerror: interrupted\n")
+    os._exit(INTERRUPTED)
+
+
+def exit_after(command: Callable[[], int]) -> NoReturn:
+    """Or soon after a signal, at the latest. The journal makes that as safe as a clean stop."""
+    signals, written = os.pipe()
+    os.set_blocking(written, False)
+    signal.set_wakeup_fd(written)
+    threading.Thread(target=_watch, args=(signals,), name="mlxq-stop", daemon=True).start()
+    status = command()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A launcher sends it just as a rank gives up.
+    if status:
+        _set_deadline()
+    sys.exit(status)
