@@ -10,6 +10,9 @@ from mlxq.runtime.streams import chunk_elements
 from mlxq.solvers.search import Groups, weighted_search
 from mlxq.tensor.quantized import QuantizedTensor
 
+# A search is some 400 operations, and each costs a CPU as much as 8,000 values do.
+_LEAST_ELEMENTS = 1 << 20
+
 
 def solve(problem: Problem) -> Iterator[Piece]:
     """A layer that has no importance, such as an untied embedding, weighs its columns alike."""
@@ -24,4 +27,4 @@ def solve(problem: Problem) -> Iterator[Piece]:
         sizes = importance[path][matrix] if path in importance else None
         return weighted_search(rows, problem.schemes[path], sizes, directions.get(path), grouped)
 
-    return by_rows(problem, search, chunk_elements())
+    return by_rows(problem, search, max(chunk_elements(), _LEAST_ELEMENTS))

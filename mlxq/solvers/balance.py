@@ -6,6 +6,7 @@ A search that weighs each column alone leaves that to chance. Arrays are [..., g
 import mlx.core as mx
 
 from mlxq.tensor.dtypes import rounded_to
+from mlxq.tensor.transposing import swapped_runs
 
 
 def _solved(matrices: mx.array, targets: mx.array) -> mx.array:
@@ -32,8 +33,7 @@ def balanced(
     importance = importance / importance.mean()
     along, shares = directions * mx.sqrt(importance), importance.reshape(groups, 1, size)
     own = along.reshape(-1, groups, size).swapaxes(0, 1)
-    # A CPU moves them one at a time, so they go in eights.
-    by_group = mx.contiguous(codes.view(mx.uint64).swapaxes(0, 1)).view(mx.uint8).astype(mx.float32)
+    by_group = swapped_runs(codes).astype(mx.float32)
     sums = mx.concatenate([own, shares], 1) @ by_group.swapaxes(1, 2)
     mass, of_bias = shares.sum(-1), own.sum(-1)
     middle = sums[:, -1] / mass

@@ -5,6 +5,7 @@ import mlx.core as mx
 from mlxq.tensor.packing import pack
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
+from mlxq.tensor.transposing import groups_first
 
 # Bytes to try, counted from the scale that puts the largest weight on the largest element.
 _OFFSETS = {"nvfp4": range(-3, 8), "mxfp4": range(-1, 2), "mxfp8": range(-1, 2)}
@@ -69,6 +70,6 @@ def scale_search(x: mx.array, weights: mx.array, scheme: Scheme, rows: int) -> Q
         gaps = nearest_elements(x / scale, scheme) * scale - x
         errors.append((weights * gaps * gaps).sum(0))
     best = mx.stack(errors).argmin(0, keepdims=True)
-    elements = mx.contiguous((x / mx.take_along_axis(values, best, 0)).T).reshape(rows, -1)
+    elements = groups_first(x / mx.take_along_axis(values, best, 0)).reshape(rows, -1)
     scales = mx.take_along_axis(candidates, best, 0).reshape(rows, -1)
     return from_elements(elements, scales, scheme)

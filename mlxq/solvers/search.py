@@ -15,6 +15,7 @@ from mlxq.solvers.microscaled import scale_search
 from mlxq.tensor.dtypes import rounded_to
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
+from mlxq.tensor.transposing import groups_first, groups_last
 
 Grid = tuple[mx.array, mx.array]
 # Where the search starts: (steps of the range left off the grid, the share of them at the bottom).
@@ -32,15 +33,35 @@ _STARTS_BY_BITS = {
 _UNSHRINK = 0.5
 
 
+def _whole_steps(halves: mx.array, half_top: mx.array) -> mx.array:
+    return (mx.abs(halves) - mx.abs(halves - half_top) + half_top + 0.5).astype(mx.int32)
+
+
 def half_step_codes(halves: mx.array, half_top: mx.array) -> mx.array:
     """clip(round(2 * halves), 0, 2 * half_top), four times as fast on a CPU as that spelling."""
-    clipped = mx.abs(halves) - mx.abs(halves - half_top) + half_top
-    return (clipped + 0.5).astype(mx.int32).astype(mx.float32)
+    return _whole_steps(halves, half_top).astype(mx.float32)
 
 
 @mx.compile
 def _codes(x: mx.array, slope: mx.array, offset: mx.array, half_top: mx.array) -> mx.array:
-    return half_step_codes(x * slope + offset, half_top)
+    return _whole_steps(x * slope + offset, half_top).astype(mx.int16)
+
+
+def _by_quarters(term: Callable[..., mx.array], *arrays: mx.array) -> mx.array:
+    """`term` summed down the first axis. Compiled, one kernel adds up the quarters as it makes
+    them, which spares most of the trips to memory. With eighths, a CPU no longer vectorises it."""
+    a, b, c, d = map(term, *(mx.split(array, 4) for array in arrays))
+    return ((a + b) + (c + d)).sum(0)
+
+
+@mx.compile
+def _dot(weights: mx.array, values: mx.array) -> mx.array:
+    return _by_quarters(mx.multiply, weights, values)
+
+
+@mx.compile
+def _dot_square(weights: mx.array, values: mx.array) -> mx.array:
+    return _by_quarters(lambda weight, value: weight * value * value, weights, values)
 
 
 @mx.compile
@@ -74,7 +95,7 @@ def _by_group(weight: mx.array, size: int, importance: mx.array) -> Grid:
     """The values, and the share of each in its group's error."""
     shares = importance.reshape(-1, size).T
     weights = mx.tile(mx.contiguous(shares / shares.sum(0)), (1, len(weight)))
-    return mx.contiguous(weight.reshape(-1, size).T).astype(mx.float32), weights
+    return groups_last(weight.reshape(-1, size)).astype(mx.float32), weights
 
 
 class Groups(NamedTuple):
@@ -91,11 +112,9 @@ class Groups(NamedTuple):
     @classmethod
     def of(cls, weight: mx.array, size: int, importance: mx.array) -> "Groups":
         x, weights = _by_group(weight, size, importance)
-        centred = x - (mean := (weights * x).sum(0))
+        centred = x - (mean := _dot(weights, x))
         weighted = weights * centred
-        return cls(
-            centred, weights, weighted, x.min(0), x.max(0), mean, (weighted * centred).sum(0)
-        )
+        return cls(centred, weights, weighted, x.min(0), x.max(0), mean, _dot(weighted, centred))
 
 
 class _Search:
@@ -118,8 +137,8 @@ class _Search:
         moments = []
         for slope, offset in zip(*self._slope_and_offset(scales, biases), strict=True):
             codes = _codes(self.x, slope, offset, self.half_top)
-            weighted = self.weights * codes
-            moments.append([weighted.sum(0), (weighted * codes).sum(0), (weighted * self.x).sum(0)])
+            own = _dot(self.weights, codes), _dot_square(self.weights, codes)
+            moments.append([*own, _dot(self.weighted_x, codes)])
         mean, square, product = (mx.stack(each) for each in zip(*moments, strict=True))
         variance = square - mean * mean
         scales = mx.where(variance > 1e-6, product / variance, scales)
@@ -135,7 +154,7 @@ class _Search:
     def _unshrunk(self, codes: mx.array, scale: mx.array, bias: mx.array) -> Grid:
         """Least squares shrinks every group a little. Over correlated inputs that adds up, where
         noise cancels, so the grid is stretched again."""
-        product = (self.weighted_x * codes).sum(0)
+        product = _dot(self.weighted_x, codes)
         shrunk = mx.where(scale * product > 0, self.variance / (scale * product) - 1, 0.0)
         stretched = rounded_to(scale * (1 + _UNSHRINK * shrunk), self.dtype)
         middle = (self.mean - bias) * reciprocal(scale)
@@ -147,11 +166,12 @@ class _Search:
         steps = (self.high - self.low) / (self.top + cuts)
         grid = self._refit(steps, self.low + steps * (cuts * below), mx.float32)
         scale, bias = (x[0] for x in self._refit(*grid, self.dtype))
-        found = (codes := self.codes(scale, bias)), *self._unshrunk(codes, scale, bias)
-        grid = stock_grid(self.low, self.high, self.top, self.dtype)
-        stock = self.codes(*grid), *grid
-        better = self._error(*found) < self._error(*stock)
-        return tuple(mx.where(better, *pair) for pair in zip(found, stock, strict=True))
+        found = self._unshrunk(codes := self.codes(scale, bias), scale, bias)
+        stock = stock_grid(self.low, self.high, self.top, self.dtype)
+        stock_codes = self.codes(*stock)
+        better = self._error(codes, *found) < self._error(stock_codes, *stock)
+        codes = stock_codes + (codes - stock_codes) * better  # A CPU does not vectorise `where`.
+        return codes, *(mx.where(better, *pair) for pair in zip(found, stock, strict=True))
 
 
 def weighted_search(
@@ -173,7 +193,7 @@ def weighted_search(
         return scale_search(*_by_group(weight, size, importance), scheme, rows)
     codes, *grid = _Search(grouped(weight, size, importance), scheme.bits, weight.dtype).solve()
     # Very far outside a grid, the quick clip can overshoot.
-    codes = mx.contiguous(mx.minimum(codes.astype(mx.uint8), top).T).reshape(rows, -1, size)
+    codes = groups_first(mx.minimum(codes.astype(mx.uint8), top)).reshape(rows, -1, size)
     scales, biases = (each.reshape(rows, -1) for each in grid)
     if directions is not None and scheme.bits < 8:  # There, 16-bit scales are too coarse for it.
         scales, biases = balanced(weight, codes, scales, biases, importance, directions, top)
