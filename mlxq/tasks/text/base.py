@@ -40,10 +40,11 @@ class TextSamples(Samples):
         self.documents = read_calibration(sampling.path, sampling.progress) if sampling.path else []
         self.given = self.documents or None
         self.many_tokens = many_tokens(sampling.tokens, sampling.tuning_tokens)
+        self._tuning_tokens = sampling.tuning_tokens or TUNING_TOKENS
 
     @cached_property
     def _texts(self) -> list[str]:
-        most = max(_MANY_TOKENS, self.many_tokens, self.sampling.tuning_tokens or TUNING_TOKENS)
+        most = max(_MANY_TOKENS, self.many_tokens, self._tuning_tokens)
         return rendered(self.documents, self.task.tokenizer, most, self.sampling.progress)
 
     def own_windows(self, tokens: int, purpose: int) -> list[list[int]]:
@@ -78,7 +79,7 @@ class TextSamples(Samples):
 
     @cached_property
     def _tuning_windows(self) -> list[list[int]]:
-        return self._windows(self.sampling.tuning_tokens or TUNING_TOKENS, 2)
+        return self._windows(self._tuning_tokens, 2)
 
     def for_tuning(self) -> Sequence[mx.array]:
         windows = self._tuning_windows
