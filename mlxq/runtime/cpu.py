@@ -26,8 +26,16 @@ def _open_blas() -> ctypes.CDLL:
             del os.environ[_KERNELS]
 
 
+def _run_as_batch_job() -> None:
+    """Else each operation wakes a stream's thread, which pushes aside the one that feeds it."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def tune_cpu() -> bool:
-    """On Linux, use the system's OpenBLAS, and stop handing every freed array back to the kernel.
+    """On Linux, use the system's OpenBLAS, keep freed memory for reuse, and run as a batch job.
 
     Call this before anything imports MLX. It affects the whole process, and does nothing on macOS.
     Returns whether OpenBLAS took the place of the far slower BLAS in MLX's wheel.
@@ -38,6 +46,7 @@ def tune_cpu() -> bool:
         # Page faults on fresh temporaries otherwise take more time than the arithmetic on them.
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 25)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1 << 27)
+    _run_as_batch_job()
     if "mlx.core" in sys.modules:
         return False
     try:

@@ -161,7 +161,7 @@ def test_a_run_whose_terminal_is_gone_goes_on_to_the_end(llama, out):
 
 
 def test_gptqs_hessian_files_count_in_the_disk_check(llama, tmp_path, out, monkeypatch):
-    options = {"method": "gptq", "calibration_tokens": 512, "check": False}
+    options = {"method": "gptq", "calibration_tokens": 1280, "check": False}  # Two batches.
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=600_000))
     convert_model(llama, tmp_path / "in-memory", **options)
     monkeypatch.setattr(gptq, "usable_memory", lambda: 1)

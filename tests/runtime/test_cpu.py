@@ -1,4 +1,4 @@
-"""OpenBLAS picks its kernels when it loads: subprocesses."""
+"""What `tune_cpu` does to a whole process: subprocesses."""
 
 import ctypes.util
 import sys
@@ -8,7 +8,8 @@ import pytest
 
 from tests.support.commands import python
 
-pytestmark = pytest.mark.skipif(
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+needs_avx_512 = pytest.mark.skipif(
     sys.platform != "linux"
     or not ctypes.util.find_library("openblas")
     or "avx512bw" not in Path("/proc/cpuinfo").read_text(),
@@ -23,11 +24,24 @@ print(name().decode(), os.environ.get("OPENBLAS_CORETYPE"))
 """
 
 
+@needs_avx_512
 def test_avx_512_is_used_and_the_environment_left_as_it_was(monkeypatch):
     monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)
     assert python("-c", KERNELS).stdout.split() == ["SkylakeX", "None"]
 
 
+@needs_avx_512
 def test_the_users_choice_of_kernels_stands():
     done = python("-c", KERNELS, env={"OPENBLAS_CORETYPE": "Haswell"})
     assert done.stdout.split() == ["Haswell", "Haswell"]
+
+
+@pytest.mark.parametrize(("before", "after"), [("OTHER", "BATCH"), ("IDLE", "IDLE")])
+def test_it_runs_as_a_batch_job_unless_the_user_chose_otherwise(before, after):
+    script = f"""
+import os, mlxq
+os.sched_setscheduler(0, os.SCHED_{before}, os.sched_param(0))
+mlxq.tune_cpu()
+print(os.sched_getscheduler(0) == os.SCHED_{after})
+"""
+    assert python("-c", script).stdout.split() == ["True"]
