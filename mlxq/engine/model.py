@@ -60,7 +60,7 @@ class Schedule:
         inputs: The calls of all batches together that show what a layer multiplies.
         read_directly: Layers whose weight the model's own code reads.
         last: The layer that is called last.
-        siblings: For each layer, those that are given the very same input, itself included.
+        siblings: For each layer, those that use the very same input as it does, itself included.
     """
 
     order: list[str] = field(default_factory=list)
@@ -127,7 +127,8 @@ class LazyModel:
             called.append(call.path)
             if call.path not in schedule.siblings:
                 given = (x for x in (*call.args, *call.kwargs.values()) if isinstance(x, mx.array))
-                (same := by_input.setdefault(tuple(map(id, given)), [])).append(call)
+                key = call.multiplies_rows, *map(id, given)
+                (same := by_input.setdefault(key, [])).append(call)
                 schedule.siblings |= dict.fromkeys(paths := [x.path for x in same], paths)
             schedule.last = call.path
             schedule.inputs[call.path] += call.multiplies_rows * repeats

@@ -105,6 +105,14 @@ def test_experts_that_see_no_token_are_still_solved_well(method, tmp_path, out):
     assert all(mx.isfinite(array).all() for array in tensors_of(out).values())
 
 
+def test_gptq_on_latent_attention_whose_keys_and_values_have_other_shapes(tmp_path, out):
+    """Two stacks are given the latent, and one of them multiplies it from the other side."""
+    source = write_model(tmp_path / "mla", "deepseek_v3", kv_lora_rank=128, num_hidden_layers=1)
+    mlxq.convert_model(source, out, method="gptq", calibration_tokens=1024, check=False)
+    mlxq.convert_model(source, tmp_path / "rtn", method="rtn")
+    assert steady_kl(source, out) < steady_kl(source, tmp_path / "rtn")
+
+
 def test_a_model_with_thousands_of_tensors(tmp_path, out):
     settings = {"num_experts": 400, "num_hidden_layers": 1, "hidden_size": 64}
     source = write_model(tmp_path / "moe", "qwen3_moe", **settings)
