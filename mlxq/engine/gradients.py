@@ -7,6 +7,7 @@ from functools import partial
 import mlx.core as mx
 import numpy as np
 
+from mlxq.engine.experts import expert_runs, sorted_routes
 from mlxq.engine.lockstep import layer_parts, rows_looked_up
 from mlxq.engine.tape import detached, floats_of, with_floats
 from mlxq.engine.taps import Call
@@ -23,6 +24,7 @@ class RowGradients:
     gradient: mx.array
 
 
+Arrays = list[mx.array]
 Observe = Callable[[RowGradients], None]
 
 
@@ -59,10 +61,21 @@ def layer_gradients(
             observe(RowGradients(call.path, rows, table, gradient))
         return totals
     every_row = np.arange(weight.rows).reshape(weight.shape[:-1])
-    for outputs, arrays in layer_parts(call, weight):
-        gradient, *parts = _of_part(call, arrays, pull[..., outputs])
+
+    def back(own: Call, arrays: dict[str, mx.array], pull: mx.array, rows: np.ndarray) -> Arrays:
+        gradient, *parts = _of_part(own, arrays, pull)
         if observe:
             values, gradient = (x.reshape(-1, weight.width) for x in (arrays["weight"], gradient))
-            observe(RowGradients(call.path, every_row[..., outputs].ravel(), values, gradient))
+            observe(RowGradients(call.path, rows.ravel(), values, gradient))
+        return parts
+
+    if routes := sorted_routes([call], weight):
+        by_run = [
+            detached(back(run.calls[0], run.arrays, pull[run.tokens[0]], every_row[run.experts]))
+            for run in expert_runs([call], routes, weight)
+        ]
+        return detached([mx.concatenate([of_x for [of_x] in by_run])])
+    for outputs, arrays in layer_parts(call, weight):
+        parts = back(call, arrays, pull[..., outputs], every_row[..., outputs])
         totals = detached([total + part for total, part in zip(totals, parts, strict=True)])
     return totals

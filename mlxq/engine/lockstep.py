@@ -16,6 +16,7 @@ import mlx.core as mx
 import numpy as np
 from greenlet import getcurrent, greenlet
 
+from mlxq.engine.experts import expert_runs, sorted_routes
 from mlxq.engine.model import LazyModel, Schedule
 from mlxq.engine.taps import Call, tapped
 from mlxq.runtime.streams import (
@@ -142,13 +143,18 @@ def answer(calls: Sequence[Call], weight: LazyTensor) -> None:
         for call, own in zip(calls, places, strict=True):
             call.result = paced(call.run(own, weight=table))
         return
+    shares: Iterator[tuple[Sequence[Call], dict[str, mx.array]]]
+    if routes := sorted_routes(calls, weight):
+        shares = ((run.calls, run.arrays) for run in expert_runs(calls, routes, weight))
+    else:
+        shares = ((calls, arrays) for _, arrays in layer_parts(calls[0], weight))
     outputs: list[list[Any]] = [[] for _ in calls]
-    for _, arrays in layer_parts(calls[0], weight):
-        results = on_streams(calls, lambda call, arrays=arrays: call.by_expert(**arrays))  # type: ignore[misc]
+    for own, arrays in shares:
+        results = on_streams(own, partial(Call.by_expert, **arrays))
         for parts, result in zip(outputs, results, strict=True):
             parts.append(result)
     for call, parts in zip(calls, outputs, strict=True):
-        call.result = mx.concatenate(parts, -1) if parts[1:] else parts[0]
+        call.result = mx.concatenate(parts, 0 if routes else -1) if parts[1:] else parts[0]
 
 
 def run_streamed(
