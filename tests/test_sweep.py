@@ -25,5 +25,10 @@ def test_it_ends_right(name):
     assert LAYOUTS[name] in outcomes[0].layout
 
 
+def test_a_model_that_picks_its_layers_in_python_is_rounded_to_nearest_and_told_why():
+    outcome = try_architecture("mlx_lm:dbrx")[0]
+    assert outcome.verdict == "right" and "in Python as it goes" in outcome.detail
+
+
 def test_both_libraries_are_listed():
     assert set(LAYOUTS) < set(architectures())

@@ -72,6 +72,8 @@ def probe(
             inputs = [call for call in calls if call.multiplies_rows]
             list(on_streams(filled := [call for call in inputs if call.x.size], observe))
             if filled and not filled[0].is_stack and (path := filled[0].path) not in directions:
+                if path not in run.schedule.siblings:  # Each token would read its weights anew.
+                    raise ValueError(f"it picks layers such as {path} in Python as it goes")
                 samples, [sizes] = [x.samples()[0] for x in filled], observers[path].importance()
                 found = launched(leading_directions(samples, sizes))
                 directions |= dict.fromkeys(run.schedule.siblings[path], found)

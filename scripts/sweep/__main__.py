@@ -1,6 +1,6 @@
 """Convert every architecture of mlx-lm and mlx-vlm that can be built tiny, and judge the result.
 
-python -m scripts.sweep [mlx_lm:llama ...] [--jobs 2] [--log FILE]
+python -m scripts.sweep [mlx_lm:llama ...] [--method gptq] [--jobs 2] [--log FILE]
 
 With PyTorch installed, each is also tried in the files that transformers itself saves.
 """
@@ -12,6 +12,7 @@ import sys
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import mlxq
@@ -25,9 +26,10 @@ _NAMES_FOR_A_PROCESS, _SECONDS_FOR_A_NAME = 12, 120
 _VERDICTS = ("right", "refused", "WRONG", "unbuilt")
 
 
-def _in_a_process(names: list[str]) -> list[Outcome]:
+def _in_a_process(method: str | None, names: list[str]) -> list[Outcome]:
     """An architecture may bring the interpreter down."""
     command = [sys.executable, "-m", "scripts.sweep", "--worker", *names]
+    command += ["--method", method] if method else []
     try:
         printed = subprocess.run(
             command, capture_output=True, timeout=_SECONDS_FOR_A_NAME * len(names)
@@ -37,7 +39,7 @@ def _in_a_process(names: list[str]) -> list[Outcome]:
     outcomes = [Outcome(**json.loads(x)) for x in printed.splitlines() if x.startswith(b'{"name"')]
     if left := [name for name in names if name not in {outcome.name for outcome in outcomes}]:
         outcomes.append(Outcome(left[0], "WRONG", detail="the process died"))
-    return outcomes + (_in_a_process(left[1:]) if left[1:] else [])
+    return outcomes + (_in_a_process(method, left[1:]) if left[1:] else [])
 
 
 def _print_summary(outcomes: list[Outcome]) -> None:
@@ -68,18 +70,21 @@ def _print_summary(outcomes: list[Outcome]) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", help="by default, all")
+    parser.add_argument("--method")
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--log", type=Path, help="for every outcome, as JSON Lines")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     names = arguments.names or architectures()
     if arguments.worker:
-        for outcome in (outcome for name in names for outcome in try_architecture(name)):
-            print(json.dumps(asdict(outcome)), flush=True)
+        for name in names:
+            for outcome in try_architecture(name, arguments.method):
+                print(json.dumps(asdict(outcome)), flush=True)
         return 0
     count = max(arguments.jobs, len(names) // _NAMES_FOR_A_PROCESS)
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        shares = pool.map(_in_a_process, filter(None, (names[i::count] for i in range(count))))
+        dealt = filter(None, (names[i::count] for i in range(count)))
+        shares = pool.map(partial(_in_a_process, arguments.method), dealt)
         outcomes = sorted((o for share in shares for o in share), key=lambda o: o.name)
     if arguments.log:
         arguments.log.write_text("".join(json.dumps(asdict(o)) + "\n" for o in outcomes))

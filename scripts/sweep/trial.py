@@ -31,7 +31,7 @@ from scripts.sweep.layouts import (
     undo_sanitize,
 )
 
-_MOST_PARAMETERS = 60_000_000
+_MOST_PARAMETERS, _GPTQ_TOKENS = 60_000_000, 256
 _NOT_ON_TEXT = "it does not run on text alone"
 # Rounding to 8 bits moves a weight by under 1%. The output moves by a few times more.
 _WEIGHT_ERROR, _OUTPUT_ERROR = 0.02, 0.04
@@ -152,19 +152,27 @@ def _error(expected: Any, found: Any, axis: int | None = None) -> float:
     return float(np.median(sizes[0] / np.maximum(sizes[1], 1e-9)))
 
 
-def _judge(name: str, layout: str, given: Path, source: Path) -> Outcome:
+def _judge(name: str, layout: str, given: Path, source: Path, method: str | None) -> Outcome:
     """`source` is the same model as `given`, in files that the stock library reads."""
     output = given.with_suffix(".8bit")
     library = name.partition(":")[0]
     try:
         with warnings.catch_warnings(action="ignore"):
-            report = mlxq.convert_model(given, output, bits=8)
+            tokens = _GPTQ_TOKENS if method == "gptq" else None
+            report = mlxq.convert_model(given, output, 8, method=method, calibration_tokens=tokens)
     except mlxq.MlxqError as refusal:
         return Outcome(name, "refused", layout, detail=str(refusal).replace(str(given), "SOURCE"))
     before, after = _load(library, source), _load(library, output)
     expected, found = _output(before), _output(after)
     outcome = Outcome(name, "right", layout, "weights" if expected is None else "logits")
     outcome.detail = " ".join(w for w in report.warnings if "DOES NOT WORK" not in w)
+    if method == "gptq" and expected is not None:  # It moves weights on purpose.
+        plain = mlxq.convert_model(given, given.with_suffix(".rtn"), 8, method="rtn").output
+        error, usual = (_error(expected, x, -1) for x in (found, _output(_load(library, plain))))
+        if not error < max(_OUTPUT_ERROR, 2 * usual):
+            outcome.verdict = "WRONG"
+            outcome.detail = f"the output is off by {error:.3g}, and rtn's by {usual:.3g}"
+        return outcome
     weights, results = _dense_weights(before), _dense_weights(after)
     errors = {k: _error(x, results.get(k)) for k, x in weights.items()}
     if not errors[worst := max(errors, key=errors.__getitem__)] < _WEIGHT_ERROR:
@@ -250,7 +258,7 @@ def _sources(name: str, work: Path) -> Iterator[tuple[str, Path, Path]]:
                 yield "fused", held, saved
 
 
-def try_architecture(name: str) -> list[Outcome]:
+def try_architecture(name: str, method: str | None = None) -> list[Outcome]:
     with tempfile.TemporaryDirectory() as work:
         try:
             sources = list(_sources(name, Path(work)))
@@ -259,7 +267,7 @@ def try_architecture(name: str) -> list[Outcome]:
         outcomes = []
         for layout, given, source in sources:
             try:
-                outcomes.append(_judge(name, layout, given, source))
+                outcomes.append(_judge(name, layout, given, source, method))
             except Exception as error:  # A traceback from mlxq, or stock cannot run its output.
                 outcomes.append(Outcome(name, "WRONG", layout, detail=repr(error)[:300]))
         return outcomes
