@@ -83,7 +83,7 @@ class Method:
     solve: Callable[[Problem], Iterator[Piece]]
     needs: Collection[str] = ()
     sequential: bool = False
-    seconds: float = 15
+    seconds: float = 12
     loss_db: float = 0
     scratch: Callable[[LazyModel, Mapping[str, Scheme], Sequence[Any]], int] | None = None
     error_left: (
