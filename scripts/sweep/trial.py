@@ -167,7 +167,7 @@ def _judge(name: str, layout: str, given: Path, source: Path, method: str | None
     outcome = Outcome(name, "right", layout, "weights" if expected is None else "logits")
     outcome.detail = " ".join(w for w in report.warnings if "DOES NOT WORK" not in w)
     if method == "gptq" and expected is not None:  # It moves weights on purpose.
-        plain = mlxq.convert_model(given, given.with_suffix(".rtn"), 8, method="rtn").output
+        mlxq.convert_model(given, plain := given.with_suffix(".rtn"), 8, method="rtn")
         error, usual = (_error(expected, x, -1) for x in (found, _output(_load(library, plain))))
         if not error < max(_OUTPUT_ERROR, 2 * usual):
             outcome.verdict = "WRONG"
