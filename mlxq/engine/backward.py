@@ -17,8 +17,8 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
+from mlxq.engine.answering import answer
 from mlxq.engine.gradients import Observe, layer_gradients, with_inputs
-from mlxq.engine.lockstep import answer
 from mlxq.engine.model import LazyModel
 from mlxq.engine.tape import detached, floats_of, taped, with_floats
 from mlxq.engine.taps import Call, tapped

@@ -7,8 +7,8 @@ from functools import partial
 import mlx.core as mx
 import numpy as np
 
+from mlxq.engine.answering import layer_parts, rows_looked_up
 from mlxq.engine.experts import expert_runs, sorted_routes
-from mlxq.engine.lockstep import layer_parts, rows_looked_up
 from mlxq.engine.tape import detached, floats_of, with_floats
 from mlxq.engine.taps import Call
 from mlxq.tensor.lazy import LazyTensor
@@ -24,7 +24,6 @@ class RowGradients:
     gradient: mx.array
 
 
-Arrays = list[mx.array]
 Observe = Callable[[RowGradients], None]
 
 
@@ -62,7 +61,9 @@ def layer_gradients(
         return totals
     every_row = np.arange(weight.rows).reshape(weight.shape[:-1])
 
-    def back(own: Call, arrays: dict[str, mx.array], pull: mx.array, rows: np.ndarray) -> Arrays:
+    def back(
+        own: Call, arrays: dict[str, mx.array], pull: mx.array, rows: np.ndarray
+    ) -> list[mx.array]:
         gradient, *parts = _of_part(own, arrays, pull)
         if observe:
             values, gradient = (x.reshape(-1, weight.width) for x in (arrays["weight"], gradient))

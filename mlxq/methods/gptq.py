@@ -13,7 +13,8 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from mlxq.engine.lockstep import answer, lockstep
+from mlxq.engine.answering import answer
+from mlxq.engine.lockstep import lockstep
 from mlxq.engine.model import LazyModel, Schedule
 from mlxq.engine.taps import Call, tapped
 from mlxq.methods import imatrix

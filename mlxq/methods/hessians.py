@@ -7,7 +7,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxq.engine.lockstep import answer, lockstep, on_streams
+from mlxq.engine.answering import answer, on_streams
+from mlxq.engine.lockstep import lockstep
 from mlxq.engine.model import LazyModel
 from mlxq.engine.taps import Call
 from mlxq.methods.statistics import Statistics

@@ -13,7 +13,8 @@ import mlx.core as mx
 import mlx.nn as nn
 from greenlet import getcurrent
 
-from mlxq.engine.lockstep import answer, lockstep
+from mlxq.engine.answering import answer
+from mlxq.engine.lockstep import lockstep
 from mlxq.engine.model import LazyModel
 from mlxq.engine.taps import Call, tapped
 from mlxq.nn._modules import is_norm, leaves

@@ -8,7 +8,8 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 
-from mlxq.engine.lockstep import answer, lockstep, on_streams
+from mlxq.engine.answering import answer, on_streams
+from mlxq.engine.lockstep import lockstep
 from mlxq.engine.model import LazyModel
 from mlxq.engine.taps import Call
 from mlxq.methods.grids import Grids

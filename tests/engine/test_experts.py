@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mlx_lm.models.switch_layers import SwitchLinear
 
-from mlxq.engine import experts, lockstep
+from mlxq.engine import answering, experts
 from mlxq.engine.gradients import layer_gradients
 from mlxq.engine.taps import Call
 from mlxq.runtime.streams import evaluated
@@ -20,7 +20,7 @@ HEIGHT, WIDTH = 8, 16
 
 @pytest.fixture(autouse=True)
 def _three_experts_at_a_time(monkeypatch):
-    for module in (experts, lockstep):
+    for module in (experts, answering):
         monkeypatch.setattr(module, "bulk_elements", lambda: 3 * HEIGHT * WIDTH)
 
 
@@ -36,7 +36,7 @@ def calls_to(count, routes):
 def test_outputs_and_gradients_are_the_layers_own(routes):
     calls = calls_to(11, routes)
     layer, first = calls[0].layer, calls[0]
-    lockstep.answer(calls, weight := LazyTensor.of(layer.weight))
+    answering.answer(calls, weight := LazyTensor.of(layer.weight))
     for call in calls:
         assert mx.allclose(call.result, layer(*call.args), atol=1e-5)
     pull, of_weight = mx.random.normal(first.result.shape), np.zeros((11 * HEIGHT, WIDTH))
@@ -55,7 +55,9 @@ def test_reads_grow_as_the_experts_do_and_spare_those_without_tokens():
         calls, spans = calls_to(count, [route]), []
         weight = LazyTensor.of(calls[0].layer.weight)
         read = weight.open()
-        lockstep.answer(calls, replace(weight, open=lambda: lambda *x: spans.append(x) or read(*x)))
+        answering.answer(
+            calls, replace(weight, open=lambda: lambda *x: spans.append(x) or read(*x))
+        )
         return len(spans)
 
     assert [reads(n, [*range(n)]) for n in (12, 120)] == [4, 40]
