@@ -45,12 +45,12 @@ class LayerSolver:
     def _pooled(self, hessian: Hessian, path: str) -> Hessian:
         ranks = self._ranks
         hessian.count = sum(ranks.gather(hessian.count))
-        for name in ("sums", "drift", "shortfall"):
+        hessian.strips = [*map(ranks.total, hessian.strips)]
+        for name in ("drift", "shortfall"):
             own = getattr(hessian, name)
             if shape := next(filter(None, ranks.gather(getattr(own, "shape", None))), None):
                 setattr(hessian, name, ranks.total(mx.zeros(shape) if own is None else own))
-        sums = [x for x in (hessian.sums, hessian.drift, hessian.shortfall) if x is not None]
-        if not is_finite(mx.concatenate([x.mean(1) for x in sums])):
+        if not is_finite(mx.concatenate([x.mean(1) for x in hessian.arrays])):
             raise QuantizationError(f"the calibration gives {path} inputs that are not finite")
         return hessian
 

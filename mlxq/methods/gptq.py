@@ -22,6 +22,7 @@ from mlxq.methods.feedback import LayerSolver
 from mlxq.methods.hessians import Spool
 from mlxq.methods.method import Piece, Problem
 from mlxq.methods.residuals import Streams, find_writers
+from mlxq.observers.moments import hessian_bytes
 from mlxq.runtime import Progress
 from mlxq.runtime.memory import total_memory, usable_memory
 from mlxq.solvers.search import weighted_search
@@ -79,7 +80,7 @@ def _spooled(paths: set[str], schedule: Schedule, passes: int) -> set[str]:
 
 def _spool_bytes(model: LazyModel, paths: set[str]) -> int:
     weights = [model.weight(path) for path in paths]
-    return sum(4 * weight.width**2 * (weight.rows // weight.shape[-2]) for weight in weights)
+    return sum(hessian_bytes(x.width) * (x.rows // x.shape[-2]) for x in weights)
 
 
 def scratch_bytes(model: LazyModel, schemes: Mapping[str, Scheme], batches: Sequence[Any]) -> int:

@@ -39,7 +39,7 @@ def _accumulate(
         for part, stream, pair in zip(parts, streams(), pairs[start:], strict=False):
             with mx.stream(stream):
                 part.update(*pair)
-        paced([(part.sums, part.drift, part.shortfall) for part in parts])
+        paced([part.arrays for part in parts])
     for part in parts[1:]:
         parts[0].add(part)
     return parts[0]
@@ -128,13 +128,13 @@ class Spool:
 
     def add_to(self, hessian: Hessian, path: str, matrix: int) -> Hessian:
         if file := self._files.get((path, matrix)):
-            hessian.sums = hessian.sums + mx.array(np.load(file))
-            hessian.count += self._counts[path, matrix]
+            with np.load(file) as strips:
+                hessian.add_strips([*map(mx.array, strips.values())], self._counts[path, matrix])
         return hessian
 
     def _store(self, hessian: Hessian, path: str, matrix: int) -> None:
-        file = self._files.setdefault((path, matrix), self._folder / f"{len(self._files)}.npy")
-        np.save(file, np.asarray(hessian.sums))
+        file = self._files.setdefault((path, matrix), self._folder / f"{len(self._files)}.npz")
+        np.savez(file, *map(np.asarray, evaluated(hessian.strips)))
         self._counts[path, matrix] = hessian.count
 
     def observe(

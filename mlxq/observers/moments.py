@@ -1,5 +1,8 @@
 """Second moments of a layer's inputs, which say how much an error in each weight costs."""
 
+from collections.abc import Sequence
+from itertools import pairwise
+
 import mlx.core as mx
 
 # No sample counts for more than this many typical ones.
@@ -13,6 +16,8 @@ _PRIOR_SAMPLES_PER_COLUMN = 0.25
 # An expert also borrows correlations from the tokens of the others.
 _POOLED_SAMPLES_PER_COLUMN = 0.5
 _DAMPING, _LOOKUP_DAMPING = 0.01, 0.3
+# Thinner strips would spare more of a symmetric product, and multiply slowly.
+_MOST_STRIPS, _LEAST_STRIP_ROWS = 8, 384
 
 
 def _median(x: mx.array) -> mx.array:
@@ -61,16 +66,30 @@ def _plus(a: mx.array | None, b: mx.array | None) -> mx.array | None:
     return b if a is None else a if b is None else a + b
 
 
+def _strip_rows(width: int) -> list[tuple[int, int]]:
+    count = min(max(width // _LEAST_STRIP_ROWS, 1), _MOST_STRIPS)
+    return [*pairwise(width * number // count for number in range(count + 1))]
+
+
+def _diagonal(strips: Sequence[mx.array]) -> mx.array:
+    return mx.concatenate([mx.diagonal(strip) for strip in strips])
+
+
+def hessian_bytes(width: int) -> int:
+    return sum(4 * (end - top) * (width - top) for top, end in _strip_rows(width))
+
+
 class Hessian:
     """XᵀX of one matrix's inputs X, and how those inputs have drifted from the float model's.
 
+    It is symmetric, so only `strips` of rows are summed, each from the diagonal on.
     Given the `weight`, the drift is kept as what it costs the outputs, in the `shortfall`. That is
     smaller and quicker for a matrix of few rows.
     """
 
     def __init__(self, width: int, weight: mx.array | None = None) -> None:
-        self._weight = weight
-        self.sums = mx.zeros((width, width))
+        self._weight, self._rows = weight, _strip_rows(width)
+        self.strips = [mx.zeros((end - top, width - top)) for top, end in self._rows]
         self.count = 0
         self.drift: mx.array | None = None
         self.shortfall: mx.array | None = None
@@ -84,7 +103,10 @@ class Hessian:
         """
         factors = sample_weights(x, _LOUDEST_IN_HESSIAN)
         scaled = x * factors
-        self.sums = mx.addmm(self.sums, scaled.T, scaled)
+        self.strips = [
+            mx.addmm(strip, mx.contiguous(scaled[:, top:end]).T, scaled[:, top:])
+            for strip, (top, end) in zip(self.strips, self._rows, strict=True)
+        ]
         self.count += len(x)
         if missing is not None:
             missing = missing * sample_weights(missing, _LOUDEST_IN_HESSIAN)
@@ -95,10 +117,26 @@ class Hessian:
         if missing is not None:
             self.shortfall = _plus(self.shortfall, scaled.T @ (missing * factors))
 
+    @property
+    def arrays(self) -> list[mx.array]:
+        return [x for x in (*self.strips, self.drift, self.shortfall) if x is not None]
+
+    def add_strips(self, strips: Sequence[mx.array], count: int) -> None:
+        self.strips = [own + other for own, other in zip(self.strips, strips, strict=True)]
+        self.count += count
+
     def add(self, other: "Hessian") -> None:
-        self.sums, self.count = self.sums + other.sums, self.count + other.count
+        self.add_strips(other.strips, other.count)
         self.drift = _plus(self.drift, other.drift)
         self.shortfall = _plus(self.shortfall, other.shortfall)
+
+    def _whole(self, strips: Sequence[mx.array]) -> mx.array:
+        rows = []
+        for number, (top, end) in enumerate(self._rows):
+            above = zip(strips[:number], self._rows, strict=False)
+            mirrored = [strip[:, top - left : end - left].T for strip, (left, _) in above]
+            rows.append(mx.concatenate([*mirrored, strips[number]], 1))
+        return mx.concatenate(rows)
 
     def damped(
         self, prior: "Hessian | None" = None, lookups: bool = False
@@ -109,12 +147,13 @@ class Hessian:
             prior: What to expect where there are few samples: for an expert, all of them together.
             lookups: The rows are also read as they are, as those of a tied embedding.
         """
-        sums, width, typical = self.sums, len(self.sums), prior or self
+        strips, width, typical = self.strips, self.strips[0].shape[1], prior or self
         share = width / max(typical.count, 1)
         if prior:
-            sums = sums + _POOLED_SAMPLES_PER_COLUMN * share * prior.sums
-        diagonal = mx.diagonal(sums)
-        added = _PRIOR_SAMPLES_PER_COLUMN * share * mx.diagonal(typical.sums)
+            pairs = zip(strips, prior.strips, strict=True)
+            strips = [own + _POOLED_SAMPLES_PER_COLUMN * share * other for own, other in pairs]
+        diagonal = _diagonal(strips)
+        added = _PRIOR_SAMPLES_PER_COLUMN * share * _diagonal(typical.strips)
         added = added + _DAMPING * (diagonal + added).mean()
         if lookups:
             added = added + _LOOKUP_DAMPING * _median(diagonal)
@@ -122,4 +161,4 @@ class Hessian:
         unit = (diagonal + added).mean()
         drift, shortfall = (None if x is None else x / unit for x in (self.drift, self.shortfall))
         places = mx.arange(width)
-        return (sums / unit).at[places, places].add(added / unit), drift, shortfall
+        return (self._whole(strips) / unit).at[places, places].add(added / unit), drift, shortfall

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from mlxq import Scheme
 from mlxq.observers.directions import leading_directions
-from mlxq.observers.moments import Hessian, MeanSquares
+from mlxq.observers.moments import Hessian, MeanSquares, hessian_bytes
 from mlxq.solvers import gptq, racing, search
 from mlxq.solvers.curvature import Curvature
 from mlxq.solvers.nearest import round_to_nearest
@@ -248,3 +248,17 @@ def test_tokens_are_drawn_by_their_probability():
         300: 500,
         699: 300,
     }
+
+
+@pytest.mark.parametrize("width", [64, 768, 1184, 3200])
+def test_a_hessian_summed_in_strips_is_the_whole_product(width):
+    x, hessian, other = mx.random.normal((24, width)), Hessian(width), Hessian(width)
+    hessian.update(x[:10])
+    other.update(x[10:])
+    hessian.add(other)
+    assert sum(strip.nbytes for strip in hessian.strips) == hessian_bytes(width)
+    found, wanted = np.array(hessian.damped()[0]), np.array(x).T @ np.array(x)
+    for matrix in (found, wanted):
+        np.fill_diagonal(matrix, 0)
+        matrix /= np.abs(matrix).max()
+    assert np.abs(found - wanted).max() < 1e-5
