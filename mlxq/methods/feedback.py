@@ -11,7 +11,7 @@ from mlxq.observers.moments import Hessian
 from mlxq.runtime import QuantizationError
 from mlxq.runtime.ranks import ALONE, Ranks
 from mlxq.runtime.streams import chunk_elements, evaluated, paced, parallel_map, stream_count
-from mlxq.solvers.curvature import Curvature
+from mlxq.solvers.curvature import Curvature, Moments
 from mlxq.solvers.gptq import error_feedback
 from mlxq.tensor.checks import is_finite
 from mlxq.tensor.lazy import LazyTensor, RowReader
@@ -84,9 +84,11 @@ class LayerSolver:
             hessian = self._pooled(self._spool.add_to(next(hessians), path, matrix), path)
             if len(weight.shape) == 2:
                 del hessians
-            moments = paced(hessian.damped(prior, looked_up))
+            damped = paced(hessian.damped(prior, looked_up))
             del hessian  # At the width of an 8B model, each matrix takes 0.8 GB.
-            curvature = Curvature.of(*moments, group)
+            moments = Moments.ordered(*damped, group)
+            del damped
+            curvature = Curvature.of(moments)
             del moments
             if shareable and curvature.offset is None:
                 self._inputs, self._curvature = inputs, curvature

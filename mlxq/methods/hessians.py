@@ -15,7 +15,7 @@ from mlxq.methods.statistics import Statistics
 from mlxq.observers.moments import Hessian
 from mlxq.runtime import Progress
 from mlxq.runtime.streams import evaluated, paced, streams
-from mlxq.solvers.curvature import Curvature
+from mlxq.solvers.curvature import Curvature, Moments
 
 # Each stream sums into a matrix of its own, as long as those stay this small together.
 _PARTIAL_SUM_ELEMENTS = 1 << 27
@@ -102,10 +102,8 @@ def error_left(
             if path in waiting and calls[0].multiplies_rows:
                 if [id(call.x) for call in calls] != [*map(id, inputs)]:
                     [hessian] = hessians_of(calls, (), weight.shape[-2:])
-                    inputs, share = (
-                        [c.x for c in calls],
-                        Curvature.of(hessian.damped()[0]).error_left,
-                    )
+                    inputs = [call.x for call in calls]
+                    share = Curvature.of(Moments.ordered(hessian.damped()[0])).error_left
                 shares[path] = share
                 waiting.remove(path)
                 progress.advance()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -28,6 +29,33 @@ def _solved(factor: mx.array, sides: list[mx.array | None]) -> list[mx.array | N
     return paced([x if x is None else product(inverse.T, product(inverse, x)) for x in sides])
 
 
+class Moments(NamedTuple):
+    """With their columns in the `order` in which they are settled.
+
+    `drift` is inputsᵀ @ (float inputs - inputs), and `shortfall` inputsᵀ @ (what outputs lack).
+    """
+
+    order: mx.array
+    hessian: mx.array
+    drift: mx.array | None = None
+    shortfall: mx.array | None = None
+
+    @classmethod
+    def ordered(
+        cls,
+        hessian: mx.array,
+        drift: mx.array | None = None,
+        shortfall: mx.array | None = None,
+        group: int = 1,
+    ) -> "Moments":
+        order = _largest_first(mx.diagonal(hessian), group)
+        # Whole rows are gathered fastest, and the matrix is symmetric.
+        hessian = paced(mx.contiguous(paced(hessian[order]).T))[order]
+        drift = None if drift is None else mx.contiguous(drift.T[order].T)
+        sides = [x if x is None else x[order] for x in (drift, shortfall)]
+        return cls(*evaluated((order, hessian, *sides)))
+
+
 @dataclass(frozen=True)
 class Curvature:
     """One serves every layer that has the same input and group size.
@@ -50,25 +78,15 @@ class Curvature:
     offset: mx.array | None
 
     @classmethod
-    def of(
-        cls,
-        hessian: mx.array,
-        drift: mx.array | None = None,
-        shortfall: mx.array | None = None,
-        group: int = 1,
-    ) -> "Curvature":
-        """`drift` is inputsᵀ @ (float inputs - inputs), and `shortfall` inputsᵀ @ (the lack)."""
-        order = _largest_first(mx.diagonal(hessian), group)
-        # Whole rows are gathered fastest, and the matrix is symmetric.
-        ordered = evaluated(paced(mx.contiguous(paced(hessian[order]).T))[order])
-        factor = upper_cholesky(ordered)
+    def of(cls, moments: Moments) -> "Curvature":
+        order, hessian, drift, shortfall = moments
+        factor = upper_cholesky(hessian)
         pivots = mx.contiguous(mx.diagonal(factor))
         if not ((pivots > 0) & mx.isfinite(factor @ mx.ones_like(pivots))).all():
             # Rounding has eaten the damping. With a diagonal, this is the weighted search.
-            return cls.of(mx.diag(mx.diagonal(hessian) + 1e-3), group=group)
-        drift = None if drift is None else mx.contiguous(drift.T[order].T)
-        lean, offset = _solved(factor, [x if x is None else x[order] for x in (drift, shortfall)])
-        return cls(*evaluated((order, ordered, factor / pivots, pivots, lean, offset)))
+            return cls.of(Moments(order, mx.diag(mx.diagonal(hessian) + 1e-3)))
+        lean, offset = _solved(factor, [drift, shortfall])
+        return cls(*evaluated((order, hessian, factor / pivots, pivots, lean, offset)))
 
     @property
     def error_left(self) -> float:

@@ -8,7 +8,7 @@ from mlxq import Scheme
 from mlxq.observers.directions import leading_directions
 from mlxq.observers.moments import Hessian, MeanSquares, hessian_bytes
 from mlxq.solvers import gptq, racing, search
-from mlxq.solvers.curvature import Curvature
+from mlxq.solvers.curvature import Curvature, Moments
 from mlxq.solvers.nearest import round_to_nearest
 from mlxq.solvers.search import stock_grid, weighted_search
 from mlxq.tasks.text.sampler import draw
@@ -117,7 +117,7 @@ def test_the_stock_candidate_is_the_grid_of_mx_quantize(scheme, dtype, seed):
 def curvature_of(x, float_x=None, missing=None, group=64):
     hessian = Hessian(x.shape[1])
     hessian.update(x, float_x, missing)
-    return Curvature.of(*hessian.damped(), group)
+    return Curvature.of(Moments.ordered(*hessian.damped(), group))
 
 
 def correlated(samples=2000):
@@ -173,7 +173,7 @@ def test_an_expert_of_few_tokens_borrows_correlations_from_the_others():
     x, weight, own, pooled = correlated(), mx.random.normal((32, 128)), Hessian(128), Hessian(128)
     own.update(x[:8])
     pooled.update(x[8:1000])
-    curvatures = (Curvature.of(*own.damped(prior), 64) for prior in (pooled, None))
+    curvatures = (Curvature.of(Moments.ordered(*own.damped(prior), 64)) for prior in (pooled, None))
     helped, alone = (
         output_error(x[1000:], weight, gptq.error_feedback(weight, Scheme(), c)) for c in curvatures
     )
@@ -235,7 +235,7 @@ def test_degenerate_inputs_give_sane_weights(kind):
 
 
 def test_a_hessian_that_cannot_be_factored_falls_back_to_its_diagonal():
-    curvature = Curvature.of(mx.array([[1.0, 2.0], [2.0, 1.0]]))
+    curvature = Curvature.of(Moments.ordered(mx.array([[1.0, 2.0], [2.0, 1.0]])))
     assert mx.array_equal(curvature.feedback, mx.eye(2))
 
 
