@@ -26,6 +26,7 @@ Result = TypeVar("Result")
 
 # With more, preparing a weight again for each call costs less than copying their inputs together.
 _MOST_JOINED_SAMPLES = 1024
+_LEAST_WEIGHTS_FOR_A_CORE = 1 << 15
 
 
 def on_streams(calls: Sequence[Call], work: Callable[[Call], Result]) -> Iterator[Result]:
@@ -97,8 +98,8 @@ def _joined_outputs(calls: Sequence[Call], weight: LazyTensor) -> Iterator[mx.ar
     """The cores share out the weight and not the calls, and each multiplies what it has read."""
     inputs = [call.samples()[0] for call in calls]
     x, read, first = paced(mx.concatenate(inputs)), weight.open(), calls[0]
-    rounds = math.ceil(weight.size / (bulk_elements() * stream_count()))
-    runs = _even_runs(weight.rows, rounds * stream_count())
+    cores = min(stream_count(), math.ceil(weight.size / _LEAST_WEIGHTS_FOR_A_CORE))
+    runs = _even_runs(weight.rows, cores * math.ceil(weight.size / (cores * bulk_elements())))
 
     def outputs(run: slice) -> mx.array:
         return paced(first.run(x, **_arrays_of(first, weight, read, run)))

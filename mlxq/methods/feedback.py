@@ -18,6 +18,9 @@ from mlxq.tensor.lazy import LazyTensor, RowReader
 from mlxq.tensor.quantized import QuantizedTensor, join_rows, with_parts
 from mlxq.tensor.scheme import Scheme
 
+# With fewer, a core spends longer in Python, which one runs at a time, than on the arithmetic.
+_LEAST_ROWS = 256
+
 
 def _reader(weights: Sequence[LazyTensor], readers: Sequence[RowReader], matrix: int) -> RowReader:
     """Of one matrix of each weight, one below the other."""
@@ -104,7 +107,7 @@ class LayerSolver:
         # Each column costs a few operations whatever the rows, so these runs are long.
         most = max(512, 4 * chunk_elements() // width)
         runs = stream_count() * -(-len(own) // (most * stream_count()))
-        step = max(-(-len(own) // runs), 64)
+        step = max(-(-len(own) // runs), _LEAST_ROWS)
 
         def solve(start: int) -> QuantizedTensor:
             weight = read(start, min(start + step, own.stop))

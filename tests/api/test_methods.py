@@ -14,6 +14,7 @@ from mlxq.api.open_model import OpenModel
 from mlxq.engine import materialize
 from mlxq.runtime import Progress
 from mlxq.runtime.ranks import ALONE
+from mlxq.tasks.text import sampler
 from tests.support.models import (
     TOKENS,
     assert_same_tensors,
@@ -64,6 +65,7 @@ def test_a_source_too_large_for_memory_samples_from_a_quantized_copy(llama, out,
 
 
 def test_a_large_source_on_a_cpu_writes_the_same_text_from_its_files(llama, out, monkeypatch):
+    monkeypatch.setattr(sampler, "_LEAST_BATCH", 1)  # A batch for each core.
     from_memory = convert_model(llama, out.with_name("usual"), **GPTQ).output
     monkeypatch.setattr(materialize, "_SMALL_COPY", 0)
     monkeypatch.setattr(materialize, "on_cpu", lambda: True)

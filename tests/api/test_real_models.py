@@ -15,7 +15,6 @@ import mlxq
 from mlxq import convert_model, evaluate_models
 from mlxq.api import study
 from mlxq.methods.statistics import Statistics
-from mlxq.runtime import streams
 from scripts.measuring import local_copy
 from tests.support.commands import python
 from tests.support.models import UNTRAINED, change_tensors, config_of, tensors_of
@@ -85,8 +84,7 @@ def test_a_source_that_is_misread_is_called_so_and_more_bits_are_not_advised(tmp
 
 
 def test_gptq_beats_the_default_and_the_default_needs_its_importance(tmp_path, monkeypatch):
-    """On the first blocks alone, and as a GPU would work, in fewer batches: both keep it quick."""
-    monkeypatch.setenv(streams.WAY, "gpu")
+    """On the first blocks alone, which keeps it quick."""
     asked = {"bits": 3, "layers": ["*=none", "layers.[0-3]=3"], "check": False}
     folders = [
         convert_model(

@@ -25,6 +25,7 @@ LAYERS = {
 @pytest.fixture(autouse=True)
 def _five_rows_at_a_time(monkeypatch):
     monkeypatch.setattr(answering, "bulk_elements", lambda: 5 * WIDTH)
+    monkeypatch.setattr(answering, "_LEAST_WEIGHTS_FOR_A_CORE", 2 * WIDTH)
 
 
 def calls_to(kind, height, shapes):

@@ -13,7 +13,8 @@ from mlxq.quality.divergence import exp
 from mlxq.runtime import Progress
 from mlxq.runtime.streams import streams
 
-_BATCH = 64
+# Each step of a batch reads all the weights, which is most of a small batch's time.
+_LEAST_BATCH, _BATCH = 32, 64
 
 
 def _pick(weights: mx.array, share: mx.array) -> tuple[mx.array, mx.array]:
@@ -46,7 +47,7 @@ def sample_windows(
     """Continue each opening to `length` tokens, at temperature 1. `run` evaluates jobs together."""
     given = np.array([(opening + [-1] * length)[:length] for opening in openings], np.int32)
     uniforms = generator.random(given.shape, np.float32)
-    size = min(_BATCH, -(-len(given) // len(streams())))
+    size = min(_BATCH, max(_LEAST_BATCH, -(-len(given) // len(streams()))))
     batches = [slice(start, start + size) for start in range(0, len(given), size)]
     progress.stage("Sampling text", len(batches) * (length - 1))
 
