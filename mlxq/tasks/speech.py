@@ -8,7 +8,6 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
 
 from mlxq.arch.library import INSTALL_AUDIO, mlx_audio
 from mlxq.arch.origin import Origin
@@ -22,7 +21,7 @@ from mlxq.quality.divergence import DAMAGED_KL, kl_jolt, spread_windows
 from mlxq.quality.measures import Figures
 from mlxq.runtime import OptionError, Progress, SourceError
 from mlxq.runtime.streams import evaluated
-from mlxq.tasks.media.sounds import babble
+from mlxq.tasks.media.sounds import babbled_sounds
 from mlxq.tasks.task import Samples, Sampling, Scoring, Task
 from mlxq.tasks.text.windows import built_in_texts, evaluation_text, spread
 from mlxq.tensor.scheme import Scheme
@@ -149,13 +148,12 @@ class Speech(Task):
 
     def built_in_clips(self, text: str, count: int, seed: int) -> list[Clip]:
         """Babble for the encoder, and ordinary text for the decoder."""
-        generator, length = np.random.default_rng(seed), self._most_tokens(_BUILT_IN_TOKENS)
         tokens = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        clips = []
-        for window in spread_windows(tokens, count, length).tolist():
-            sound = mx.array(babble(generator.uniform(8, 25), SAMPLE_RATE, generator))
-            clips.append((self.architecture.spectrogram(sound), mx.array([self._opening + window])))
-        return clips
+        windows = spread_windows(tokens, count, self._most_tokens(_BUILT_IN_TOKENS)).tolist()
+        return [
+            (self.architecture.spectrogram(mx.array(sound)), mx.array([self._opening + window]))
+            for sound, window in zip(babbled_sounds(count, seed, SAMPLE_RATE), windows, strict=True)
+        ]
 
     def samples(self, sampling: Sampling) -> Samples:
         return _Recordings(self, sampling)

@@ -227,9 +227,17 @@ def test_a_model_without_a_processor_cannot_take_pictures(tmp_path, pictures, ou
 
 def test_no_drawn_picture_is_both_calibrated_and_scored_on():
     first, again, other = (
-        [x.image.tobytes() for x in drawn_pictures(5, seed)] for seed in (0, 0, 1)
+        [x.image.tobytes() for x in drawn_pictures(count, seed)[:5]]
+        for count, seed in ((5, 0), (6, 0), (5, 1))
     )
     assert first == again and len({*first, *other}) == 10
+
+
+def test_changing_a_drawn_picture_changes_no_later_one():
+    [picture] = drawn_pictures(1, 0)
+    size = picture.image.size
+    picture.image.thumbnail((8, 8))
+    assert drawn_pictures(1, 0)[0].image.size == size
 
 
 def test_a_checkpoint_without_its_tower_is_scored_on_text(seeing, pictures, tmp_path):

@@ -1,7 +1,8 @@
 """Pictures to show a model: opened from files, or drawn here with a description of each."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import cycle, islice
 from typing import Any
 
@@ -142,8 +143,8 @@ def _clutter(draw: Any, generator: np.random.Generator) -> tuple[str, str]:
     return _PROMPT, "It is an abstract pattern of many overlapping circles of different sizes."
 
 
-def drawn_pictures(count: int, seed: int) -> list[Picture]:
-    """Another seed gives other pictures, so that none is both calibrated and scored on."""
+@lru_cache(maxsize=4)
+def _drawn(count: int, seed: int) -> list[Picture]:
     from PIL import Image, ImageDraw, ImageFilter
 
     generator, pictures = np.random.default_rng(seed), []
@@ -156,3 +157,9 @@ def drawn_pictures(count: int, seed: int) -> list[Picture]:
             Picture(Image.fromarray(pixels.clip(0, 255).astype(np.uint8)), prompt, answer)
         )
     return pictures
+
+
+def drawn_pictures(count: int, seed: int) -> list[Picture]:
+    """Another seed gives other pictures, so that none is both calibrated and scored on."""
+    # Copies, since a model's processor may change a picture in place.
+    return [replace(picture, image=picture.image.copy()) for picture in _drawn(count, seed)]

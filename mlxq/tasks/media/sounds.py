@@ -1,5 +1,7 @@
 """Sound that is made here: a voice that babbles, with the pitch, formants and rhythm of speech."""
 
+from functools import lru_cache
+
 import numpy as np
 
 # The first three formants of some vowels and of a nasal, in Hz.
@@ -21,7 +23,7 @@ def _syllables(generator: np.random.Generator, steps: int) -> np.ndarray:
     return np.array(rows[:steps])
 
 
-def babble(seconds: float, rate: int, generator: np.random.Generator) -> np.ndarray:
+def _babble(seconds: float, rate: int, generator: np.random.Generator) -> np.ndarray:
     steps, times = int(seconds * _STEPS_A_SECOND), np.arange(int(seconds * rate)) / rate
 
     def gliding(values: np.ndarray, width: int) -> np.ndarray:
@@ -40,3 +42,10 @@ def babble(seconds: float, rate: int, generator: np.random.Generator) -> np.ndar
     sound = voice / voice.std() * gliding(plan[:, 3], 5) + hiss * gliding(plan[:, 4], 3)
     sound += generator.uniform(0.002, 0.03) * generator.normal(size=len(times))
     return (generator.uniform(0.03, 0.15) * sound).astype(np.float32)
+
+
+@lru_cache(maxsize=4)
+def babbled_sounds(count: int, seed: int, rate: int) -> tuple[np.ndarray, ...]:
+    """Of 8 to 25 seconds. They are kept, since making them is slow beside a small model."""
+    generator = np.random.default_rng(seed)
+    return tuple(_babble(generator.uniform(8, 25), rate, generator) for _ in range(count))
