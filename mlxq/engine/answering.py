@@ -15,6 +15,7 @@ from mlxq.runtime.streams import (
     bulk_elements,
     chunk_elements,
     evaluated,
+    even_runs,
     paced,
     parallel_map,
     stream_count,
@@ -59,11 +60,6 @@ def rows_looked_up(
     return ids, table, [mx.array(np.searchsorted(ids, each % weight.rows)) for each in asked]
 
 
-def _even_runs(height: int, count: int) -> list[slice]:
-    step = math.ceil(height / count)
-    return [slice(start, min(start + step, height)) for start in range(0, height, step)]
-
-
 def _arrays_of(call: Call, weight: LazyTensor, read: RowReader, run: slice) -> dict[str, mx.array]:
     """With which the layer gives that run of its outputs."""
     height = weight.shape[-2]
@@ -80,7 +76,7 @@ def layer_parts(call: Call, weight: LazyTensor) -> Iterator[tuple[slice, dict[st
         yield slice(None), {"weight": weight.read().astype(mx.float32)}
         return
     read, count = weight.open(), math.ceil(weight.size / bulk_elements())
-    runs = _even_runs(weight.shape[-2], count if call.is_divisible else 1)
+    runs = even_runs(weight.shape[-2], count if call.is_divisible else 1)
     loaded = parallel_map(lambda run: paced(_arrays_of(call, weight, read, run)), runs)
     yield from zip(runs if runs[1:] else [slice(None)], loaded, strict=True)
 
@@ -99,7 +95,7 @@ def _joined_outputs(calls: Sequence[Call], weight: LazyTensor) -> Iterator[mx.ar
     inputs = [call.samples()[0] for call in calls]
     x, read, first = paced(mx.concatenate(inputs)), weight.open(), calls[0]
     cores = min(stream_count(), math.ceil(weight.size / _LEAST_WEIGHTS_FOR_A_CORE))
-    runs = _even_runs(weight.rows, cores * math.ceil(weight.size / (cores * bulk_elements())))
+    runs = even_runs(weight.rows, cores * math.ceil(weight.size / (cores * bulk_elements())))
 
     def outputs(run: slice) -> mx.array:
         return paced(first.run(x, **_arrays_of(first, weight, read, run)))

@@ -1,9 +1,12 @@
 """Second moments of a layer's inputs, which say how much an error in each weight costs."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from functools import partial
+from itertools import cycle, pairwise
 
 import mlx.core as mx
+
+from mlxq.runtime.streams import product
 
 # No sample counts for more than this many typical ones.
 _LOUDEST, _LOUDEST_IN_HESSIAN = 4.0, 8.0
@@ -84,11 +87,13 @@ class Hessian:
 
     It is symmetric, so only `strips` of rows are summed, each from the diagonal on.
     Given the `weight`, the drift is kept as what it costs the outputs, in the `shortfall`. That is
-    smaller and quicker for a matrix of few rows.
+    smaller and quicker for a matrix of few rows. The `streams` share the products.
     """
 
-    def __init__(self, width: int, weight: mx.array | None = None) -> None:
-        self._weight, self._rows = weight, _strip_rows(width)
+    def __init__(
+        self, width: int, weight: mx.array | None = None, streams: Sequence[mx.Stream] = ()
+    ) -> None:
+        self._weight, self._rows, self._streams = weight, _strip_rows(width), streams
         self.strips = [mx.zeros((end - top, width - top)) for top, end in self._rows]
         self.count = 0
         self.drift: mx.array | None = None
@@ -103,19 +108,22 @@ class Hessian:
         """
         factors = sample_weights(x, _LOUDEST_IN_HESSIAN)
         scaled = x * factors
+        # To and fro, since each strip is shorter than the one before.
+        turns = cycle([*self._streams, *reversed(self._streams)] or [None])
         self.strips = [
-            mx.addmm(strip, mx.contiguous(scaled[:, top:end]).T, scaled[:, top:])
-            for strip, (top, end) in zip(self.strips, self._rows, strict=True)
+            mx.addmm(strip, mx.contiguous(scaled[:, top:end]).T, scaled[:, top:], stream=stream)
+            for strip, (top, end), stream in zip(self.strips, self._rows, turns, strict=False)
         ]
+        times = partial(product, shared=self._streams)
         self.count += len(x)
         if missing is not None:
             missing = missing * sample_weights(missing, _LOUDEST_IN_HESSIAN)
         if float_x is not None and self._weight is not None:
-            missing = _plus(missing, (float_x - x) @ self._weight.T)
+            missing = _plus(missing, times(float_x - x, self._weight.T))
         elif float_x is not None:
-            self.drift = _plus(self.drift, scaled.T @ ((float_x - x) * factors))
+            self.drift = _plus(self.drift, times(scaled.T, (float_x - x) * factors))
         if missing is not None:
-            self.shortfall = _plus(self.shortfall, scaled.T @ (missing * factors))
+            self.shortfall = _plus(self.shortfall, times(scaled.T, missing * factors))
 
     @property
     def arrays(self) -> list[mx.array]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from functools import cache
+from itertools import cycle
 from queue import SimpleQueue
 from typing import TypeVar
 
@@ -23,6 +24,7 @@ WAY = "MLXQ_WORK_AS"
 _BATCH_TOKENS = 1024
 # Multiplications and additions that take an M1 well under a second. Metal allows about five.
 _MOST_FLOPS = 1 << 39
+_LEAST_FLOPS_FOR_A_CORE = 1 << 27
 _thread = threading.local()
 
 
@@ -150,11 +152,21 @@ def paced(arrays: Result) -> Result:
     return evaluated(arrays) if on_cpu() else launched(arrays)
 
 
-def product(a: mx.array, b: mx.array) -> mx.array:
-    """a @ b, in evaluations of bounded work."""
-    step = max(1, _MOST_FLOPS // (2 * b.size))
-    if step >= len(a):
+def even_runs(length: int, count: int) -> list[slice]:
+    """At most `count`, of one length but for the last."""
+    step = math.ceil(length / count)
+    return [slice(start, min(start + step, length)) for start in range(0, length, step)]
+
+
+def product(a: mx.array, b: mx.array, shared: Sequence[mx.Stream] = ()) -> mx.array:
+    """a @ b, in evaluations of bounded work, which the `shared` streams take in turn."""
+    flops = 2 * len(a) * b.size
+    cores = max(1, min(len(shared), flops // _LEAST_FLOPS_FOR_A_CORE))
+    count = math.ceil(len(a) / max(1, _MOST_FLOPS // (2 * b.size)))
+    if count <= 1 and cores == 1:
         return launched(a @ b)
-    return mx.concatenate(
-        [launched(a[start : start + step] @ b) for start in range(0, len(a), step)]
-    )
+    parts, runs = [], even_runs(len(a), cores * math.ceil(count / cores))
+    for run, stream in zip(runs, cycle(shared or [mx.default_stream(mx.default_device())])):
+        with mx.stream(stream):
+            parts.append(launched(a[run] @ b))
+    return mx.concatenate(parts)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlxq.runtime.linalg import upper_cholesky, upper_inverse
-from mlxq.runtime.streams import evaluated, launched, paced, product
+from mlxq.runtime.streams import evaluated, launched, paced, product, streams
 
 # How much of the earlier layers' error a layer tries to undo. All of it would fit noise.
 _AIM = 0.5
@@ -26,7 +26,12 @@ def _solved(factor: mx.array, sides: list[mx.array | None]) -> list[mx.array | N
     if all(side is None for side in sides):
         return sides
     inverse = upper_inverse(factor)
-    return paced([x if x is None else product(inverse.T, product(inverse, x)) for x in sides])
+
+    def solved(side: mx.array) -> mx.array:
+        # The inverse stays on the right in the second: parts of its transpose would be copies.
+        return product(product(inverse, side, streams()).T, inverse, streams()).T
+
+    return paced([side if side is None else solved(side) for side in sides])
 
 
 class Moments(NamedTuple):

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import mlx.core as mx
 
-from mlxq.runtime.streams import chunk_elements, evaluated
+from mlxq.runtime.streams import chunk_elements, evaluated, even_runs
 from mlxq.tensor.quantized import QuantizedTensor, join_rows, with_parts
 from mlxq.tensor.scheme import Scheme
 
@@ -103,10 +103,9 @@ class LazyTensor:
         height = self.shape[-2] if len(self.shape) == 3 and self.width >= 16 else self.rows
         if self.size:
             most = max(least_rows, (elements or chunk_elements()) // self.width)
-            step = math.ceil(height / math.ceil(height / most))
+            runs = even_runs(height, math.ceil(height / most))
             for top in range(0, self.rows, height):
-                for start in range(top, top + height, step):
-                    yield start, min(start + step, top + height)
+                yield from ((top + run.start, top + run.stop) for run in runs)
 
     def map(self, change: Callable[[mx.array, int], mx.array]) -> "LazyTensor":
         """The tensor with `change(rows, number of the first row)` applied as it is read."""

@@ -63,6 +63,16 @@ def test_a_large_product_is_evaluated_in_bounded_parts(monkeypatch):
     assert mx.allclose(found, a @ b, atol=1e-4)
 
 
+@pytest.mark.parametrize("rows", [1, 2, 7, 100])
+@pytest.mark.parametrize("most_flops", [50_000, 1 << 39])
+def test_a_product_that_streams_share_is_the_whole_one(rows, most_flops, monkeypatch):
+    a, b = mx.random.normal((rows, 64)), mx.random.normal((64, 32))
+    monkeypatch.setattr(streams, "_MOST_FLOPS", most_flops)
+    monkeypatch.setattr(streams, "_LEAST_FLOPS_FOR_A_CORE", 1)
+    shared = [mx.new_stream(mx.default_device()) for _ in range(3)]
+    assert mx.allclose(streams.product(a, b, shared), a @ b, atol=1e-4)
+
+
 def test_the_engine_the_solvers_and_the_methods_pass_their_tests():
     folders = ("tests/engine", "tests/solvers", "tests/methods/test_table.py", "tests/train")
     arguments = ["-m", "pytest", "-q", "-p", "no:cacheprovider", *folders]

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from mlxq import Scheme
 from mlxq.observers.directions import leading_directions
 from mlxq.observers.moments import Hessian, MeanSquares, hessian_bytes
+from mlxq.runtime import streams
 from mlxq.solvers import gptq, racing, search
 from mlxq.solvers.curvature import Curvature, Moments
 from mlxq.solvers.nearest import round_to_nearest
@@ -252,7 +253,8 @@ def test_tokens_are_drawn_by_their_probability():
 
 @pytest.mark.parametrize("width", [64, 768, 1184, 3200])
 def test_a_hessian_summed_in_strips_is_the_whole_product(width):
-    x, hessian, other = mx.random.normal((24, width)), Hessian(width), Hessian(width)
+    x, hessian = mx.random.normal((24, width)), Hessian(width)
+    other = Hessian(width, streams=streams.streams())
     hessian.update(x[:10])
     other.update(x[10:])
     hessian.add(other)
