@@ -11,6 +11,7 @@ from mlxq.arch.binding import SPARE_PART, Binding, MissingTensors, bind, check_u
 from mlxq.arch.config import setting
 from mlxq.arch.origin import Origin
 from mlxq.arch.result_config import float_config
+from mlxq.engine.in_place import sparing_batches
 from mlxq.engine.model import LazyModel
 from mlxq.formats.adapters.adapter import Adapter
 from mlxq.formats.bitnet import BITNET
@@ -147,7 +148,7 @@ class OpenModel:
                 f"the adapter changes {min(lost)}, which {self.architecture} does not read{why}"
             )
         model = binding.model
-        model.forward = self.task.forward
+        model.forward = sparing_batches(self.task.forward)
         if self.adapter and not self.adapter.is_peft:
             model.tensors |= self.adapter.merged(model.tensors, model.embeddings).tensors
         return binding

@@ -19,6 +19,7 @@ from mlx.utils import tree_flatten
 
 from mlxq.engine.answering import answer
 from mlxq.engine.gradients import Observe, layer_gradients, with_inputs
+from mlxq.engine.in_place import snapshot
 from mlxq.engine.model import LazyModel
 from mlxq.engine.tape import detached, floats_of, taped, with_floats
 from mlxq.engine.taps import Call, tapped
@@ -87,7 +88,7 @@ class _Pass:
         self._gradients = {name: mx.zeros_like(x) for name, x in wanted.arrays.items()}
 
     def _keep(self, arrays: list[mx.array]) -> Kept:
-        mx.eval(arrays := list(map(mx.array, arrays)))  # A block may do `x += y` to its input.
+        mx.eval(arrays := snapshot(arrays))
         if self._folder is None or not all(array.size for array in arrays):
             return lambda: arrays
         self._files += 1

@@ -11,6 +11,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten, tree_map
 
+from mlxq.engine.in_place import identities, sparing_batches
 from mlxq.engine.taps import Call, tapped
 from mlxq.nn._modules import weighted_layers
 from mlxq.runtime import OptionError
@@ -90,6 +91,7 @@ class LazyModel:
     def of(cls, module: nn.Module, forward: Forward = call_model) -> "LazyModel":
         arrays = dict(tree_flatten(module.parameters()))
         tensors = {name: checked(name, LazyTensor.of(array)) for name, array in arrays.items()}
+        forward = sparing_batches(forward)
         model = cls(module, tensors, weighted_layers(module), forward, resident=True)
         has_loader = any(hasattr(part, "sanitize") for part in module.modules())
         return model.with_ties(arrays) if has_loader else model
@@ -121,20 +123,20 @@ class LazyModel:
         called: list[str] = []
         counts, repeats = Counter(map(id, batches)), 0
         # The calls are kept, since the id of an array that is gone may come again.
-        by_input: dict[tuple[int, ...], list[Call]] = {}
+        by_input: dict[object, list[Call]] = {}
 
         def record(call: Call) -> Any:
             called.append(call.path)
             if call.path not in schedule.siblings:
                 given = (x for x in (*call.args, *call.kwargs.values()) if isinstance(x, mx.array))
-                key = call.multiplies_rows, *map(id, given)
+                key = call.multiplies_rows, *map(identity, given)
                 (same := by_input.setdefault(key, [])).append(call)
                 schedule.siblings |= dict.fromkeys(paths := [x.path for x in same], paths)
             schedule.last = call.path
             schedule.inputs[call.path] += call.multiplies_rows * repeats
             return self.traced(call)
 
-        with tapped(self.layers, record) as schedule.read_directly:
+        with identities() as identity, tapped(self.layers, record) as schedule.read_directly:
             for key, batch in {id(batch): batch for batch in batches}.items():
                 called.clear()
                 repeats = counts[key]

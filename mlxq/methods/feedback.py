@@ -39,10 +39,9 @@ def _reader(weights: Sequence[LazyTensor], readers: Sequence[RowReader], matrix:
 class LayerSolver:
     """The curvature stays until a layer comes that has another input."""
 
-    def __init__(self, spool: Spool, ranks: Ranks) -> None:
-        self._spool, self._ranks = spool, ranks
-        self._inputs: list[mx.array] = []
-        self._group = 0
+    def __init__(self, spool: Spool, ranks: Ranks, siblings: Mapping[str, list[str]]) -> None:
+        self._spool, self._ranks, self._siblings = spool, ranks, siblings
+        self._path, self._group = "", 0
         self._curvature: Curvature | None = None
 
     def _pooled(self, hessian: Hessian, path: str) -> Hessian:
@@ -68,18 +67,18 @@ class LayerSolver:
         twins: Sequence[Call | None],
         weight: LazyTensor,
         group: int,
-        is_alone: bool,
     ) -> Iterator[Curvature]:
-        inputs = [call.x for call in calls]
+        siblings = self._siblings[path]
         shareable = len(weight.shape) == 2 and path not in self._spool
-        same = inputs and group == self._group and [*map(id, inputs)] == [*map(id, self._inputs)]
+        same = calls and group == self._group and self._path in siblings
         if all(self._ranks.gather(bool(shareable and same))) and self._curvature:
             yield self._curvature
             return
-        self._inputs, self._curvature, self._group = [], None, group
+        self._path, self._curvature, self._group = path, None, group
         prior = self._of_all_experts(path, calls, weight) if len(weight.shape) == 3 else None
         looked_up = any(call.is_lookup for call in calls)
-        folds = is_alone and len(weight.shape) == 2 and weight.rows <= weight.width
+        is_flat = len(weight.shape) == 2 and weight.rows <= weight.width
+        folds = calls and siblings == [path] and is_flat
         whole = evaluated(weight.read().astype(mx.float32)) if folds else None
         hessians = hessians_of(calls, twins, weight.shape, whole)
         del whole
@@ -94,7 +93,7 @@ class LayerSolver:
             curvature = Curvature.of(moments)
             del moments
             if shareable and curvature.offset is None:
-                self._inputs, self._curvature = inputs, curvature
+                self._curvature = curvature
             yield curvature
 
     def _rows(
@@ -123,13 +122,12 @@ class LayerSolver:
         scheme: Scheme,
         calls: Sequence[Call],
         twins: Sequence[Call | None],
-        is_alone: bool = False,
     ) -> dict[str, QuantizedTensor]:
         """Layers of one input are solved as one matrix. The calls are those of `path`."""
         first, tensors = weights[path], [*weights.values()]
         readers, width = [weight.open() for weight in tensors], first.width
         ends = [*accumulate((weight.shape[-2] for weight in tensors), initial=0)]
-        curvatures = self._curvatures(path, calls, twins, first, scheme.group_size, is_alone)
+        curvatures = self._curvatures(path, calls, twins, first, scheme.group_size)
         matrices = [
             self._rows(_reader(tensors, readers, number), range(ends[-1]), width, scheme, curvature)
             for number, curvature in enumerate(curvatures)

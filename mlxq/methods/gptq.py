@@ -78,15 +78,28 @@ def _spooled(paths: set[str], schedule: Schedule, passes: int) -> set[str]:
     return {path for path in paths if passes > 1 or schedule.uses[path] > 1}
 
 
-def _spool_bytes(model: LazyModel, paths: set[str]) -> int:
-    weights = [model.weight(path) for path in paths]
+def _owners(model: LazyModel, paths: set[str], schedule: Schedule) -> dict[str, str]:
+    """For each of the layers, the first of them that has the same Hessian."""
+
+    def kind(path: str) -> object:
+        return model.weight(path).shape[:-2] if schedule.uses[path] == 1 else path
+
+    return {
+        path: next(p for p in schedule.siblings[path] if p in paths and kind(p) == kind(path))
+        for path in paths
+    }
+
+
+def _spool_bytes(model: LazyModel, paths: set[str], schedule: Schedule, passes: int) -> int:
+    owners = _owners(model, _spooled(paths, schedule, passes), schedule)
+    weights = [model.weight(path) for path in set(owners.values())]
     return sum(hessian_bytes(x.width) * (x.rows // x.shape[-2]) for x in weights)
 
 
 def scratch_bytes(model: LazyModel, schemes: Mapping[str, Scheme], batches: Sequence[Any]) -> int:
     """What `solve` would keep on disk for such batches, with the memory now free."""
     schedule, passes = model.schedule(batches[:1]), len(_groups_that_fit(model, batches))
-    return _spool_bytes(model, _spooled(_observed(schemes, schedule), schedule, passes))
+    return _spool_bytes(model, _observed(schemes, schedule), schedule, passes)
 
 
 def _enough_for(width: int, batches: list[Any]) -> list[Any]:
@@ -133,13 +146,14 @@ def solve(problem: Problem) -> Iterator[Piece]:
     # Aiming a shared head at its own outputs would spoil the table that has the same codes.
     observed = _observed(schemes, schedule).difference(problem.shared)
     unobserved = {p: s for p, s in schemes.items() if p not in observed and p not in problem.shared}
-    place.check_space(_spool_bytes(model, _spooled(observed, schedule, len(groups))))
+    place.check_space(_spool_bytes(model, observed, schedule, len(groups)))
     quantized = dict(problem.finished)
     quantized |= {p: _rounded_as_read(weights[p], s) for p, s in unobserved.items()}
     with tempfile.TemporaryDirectory(dir=place.scratch) as folder:
-        spool, waiting, lanes = Spool(Path(folder)), set(observed), len(groups[0])
+        spool = Spool(Path(folder), _owners(model, observed, schedule))
+        waiting, lanes = set(observed), len(groups[0])
         _fill_spool(spool, model, groups, observed, schedule, progress)
-        solver, early = LayerSolver(spool, ranks), dict[str, QuantizedTensor]()
+        solver, early = LayerSolver(spool, ranks, schedule.siblings), dict[str, QuantizedTensor]()
         progress.stage("Quantizing", sum(weights[path].size for path in schemes))
         streams = Streams(find_writers(model, batches[0]))
         with lockstep(model, 2 * groups[0]) as run, streams.watching(model):
@@ -157,8 +171,7 @@ def solve(problem: Problem) -> Iterator[Piece]:
                     twins = [floats.get(call.lane - lanes) for call in seen]
                     if path not in early:
                         together = _solved_together(path, problem, schedule)
-                        is_alone = schedule.siblings[path] == [path]
-                        early |= solver.solve(path, together, schemes[path], seen, twins, is_alone)
+                        early |= solver.solve(path, together, schemes[path], seen, twins)
                     rows = early.pop(path)
                     quantized[path] = LazyTensor.of_rows(
                         rows, weights[path].shape, weights[path].dtype

@@ -33,8 +33,8 @@ def _same_samples(x: mx.array, float_x: mx.array) -> mx.array:
 def _accumulate(
     pairs: Sequence[tuple[Any, ...]], width: int, weight: mx.array | None = None
 ) -> Hessian:
-    count = max(1, min(len(pairs), _PARTIAL_SUM_ELEMENTS // width**2))
-    parts = [Hessian(width, weight) for _ in streams()[:count]]
+    count = max(1, min(len(pairs), len(streams()), _PARTIAL_SUM_ELEMENTS // width**2))
+    parts = [Hessian(width, weight, streams()[number::count]) for number in range(count)]
     for start in range(0, len(pairs), len(parts)):
         for part, stream, pair in zip(parts, streams(), pairs[start:], strict=False):
             with mx.stream(stream):
@@ -91,8 +91,7 @@ def error_left(
 ) -> dict[str, float]:
     """The share of each layer's error that feedback cannot pass on. Experts count as one matrix."""
     shares: dict[str, float] = {}
-    inputs: list[mx.array] = []
-    share = 1.0
+    share, measured = 1.0, ""
     batches = statistics.batches[:: max(1, len(statistics.batches) // _BATCHES_FOR_A_SHARE)]
     with lockstep(model, batches) as run:
         waiting = {path for path in paths if run.schedule.inputs[path]}
@@ -100,9 +99,9 @@ def error_left(
         for calls in run if waiting else ():
             path, weight = calls[0].path, model.weight(calls[0].path)
             if path in waiting and calls[0].multiplies_rows:
-                if [id(call.x) for call in calls] != [*map(id, inputs)]:
+                if measured not in run.schedule.siblings[path]:
                     [hessian] = hessians_of(calls, (), weight.shape[-2:])
-                    inputs = [call.x for call in calls]
+                    measured = path
                     share = Curvature.of(Moments.ordered(hessian.damped()[0])).error_left
                 shares[path] = share
                 waiting.remove(path)
@@ -114,20 +113,23 @@ def error_left(
 
 
 class Spool:
-    """Hessians that wait on disk, because their layer's inputs are never all in memory at once."""
+    """Hessians that wait on disk, because their layer's inputs are never all in memory at once.
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    A layer reads the Hessian that was observed at its owner, which has the same input.
+    """
+
+    def __init__(self, folder: Path, owners: Mapping[str, str]) -> None:
+        self._folder, self._owners = folder, owners
         self._files: dict[tuple[str, int], Path] = {}
         self._counts: dict[tuple[str, int], int] = {}
 
     def __contains__(self, path: str) -> bool:
-        return (path, 0) in self._files
+        return (self._owners[path], 0) in self._files
 
     def add_to(self, hessian: Hessian, path: str, matrix: int) -> Hessian:
-        if file := self._files.get((path, matrix)):
+        if file := self._files.get(key := (self._owners[path], matrix)):
             with np.load(file) as strips:
-                hessian.add_strips([*map(mx.array, strips.values())], self._counts[path, matrix])
+                hessian.add_strips([*map(mx.array, strips.values())], self._counts[key])
         return hessian
 
     def _store(self, hessian: Hessian, path: str, matrix: int) -> None:
@@ -139,6 +141,7 @@ class Spool:
         self, model: LazyModel, batches: Sequence[Any], paths: Collection[str], progress: Progress
     ) -> None:
         """Add what the float model feeds these layers."""
+        paths = {self._owners[path] for path in paths}
         with lockstep(model, batches) as run:
             unseen = sum(run.schedule.inputs[path] for path in paths)
             progress.stage("Observing inputs", len(run.schedule.order))

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import mlx.core as mx
@@ -14,6 +15,7 @@ import mlx.nn as nn
 from greenlet import getcurrent
 
 from mlxq.engine.answering import answer
+from mlxq.engine.in_place import snapshot
 from mlxq.engine.lockstep import lockstep
 from mlxq.engine.model import LazyModel
 from mlxq.engine.taps import Call, tapped
@@ -45,23 +47,26 @@ def _gain(before: mx.array, added: mx.array, after: mx.array) -> float | None:
 def find_writers(model: LazyModel, batch: Any) -> dict[str, Writer]:
     """By what the float model computes for one batch, so for any architecture."""
     writers: dict[str, Writer] = {}
-    recent: deque[Call] = deque(maxlen=_RECENT_NORMS)
-    latest: list[Call] = []
+    recent: deque[tuple[str, mx.array]] = deque(maxlen=_RECENT_NORMS)
+    latest: list[tuple[str, mx.array]] = []
 
     def watch(norm: Call) -> Any:
         if isinstance(norm.x, mx.array):
-            layer = latest.pop() if latest else None
-            for earlier in reversed(recent) if layer else ():
-                if layer and (gain := _gain(earlier.x, layer.result, norm.x)):
-                    writers[layer.path] = Writer(earlier.path, gain)
+            for (layer, added), (earlier, stream) in product(latest, reversed(recent)):
+                if gain := _gain(stream, added, norm.x):
+                    writers[layer] = Writer(earlier, gain)
                     break
-            recent.append(norm)
+            latest.clear()
+            recent.append((norm.path, snapshot(norm.x)))
         return norm.run()
 
+    if isinstance(batch, mx.array) and batch.ndim == 2 and mx.issubdtype(batch.dtype, mx.integer):
+        batch = batch[:1]  # One window of tokens shows as much as many.
     with lockstep(model, [batch]) as run, tapped(_norms(model), watch):
         for [call] in run:
             answer([call], model.weight(call.path))
-            latest[:] = [call] * (call.multiplies_rows and isinstance(call.result, mx.array))
+            may_write = call.multiplies_rows and isinstance(call.result, mx.array)
+            latest[:] = [(call.path, snapshot(call.result))] * may_write
     return writers
 
 
@@ -75,7 +80,7 @@ class Streams:
     @contextmanager
     def watching(self, model: LazyModel) -> Iterator[None]:
         def watch(norm: Call) -> Any:
-            self._seen[getcurrent(), norm.path] = norm.x
+            self._seen[getcurrent(), norm.path] = snapshot(norm.x)
             return norm.run()
 
         wanted = {writer.norm for writer in self._writers.values()}

@@ -12,6 +12,7 @@ import mlx.optimizers as optimizers
 import numpy as np
 from mlx.utils import tree_flatten, tree_unflatten
 
+from mlxq.engine.in_place import sparing_batches
 from mlxq.engine.model import Forward, call_model, evaluating, listed_batches
 from mlxq.quality.divergence import Predictions, by_positions, softmax
 from mlxq.runtime import OptionError, Progress
@@ -155,6 +156,7 @@ def distill(
         raise OptionError("epochs, learning_rate and temperature must be positive")
     sets = listed_batches(batches), None if validation is None else listed_batches(validation)
     training, held = held_out(sets[0]) if sets[1] is None else (sets[0], sets[1])
+    forward = sparing_batches(forward)
 
     def teach(batches: Sequence[Any]) -> list[mx.array]:
         return [evaluated(forward(teacher, batch)) for batch in batches]

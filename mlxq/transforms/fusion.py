@@ -11,6 +11,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
+from mlxq.engine.in_place import Identity, identities, sparing_batches
 from mlxq.engine.model import Forward, LazyModel, call_model, evaluating, listed_batches
 from mlxq.engine.taps import Call, tapped
 from mlxq.formats.adapters.adapter import Adapter
@@ -39,10 +40,12 @@ def _traced(model: nn.Module, example: Any, forward: Forward) -> list[Pair]:
     """Pairs where the norm, and nothing else, reads the layer's output."""
     layers = {p: x for p, x in leaves(model).items() if isinstance(x, (*_AFFINE, nn.BatchNorm))}
     calls: list[Call] = []
+    read, made = dict[Call, Identity](), dict[Call, Identity]()
 
     def record(call: Call) -> Any:
         calls.append(call)
         call.result = call.run()
+        read[call], made[call] = identity(call.x), identity(call.result)
         return call.result
 
     def has_other_readers(maker: Call, norm: Call) -> bool:
@@ -52,16 +55,16 @@ def _traced(model: nn.Module, example: Any, forward: Forward) -> list[Pair]:
             outputs = tree_flatten([forward(model, example)])
         return any(mx.isnan(x).any() for _, x in outputs if isinstance(x, mx.array))
 
-    with tapped(layers, record):
+    with identities() as identity, tapped(layers, record):
         forward(model, example)
     uses = Counter(call.path for call in calls)
     once = [call for call in calls if uses[call.path] == 1]
-    makers = {id(call.result): call for call in once if isinstance(call.layer, _AFFINE)}
+    makers = {made[call]: call for call in once if isinstance(call.layer, _AFFINE)}
     return [
         (maker.path, norm.path)
         for norm in once
         if isinstance(norm.layer, nn.BatchNorm)
-        and (maker := makers.get(id(norm.x)))
+        and (maker := makers.get(read[norm]))
         and not has_other_readers(maker, norm)
     ]
 
@@ -94,6 +97,7 @@ def fuse_batch_norms(
     if pairs is None:
         batches = [] if example is None else listed_batches([example])
         with evaluating(model):
+            forward = sparing_batches(forward)
             found = _traced(model, batches[0], forward) if batches else _neighbours(model)
         pairs = [pair for pair in found if "running_mean" in layers[pair[1]]]
         norms = [path for path, layer in layers.items() if isinstance(layer, nn.BatchNorm)]

@@ -165,7 +165,7 @@ def test_gptqs_hessian_files_count_in_the_disk_check(llama, tmp_path, out, monke
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=600_000))
     convert_model(llama, tmp_path / "in-memory", **options)
     monkeypatch.setattr(gptq, "usable_memory", lambda: 1)
-    hessians = 4 * (128**2 + 2 * (6 * 128**2 + 256**2))
-    with pytest.raises(OutputError, match=rf"\({hessians / 1e6:.2f} MB of it for files"):
+    hessians = 4 * (128**2 + 2 * (3 * 128**2 + 256**2))  # q, k and v share one, as do gate and up.
+    with pytest.raises(OutputError, match=rf"\({hessians / 1e3:.2f} kB of it for files"):
         convert_model(llama, out, progress=(progress := Interrupting()), **options)
     assert progress.stages == [""]
