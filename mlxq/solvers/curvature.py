@@ -109,23 +109,29 @@ class Curvature:
 def in_turn(
     targets: mx.array,
     coupling: mx.array,
-    settle: Callable[[slice, mx.array], mx.array],
+    settle: Callable[[slice, mx.array], list[mx.array]],
     block: int,
-    start: int = 0,
 ) -> mx.array:
     """The changes that `settle` makes to each block of columns, given all the changes before it.
 
-    Halving, and not walking block by block, leaves nearly all the work to large matmuls.
+    It gives them in runs of columns. Halving, and not walking block by block, leaves nearly all
+    the work to large matmuls.
     """
-    count = len(targets)
-    if count <= block:
-        return settle(slice(start, start + count), targets)
-    half = block * -(-count // (2 * block))
-    first = in_turn(targets[:half], coupling, settle, block, start)
-    links = coupling[start : start + half, start + half : start + count]
-    if count < _LARGE:
-        rest = mx.addmm(targets[half:], links.T, first, alpha=-1.0)
-    else:
-        rest = targets[half:] - product(links.T, first)
-    changes = mx.concatenate([first, in_turn(rest, coupling, settle, block, start + half)])
-    return launched(changes) if count >= 256 else changes
+    pushes = coupling.T
+
+    def changes(targets: mx.array, start: int) -> list[mx.array]:
+        count = len(targets)
+        if count <= block:
+            return settle(slice(start, start + count), targets)
+        half = block * -(-count // (2 * block))
+        early, late = mx.split(targets, [half])
+        first = mx.concatenate(changes(early, start))
+        links = pushes[start + half : start + count, start : start + half]
+        if count < _LARGE:
+            late = mx.addmm(late, links, first, alpha=-1.0)
+        else:
+            late = late - product(links, first)
+        both = [first, *changes(late, start + half)]
+        return launched(both) if count >= 256 else both
+
+    return mx.concatenate(changes(targets, 0))

@@ -28,13 +28,13 @@ def _raced(
     """What `run` gives for each group in turn, stacked: the codes, and then the grid."""
     winners = []
 
-    def settle(at: slice, moved: mx.array) -> mx.array:
+    def settle(at: slice, moved: mx.array) -> list[mx.array]:
         coupling = curvature.feedback[at, at]
         sums = mx.addmm(moved, mx.triu(coupling, 1).T, wanted[at])
         winners.append(launched(run(Race(sums, moved, coupling, curvature.pivots[at]))))
         codes, scales, *biases = winners[-1]
         values = codes * scales + biases[0] if biases else codes * scale_values(scales, scheme)
-        return values - wanted[at]
+        return [values - wanted[at]]
 
     in_turn(wanted, curvature.feedback, settle, scheme.group_size)
     codes, *grid = map(mx.stack, zip(*winners, strict=True))
@@ -69,14 +69,14 @@ class _Rows:
         hessian, half_top = self.curvature.hessian, mx.array(self.top / 2)
         halves, inverses = 0.5 / mx.diagonal(hessian)[:, None], reciprocal(self.scales)
 
-        def settle(at: slice, pull: mx.array) -> mx.array:
+        def settle(at: slice, pull: mx.array) -> list[mx.array]:
             number, own = at.start // self.group, hessian[at, at]
             grid = halves[at] * inverses[number], self.codes[at], self.scales[number], half_top
             change, earlier = _change(pull, *grid), mx.tril(own, -1)
             for _ in range(_ROUNDS - 1):  # Each leaves at least one more column final.
                 change = _change(mx.addmm(pull, earlier, change, alpha=-1.0), *grid)
             gains = (change * mx.addmm(pull, own, change, alpha=-0.5)).sum(0)
-            return change * (gains > 0)
+            return [change * (gains > 0)]
 
         steps = (
             self._grouped(in_turn(self._pull(), hessian, settle, self.group)) * inverses[:, None]
@@ -87,12 +87,12 @@ class _Rows:
         """Give each group in turn its best scale and bias, with all the codes fixed."""
         hessian, grids = self.curvature.hessian, []
 
-        def settle(at: slice, pull: mx.array) -> mx.array:
+        def settle(at: slice, pull: mx.array) -> list[mx.array]:
             number, codes, own = at.start // self.group, self.codes[at], hessian[at, at]
             old, bent = (self.scales[number], self.biases[number]), own @ codes
             sums = (codes * bent).sum(0), bent.sum(0), own.sum(), (codes * pull).sum(0), pull.sum(0)
             grids.append(Slopes(*sums).refitted(*old, self.dtype)[0])
-            return codes * (grids[-1][0] - old[0]) + (grids[-1][1] - old[1])
+            return [codes * (grids[-1][0] - old[0]) + (grids[-1][1] - old[1])]
 
         in_turn(self._pull(), hessian, settle, self.group)
         self.scales, self.biases = launched([mx.stack(x) for x in zip(*grids, strict=True)])

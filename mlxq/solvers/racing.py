@@ -6,9 +6,9 @@ are [columns, candidates, rows].
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import chain
 
 import mlx.core as mx
+import numpy as np
 
 from mlxq.solvers.curvature import in_turn
 from mlxq.solvers.microscaled import candidate_scales, nearest_elements, scale_values
@@ -64,16 +64,17 @@ def _pushed(targets: mx.array, *pushes: mx.array) -> mx.array:
 
 def _fed_back(targets: mx.array, coupling: mx.array, nearest: Callable[..., mx.array]) -> mx.array:
     """codes[j] = nearest(targets[j] - coupling[:j, j] @ codes[:j]), in one kernel a column."""
-    count = len(coupling) // _BLOCK
-    blocks = mx.diagonal(coupling.reshape(count, _BLOCK, count, _BLOCK), 0, 0, 2)
-    links = mx.split(blocks.T.flatten(), blocks.size)
+    later, earlier = np.tril_indices(_BLOCK, -1)
+    tops = np.arange(0, len(coupling), _BLOCK)[:, None]
+    links = coupling[mx.array((tops + earlier).ravel()), mx.array((tops + later).ravel())]
 
-    def settle(at: slice, moved: mx.array) -> mx.array:
-        codes: list[mx.array] = []
-        for number, column in enumerate(mx.split(moved, _BLOCK), at.start):
-            pairs = zip(links[number * _BLOCK : (number + 1) * _BLOCK], codes, strict=False)
-            codes.append(nearest(column, *chain.from_iterable(pairs)))
-        return mx.concatenate(codes)
+    def settle(at: slice, moved: mx.array) -> list[mx.array]:
+        # A block at a time: MLX makes a split into many parts with one operation for each.
+        first = at.start // _BLOCK * len(later)
+        own, codes = iter(mx.split(links[first : first + len(later)], len(later))), []
+        for column in mx.split(moved, _BLOCK):
+            codes.append(nearest(column, *(x for code in codes for x in (next(own), code))))
+        return codes
 
     return in_turn(targets.flatten(1), coupling, settle, _BLOCK).reshape(targets.shape)
 
