@@ -6,6 +6,7 @@ are [columns, candidates, rows].
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -21,8 +22,7 @@ _CANDIDATES = tuple((c, s) for c in (0.0, 0.6, 1.2, 1.8) for s in (-0.375, -0.12
 _BLOCK = 4
 
 
-@dataclass(frozen=True)
-class Slopes:
+class Slopes(NamedTuple):
     """A change d = ds * codes + db of a group's values adds dᵀHd - 2 dᵀpull to its loss.
 
     These are codesᵀH codes, codesᵀH 1, 1ᵀH 1, codesᵀpull and 1ᵀpull.
@@ -36,17 +36,26 @@ class Slopes:
 
     def refitted(self, scale: mx.array, bias: mx.array, dtype: mx.Dtype) -> tuple[Grid, mx.array]:
         """The best grid that `dtype` holds, by least squares, and the change of the loss."""
-        cc, c1, ones, pull_c, pull_1 = self.cc, self.c1, self.ones, self.pull_c, self.pull_1
-        spread = cc - c1 * c1 / ones
-        step = mx.where(spread > 1e-4 * cc, (pull_c - c1 * pull_1 / ones) / spread, 0.0)
-        new_scale = rounded_to(scale + step, dtype)
+        new_scale = rounded_to(_best_scale(scale, *self), dtype)
         ds = new_scale - scale
-        new_bias = rounded_to(bias + (pull_1 - ds * c1) / ones, dtype)
-        db = new_bias - bias
-        change = ds * (ds * cc + 2 * db * c1 - 2 * pull_c) + db * (db * ones - 2 * pull_1)
+        new_bias = rounded_to(bias + (self.pull_1 - ds * self.c1) / self.ones, dtype)
+        change = _change_of_loss(ds, new_bias - bias, *self)
         better = change < 0
         grid = mx.where(better, new_scale, scale), mx.where(better, new_bias, bias)
         return grid, mx.where(better, change, 0.0)
+
+
+@mx.compile
+def _best_scale(scale: mx.array, *slopes: mx.array) -> mx.array:
+    cc, c1, ones, pull_c, pull_1 = slopes
+    spread = cc - c1 * c1 / ones
+    return scale + mx.where(spread > 1e-4 * cc, (pull_c - c1 * pull_1 / ones) / spread, 0.0)
+
+
+@mx.compile
+def _change_of_loss(ds: mx.array, db: mx.array, *slopes: mx.array) -> mx.array:
+    cc, c1, ones, pull_c, pull_1 = slopes
+    return ds * (ds * cc + 2 * db * c1 - 2 * pull_c) + db * (db * ones - 2 * pull_1)
 
 
 @mx.compile
