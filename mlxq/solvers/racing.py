@@ -80,7 +80,7 @@ def _fed_back(targets: mx.array, coupling: mx.array, nearest: Callable[..., mx.a
     def settle(at: slice, moved: mx.array) -> list[mx.array]:
         # A block at a time: MLX makes a split into many parts with one operation for each.
         first = at.start // _BLOCK * len(later)
-        own, codes = iter(mx.split(links[first : first + len(later)], len(later))), []
+        own, codes = iter(mx.split(links[first : first + len(later)], len(later))), list[mx.array]()
         for column in mx.split(moved, _BLOCK):
             codes.append(nearest(column, *(x for code in codes for x in (next(own), code))))
         return codes
