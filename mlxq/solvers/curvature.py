@@ -28,8 +28,8 @@ def _solved(factor: mx.array, sides: list[mx.array | None]) -> list[mx.array | N
     inverse = upper_inverse(factor)
 
     def solved(side: mx.array) -> mx.array:
-        # The inverse stays on the right in the second: parts of its transpose would be copies.
-        return product(product(inverse, side, streams()).T, inverse, streams()).T
+        # The side is what gets cut into runs, since runs of the inverse's transpose are copies.
+        return product(side.T, inverse.T, inverse, shared=streams()).T
 
     return paced([side if side is None else solved(side) for side in sides])
 
