@@ -7,9 +7,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from functools import cache, reduce
+from functools import cache
 from itertools import cycle
-from operator import matmul
 from queue import SimpleQueue
 from typing import TypeVar
 
@@ -159,17 +158,17 @@ def even_runs(length: int, count: int) -> list[slice]:
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
-def product(a: mx.array, *factors: mx.array, shared: Sequence[mx.Stream] = ()) -> mx.array:
-    """a times each factor in turn, in evaluations of bounded work that `shared` streams divide."""
-    row_flops = 2 * sum(factor.size for factor in factors)
+def product(a: mx.array, b: mx.array, shared: Sequence[mx.Stream] = ()) -> mx.array:
+    """a @ b, in evaluations of bounded work that the `shared` streams divide."""
+    row_flops = 2 * b.size
     cores = max(1, min(len(shared), len(a) * row_flops // _LEAST_FLOPS_FOR_A_CORE))
     count = math.ceil(len(a) / max(1, _MOST_FLOPS // row_flops))
     if count <= 1 and cores == 1:
-        return launched(reduce(matmul, factors, a))
+        return launched(a @ b)
     parts, runs = list[mx.array](), even_runs(len(a), cores * math.ceil(count / cores))
     for run, stream in zip(runs, cycle(shared or [mx.default_stream(mx.default_device())])):
         if len(parts) >= cores > 1:
             paced(parts[-cores])
         with mx.stream(stream):
-            parts.append(launched(reduce(matmul, factors, a[run])))
+            parts.append(launched(a[run] @ b))
     return mx.concatenate(parts)

@@ -1,5 +1,6 @@
 """A Hessian in the forms that error feedback needs, and the walk over its columns."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,11 +8,15 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlxq.runtime.linalg import upper_cholesky, upper_inverse
-from mlxq.runtime.streams import evaluated, launched, paced, product, streams
+from mlxq.runtime.streams import evaluated, even_runs, launched, paced, product, streams
+
+Settle = Callable[[slice, mx.array], list[mx.array]]
 
 # How much of the earlier layers' error a layer tries to undo. All of it would fit noise.
 _AIM = 0.5
 _LARGE = 4096
+# Inverting all of a wider factor would double the products, and take one more matrix of memory.
+_WIDEST_INVERSE = 2048
 
 
 def _largest_first(sizes: mx.array, group: int) -> mx.array:
@@ -21,15 +26,29 @@ def _largest_first(sizes: mx.array, group: int) -> mx.array:
     return (ranked[:, None] * group + mx.argsort(-groups[ranked], 1)).flatten()
 
 
+def _substituted(
+    parts: list[mx.array], triangle: mx.array, blocks: list[slice], inverses: list[mx.array]
+) -> list[mx.array]:
+    """x @ triangle⁻¹, both in blocks of columns, of which each depends only on those before it."""
+    solved: list[mx.array] = []
+    for rest, block, inverse in zip(parts, blocks, inverses, strict=True):
+        for known, earlier in zip(solved, blocks, strict=False):
+            rest = paced(rest - product(known, triangle[earlier, block], shared=streams()))
+        solved.append(product(rest, inverse, shared=streams()))
+    return solved
+
+
 def _solved(factor: mx.array, sides: list[mx.array | None]) -> list[mx.array | None]:
     """H⁻¹ times each, where H is factor @ factorᵀ."""
     if all(side is None for side in sides):
         return sides
-    inverse = upper_inverse(factor)
+    blocks = even_runs(len(factor), math.ceil(len(factor) / _WIDEST_INVERSE))
+    inverses = [upper_inverse(factor[block, block]) for block in blocks]
 
     def solved(side: mx.array) -> mx.array:
-        # The side is what gets cut into runs, since runs of the inverse's transpose are copies.
-        return product(side.T, inverse.T, inverse, shared=streams()).T
+        parts = [side[block].T for block in blocks]
+        parts = _substituted(parts[::-1], factor.T, blocks[::-1], [x.T for x in inverses[::-1]])
+        return mx.concatenate(_substituted(parts[::-1], factor, blocks, inverses), 1).T
 
     return paced([side if side is None else solved(side) for side in sides])
 
@@ -91,7 +110,8 @@ class Curvature:
             # Rounding has eaten the damping. With a diagonal, this is the weighted search.
             return cls.of(Moments(order, mx.diag(mx.diagonal(hessian) + 1e-3)))
         lean, offset = _solved(factor, [drift, shortfall])
-        return cls(*evaluated((order, hessian, factor / pivots, pivots, lean, offset)))
+        factor = factor / pivots  # Under the same name, so that MLX may reuse its memory.
+        return cls(*evaluated((order, hessian, factor, pivots, lean, offset)))
 
     @property
     def error_left(self) -> float:
@@ -106,32 +126,29 @@ class Curvature:
         return aimed + _AIM * self.offset[:, first_row : first_row + columns.shape[1]]
 
 
-def in_turn(
-    targets: mx.array,
-    coupling: mx.array,
-    settle: Callable[[slice, mx.array], list[mx.array]],
-    block: int,
-) -> mx.array:
+# No closure: one that calls itself is a cycle, which keeps its arrays until Python collects it.
+def _changes(
+    targets: mx.array, start: int, pushes: mx.array, settle: Settle, block: int
+) -> list[mx.array]:
+    count = len(targets)
+    if count <= block:
+        return settle(slice(start, start + count), targets)
+    half = block * -(-count // (2 * block))
+    early, late = mx.split(targets, [half])
+    first = mx.concatenate(_changes(early, start, pushes, settle, block))
+    links = pushes[start + half : start + count, start : start + half]
+    if count < _LARGE:
+        late = mx.addmm(late, links, first, alpha=-1.0)
+    else:
+        late = late - product(links, first)
+    both = [first, *_changes(late, start + half, pushes, settle, block)]
+    return launched(both) if count >= 256 else both
+
+
+def in_turn(targets: mx.array, coupling: mx.array, settle: Settle, block: int) -> mx.array:
     """The changes that `settle` makes to each block of columns, given all the changes before it.
 
     It gives them in runs of columns. Halving, and not walking block by block, leaves nearly all
     the work to large matmuls.
     """
-    pushes = coupling.T
-
-    def changes(targets: mx.array, start: int) -> list[mx.array]:
-        count = len(targets)
-        if count <= block:
-            return settle(slice(start, start + count), targets)
-        half = block * -(-count // (2 * block))
-        early, late = mx.split(targets, [half])
-        first = mx.concatenate(changes(early, start))
-        links = pushes[start + half : start + count, start : start + half]
-        if count < _LARGE:
-            late = mx.addmm(late, links, first, alpha=-1.0)
-        else:
-            late = late - product(links, first)
-        both = [first, *changes(late, start + half)]
-        return launched(both) if count >= 256 else both
-
-    return mx.concatenate(changes(targets, 0))
+    return mx.concatenate(_changes(targets, 0, coupling.T, settle, block))

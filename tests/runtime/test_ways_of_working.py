@@ -71,7 +71,6 @@ def test_a_product_that_streams_share_is_the_whole_one(rows, most_flops, monkeyp
     monkeypatch.setattr(streams, "_LEAST_FLOPS_FOR_A_CORE", 1)
     shared = [mx.new_stream(mx.default_device()) for _ in range(3)]
     assert mx.allclose(streams.product(a, b, shared=shared), a @ b, atol=1e-4)
-    assert mx.allclose(streams.product(a, b, b.T, shared=shared), a @ b @ b.T, atol=1e-3)
 
 
 def test_the_engine_the_solvers_and_the_methods_pass_their_tests():

@@ -1,3 +1,5 @@
+import gc
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -238,6 +240,30 @@ def test_degenerate_inputs_give_sane_weights(kind):
 def test_a_hessian_that_cannot_be_factored_falls_back_to_its_diagonal():
     curvature = Curvature.of(Moments.ordered(mx.array([[1.0, 2.0], [2.0, 1.0]])))
     assert mx.array_equal(curvature.feedback, mx.eye(2))
+
+
+@pytest.mark.parametrize("widest", [128, 64, 50, 7])
+def test_drift_and_shortfall_are_solved_for_in_any_blocks(monkeypatch, widest):
+    monkeypatch.setattr("mlxq.solvers.curvature._WIDEST_INVERSE", widest)
+    x, sides = correlated(), [mx.random.normal((128, count)) for count in (128, 5)]
+    found = Curvature.of(Moments(mx.arange(128), x.T @ x, *sides))
+    for own, side in zip((found.lean, found.offset), sides, strict=True):
+        wanted = np.linalg.solve(np.array(x.T @ x, np.float64), np.array(side, np.float64))
+        assert np.abs(np.array(own) - wanted).max() < 1e-3 * np.abs(wanted).max()
+
+
+def test_error_feedback_leaves_no_arrays_for_the_garbage_collector():
+    weight, curvature = mx.random.normal((64, 128)), curvature_of(correlated())
+    gc.collect()
+    gc.disable()
+    try:
+        mx.eval(gptq.error_feedback(weight, Scheme(), curvature).dequantize())
+        mx.synchronize()
+        held = mx.get_active_memory()
+        gc.collect()
+    finally:
+        gc.enable()
+    assert held - mx.get_active_memory() < weight.nbytes
 
 
 def test_tokens_are_drawn_by_their_probability():
