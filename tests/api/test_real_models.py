@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+from pydoc_data.topics import topics
 
 import mlx.core as mx
 import mlx_lm
@@ -86,16 +87,20 @@ def test_a_source_that_is_misread_is_called_so_and_more_bits_are_not_advised(tmp
 def test_gptq_beats_the_default_and_the_default_needs_its_importance(tmp_path, monkeypatch):
     """On the first blocks alone, which keeps it quick."""
     asked = {"bits": 3, "layers": ["*=none", "layers.[0-3]=3"], "check": False}
+    # One kind of text: on a few windows of mixed kinds, the KL's error is as large as the gain.
+    text = "\n".join(topics[name] for name in sorted(topics))
+    (seen := tmp_path / "seen.txt").write_text(text[: len(text) // 2], "utf-8")
+    (unseen := tmp_path / "unseen.txt").write_text(text[len(text) // 2 :], "utf-8")
+    gptq = {"method": "gptq", "calibration": seen, "calibration_tokens": 8192}
     folders = [
-        convert_model(
-            SMOL, tmp_path / "gptq", method="gptq", calibration_tokens=4096, **asked
-        ).output,
+        convert_model(SMOL, tmp_path / "gptq", **gptq, **asked).output,
         convert_model(SMOL, tmp_path / "imatrix", **asked).output,
     ]
     monkeypatch.setattr(study, "gather_statistics", lambda *_: Statistics())
     folders.append(convert_model(SMOL, tmp_path / "unweighted", **asked).output)
-    gptq, imatrix, unweighted = (r.kl for r in evaluate_models(SMOL, folders, windows=6, length=96))
-    assert gptq < 0.75 * imatrix and imatrix < 0.75 * unweighted
+    scores = evaluate_models(SMOL, folders, text=unseen, windows=16, length=96)
+    gptq, imatrix, unweighted = (score.kl for score in scores)
+    assert gptq < 0.6 * imatrix and imatrix < 0.6 * unweighted
 
 
 def test_a_reranker(tmp_path):
