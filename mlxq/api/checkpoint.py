@@ -112,6 +112,7 @@ def _writing(part: Part, model: LazyModel, place: Workplace) -> Iterator[_Writin
     layout, needed = Layout(plan.stored()), _bytes_on_disk(job, plan)
     progress, check_space = place.progress, partial(stage.check_space, needed)
     place = replace(place, ranks=ranks, scratch=stage.scratch, check_space=check_space)
+    place = replace(place, has_time=job.options.distill)
     with (
         journal(stage, job.identity(plan), layout.sizes, progress) as record,
         open_shards(stage.checkpoint, layout) as writer,

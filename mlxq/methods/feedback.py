@@ -12,7 +12,7 @@ from mlxq.runtime import QuantizationError
 from mlxq.runtime.ranks import ALONE, Ranks
 from mlxq.runtime.streams import chunk_elements, evaluated, paced, parallel_map, stream_count
 from mlxq.solvers.curvature import Curvature, Moments
-from mlxq.solvers.gptq import error_feedback
+from mlxq.solvers.gptq import USUAL_EFFORT, Effort, error_feedback
 from mlxq.tensor.checks import is_finite
 from mlxq.tensor.lazy import LazyTensor, RowReader
 from mlxq.tensor.quantized import QuantizedTensor, join_rows, with_parts
@@ -39,8 +39,10 @@ def _reader(weights: Sequence[LazyTensor], readers: Sequence[RowReader], matrix:
 class LayerSolver:
     """The curvature stays until a layer comes that has another input."""
 
-    def __init__(self, spool: Spool, ranks: Ranks, siblings: Mapping[str, list[str]]) -> None:
-        self._spool, self._ranks, self._siblings = spool, ranks, siblings
+    def __init__(
+        self, spool: Spool, ranks: Ranks, siblings: Mapping[str, list[str]], effort: Effort
+    ) -> None:
+        self._spool, self._ranks, self._siblings, self._effort = spool, ranks, siblings, effort
         self._path, self._group = "", 0
         self._curvature: Curvature | None = None
 
@@ -104,13 +106,14 @@ class LayerSolver:
         first, last = (len(rows) * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
         own = rows[first:last]
         # Each column costs a few operations whatever the rows, so these runs are long.
-        most = max(512, 4 * chunk_elements() // width)
+        grids = len(self._effort.candidates) / len(USUAL_EFFORT.candidates)  # Each takes memory.
+        most = max(512, int(4 * chunk_elements() / (width * grids)))
         runs = stream_count() * -(-len(own) // (most * stream_count()))
         step = max(-(-len(own) // runs), _LEAST_ROWS)
 
         def solve(start: int) -> QuantizedTensor:
             weight = read(start, min(start + step, own.stop))
-            return error_feedback(weight, scheme, curvature, start)._evaluated()
+            return error_feedback(weight, scheme, curvature, start, self._effort)._evaluated()
 
         solved = join_rows(list(parallel_map(solve, own[::step])), (len(own), width))
         return with_parts(solved, (len(rows), width), ranks.gather_rows)

@@ -25,6 +25,7 @@ from mlxq.methods.residuals import Streams, find_writers
 from mlxq.observers.moments import hessian_bytes
 from mlxq.runtime import Progress
 from mlxq.runtime.memory import total_memory, usable_memory
+from mlxq.solvers.gptq import GREAT_EFFORT, USUAL_EFFORT
 from mlxq.solvers.search import weighted_search
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.quantized import QuantizedTensor
@@ -153,7 +154,9 @@ def solve(problem: Problem) -> Iterator[Piece]:
         spool = Spool(Path(folder), _owners(model, observed, schedule))
         waiting, lanes = set(observed), len(groups[0])
         _fill_spool(spool, model, groups, observed, schedule, progress)
-        solver, early = LayerSolver(spool, ranks, schedule.siblings), dict[str, QuantizedTensor]()
+        effort = GREAT_EFFORT if place.has_time else USUAL_EFFORT
+        solver = LayerSolver(spool, ranks, schedule.siblings, effort)
+        early: dict[str, QuantizedTensor] = {}
         progress.stage("Quantizing", sum(weights[path].size for path in schemes))
         streams = Streams(find_writers(model, batches[0]))
         with lockstep(model, 2 * groups[0]) as run, streams.watching(model):

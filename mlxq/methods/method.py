@@ -37,6 +37,7 @@ class Workplace:
     Attributes:
         check_space: It is told how many bytes will go into `scratch`.
         once: Gives the arrays that a function makes. Runs that go in step make them once for a key.
+        has_time: Far longer work follows, so a method may take a few times as long.
     """
 
     progress: Progress
@@ -44,6 +45,7 @@ class Workplace:
     scratch: Path | None = None
     check_space: Callable[[int], None] = lambda _: None
     once: Once = lambda _, make: make()
+    has_time: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,20 +6,32 @@ so that a column is contiguous and all rows are solved at once.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import mlx.core as mx
 
 from mlxq.runtime.streams import launched, product
 from mlxq.solvers.curvature import Curvature, in_turn
 from mlxq.solvers.microscaled import from_elements, scale_values
-from mlxq.solvers.racing import Race, Slopes
+from mlxq.solvers.racing import Candidates, Race, Slopes, candidate_grids
 from mlxq.solvers.search import half_step_codes, reciprocal
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
 
-_SWEEPS = 1
 # Few codes change in a descent, so a few rounds settle a whole group.
 _ROUNDS = 5
+
+
+class Effort(NamedTuple):
+    """The grids that race for each group, and how often the codes are then chosen again."""
+
+    candidates: Candidates
+    sweeps: int
+
+
+USUAL_EFFORT = Effort(candidate_grids(0.0, 1.8, 4), 1)
+# More of either gains under 1% for twice the time.
+GREAT_EFFORT = Effort(candidate_grids(-0.3, 2.1, 8), 4)
 
 
 def _raced(
@@ -51,10 +63,19 @@ def _change(
 class _Rows:
     """Rows of a matrix on an affine grid, which gets better and better."""
 
-    def __init__(self, wanted: mx.array, scheme: Scheme, curvature: Curvature, dtype: mx.Dtype):
+    def __init__(
+        self,
+        wanted: mx.array,
+        scheme: Scheme,
+        curvature: Curvature,
+        dtype: mx.Dtype,
+        candidates: Candidates,
+    ) -> None:
         self.wanted, self.curvature, self.dtype = wanted, curvature, dtype
         self.group, self.top = scheme.group_size, 2**scheme.bits - 1
-        raced = _raced(wanted, scheme, curvature, lambda race: race.affine(scheme, dtype))
+        raced = _raced(
+            wanted, scheme, curvature, lambda race: race.affine(scheme, dtype, candidates)
+        )
         self.codes, self.scales, self.biases = raced
 
     def _grouped(self, x: mx.array) -> mx.array:
@@ -99,7 +120,11 @@ class _Rows:
 
 
 def error_feedback(
-    weight: mx.array, scheme: Scheme, curvature: Curvature, first_row: int = 0
+    weight: mx.array,
+    scheme: Scheme,
+    curvature: Curvature,
+    first_row: int = 0,
+    effort: Effort = USUAL_EFFORT,
 ) -> QuantizedTensor:
     """Any rows of a matrix: they do not depend on each other."""
     order, group = curvature.order, scheme.group_size
@@ -114,8 +139,8 @@ def error_feedback(
         raced = _raced(wanted, scheme, curvature, lambda race: race.microscaled(scheme))
         elements, scales = restored(*raced)
         return from_elements(elements, scales, scheme)
-    rows = _Rows(wanted, scheme, curvature, weight.dtype)
-    for _ in range(_SWEEPS):
+    rows = _Rows(wanted, scheme, curvature, weight.dtype, effort.candidates)
+    for _ in range(effort.sweeps):
         rows.refit()
         rows.descend()
     rows.refit()

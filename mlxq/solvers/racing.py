@@ -4,8 +4,9 @@ A grid that is chosen beforehand loses its lucky fit once the feedback moves the
 are [columns, candidates, rows].
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -17,9 +18,15 @@ from mlxq.solvers.search import Grid, half_step_codes, reciprocal
 from mlxq.tensor.dtypes import rounded_to
 from mlxq.tensor.scheme import Scheme
 
-# (steps of the range left off the grid, steps by which the grid is shifted)
-_CANDIDATES = tuple((c, s) for c in (0.0, 0.6, 1.2, 1.8) for s in (-0.375, -0.125, 0.125, 0.375))
+# For each grid: (steps of the range left off it, steps by which it is shifted)
+Candidates = Sequence[tuple[float, float]]
 _BLOCK = 4
+
+
+def candidate_grids(least_cut: float, most_cut: float, count: int) -> Candidates:
+    """That many cuts, each at that many shifts."""
+    cuts, shifts = np.linspace(least_cut, most_cut, count), (np.arange(count) + 0.5) / count - 0.5
+    return list(product(cuts.tolist(), shifts.tolist()))
 
 
 class Slopes(NamedTuple):
@@ -110,10 +117,10 @@ class Race:
     coupling: mx.array
     pivots: mx.array
 
-    def affine(self, scheme: Scheme, dtype: mx.Dtype) -> list[mx.array]:
+    def affine(self, scheme: Scheme, dtype: mx.Dtype, candidates: Candidates) -> list[mx.array]:
         """The codes, scales and biases."""
         top, low, high = 2**scheme.bits - 1, self.moved.min(0), self.moved.max(0)
-        cuts, shifts = mx.array(_CANDIDATES).T[..., None]
+        cuts, shifts = mx.array(candidates).T[..., None]
         scales = rounded_to((high - low) / (top + cuts), dtype)
         biases = rounded_to((low + high) / 2 + scales * (shifts - top / 2), dtype)
         ones, half_top = self.coupling.sum(0)[:, None, None], mx.array(top / 2)

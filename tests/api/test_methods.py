@@ -12,8 +12,10 @@ import mlxq
 from mlxq import ConvertOptions, SourceError, convert_model
 from mlxq.api.open_model import OpenModel
 from mlxq.engine import materialize
+from mlxq.methods import feedback
 from mlxq.runtime import Progress
 from mlxq.runtime.ranks import ALONE
+from mlxq.solvers import gptq
 from mlxq.tasks.text import sampler
 from tests.support.models import (
     TOKENS,
@@ -46,6 +48,22 @@ def test_gptq_takes_more_text_before_a_long_tuning(llama, options, tokens):
     opened, asked = OpenModel(llama, Progress()), ConvertOptions(method="gptq", **options)
     samples = opened.task.samples(asked._sampling(lambda: opened.model, Progress(), ALONE))
     assert sum(batch.size for batch in samples.shaped_like_many()) == tokens
+
+
+def test_gptq_tries_harder_before_tuning(llama, tmp_path, monkeypatch):
+    efforts = []
+
+    def spy(*arguments):
+        efforts.append(arguments[-1])
+        return gptq.error_feedback(*arguments)
+
+    monkeypatch.setattr(feedback, "error_feedback", spy)
+    runs = {"plain": ({}, gptq.USUAL_EFFORT)}
+    runs["tuned"] = {"distill": True, "distill_tokens": 512}, gptq.GREAT_EFFORT
+    for name, (options, expected) in runs.items():
+        convert_model(llama, tmp_path / name, **GPTQ, **options)
+        assert efforts and all(effort is expected for effort in efforts)
+        efforts.clear()
 
 
 def test_sampled_text_follows_the_seed(llama, tmp_path):

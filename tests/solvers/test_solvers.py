@@ -10,7 +10,7 @@ from mlxq import Scheme
 from mlxq.observers.directions import leading_directions
 from mlxq.observers.moments import Hessian, MeanSquares, hessian_bytes
 from mlxq.runtime import streams
-from mlxq.solvers import gptq, racing, search
+from mlxq.solvers import gptq, search
 from mlxq.solvers.curvature import Curvature, Moments
 from mlxq.solvers.nearest import round_to_nearest
 from mlxq.solvers.search import stock_grid, weighted_search
@@ -129,10 +129,9 @@ def correlated(samples=2000):
     )
 
 
-def test_the_blocked_sweep_is_the_column_by_column_algorithm(monkeypatch):
-    monkeypatch.setattr(racing, "_CANDIDATES", ((0.0, 0.0),))
+def test_the_blocked_sweep_is_the_column_by_column_algorithm():
     weight, curvature = mx.random.normal((128, 8)), curvature_of(correlated())
-    rows = gptq._Rows(weight, Scheme(), curvature, mx.float32)
+    rows = gptq._Rows(weight, Scheme(), curvature, mx.float32, [(0.0, 0.0)])
     w, hessian = np.array(weight, np.float64), np.array(curvature.hessian, np.float64)
     original, factor, codes = w.copy(), np.linalg.cholesky(np.linalg.inv(hessian)).T, 0 * w
     pushes = np.array(curvature.feedback, np.float64)
@@ -154,14 +153,22 @@ def output_error(x, weight, tensor):
     return mx.square(x @ (tensor.dequantize() - weight).T).mean().item()
 
 
-def test_racing_grids_beats_any_one_of_them(monkeypatch):
-    x, weight, errors = correlated(), mx.random.normal((64, 128)), []
-    for candidates in (racing._CANDIDATES, *zip(racing._CANDIDATES[1::4])):
-        monkeypatch.setattr(racing, "_CANDIDATES", candidates)
-        errors.append(
-            output_error(x, weight, gptq.error_feedback(weight, Scheme(), curvature_of(x)))
-        )
-    assert errors[0] < 0.9 * min(errors[1:])
+def errors_by_effort(*efforts):
+    x, weight = correlated(), mx.random.normal((256, 128))
+    solved = (gptq.error_feedback(weight, Scheme(), curvature_of(x), effort=e) for e in efforts)
+    return [output_error(x, weight, tensor) for tensor in solved]
+
+
+def test_racing_grids_beats_any_one_of_them():
+    alone = (gptq.Effort([grid], 1) for grid in gptq.USUAL_EFFORT.candidates[1::4])
+    raced, *others = errors_by_effort(gptq.USUAL_EFFORT, *alone)
+    assert raced < 0.9 * min(others)
+
+
+def test_more_grids_and_more_sweeps_each_lower_the_output_error():
+    halfway = gptq.GREAT_EFFORT._replace(sweeps=gptq.USUAL_EFFORT.sweeps)
+    usual, more_grids, great = errors_by_effort(gptq.USUAL_EFFORT, halfway, gptq.GREAT_EFFORT)
+    assert great < more_grids < 0.97 * usual
 
 
 @pytest.mark.parametrize("mode", MICROSCALED)
@@ -193,7 +200,7 @@ def test_a_layer_makes_up_for_what_its_outputs_lack():
 
 
 @pytest.mark.parametrize("bits", BITS)
-def test_feedback_and_then_refinement_each_lower_the_output_error(bits, monkeypatch):
+def test_feedback_and_then_refinement_each_lower_the_output_error(bits):
     x, weight, scheme = (
         correlated(),
         mx.random.normal((32, 128)).astype(mx.float16),
@@ -204,8 +211,8 @@ def test_feedback_and_then_refinement_each_lower_the_output_error(bits, monkeypa
         return mx.square(x @ (tensor.dequantize() - weight).T).mean().item()
 
     refined = error(gptq.error_feedback(weight, scheme, curvature_of(x)))
-    monkeypatch.setattr(gptq, "_SWEEPS", 0)
-    assert refined < error(gptq.error_feedback(weight, scheme, curvature_of(x)))
+    no_sweep = gptq.USUAL_EFFORT._replace(sweeps=0)
+    assert refined < error(gptq.error_feedback(weight, scheme, curvature_of(x), effort=no_sweep))
     assert refined < 0.4 * error(weighted_search(weight, scheme, mx.square(x).mean(0)))
 
 
@@ -230,10 +237,11 @@ INPUTS = {
 }
 
 
+@pytest.mark.parametrize("effort", [gptq.USUAL_EFFORT, gptq.GREAT_EFFORT], ids=["usual", "great"])
 @pytest.mark.parametrize("kind", INPUTS)
-def test_degenerate_inputs_give_sane_weights(kind):
-    weight = awkward_rows(0, mx.bfloat16)[:, :128]
-    values = gptq.error_feedback(weight, Scheme(), curvature_of(INPUTS[kind]())).dequantize()
+def test_degenerate_inputs_give_sane_weights(kind, effort):
+    weight, curvature = awkward_rows(0, mx.bfloat16)[:, :128], curvature_of(INPUTS[kind]())
+    values = gptq.error_feedback(weight, Scheme(), curvature, effort=effort).dequantize()
     assert mx.square(values - weight).sum() < 0.1 * mx.square(weight.astype(mx.float32)).sum()
 
 
