@@ -66,6 +66,25 @@ def test_gptq_tries_harder_before_tuning(llama, tmp_path, monkeypatch):
         efforts.clear()
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "deepseek_v3", "jamba"])
+def test_each_sampled_token_is_drawn_from_stocks_prediction_for_the_text_before_it(
+    tiny, monkeypatch, family
+):
+    steps, draw = [], sampler.draw
+
+    def spy(logits, uniform):
+        steps.append((logits, draw(logits, uniform)[:, 0]))
+        return steps[-1][1][:, None]
+
+    monkeypatch.setattr(sampler, "draw", spy)
+    opened = OpenModel(tiny(family), Progress())
+    sampling = ConvertOptions(**GPTQ)._sampling(lambda: opened.bind().model, Progress(), ALONE)
+    windows = mx.concatenate(opened.task.samples(sampling).many())
+    logits, drawn = (mx.stack(x, 1) for x in zip(*steps, strict=True))
+    assert kl(stock_model(tiny(family))(windows[:, :-1]), logits) < 1e-4
+    assert mx.array_equal(windows[:, -16:], drawn[:, -16:])  # Past the longest opening.
+
+
 def test_sampled_text_follows_the_seed(llama, tmp_path):
     runs = [
         convert_model(llama, tmp_path / str(i), seed=s, **GPTQ).output
