@@ -1,7 +1,7 @@
 """A module tree whose large weights are read when a pass needs them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -70,6 +70,11 @@ class Schedule:
     read_directly: set[str] = field(default_factory=set)
     last: str | None = None
     siblings: dict[str, list[str]] = field(default_factory=dict)
+
+    def alike(self, path: str, among: Container[str], kind: Callable[[str], object]) -> list[str]:
+        """The layer's siblings of its own kind. One that is used twice stands alone."""
+        once = [each for each in self.siblings[path] if each in among and self.uses[each] == 1]
+        return [each for each in once if kind(each) == kind(path)] if path in once else [path]
 
 
 @dataclass(eq=False)

@@ -81,14 +81,7 @@ def _spooled(paths: set[str], schedule: Schedule, passes: int) -> set[str]:
 
 def _owners(model: LazyModel, paths: set[str], schedule: Schedule) -> dict[str, str]:
     """For each of the layers, the first of them that has the same Hessian."""
-
-    def kind(path: str) -> object:
-        return model.weight(path).shape[:-2] if schedule.uses[path] == 1 else path
-
-    return {
-        path: next(p for p in schedule.siblings[path] if p in paths and kind(p) == kind(path))
-        for path in paths
-    }
+    return {p: schedule.alike(p, paths, lambda x: model.weight(x).shape[:-2])[0] for p in paths}
 
 
 def _spool_bytes(model: LazyModel, paths: set[str], schedule: Schedule, passes: int) -> int:
@@ -131,10 +124,9 @@ def _solved_together(path: str, problem: Problem, schedule: Schedule) -> dict[st
     schemes, weights = {**finished, **problem.schemes}, problem.weights
 
     def kind(each: str) -> object:
-        is_usual = schedule.uses[each] == 1 and each not in problem.shared
-        return (schemes[each], weights[each].dtype, weights[each].shape[:-2]) if is_usual else each
+        return schemes[each], weights[each].dtype, weights[each].shape[:-2]
 
-    same = [p for p in schedule.siblings[path] if p in schemes and kind(p) == kind(path)]
+    same = schedule.alike(path, schemes.keys() - problem.shared, kind)
     return {each: weights[each] for each in same}
 
 
