@@ -30,5 +30,10 @@ def test_a_model_that_picks_its_layers_in_python_is_rounded_to_nearest_and_told_
     assert outcome.verdict == "right" and "in Python as it goes" in outcome.detail
 
 
+def test_an_embedder_that_keeps_its_positions_takes_batches_of_several_sizes():
+    outcomes = try_architecture("mlx_vlm:qwen3_vl_embedding", "gptq")
+    assert {outcome.verdict for outcome in outcomes} == {"right"}, outcomes
+
+
 def test_both_libraries_are_listed():
     assert set(LAYOUTS) < set(architectures())

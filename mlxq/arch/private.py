@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import mlx.core as mx
 import mlx.nn as nn
 
 from mlxq.arch.library import mlx_lm
@@ -29,3 +30,11 @@ def forget_positions(language_model: nn.Module) -> None:
     """mlx-vlm's Qwen models would reuse those of another batch."""
     if hasattr(language_model, "_position_ids"):
         language_model._position_ids = None
+
+
+def share_positions(embedder: nn.Module, length: int) -> None:
+    """Qwen3-VL's reuses those that it finds in mid-pass. Those of one long row suit any batch."""
+    inner: Any = getattr(embedder, "language_model", None)
+    if hasattr(inner, "_position_ids"):
+        longest = max(length, 0 if inner._position_ids is None else inner._position_ids.shape[-1])
+        inner._position_ids = inner.get_rope_index(mx.zeros((1, longest), mx.int32))[0]

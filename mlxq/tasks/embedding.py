@@ -14,6 +14,7 @@ import numpy as np
 from mlxq.arch.encoders import embedder_of
 from mlxq.arch.library import mlx_vlm
 from mlxq.arch.origin import Origin
+from mlxq.arch.private import share_positions
 from mlxq.engine.lockstep import run_streamed
 from mlxq.engine.model import LazyModel
 from mlxq.formats.shards import DENSE_MODULE
@@ -110,6 +111,7 @@ class Embedding(TextTask):
         return False
 
     def forward(self, module: nn.Module, batch: mx.array) -> mx.array:
+        share_positions(module, batch.shape[-1])
         return module(batch, attention_mask=mx.ones_like(batch)).text_embeds
 
     def jolt(self, rows: mx.array, signs: mx.array) -> mx.array:
