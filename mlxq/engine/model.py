@@ -62,6 +62,7 @@ class Schedule:
         read_directly: Layers whose weight the model's own code reads.
         last: The layer that is called last.
         siblings: For each layer, those that use the very same input as it does, itself included.
+        routes: Whether it sends tokens to experts.
     """
 
     order: list[str] = field(default_factory=list)
@@ -70,6 +71,7 @@ class Schedule:
     read_directly: set[str] = field(default_factory=set)
     last: str | None = None
     siblings: dict[str, list[str]] = field(default_factory=dict)
+    routes: bool = False
 
     def alike(self, path: str, among: Container[str], kind: Callable[[str], object]) -> list[str]:
         """The layer's siblings of its own kind. One that is used twice stands alone."""
@@ -138,6 +140,7 @@ class LazyModel:
                 (same := by_input.setdefault(key, [])).append(call)
                 schedule.siblings |= dict.fromkeys(paths := [x.path for x in same], paths)
             schedule.last = call.path
+            schedule.routes |= call.is_routed
             schedule.inputs[call.path] += call.multiplies_rows * repeats
             return self.traced(call)
 

@@ -67,14 +67,18 @@ class Call:
     def is_stack(self) -> bool:
         return self.layer["weight"].ndim == 3 and not isinstance(self.layer, CONVOLUTIONS)
 
+    @property
+    def is_routed(self) -> bool:
+        return self.is_stack and isinstance(self._argument(1, "indices"), mx.array)
+
     def samples(self) -> tuple[mx.array, mx.array | None]:
         """The inputs as float32 [samples, width], and for a stack, the matrix that each meets."""
         x, weight = self.x.astype(mx.float32), self.layer["weight"]
         matrix_of = None
-        if self.is_stack:
+        if self.is_routed:
             matrix_of = self._argument(1, "indices")
-            if not isinstance(matrix_of, mx.array):  # One matrix for each head.
-                matrix_of = mx.arange(len(weight)) if x.shape[-3:-2] == (len(weight),) else None
+        elif self.is_stack and x.shape[-3:-2] == (len(weight),):  # One matrix for each head.
+            matrix_of = mx.arange(len(weight))
         if matrix_of is not None:
             rows = mx.broadcast_shapes(x.shape[:-1], (*matrix_of.shape, 1))
             x = mx.broadcast_to(x, (*rows, x.shape[-1]))

@@ -5,6 +5,7 @@ from itertools import accumulate, pairwise, starmap
 
 import mlx.core as mx
 
+from mlxq.engine.model import Schedule
 from mlxq.engine.taps import Call
 from mlxq.methods.hessians import Spool, hessians_of
 from mlxq.observers.moments import Hessian
@@ -39,10 +40,8 @@ def _reader(weights: Sequence[LazyTensor], readers: Sequence[RowReader], matrix:
 class LayerSolver:
     """The curvature stays until a layer comes that has another input."""
 
-    def __init__(
-        self, spool: Spool, ranks: Ranks, siblings: Mapping[str, list[str]], effort: Effort
-    ) -> None:
-        self._spool, self._ranks, self._siblings, self._effort = spool, ranks, siblings, effort
+    def __init__(self, spool: Spool, ranks: Ranks, schedule: Schedule, effort: Effort) -> None:
+        self._spool, self._ranks, self._schedule, self._effort = spool, ranks, schedule, effort
         self._path, self._group = "", 0
         self._curvature: Curvature | None = None
 
@@ -70,7 +69,7 @@ class LayerSolver:
         weight: LazyTensor,
         group: int,
     ) -> Iterator[Curvature]:
-        siblings = self._siblings[path]
+        siblings = self._schedule.siblings[path]
         shareable = len(weight.shape) == 2 and path not in self._spool
         same = calls and group == self._group and self._path in siblings
         if all(self._ranks.gather(bool(shareable and same))) and self._curvature:
@@ -82,7 +81,7 @@ class LayerSolver:
         is_flat = len(weight.shape) == 2 and weight.rows <= weight.width
         folds = calls and siblings == [path] and is_flat
         whole = evaluated(weight.read().astype(mx.float32)) if folds else None
-        hessians = hessians_of(calls, twins, weight.shape, whole)
+        hessians = hessians_of(calls, twins, weight.shape, whole, self._schedule.routes)
         del whole
         for matrix in range(weight.rows // weight.shape[-2]):
             hessian = self._pooled(self._spool.add_to(next(hessians), path, matrix), path)

@@ -147,7 +147,7 @@ def solve(problem: Problem) -> Iterator[Piece]:
         waiting, lanes = set(observed), len(groups[0])
         _fill_spool(spool, model, groups, observed, schedule, progress)
         effort = GREAT_EFFORT if place.has_time else USUAL_EFFORT
-        solver = LayerSolver(spool, ranks, schedule.siblings, effort)
+        solver = LayerSolver(spool, ranks, schedule, effort)
         early: dict[str, QuantizedTensor] = {}
         progress.stage("Quantizing", sum(weights[path].size for path in schemes))
         streams = Streams(find_writers(model, batches[0]))

@@ -12,7 +12,7 @@ from mlxq.engine.lockstep import lockstep
 from mlxq.engine.model import LazyModel
 from mlxq.engine.taps import Call
 from mlxq.methods.statistics import Statistics
-from mlxq.observers.moments import Hessian
+from mlxq.observers.moments import Hessian, sample_weights
 from mlxq.runtime import Progress
 from mlxq.runtime.streams import evaluated, paced, streams
 from mlxq.solvers.curvature import Curvature, Moments
@@ -62,11 +62,21 @@ def _paired(
     return pairs
 
 
+def _without_jumps(pair: tuple[mx.array, ...]) -> tuple[mx.array, ...]:
+    """A token that met another expert is far off. Fitting that would spoil the other tokens."""
+    if len(pair) == 1:
+        return pair
+    x, float_x, *missing = pair
+    drift, *missing = (gap * (sample_weights(gap) == 1) for gap in (float_x - x, *missing))
+    return x, x + drift, *missing
+
+
 def hessians_of(
     calls: Sequence[Call],
     float_calls: Sequence[Call | None],
     shape: tuple[int, ...],
     weight: mx.array | None = None,
+    model_routes: bool = False,
 ) -> Iterator[Hessian]:
     """For each matrix of a weight of `shape`. `float_calls` are the float model's twins, if any."""
     twins = dict(zip(calls, float_calls, strict=False))
@@ -74,7 +84,10 @@ def hessians_of(
     samples = list(on_streams(calls, Call.samples))
     if len(shape) == 2:
         list(on_streams([twin for twin in float_calls if twin], lambda twin: twin.x))
-        yield _accumulate(_paired(calls, [x for x, _ in samples], twins), shape[-1], weight)
+        pairs = _paired(calls, [x for x, _ in samples], twins)
+        if model_routes:
+            pairs = [*map(_without_jumps, pairs)]
+        yield _accumulate(pairs, shape[-1], weight)
         return
     routes = [None if matrix_of is None else np.array(matrix_of) for _, matrix_of in samples]
     for matrix in range(shape[0]):

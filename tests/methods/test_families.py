@@ -105,6 +105,15 @@ def test_experts_that_see_no_token_are_still_solved_well(method, tmp_path, out):
     assert all(mx.isfinite(array).all() for array in tensors_of(out).values())
 
 
+def test_gptq_does_not_bend_weights_for_tokens_that_met_another_expert(tmp_path, out):
+    settings = {"num_experts_per_tok": 1, "norm_topk_prob": True, "num_hidden_layers": 3}
+    source = write_model(tmp_path / "moe", "qwen3_moe", **settings)
+    report = mlxq.convert_model(
+        source, out, 8, method="gptq", calibration_tokens=1024, exact_errors=True, check=False
+    )
+    assert min(layer.sqnr_db for layer in report.layers if layer.sqnr_db) > 30
+
+
 def test_gptq_on_latent_attention_whose_keys_and_values_have_other_shapes(tmp_path, out):
     """Two stacks are given the latent, and one of them multiplies it from the other side."""
     source = write_model(tmp_path / "mla", "deepseek_v3", kv_lora_rank=128, num_hidden_layers=1)
