@@ -15,13 +15,13 @@ GIB = 1 << 30
 MACS = tuple(n * GIB for n in (8, 16, 24, 32, 36, 48, 64, 96, 128, 192, 256, 512))
 # The stock libraries read a prompt in steps of this many tokens.
 PREFILL_STEP = 2048
-_LARGEST_SMALL_MAC = 36 * GIB
+_SMALLEST_LARGE_MAC = 36 * GIB
 _MEMORY = re.compile(r"(\d{1,15}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])i?)?b?")
 
 
 def gpu_share(memory: int) -> int:
     """What macOS lets the GPU use by default."""
-    return memory * 2 // 3 if memory <= _LARGEST_SMALL_MAC else memory * 3 // 4
+    return memory * 2 // 3 if memory < _SMALLEST_LARGE_MAC else memory * 3 // 4
 
 
 def smallest_mac(needed: int) -> int | None:

@@ -10,7 +10,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
 from mlxq import MlxqWarning, OptionError, Report, SourceError, convert_model
-from mlxq.plan.memory import GIB, parse_memory
+from mlxq.plan.memory import GIB, parse_memory, smallest_mac
 from tests.support.models import FAMILIES, with_own_code, write_model
 
 LONG = {"max_position_embeddings": 1 << 17}
@@ -51,13 +51,15 @@ def planned(source, **options):
     return convert_model(source, dry_run=True, **options)
 
 
-@pytest.mark.skipif(mx.default_device() != mx.cpu, reason="it was calibrated on the CPU build")
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_peak_of_stock_generation_is_a_little_under_the_prediction(kind, tmp_path, out):
     source = source_of(kind, tmp_path)
     fit = convert_model(source, out, fit="8GB", context=1024, method="rtn").fit
     peak, cache = generate(out, 1024)
-    assert 0.8 <= peak / (fit.peak_bytes + fit.cpu_extra_bytes) <= 1
+    if mx.default_device() == mx.cpu:
+        assert 0.8 <= peak / (fit.peak_bytes + fit.cpu_extra_bytes) <= 1
+    else:  # The model must fit. How much room is left has been measured on the CPU alone.
+        assert peak <= fit.peak_bytes
     assert cache <= fit.cache_bytes and (kind == "sliding" or fit.cache_bytes < 1.02 * cache)
     assert fit == Report.load(out).fit == planned(source, fit="8GB", context=1024).fit
 
@@ -120,6 +122,12 @@ def test_a_sliding_cache_is_not_advised_to_be_quantized(tmp_path):
 def test_memory_counts_as_apple_does(text):
     assert parse_memory(text) == (16 * GIB, 32 * GIB // 3)
     assert parse_memory("64GB")[1] == 48 * GIB and parse_memory("auto")[1] > 0
+
+
+def test_the_gpu_gets_three_quarters_from_36_gb_on():
+    assert parse_memory("32GB")[1] == 64 * GIB // 3
+    assert parse_memory("36GB")[1] == 27 * GIB
+    assert smallest_mac(26 * GIB) == 36 * GIB
 
 
 @pytest.mark.parametrize(
