@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from mlxq.runtime import QuantizationError
 from mlxq.runtime.linalg import upper_cholesky, upper_inverse
 from mlxq.runtime.streams import evaluated, even_runs, launched, paced, product, streams
 
@@ -17,6 +18,10 @@ _AIM = 0.5
 _LARGE = 4096
 # Inverting all of a wider factor would double the products, and take one more matrix of memory.
 _WIDEST_INVERSE = 2048
+# As shares of the mean of a Hessian's diagonal. No squared pivot is under the damping, which
+# starts at 0.01, unless rounding has eaten it.
+_LEAST_SQUARED_PIVOT = 0.002
+_FURTHER_DAMPINGS = [0.01 * 2**step for step in range(20)]
 
 
 def _largest_first(sizes: mx.array, group: int) -> mx.array:
@@ -51,6 +56,28 @@ def _solved(factor: mx.array, sides: list[mx.array | None]) -> list[mx.array | N
         return mx.concatenate(_substituted(parts[::-1], factor, blocks, inverses), 1).T
 
     return paced([side if side is None else solved(side) for side in sides])
+
+
+def _is_sound(factor: mx.array, mean_diagonal: mx.array) -> bool:
+    pivots = mx.diagonal(factor)
+    are_large = pivots > mx.sqrt(_LEAST_SQUARED_PIVOT * mean_diagonal)
+    return bool((are_large & mx.isfinite(factor @ mx.ones_like(pivots))).all())
+
+
+def _factored(hessian: mx.array) -> tuple[mx.array, mx.array]:
+    """The Hessian, with as much more damping as it needs, and its upper Cholesky factor.
+
+    Unless MLX_ENABLE_TF32=0, a GPU may multiply float32 with 10 bits of mantissa. That setting
+    belongs to the whole process, so a program that calls mlxq may not have it.
+    """
+    mean_diagonal, places = mx.diagonal(hessian).mean(), mx.arange(len(hessian))
+    for damping in _FURTHER_DAMPINGS:
+        factor = upper_cholesky(hessian)
+        if _is_sound(factor, mean_diagonal):
+            return hessian, factor
+        del factor
+        hessian = evaluated(hessian.at[places, places].add(damping * mean_diagonal))
+    raise QuantizationError("a layer's Hessian cannot be factored; use --method imatrix")
 
 
 class Moments(NamedTuple):
@@ -104,11 +131,8 @@ class Curvature:
     @classmethod
     def of(cls, moments: Moments) -> "Curvature":
         order, hessian, drift, shortfall = moments
-        factor = upper_cholesky(hessian)
+        hessian, factor = _factored(hessian)
         pivots = mx.contiguous(mx.diagonal(factor))
-        if not ((pivots > 0) & mx.isfinite(factor @ mx.ones_like(pivots))).all():
-            # Rounding has eaten the damping. With a diagonal, this is the weighted search.
-            return cls.of(Moments(order, mx.diag(mx.diagonal(hessian) + 1e-3)))
         lean, offset = _solved(factor, [drift, shortfall])
         factor = factor / pivots  # Under the same name, so that MLX may reuse its memory.
         return cls(*evaluated((order, hessian, factor, pivots, lean, offset)))

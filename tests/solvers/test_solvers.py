@@ -245,9 +245,26 @@ def test_degenerate_inputs_give_sane_weights(kind, effort):
     assert mx.square(values - weight).sum() < 0.1 * mx.square(weight.astype(mx.float32)).sum()
 
 
-def test_a_hessian_that_cannot_be_factored_falls_back_to_its_diagonal():
+def test_a_hessian_that_is_not_positive_definite_is_damped_until_it_is():
     curvature = Curvature.of(Moments.ordered(mx.array([[1.0, 2.0], [2.0, 1.0]])))
-    assert mx.array_equal(curvature.feedback, mx.eye(2))
+    factor = curvature.feedback * curvature.pivots
+    assert mx.allclose(factor @ factor.T, curvature.hessian) and curvature.hessian[0, 1] == 2
+
+
+def test_error_feedback_still_pays_with_a_hessian_of_ten_bits_of_mantissa():
+    """As TF32 leaves it. All the columns share one large part, as after a norm with a bias."""
+    x = 30 * mx.random.normal((4096, 1)) + mx.random.normal((4096, 1024))
+    (hessian := Hessian(1024)).update(x)
+    exact = hessian.damped()[0]
+    coarse = (exact.view(mx.uint32) & 0xFFFFE000).view(mx.float32)
+    assert np.linalg.eigvalsh(np.array(coarse)).min() < 0
+    weight, curvature = (
+        mx.random.normal((32, 1024)),
+        Curvature.of(Moments.ordered(coarse, group=64)),
+    )
+    solved = gptq.error_feedback(weight, Scheme(), curvature)
+    searched = weighted_search(weight, Scheme(), mx.square(x).mean(0))
+    assert output_error(x, weight, solved) < 0.2 * output_error(x, weight, searched)
 
 
 @pytest.mark.parametrize("widest", [128, 64, 50, 7])
