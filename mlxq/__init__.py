@@ -28,7 +28,7 @@ _HOMES = {
     "runtime.cpu": ("tune_cpu",),
     "runtime.errors": (
         *("HubError", "MlxqError", "MlxqWarning", "OptionError", "OutputError"),
-        *("QuantizationError", "RankError", "SourceError"),
+        *("DeviceError", "QuantizationError", "RankError", "SourceError"),
     ),
     "runtime.progress": ("Progress",),
     "solvers.ranged": ("quantize_tensor",),
@@ -66,6 +66,7 @@ if _typing.TYPE_CHECKING:
     from mlxq.quality.report import LayerReport as LayerReport
     from mlxq.quality.report import Report as Report
     from mlxq.runtime.cpu import tune_cpu as tune_cpu
+    from mlxq.runtime.errors import DeviceError as DeviceError
     from mlxq.runtime.errors import HubError as HubError
     from mlxq.runtime.errors import MlxqError as MlxqError
     from mlxq.runtime.errors import MlxqWarning as MlxqWarning

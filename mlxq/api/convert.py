@@ -29,8 +29,8 @@ from mlxq.output.staging import Stage, check_output, staging
 from mlxq.quality.report import Report
 from mlxq.runtime import Progress, QuantizationError, SourceError
 from mlxq.runtime.clock import Clock
-from mlxq.runtime.memory import bounded_cache
-from mlxq.runtime.ranks import Ranks
+from mlxq.runtime.long_work import long_work
+from mlxq.runtime.ranks import ALONE, Ranks
 
 
 def _finish(part: Part, confirmed: int | None) -> dict[str, Any]:
@@ -132,6 +132,7 @@ def convert_model(
     group_size: int | None = None,
     *,
     progress: Progress | None = None,
+    distributed: bool = False,
     **options: Any,
 ) -> Report: ...
 
@@ -144,11 +145,12 @@ def convert_model(
     group_size: int | None = None,
     *,
     progress: Progress | None = None,
+    distributed: bool = False,
     **options: Any,
 ) -> list[Report]: ...
 
 
-@bounded_cache()
+@long_work()
 def convert_model(
     source: PathLike,
     output: PathLike | None = None,
@@ -156,6 +158,7 @@ def convert_model(
     group_size: int | None = None,
     *,
     progress: Progress | None = None,
+    distributed: bool = False,
     **options: Any,
 ) -> Report | list[Report]:
     """Write a quantized MLX checkpoint of a Hub model or a folder, and return the report.
@@ -164,6 +167,8 @@ def convert_model(
         output: The folder to create. By default `./NAME-4bit`.
         bits, group_size: 4 and 64 by default. A list of `bits` gives a list of reports, and a
             checkpoint for each, as `NAME-3bit` within `output`.
+        distributed: Share the work with the other ranks that `mlx.launch` started, all of which
+            must make the same call. Without it, this process works alone.
         options: Any other field of `ConvertOptions`.
 
     Example:
@@ -175,7 +180,8 @@ def convert_model(
         sizes = options_for_each(bits, options)
     else:
         sizes = [ConvertOptions(bits=bits, **options)]
-    asked, clock, ranks = sizes[0], Clock(progress or Progress()), Ranks.launched()
+    asked, clock = sizes[0], Clock(progress or Progress())
+    ranks = Ranks.launched() if distributed else ALONE
     opened = OpenModel(source, clock, asked.trust_remote_code, asked.revision, asked.adapter)
     names = [f"{opened.source.name}-{size_suffix(opened, size)}" for size in sizes]
     outputs = (

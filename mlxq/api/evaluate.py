@@ -14,7 +14,7 @@ from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.quality.agreement import NotLoadable
 from mlxq.quality.measures import inputs_of
 from mlxq.runtime import OptionError, Progress, SourceError, blaming, some_of
-from mlxq.runtime.memory import bounded_cache
+from mlxq.runtime.long_work import long_work
 from mlxq.tasks.task import Scoring, Task
 
 
@@ -87,7 +87,7 @@ def _parameters(source: OpenModel, other: OpenModel) -> int:
     return sum(tensor.size for tensor in (source if is_whole else other).model.tensors.values())
 
 
-@bounded_cache()
+@long_work()
 def evaluate_models(
     source: PathLike,
     checkpoints: PathLike | Sequence[PathLike],

@@ -18,11 +18,11 @@ from mlxq.formats.source import CONFIG, LAYERS
 from mlxq.hub.download import locate
 from mlxq.nn._loading import load_weights
 from mlxq.runtime import OptionError, Progress, SourceError
-from mlxq.runtime.memory import bounded_cache
+from mlxq.runtime.long_work import long_work
 from mlxq.runtime.streams import evaluated
 
 
-@bounded_cache()
+@long_work()
 def load(
     path_or_repo: PathLike,
     model: nn.Module | None = None,

@@ -28,7 +28,7 @@ from mlxq.observers.ranges import fresh_observer
 from mlxq.plan.config import Precision, QuantizationConfig
 from mlxq.plan.plan import Plan
 from mlxq.runtime import OptionError, Progress, QuantizationError
-from mlxq.runtime.memory import bounded_cache
+from mlxq.runtime.long_work import long_work
 from mlxq.runtime.ranks import ALONE
 from mlxq.tasks.task import Samples
 from mlxq.tensor.names import parameter_name
@@ -103,7 +103,7 @@ def _install(
         replace_in_place(model.layers[path], form)
 
 
-@bounded_cache()
+@long_work()
 def quantize_model(
     model: nn.Module,
     config: QuantizationConfig | None = None,

@@ -29,8 +29,8 @@ from mlxq.output.shards import Layout, open_shards
 from mlxq.output.staging import staging
 from mlxq.plan.plan import LayerPlan, Plan, TensorSpec
 from mlxq.plan.precision import stored_dtype
-from mlxq.runtime import OptionError, Silence, SourceError
-from mlxq.runtime.memory import bounded_cache
+from mlxq.runtime import OptionError, Silence, SourceError, is_machine_failure
+from mlxq.runtime.long_work import long_work
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.scheme import Scheme
 
@@ -91,7 +91,7 @@ def _as_meant(model: nn.Module, state: State) -> dict[str, LazyTensor]:
     return read_mlx(tensors, {path: {"group_size": x.group_size} for path, x in packed.items()})
 
 
-@bounded_cache()
+@long_work()
 def save(
     model: nn.Module,
     folder: PathLike,
@@ -149,4 +149,6 @@ def restore_saved(model: nn.Module, folder: Folder) -> nn.Module:
             raise ValueError("it is quantized already; pass a freshly built one")
         return restore(model, State(arrays, manifest["layers"], ranges))
     except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        if is_machine_failure(error):
+            raise
         raise SourceError(f"{folder} does not fit this model: {error}") from error

@@ -16,7 +16,7 @@ from mlxq.methods.table import METHODS, PLAIN
 from mlxq.quality.measures import Figures, chief_figures
 from mlxq.quality.report import Report, figure
 from mlxq.runtime import HubError, OptionError, Progress, SourceError, blaming
-from mlxq.runtime.memory import bounded_cache
+from mlxq.runtime.long_work import long_work
 from mlxq.solvers.nearest import round_to_nearest
 from mlxq.tasks.task import Scoring
 from mlxq.tensor.lazy import LazyTensor
@@ -91,7 +91,7 @@ def _with_siblings(report: Report, root: Path) -> list[Report]:
     return [report, *(other for other in reports if other.sizes == report.sizes)]
 
 
-@bounded_cache()
+@long_work()
 def upload_model(
     folder: PathLike,
     repo_id: str,

@@ -17,6 +17,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq.arch.graph import Arrays, Graph
+from mlxq.runtime import SourceError, blaming
 from mlxq.runtime.streams import evaluated
 from mlxq.tensor.checks import cast, checked
 from mlxq.tensor.lazy import LazyTensor, stack, widest_encoding
@@ -137,7 +138,7 @@ def _stacked_first(
     }
     unclear = {name for name, keys in found.items() if outputs[name].shape[1] == len(keys)}
     inputs = {key: tensors[key] for name in unclear for key in found[name]}
-    with suppress(Exception):  # It may go by their shapes.
+    with suppress(SourceError), blaming(SourceError, "sanitize goes by their shapes"):
         rows = {key: mx.zeros((1, *x.shape[1:]), x.dtype) for key, x in inputs.items()}
         trial = run(rows) if rows else {}
         unclear -= {k for k in unclear if k in trial and trial[k].shape[:2] == (len(found[k]), 1)}

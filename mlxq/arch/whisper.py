@@ -10,7 +10,7 @@ import mlx.nn as nn
 from mlxq.arch.architecture import Architecture
 from mlxq.arch.config import Config
 from mlxq.arch.library import mlx_audio
-from mlxq.runtime import SourceError
+from mlxq.runtime import SourceError, is_machine_failure
 from mlxq.runtime.streams import evaluated
 
 SAMPLE_RATE = 16_000
@@ -21,6 +21,8 @@ def read_sound(file: Path, seconds: float) -> mx.array:
     try:
         return mlx_audio().utils.load_audio(str(file), SAMPLE_RATE, duration=seconds)
     except Exception as error:  # Each decoder has errors of its own.
+        if is_machine_failure(error):
+            raise
         cause = " ".join(str(error).split())[:300]
         raise SourceError(f"cannot read {file} as audio: {cause}") from None
 

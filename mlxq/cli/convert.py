@@ -115,7 +115,8 @@ def run(
         raise OptionError("give one source: a folder or a Hub id; see `mlxq convert --help`")
     if quantize and options["dequantize"]:
         raise OptionError("--quantize cannot be combined with --dequantize")
-    result = convert_model(source := sources.pop(), progress=progress, **options)
+    source = sources.pop()
+    result = convert_model(source, progress=progress, distributed=True, **options)
     progress.finish()
     for place, report in enumerate(result if isinstance(result, list) else [result]):
         if report.output:

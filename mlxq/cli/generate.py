@@ -5,6 +5,7 @@ from typing import Any
 from mlxq.api.load import generate_text
 from mlxq.cli.terminal import TerminalProgress
 from mlxq.runtime import OptionError
+from mlxq.runtime.long_work import long_work
 
 
 def run(
@@ -12,6 +13,7 @@ def run(
 ) -> None:
     if bool(words) == bool(prompt):
         raise OptionError("give one prompt, such as --prompt 'Why is the sky blue?'")
-    for text in generate_text(checkpoint, words or prompt or "", **options):
-        print(text, end="", flush=True)
+    with long_work():
+        for text in generate_text(checkpoint, words or prompt or "", **options):
+            print(text, end="", flush=True)
     print()

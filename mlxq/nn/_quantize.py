@@ -8,7 +8,7 @@ import mlx.nn as nn
 
 from mlxq.nn._maybe import MaybeQuantized, bare, replace_in_place
 from mlxq.nn._modules import become, clone, float_form, is_packed, quantized_form
-from mlxq.runtime import QuantizationError, choices
+from mlxq.runtime import QuantizationError, choices, is_machine_failure
 from mlxq.tensor.names import parameter_name
 from mlxq.tensor.scheme import MODES, Scheme
 
@@ -21,6 +21,8 @@ def naming(path: str, layer: nn.Module, action: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, RuntimeError) as error:
+        if is_machine_failure(error):
+            raise
         kind = type(bare(layer)).__name__
         name = f"{path} ({kind})" if path else kind
         raise QuantizationError(f"cannot {action} {name}: {error}") from error

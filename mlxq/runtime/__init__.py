@@ -1,6 +1,7 @@
 """Errors, progress and wording, none of which loads MLX. Streams, ranks and memory are modules."""
 
 from mlxq.runtime.errors import (
+    DeviceError,
     HubError,
     MlxqError,
     OptionError,
@@ -9,6 +10,7 @@ from mlxq.runtime.errors import (
     RankError,
     SourceError,
     blaming,
+    is_machine_failure,
     is_out_of_memory,
 )
 from mlxq.runtime.patching import replaced

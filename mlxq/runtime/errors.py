@@ -33,6 +33,10 @@ class RankError(MlxqError):
     """Another rank of a shared job died, or was given a different job."""
 
 
+class DeviceError(MlxqError):
+    """macOS interrupted the GPU. The model and the settings are not at fault."""
+
+
 class MlxqWarning(UserWarning):
     """The work went on, but not quite as asked, or with a poor result."""
 
@@ -41,6 +45,17 @@ def is_out_of_memory(error: BaseException) -> bool:
     """MLX reports that as a RuntimeError."""
     says_so = re.search("malloc|bad_alloc|insufficient memory|out ?of ?memory", str(error), re.I)
     return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and bool(says_so))
+
+
+def is_gpu_interruption(error: BaseException) -> bool:
+    """MLX raises that from whichever evaluation comes next."""
+    says_so = "Command buffer execution failed" in str(error)
+    return isinstance(error, RuntimeError) and says_so and not is_out_of_memory(error)
+
+
+def is_machine_failure(error: BaseException) -> bool:
+    """Whether it says nothing about the model, so that nothing may be concluded from it."""
+    return is_out_of_memory(error) or is_gpu_interruption(error)
 
 
 @contextmanager
@@ -52,7 +67,7 @@ def blaming(kind: type[MlxqError], what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, MlxqError | OSError) or is_out_of_memory(error):
+        if isinstance(error, MlxqError | OSError) or is_machine_failure(error):
             raise
         cause = " ".join(str(error).split())[:300]
         raise kind(f"{what} ({type(error).__name__}: {cause})") from error

@@ -16,7 +16,7 @@ from mlxq.engine.in_place import sparing_batches
 from mlxq.engine.model import Forward, call_model, evaluating, listed_batches
 from mlxq.quality.divergence import Predictions, by_positions, softmax
 from mlxq.runtime import OptionError, Progress
-from mlxq.runtime.memory import bounded_cache
+from mlxq.runtime.long_work import long_work
 from mlxq.runtime.ranks import ALONE, Ranks
 from mlxq.runtime.streams import evaluated, parallel_map
 from mlxq.train.knobs import Arrays
@@ -128,7 +128,7 @@ class Tuning:
         return evaluated(self.student.stored(state.best)) if state.result.improved else {}
 
 
-@bounded_cache()
+@long_work()
 def distill(
     teacher: nn.Module,
     student: nn.Module,

@@ -15,10 +15,10 @@ from mlxq.nn._quantizing import FakeQuantizedLayer
 from mlxq.observers.ranges import fresh_observer
 from mlxq.plan.config import QuantizationConfig
 from mlxq.runtime import OptionError
-from mlxq.runtime.memory import bounded_cache
+from mlxq.runtime.long_work import long_work
 
 
-@bounded_cache()
+@long_work()
 def prepare_qat(
     model: nn.Module,
     config: QuantizationConfig | None = None,
@@ -44,7 +44,7 @@ def prepare_qat(
     return model
 
 
-@bounded_cache()
+@long_work()
 def convert_qat(model: nn.Module) -> nn.Module:
     """Pack a prepared model's weights, in place. It gives the outputs that it gave in training."""
     prepared = {p: x for p, x in leaves(model).items() if isinstance(x, FakeQuantizedLayer)}

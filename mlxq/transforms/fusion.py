@@ -18,7 +18,7 @@ from mlxq.formats.adapters.adapter import Adapter
 from mlxq.formats.folder import Folder
 from mlxq.nn._modules import CONVOLUTIONS, become, leaves
 from mlxq.runtime import OptionError, Progress, some_of
-from mlxq.runtime.memory import bounded_cache
+from mlxq.runtime.long_work import long_work
 from mlxq.runtime.streams import evaluated
 from mlxq.tensor.names import parameter_name
 
@@ -116,7 +116,7 @@ def fuse_batch_norms(
     return model
 
 
-@bounded_cache()
+@long_work()
 def fuse_lora(model: nn.Module, adapter: str | os.PathLike[str] | None = None) -> nn.Module:
     """Merge LoRA into its base layers in place, and return the model.
 

@@ -14,7 +14,7 @@ from mlxq.methods.statistics import probe
 from mlxq.nn._modules import CONVOLUTIONS
 from mlxq.plan.rules import Rule
 from mlxq.runtime import OptionError, Progress
-from mlxq.runtime.memory import bounded_cache
+from mlxq.runtime.long_work import long_work
 from mlxq.runtime.streams import evaluated
 from mlxq.tensor.names import parameter_name
 
@@ -56,7 +56,7 @@ def _kept_of(sparsity: float | str) -> tuple[int, int] | None:
     return None
 
 
-@bounded_cache()
+@long_work()
 def prune(
     model: nn.Module,
     sparsity: float | str = 0.5,
@@ -141,7 +141,7 @@ def _narrowed(
     return evaluated([*made, {"weight": mx.take_along_axis(reader["weight"], channels, -1)}])
 
 
-@bounded_cache()
+@long_work()
 def prune_channels(
     model: nn.Module,
     share: float,

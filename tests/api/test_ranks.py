@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from mlxq import convert_model
+from mlxq.runtime.ranks import Ranks
 from tests.support.commands import python
 from tests.support.models import assert_same_tensors, steady_kl
 
@@ -95,3 +96,12 @@ def test_two_ranks_share_and_resume_gptq_and_distillation(tiny, tmp_path, out):
 def test_when_a_rank_dies_the_other_stops_and_nothing_is_published(tiny, tmp_path, dying):
     assert "error:" in launch(tmp_path, tiny("llama"), "--method=rtn", dying=dying)
     assert not (tmp_path / "0/out").exists()
+
+
+def test_a_program_under_the_launcher_converts_alone_unless_it_asks(llama, out, monkeypatch):
+    """Each rank of an app may convert a model of its own, or only one of them may convert."""
+    monkeypatch.setenv("MLX_RANK", "1")
+    monkeypatch.setattr(Ranks, "launched", lambda: pytest.fail("it joined the other ranks"))
+    assert convert_model(llama, out, method="rtn").output == out
+    with pytest.raises(pytest.fail.Exception, match="joined"):
+        convert_model(llama, out, method="rtn", distributed=True)

@@ -15,10 +15,13 @@ from tests.support.commands import ROOT, error_line, python
 from tests.support.models import assert_same_tensors, config_of
 
 # Converts again and again in forked children, and kills each at a later system call than the last.
+# Metal cannot be used after a fork, so there each child imports MLX for itself.
 KILLER = """
 import json, os, shutil, signal, sys
 from pathlib import Path
-import mlx_lm.utils, mlxq.api.convert
+import mlxq
+if sys.platform != "darwin":
+    import mlx_lm.utils, mlxq.api.convert
 source, earlier, root = map(Path, sys.argv[1:])
 
 def die_at(moment):
@@ -35,6 +38,7 @@ def die_at(moment):
 for moment in range(1, 200):
     shutil.copytree(earlier, output := root / str(moment) / "out")
     if not (child := os.fork()):
+        import mlx_lm.utils, mlxq.api.convert
         die_at(moment)
         mlxq.convert_model(source, output, method="rtn", overwrite=True)
         os._exit(0)
@@ -43,7 +47,6 @@ for moment in range(1, 200):
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="Metal cannot be used after a fork")
 def test_a_kill_at_any_moment_leaves_a_whole_checkpoint_and_the_next_run_recovers(llama, tmp_path):
     earlier = convert_model(llama, tmp_path / "earlier", 8, method="rtn").output
     wanted = convert_model(llama, tmp_path / "wanted", method="rtn").output

@@ -4,16 +4,20 @@ import errno
 import fcntl
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
+import time
 
 import mlx.core as mx
+import psutil
 import pytest
 
 import mlxq
 from mlxq.output.files import flush
 from tests.support.commands import ROOT, python
+from tests.support.models import assert_same_tensors
 
 
 @pytest.mark.parametrize("own", [1 << 40, 1 << 10])
@@ -28,6 +32,44 @@ def test_the_buffer_cache_is_bounded_during_the_work_and_restored(llama, out, ow
     with pytest.raises(KeyboardInterrupt):
         mlxq.convert_model(llama, out, progress=Watching())
     assert mx.set_cache_limit(earlier) == own and 0 < max(seen) <= min(own, 2 << 30)
+
+
+def test_a_mac_is_kept_awake_for_as_long_as_the_work_takes(llama, tmp_path, out, monkeypatch):
+    class Watching(mlxq.Progress):
+        def stage(self, name, total):
+            while not (told.exists() and told.read_text()):
+                time.sleep(0.01)
+            running.append(psutil.pid_exists(int(told.read_text().split()[0])))
+
+    told, program, running = tmp_path / "told", tmp_path / "caffeinate", []
+    program.write_text(f"#!/bin/sh\necho $$ $* > '{told}'\nexec sleep 60\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    mlxq.convert_model(llama, out, method="rtn", progress=Watching())
+    helper, *arguments = told.read_text().split()
+    assert arguments == ["-i", "-w", str(os.getpid())]
+    assert running and all(running) and not psutil.pid_exists(int(helper))
+
+
+@pytest.mark.parametrize(
+    "stage", ["Calibrating", "Measuring sensitivity", "Quantizing", "Comparing predictions"]
+)
+def test_an_interrupted_gpu_ends_the_run_with_its_work_kept(llama, tmp_path, out, stage):
+    class Interrupting(mlxq.Progress):
+        def stage(self, name, total):
+            self.is_due = name == stage
+
+        def advance(self, amount=1):
+            if self.is_due:
+                raise RuntimeError("[METAL] Command buffer execution failed: GPU Timeout Error.")
+
+    with pytest.raises(mlxq.DeviceError, match=r"interrupted the GPU.*Timeout.*again"):
+        mlxq.convert_model(llama, out, target_bpw=5, progress=Interrupting())
+    assert not out.exists()
+    notes = mlxq.convert_model(llama, out, target_bpw=5).notes
+    assert stage != "Comparing predictions" or any("Resuming" in note for note in notes)
+    whole = mlxq.convert_model(llama, tmp_path / "whole", target_bpw=5, check=False)
+    assert_same_tensors(out, whole.output)
 
 
 @pytest.mark.parametrize("supported", [True, False])
@@ -75,7 +117,6 @@ esac
 """
 
 
-@pytest.mark.skipif(sys.platform == "darwin", reason="the script finds Homebrew's Python")
 def test_setup_looks_past_an_old_python_and_leaves_nothing_broken(tmp_path):
     def install(path, too_old):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -93,6 +134,8 @@ def test_setup_looks_past_an_old_python_and_leaves_nothing_broken(tmp_path):
     clone, tools = tmp_path / "my clone", tmp_path / "bin"
     shutil.copytree(ROOT / "scripts", clone / "scripts")
     shutil.copy(ROOT / "pyproject.toml", clone)
+    script = clone / "scripts/setup"  # A Mac has real Pythons in these places.
+    script.write_text(re.sub(" /(opt|Library)/", r" /nowhere/\1/", script.read_text()))
     install(tools / "python3", too_old=1)
     for tool in ("bash", "dirname", "cmp", "cp", "rm", "mkdir"):
         (tools / tool).symlink_to(shutil.which(tool))

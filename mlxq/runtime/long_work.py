@@ -1,0 +1,43 @@
+"""What every public call that may run for long does around its work."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from mlxq.runtime.errors import DeviceError, is_gpu_interruption
+from mlxq.runtime.memory import bounded_cache
+
+
+@contextmanager
+def _kept_awake() -> Iterator[None]:
+    """Keep an idle Mac from sleeping. After a kill, `-w` ends that together with this process."""
+    program = shutil.which("caffeinate")
+    if program is None:
+        yield
+        return
+    command, nowhere = [program, "-i", "-w", str(os.getpid())], subprocess.DEVNULL
+    with subprocess.Popen(command, stdin=nowhere, stdout=nowhere, stderr=nowhere) as helper:
+        try:
+            yield
+        finally:
+            helper.kill()
+
+
+@contextmanager
+def long_work() -> Iterator[None]:
+    """Keep a Mac awake, bound MLX's buffer cache, and name an interruption of the GPU.
+
+    The work is not tried again in this process: the arrays that were in flight cannot be trusted.
+    """
+    try:
+        with _kept_awake(), bounded_cache():
+            yield
+    except RuntimeError as error:
+        if not is_gpu_interruption(error):
+            raise
+        raise DeviceError(
+            f"macOS interrupted the GPU ({' '.join(str(error).split())}); close programs that use "
+            "it heavily, and run this again: a conversion goes on from the work that it finished"
+        ) from error
