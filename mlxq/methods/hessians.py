@@ -12,7 +12,7 @@ from mlxq.engine.lockstep import lockstep
 from mlxq.engine.model import LazyModel
 from mlxq.engine.taps import Call
 from mlxq.methods.statistics import Statistics
-from mlxq.observers.moments import Hessian, sample_weights
+from mlxq.observers.moments import Hessian
 from mlxq.runtime import Progress
 from mlxq.runtime.streams import evaluated, paced, streams
 from mlxq.solvers.curvature import Curvature, Moments
@@ -20,6 +20,8 @@ from mlxq.solvers.curvature import Curvature, Moments
 # Each stream sums into a matrix of its own, as long as those stay this small together.
 _PARTIAL_SUM_ELEMENTS = 1 << 27
 _BATCHES_FOR_A_SHARE = 4
+# Ratios of the energies of tokens' drifts. Without jumps, the second is about 2.
+_JUMP, _MOST_MEDIAN_OVER_LOW = 4.0, 16.0
 
 
 def _same_samples(x: mx.array, float_x: mx.array) -> mx.array:
@@ -62,12 +64,28 @@ def _paired(
     return pairs
 
 
+def _is_smooth(gaps: mx.array) -> mx.array:
+    """[samples, 1]: whether each token's drift is of the size that rounding alone gives.
+
+    That is the median's, while fewer than half have jumped. Attention spreads a jump to later
+    tokens, though, and the size is then told from the tenth that drifted least.
+    """
+    energy = (gaps * gaps).sum(-1)
+    ranked = mx.sort(energy)
+    median, low = ranked[len(ranked) // 2], ranked[len(ranked) // 10]
+    usual = mx.where(low > 0, mx.minimum(median, _MOST_MEDIAN_OVER_LOW * low), median)
+    return ((energy <= _JUMP * usual) | (usual == 0))[:, None]
+
+
 def _without_jumps(pair: tuple[mx.array, ...]) -> tuple[mx.array, ...]:
-    """A token that met another expert is far off. Fitting that would spoil the other tokens."""
+    """Ignore the drift of tokens that met another expert, or attended to other tokens.
+
+    They are far off, and fitting them would spoil the weights for all the others.
+    """
     if len(pair) == 1:
         return pair
     x, float_x, *missing = pair
-    drift, *missing = (gap * (sample_weights(gap) == 1) for gap in (float_x - x, *missing))
+    drift, *missing = (gaps * _is_smooth(gaps) for gaps in (float_x - x, *missing))
     return x, x + drift, *missing
 
 
