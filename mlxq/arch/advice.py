@@ -12,7 +12,7 @@ import mlx.nn as nn
 
 from mlxq.arch.library import mlx_lm, mlx_vlm
 from mlxq.engine.model import LazyModel
-from mlxq.nn._modules import is_hidden, leaves
+from mlxq.nn._modules import OVERRIDES_CALL, is_hidden, leaves, overrides_call
 from mlxq.plan.request import Advice, Inventory
 from mlxq.runtime import OptionError
 from mlxq.tensor.names import natural_key
@@ -78,6 +78,8 @@ def take_inventory(model: LazyModel, batches: Sequence[Any]) -> Inventory:
     read_directly = model.schedule(batches).read_directly
     direct = Advice(None, "the model reads its weight directly", binding=True)
     advice = _protected(model) | dict.fromkeys(read_directly, direct)
+    own_call = Advice(None, OVERRIDES_CALL, binding=True)
+    advice |= {path: own_call for path, layer in model.layers.items() if overrides_call(layer)}
     layers = {path: model.weight(path) for path in sorted(model.layers, key=natural_key)}
     return Inventory(model.tensors, layers, advice, model.ties)
 

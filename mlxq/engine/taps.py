@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlxq.nn._modules import CONVOLUTIONS, clone
+from mlxq.nn._modules import CONVOLUTIONS, clone, overrides_call
 from mlxq.runtime.streams import evaluated, on_cpu
 
 
@@ -38,13 +38,15 @@ class Call:
 
     @property
     def is_lookup(self) -> bool:
-        return self.method == "__call__" and hasattr(self.layer, "as_linear")
+        is_table = self.method == "__call__" and hasattr(self.layer, "as_linear")
+        return is_table and not overrides_call(self.layer)
 
     @property
     def multiplies_rows(self) -> bool:
         """Whether the input meets the weight along its last axis, where the groups run."""
         return (
             not self.is_lookup
+            and not overrides_call(self.layer)
             and self._argument(1, "transpose") is not False
             and isinstance(self.x, mx.array)
             and self.x.shape[-1:] == self.layer["weight"].shape[-1:]

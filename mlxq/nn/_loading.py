@@ -8,7 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxq.nn._maybe import bare, replace_in_place
-from mlxq.nn._modules import float_form, is_packed, leaves, quantized_form
+from mlxq.nn._modules import clone, float_form, is_packed, leaves, overrides_call, quantized_form
 from mlxq.nn._quantize import naming, undone_on_failure
 from mlxq.runtime import SourceError
 from mlxq.tensor.names import parameter_name
@@ -52,11 +52,18 @@ def _form_for(layer: nn.Module, weight: mx.array, scales: mx.array | None) -> nn
     return quantized_form(layer, group_size=group_size, bits=bits, mode=mode)
 
 
+def _dequantized(form: nn.Module, path: str, arrays: dict[str, mx.array]) -> mx.array:
+    """The float weight of a layer that has no quantized form. Its parts leave `arrays`."""
+    parts = [key for key in ("weight", "scales", "biases") if key in form]
+    packed = clone(form, **{key: arrays.pop(parameter_name(path, key)) for key in parts})
+    return float_form(packed)["weight"]
+
+
 def load_weights(model: nn.Module, weights: Weights, strict: bool = True) -> nn.Module:
     """Load a float or a quantized checkpoint, changing each layer to the form that it has there.
 
     Bits, group size and mode follow from the shapes, layer by layer. If the weights don't fit,
-    the model stays as it was.
+    the model stays as it was. A layer whose class overrides `__call__` gets its weight as floats.
 
     Args:
         weights: A checkpoint folder, a weights file, or arrays by name.
@@ -73,6 +80,8 @@ def load_weights(model: nn.Module, weights: Weights, strict: bool = True) -> nn.
             scales = arrays.get(parameter_name(path, "scales"))
             with naming(path, layer, "load"):
                 form = _form_for(bare(layer), weight, scales)
-            if form is not None:
+            if form is not None and overrides_call(layer):
+                arrays |= {parameter_name(path): _dequantized(form, path, arrays)}
+            elif form is not None:
                 replace_in_place(layer, form, quantized=scales is not None)
         return model.load_weights(list(arrays.items()), strict=strict)

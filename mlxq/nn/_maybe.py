@@ -7,7 +7,16 @@ from typing import Any
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from mlxq.nn._modules import become, clone, is_packed, parameter_count, quantized_form
+from mlxq.nn._modules import (
+    OVERRIDES_CALL,
+    become,
+    clone,
+    is_packed,
+    overrides_call,
+    parameter_count,
+    quantized_form,
+)
+from mlxq.runtime import QuantizationError
 
 
 class MaybeQuantized(nn.Module):
@@ -85,6 +94,8 @@ class MaybeQuantized(nn.Module):
 
 def _to_quantized(self: MaybeQuantized, *args: Any, **kwargs: Any) -> MaybeQuantized:
     """Stock `nn.quantize` puts what this returns into the model, so the wrapper must survive."""
+    if overrides_call(self):
+        raise QuantizationError(f"cannot quantize {self._held_class.__name__}: {OVERRIDES_CALL}")
     kwargs |= dict(zip(("group_size", "bits", "mode", "quantize_input"), args, strict=False))
     return MaybeQuantized(self).quantize_with(lambda held: quantized_form(held, **kwargs))
 

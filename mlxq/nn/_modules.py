@@ -1,7 +1,9 @@
 """What every pass needs to know about modules, and to do to them."""
 
+import copy
 import inspect
 import sys
+from functools import lru_cache
 from typing import Any, Protocol, runtime_checkable
 
 import mlx.core as mx
@@ -12,6 +14,9 @@ from mlxq.runtime import QuantizationError
 
 CONVOLUTIONS: tuple[type, ...] = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 CONVOLUTIONS += (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+OVERRIDES_CALL = "its class overrides __call__ or as_linear, and has no to_quantized to match"
+_NATIVE_MODULES = ("mlx.core", "nanobind")
+_STOCK_LIBRARIES = ("mlx", "mlx_lm", "mlx_vlm", "mlx_audio")
 
 
 @runtime_checkable
@@ -24,6 +29,28 @@ class Quantizable(Protocol):
 def is_packed(layer: nn.Module) -> bool:
     """Whether this is one of MLX's or mlx-lm's quantized layers."""
     return hasattr(layer, "bits") and hasattr(layer, "group_size") and "scales" in layer
+
+
+def _differs_in_calls(cls: type, base: type) -> bool:
+    """The stock libraries' own subclasses only choose a faster kernel, and do not count."""
+    for name in ("__call__", "as_linear"):
+        method = getattr(cls, name, None)
+        is_stock = getattr(method, "__module__", "").partition(".")[0] in _STOCK_LIBRARIES
+        if method is not getattr(base, name, None) and not is_stock:
+            return True
+    return False
+
+
+@lru_cache(maxsize=256)
+def _overrides_call(cls: type) -> bool:
+    owner = next((base for base in cls.__mro__ if "to_quantized" in vars(base)), cls)
+    return _differs_in_calls(cls, owner)
+
+
+def overrides_call(layer: nn.Module) -> bool:
+    """Whether it has arithmetic of its own, which its inherited `to_quantized` would lose."""
+    cls: Any = type(layer)
+    return _overrides_call(getattr(cls, "_held_class", cls))  # That of a MaybeQuantized.
 
 
 def is_norm(layer: nn.Module) -> bool:
@@ -94,9 +121,17 @@ def become(target: nn.Module, source: nn.Module, cls: type | None = None) -> nn.
 
 def clone(layer: nn.Module, cls: type | None = None, **arrays: mx.array) -> nn.Module:
     """A shallow copy, perhaps of another class or with other arrays."""
-    copy = become(nn.Module(), layer, cls)
-    dict.update(copy, arrays)
-    return copy
+    twin = become(nn.Module(), layer, cls)
+    dict.update(twin, arrays)
+    return twin
+
+
+def deep_copy(model: nn.Module) -> nn.Module:
+    """A copy that shares compiled functions and Metal kernels, which cannot be copied."""
+    attributes = [[dict(module), vars(module)] for module in model.modules()]
+    held = tree_flatten(attributes, is_leaf=nn.Module.is_module)
+    shared = {id(x): x for _, x in held if callable(x) and type(x).__module__ in _NATIVE_MODULES}
+    return copy.deepcopy(model, shared)
 
 
 def takes_mode(layer: nn.Module) -> bool:
@@ -121,6 +156,8 @@ def float_form(layer: nn.Module) -> nn.Module:
             break
     else:
         raise QuantizationError(f"{type(layer).__name__} has no float form")
+    if _differs_in_calls(type(layer), cls):
+        raise QuantizationError("its class overrides __call__ or as_linear, which would be lost")
     if "global_scale" in layer:
         raise QuantizationError("a layer with an nvfp4 global_scale cannot be dequantized")
     parts = (layer["weight"], layer["scales"], layer.get("biases"))

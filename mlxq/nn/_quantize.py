@@ -7,8 +7,16 @@ from typing import Any
 import mlx.nn as nn
 
 from mlxq.nn._maybe import MaybeQuantized, bare, replace_in_place
-from mlxq.nn._modules import become, clone, float_form, is_packed, quantized_form
-from mlxq.runtime import QuantizationError, choices, is_machine_failure
+from mlxq.nn._modules import (
+    OVERRIDES_CALL,
+    become,
+    clone,
+    float_form,
+    is_packed,
+    overrides_call,
+    quantized_form,
+)
+from mlxq.runtime import Progress, QuantizationError, choices, is_machine_failure
 from mlxq.tensor.names import parameter_name
 from mlxq.tensor.scheme import MODES, Scheme
 
@@ -93,7 +101,8 @@ def quantize(
     """`mlx.nn.quantize`, for a layer, a module tree, a list, tuple or dict of them, or None.
 
     Trees, lists, dicts and `MaybeQuantized` layers change in place. A bare layer or a tuple cannot,
-    so always use the result. Layers that are quantized already stay as they are. If a layer fails,
+    so always use the result. Layers that are quantized already stay as they are. One whose class
+    overrides `__call__` and inherits `to_quantized` stays float, with a warning. If a layer fails,
     the `QuantizationError` names it and nothing has changed.
 
     Args:
@@ -117,6 +126,9 @@ def quantize(
             raise TypeError("class_predicate must return a bool, or a dict of arguments")
         if not hasattr(layer, "to_quantized"):
             raise TypeError("it has no to_quantized method")
+        if overrides_call(layer):
+            Progress().warn(f"{path or type(layer).__name__} stays float, since {OVERRIDES_CALL}.")
+            return None
         arguments = dict(wanted if isinstance(wanted, dict) else defaults)
         if not arguments.get("quantize_input"):
             arguments.pop("quantize_input", None)

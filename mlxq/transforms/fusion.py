@@ -26,6 +26,11 @@ Pair = tuple[str, str]
 _AFFINE = (nn.Linear, *CONVOLUTIONS)
 
 
+def _is_affine(layer: nn.Module) -> bool:
+    """A subclass with a call of its own may compute anything."""
+    return any(type(layer).__call__ is kind.__call__ for kind in _AFFINE)
+
+
 def _neighbours(model: nn.Module) -> list[Pair]:
     return [
         (parameter_name(path, f"layers.{i}"), parameter_name(path, f"layers.{i + 1}"))
@@ -100,6 +105,7 @@ def fuse_batch_norms(
             forward = sparing_batches(forward)
             found = _traced(model, batches[0], forward) if batches else _neighbours(model)
         pairs = [pair for pair in found if "running_mean" in layers[pair[1]]]
+        pairs = [pair for pair in pairs if _is_affine(layers[pair[0]])]
         norms = [path for path, layer in layers.items() if isinstance(layer, nn.BatchNorm)]
         if left := [path for path in norms if path not in {norm for _, norm in pairs}]:
             hint = "; an example input would show more" * (example is None)
