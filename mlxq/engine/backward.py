@@ -5,7 +5,6 @@ those outputs, so that MLX differentiates only what lies between the blocks. Whe
 back to a block, it is run once more for its own activations.
 """
 
-import copy
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
@@ -18,12 +17,13 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from mlxq.engine.answering import answer
+from mlxq.engine.differentiable import stream_with_gradients
 from mlxq.engine.gradients import Observe, layer_gradients, with_inputs
 from mlxq.engine.in_place import snapshot
 from mlxq.engine.model import LazyModel
 from mlxq.engine.tape import detached, floats_of, taped, with_floats
 from mlxq.engine.taps import Call, tapped
-from mlxq.nn._modules import for_gradients
+from mlxq.nn._modules import deep_copy, for_gradients
 from mlxq.runtime.streams import differentiating
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.names import parameter_name
@@ -173,7 +173,10 @@ class Backward:
         self._model, self._folder = model, folder
         with model.holding(model.schedule([batch])):
             self._blocks = _blocks(model, batch)
-            self._module = for_gradients(copy.deepcopy(model.module))
+            self._module = for_gradients(deep_copy(model.module))
+        twin = deep_copy(self._module)
+        layers = {path: layer for path, layer in twin.named_modules() if path in model.layers}
+        self._stream = stream_with_gradients(replace(model, module=twin, layers=layers), batch)
         # Other threads cannot evaluate what this one has built.
         weights = set(map(parameter_name, model.layers))
         mx.eval([x for name, x in tree_flatten(self._module) if name not in weights])
@@ -189,10 +192,10 @@ class Backward:
 
         `tensors` has the layers' weights, if they are not the model's own.
         """
-        model, module = self._model, copy.deepcopy(self._module)
+        model, module = self._model, deep_copy(self._module)
         stops = {p: x for p, x in module.named_modules() if p in self._blocks or p in model.layers}
         with TemporaryDirectory(dir=self._folder) as name:
             folder = self._folder and Path(name)
             own = _Pass(module, self._blocks, tensors or model.tensors, wanted, folder)
-            with tapped(stops, own):
+            with self._stream(), tapped(stops, own):
                 return own.run(lambda: model.forward(module, batch), pull)

@@ -12,6 +12,7 @@ import mlx.nn as nn
 from mlxq.engine.lockstep import run_streamed
 from mlxq.engine.model import LazyModel
 from mlxq.nn._loading import load_weights
+from mlxq.nn._modules import for_gradients
 from mlxq.plan.planner import make_plan
 from mlxq.plan.request import Inventory, Request
 from mlxq.runtime import Progress, SourceError, size_text
@@ -121,5 +122,7 @@ def for_many_steps(
     is_large = 4 * sum(tensor.size for tensor in model.tensors.values()) > _SMALL_COPY
     if streamed or (on_cpu() and is_large and _stored_bytes(model) < usable_memory()):
         caller = replace(model, forward=lambda _, job: job())
-        return model.module, partial(run_streamed, caller, schedule=model.schedule([example]))
+        # Outside training mode, some models compile a whole step on Metal, with its layers in it.
+        module = for_gradients(model.module) if streamed else model.module
+        return module, partial(run_streamed, caller, schedule=model.schedule([example]))
     return _fitting_copy(model, inventory, progress), side_by_side

@@ -1,6 +1,5 @@
 """Students that are modules in memory, and what the loop of distillation asks of any student."""
 
-import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,9 +9,10 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
+from mlxq.engine.differentiable import gradient_on_any_stream
 from mlxq.engine.model import Forward
 from mlxq.nn._maybe import replace_in_place
-from mlxq.nn._modules import leaves
+from mlxq.nn._modules import deep_copy, leaves
 from mlxq.nn._quantizing import dense_form, held_tensor, record_of
 from mlxq.runtime.streams import evaluated, has_gpu, streams
 from mlxq.tensor.names import parameter_name
@@ -50,7 +50,7 @@ class FloatStudent:
     momentum = 0.9
 
     def __init__(self, student: nn.Module, forward: Forward) -> None:
-        self.working, self.forward = copy.deepcopy(student), forward
+        self.working, self.forward = deep_copy(student), forward
         self._original: Arrays = dict(tree_flatten(student.trainable_parameters()))
         self.start = {name: array.astype(mx.float32) for name, array in self._original.items()}
 
@@ -87,7 +87,7 @@ class FloatStudent:
         parts = []
         for number, pair in enumerate(zip(batches, wanted, strict=True)):
             with mx.stream(streams()[number % len(streams())]):
-                parts.append(mx.grad(surrogate)(variables, *pair))
+                parts.append(gradient_on_any_stream(surrogate, variables, *pair))
         mx.eval(parts)
         return {k: sum((part[k] for part in parts), mx.zeros_like(v)) for k, v in variables.items()}
 
@@ -104,7 +104,7 @@ class QuantizedStudent(FloatStudent):
     """
 
     def __init__(self, student: nn.Module, forward: Forward) -> None:
-        self.working, self.forward, layers = copy.deepcopy(student), forward, leaves(student)
+        self.working, self.forward, layers = deep_copy(student), forward, leaves(student)
         for layer in filter(record_of, leaves(self.working).values()):
             replace_in_place(layer, dense_form(layer), quantized=False)
         if not has_gpu():
