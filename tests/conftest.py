@@ -3,6 +3,8 @@ from mlxq.runtime.cpu import tune_cpu
 tune_cpu()
 
 import shutil  # noqa: E402
+import sys  # noqa: E402
+from importlib import import_module  # noqa: E402
 
 import mlx.core as mx  # noqa: E402
 import pytest  # noqa: E402
@@ -54,3 +56,14 @@ def out(tmp_path):
 def hub(tmp_path):
     with StandInHub(tmp_path / "hub-home") as server:
         yield server
+
+
+@pytest.fixture
+def without_mlx_vlm(monkeypatch):
+    """As an install without the `vlm` extra."""
+    for name in ("embedding", "generation", "image_text", "other", "reranking"):
+        import_module(f"mlxq.tasks.{name}")
+    import_module("mlxq.api.convert")
+    for name, module in list(sys.modules.items()):
+        if name.startswith("mlxq.") and hasattr(module, "mlx_vlm"):
+            monkeypatch.setattr(module, "mlx_vlm", lambda: None)

@@ -49,3 +49,7 @@ def test_statistics_of_version_1():
     arrays = NotebookFile(file, mlxq.Progress(), ALONE)._arrays
     shapes = [x.shape for name, x in sorted(arrays.items()) if "down_proj" in name]
     assert shapes == [(1, 256), (4, 256)]
+
+
+def test_a_report_from_before_version_4_says_nothing_of_what_opened():
+    assert mlxq.Report.load(ROOT / "tests/data/report-3").opened is None

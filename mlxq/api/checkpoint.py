@@ -11,6 +11,7 @@ from pathlib import Path
 from mlxq.api.catch_up import share_tensors
 from mlxq.api.job import Job, Part
 from mlxq.api.reports import model_files
+from mlxq.api.study import calibrating
 from mlxq.api.verification import verify_layout
 from mlxq.engine.model import LazyModel
 from mlxq.formats.mlx_checkpoint import read_mlx
@@ -21,7 +22,7 @@ from mlxq.output.files import write_files
 from mlxq.output.journal import journal
 from mlxq.output.shards import Layout, ShardWriter, open_shards, shards_in
 from mlxq.plan.plan import Plan
-from mlxq.runtime import Progress, SourceError, blaming
+from mlxq.runtime import Progress
 from mlxq.runtime.progress import WithinStage
 from mlxq.runtime.streams import bulk_elements
 from mlxq.tensor.lazy import LazyTensor, stored_codes
@@ -88,7 +89,7 @@ def check_disk(parts: Sequence[Part], later: int) -> None:
     job, plan, scratch = first.job, first.plan, 0
     # Earlier work may leave little to solve. The method itself asks again when it knows.
     if job.method.scratch and plan.solved and not first.stage.earlier_work():
-        with blaming(SourceError, "cannot run the model on the calibration data"):
+        with calibrating(job.options):
             batches = job.samples.shaped_like_many()
             own = job.ranks.share(batches) or batches[:1]
             scratch = job.method.scratch(job.opened.model, plan.solved, own)
@@ -120,7 +121,7 @@ def _writing(part: Part, model: LazyModel, place: Workplace) -> Iterator[_Writin
         place.check_space(0)
         write_files(stage.checkpoint, model_files(job, plan))
         if ranks.leads and job.method.needs:
-            verify_layout(job.opened.task, stage.checkpoint, model.tensors)
+            verify_layout(job.opened.task, stage.checkpoint, model.tensors, progress)
         done = set(ranks.from_leader(sorted(record.done)))
         if job.method.sequential or job.options.distill:  # These build on the finished layers.
             names = (stored for name in sorted(done) for stored in plan.stored_as(name))

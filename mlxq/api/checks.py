@@ -1,14 +1,18 @@
 """What a conversion says of its own result: a short comparison with the source, and warnings."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
 
+from mlxq.api.baseline import refuse_if_worse_than_rounding, stock_rounding
 from mlxq.api.checkpoint import written_layers
+from mlxq.api.float16 import verify_in_float16
 from mlxq.api.job import Job, Part
 from mlxq.api.open_model import OpenModel
-from mlxq.api.verification import verify_reading, verify_result
+from mlxq.api.study import tries_float16
+from mlxq.api.verification import verify_opening, verify_reading, verify_result
 from mlxq.engine.layers import unreached_parts
 from mlxq.formats.folder import Folder
 from mlxq.methods.driver import by_layer, planned_tensors
@@ -40,26 +44,34 @@ def _judged(job: Job, result: OpenModel, check: Figures, layers: list[LayerRepor
     return {key: figure(value) for key, value in check.items()}
 
 
+def _compared(parts: Sequence[Part], progress: Progress) -> tuple[list[OpenModel], list[Figures]]:
+    """Each result as it is read back from its files, and the figures of its smoke check."""
+    opened, method = parts[0].job.opened, parts[0].job.method
+    folders = [Folder(part.stage.checkpoint) for part in parts]
+    results = [OpenModel(x, Silence(), opened.trust_remote_code, as_stock=True) for x in folders]
+    for result in results:
+        verify_reading(result, Silence())
+    models = [result.model for result in results]
+    baselines = [stock_rounding(opened.model, x) for x in models] if method.may_stray else []
+    checks = opened.task.smoke_check(opened.model, models + baselines, progress)
+    for number, baseline in enumerate(baselines):
+        figures = checks[number], checks[len(models) + number]
+        refuse_if_worse_than_rounding(opened, method, (models[number], baseline), figures, progress)
+    return results, checks[: len(models)]
+
+
 def smoke_checks(
     parts: Sequence[Part], layers: Sequence[list[LayerReport]], progress: Progress
 ) -> Sequence[Figures | None]:
     """Reads the written files back, so that it judges what a user will load."""
-    job, opened = parts[0].job, parts[0].job.opened
-    usual = len(parts) > 1 or bool(job.method.needs)
-    try:
-        with blaming(SourceError, "the model does not run"):
-            if usual if job.options.check is None else job.options.check:
-                folders, trusted = (
-                    [Folder(x.stage.checkpoint) for x in parts],
-                    opened.trust_remote_code,
-                )
-                results = [OpenModel(x, Silence(), trusted, as_stock=True) for x in folders]
-                for result in results:
-                    verify_reading(result, Silence())
-                checks = opened.task.smoke_check(opened.model, [x.model for x in results], progress)
+    options = parts[0].job.options
+    if options.checks or (options.check is None and len(parts) > 1):
+        try:
+            with blaming(SourceError, "the model does not run"):
+                results, checks = _compared(parts, progress)
                 return list(map(_judged, [part.job for part in parts], results, checks, layers))
-    except SourceError as error:
-        progress.warn(f"The quality check could not run: {error}")
+        except SourceError as error:
+            progress.warn(f"The quality check could not run: {error}")
     return [None] * len(parts)
 
 
@@ -106,6 +118,9 @@ def examine(
     meant |= {name: LazyTensor.of(array) for name, array in tuned.items() if name in meant}
     meant |= {f"{path}.weight": layer for path, layer in written.items()}
     verified = verify_result(opened.task, staged, meant, progress)
+    parts = verify_opening(opened.task, staged, progress)
+    if tries_float16(job, plan):
+        verify_in_float16(opened.task, replace(opened.model, tensors=meant), progress)
     sources, exact = by_layer(opened.model.tensors, plan), options.exact_errors
     errors = layer_errors(sources, written, job.statistics.importance, exact, progress)
     layers = layer_reports(plan, errors)
@@ -116,4 +131,5 @@ def examine(
         "layers": layers,
         "errors_from": ("exact" if exact else "sample") if written else None,
         "verified": {"source": confirmed, "result": verified},
+        "opened": parts,
     }

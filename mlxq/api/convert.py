@@ -1,6 +1,5 @@
 """A conversion: source, plan, calibrate, solve, write, report, upload."""
 
-import shlex
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -38,8 +37,8 @@ def _finish(part: Part, confirmed: int | None) -> dict[str, Any]:
     job, plan, stage = part.job, part.plan, part.stage
     distillation, tuned = tune_checkpoint(job, plan, stage)
     found = examine(job, plan, tuned, stage, confirmed) if job.ranks.leads else {}
-    if job.ranks.leads:
-        found["layers"] += write_draft(job, plan, (part.beside or stage).checkpoint)
+    if part.beside:
+        found["layers"] += write_draft(job, plan, part.beside.checkpoint)
     return found | {"distillation": distillation}
 
 
@@ -73,8 +72,8 @@ def _convert(parts: Sequence[Part], clock: Clock) -> list[Report]:
             stack.enter_context(part.stage.discarded_on(QuantizationError))
         counts = write_checkpoints(studied)
         found = [_finish(part, confirmed) for part in studied]
-        layers = [each["layers"] for each in found if ranks.leads]
-        checks = smoke_checks(studied, layers, clock) if ranks.leads else [None] * len(parts)
+    layers = [each["layers"] for each in found if ranks.leads]
+    checks = smoke_checks(studied, layers, clock) if ranks.leads else [None] * len(parts)
     reports = [
         make_report(x.job, x.plan, **own, check=check, layers_by_rank=count if count[1:] else None)
         for x, own, check, count in zip(studied, found, checks, counts, strict=True)
@@ -97,16 +96,12 @@ def _stages(jobs: Sequence[Job], stack: ExitStack) -> list[Stage]:
 
 def _upload(jobs: Sequence[Job], reports: list[Report], progress: Progress) -> list[Report]:
     options, repos = jobs[0].options, [job.options.upload_repo or "" for job in jobs]
-    for job, report, repo in zip(jobs, reports, repos, strict=True):
-        if report.settings.get("draft") == "beside":
-            command = shlex.join(["mlxq", "upload", str(job.draft_folder), f"{repo}-mtp"])
-            progress.note(f"The draft head needs a repo of its own: {command}")
     try:
         if options.check is not False:
             reports = with_evaluations(jobs[0].opened, reports, progress)
     except SourceError as error:
         progress.warn(f"The card gets no measured figures: {error}")
-    return upload_reported(reports, repos, options.private)
+    return upload_reported(reports, repos, options.private, progress)
 
 
 def _run(jobs: Sequence[Job], clock: Clock) -> list[Report]:
@@ -182,7 +177,8 @@ def convert_model(
         sizes = [ConvertOptions(bits=bits, **options)]
     asked, clock = sizes[0], Clock(progress or Progress())
     ranks = Ranks.launched() if distributed else ALONE
-    opened = OpenModel(source, clock, asked.trust_remote_code, asked.revision, asked.adapter)
+    access = asked.trust_remote_code, asked.revision, asked.adapter
+    opened = OpenModel(source, clock, *access, omissions=asked._omissions)
     names = [f"{opened.source.name}-{size_suffix(opened, size)}" for size in sizes]
     outputs = (
         [Path(output or "", name) for name in names] if several else [Path(output or names[0])]

@@ -1,32 +1,38 @@
 """A conversion's draft head: planned, written and verified apart from the model that it serves."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import mlx.core as mx
 
 from mlxq.api.open_model import OpenModel
 from mlxq.api.options import ConvertOptions
-from mlxq.arch.binding import bind, check_unused
-from mlxq.arch.config import without_draft_layers
-from mlxq.arch.drafter import DRAFT, DraftArchitecture, NoDrafter, draft_head
+from mlxq.arch.binding import bind
+from mlxq.arch.drafter import DRAFT, DRAFT_SUFFIX, DraftArchitecture, NoDrafter, draft_head
+from mlxq.arch.library import INSTALL_VLM, mlx_vlm
+from mlxq.arch.unused import draft_tensors, unplaced_tensors
 from mlxq.engine.model import LazyModel
 from mlxq.plan.plan import Plan
 from mlxq.plan.planner import make_plan
 from mlxq.plan.request import Advice, Inventory, Request
 from mlxq.plan.rules import Rule
-from mlxq.runtime import OptionError, Progress, SourceError
+from mlxq.runtime import OptionError, Progress, SourceError, some_of
 
 
 @dataclass(frozen=True)
 class Draft:
-    """`used` are the source's tensors that it is made from. It is `inside` the model's own shards,
-    or else has a folder beside them.
-    """
+    """`used` are the source's tensors that it is made from."""
 
     architecture: DraftArchitecture
     model: LazyModel
     used: set[str]
-    inside: bool
+
+
+def draft_folder(checkpoint: Path) -> Path:
+    """Never in the model's own shards: the loaders of many apps take a Qwen3.5 that has `mtp.*`
+    tensors for an unconverted one, and shift its norms a second time.
+    """
+    return checkpoint.with_name(checkpoint.name + DRAFT_SUFFIX)
 
 
 def is_for_draft(rule: Rule) -> bool:
@@ -34,23 +40,30 @@ def is_for_draft(rule: Rule) -> bool:
 
 
 def _bound(opened: OpenModel) -> Draft:
-    config, binding, source = opened.architecture.config, opened.binding, opened.source
-    has_names = any(DRAFT in name for name in binding.dropped)
-    if not (binding.dropped and (has_names or without_draft_layers(config) != config)):
+    if not draft_tensors(opened.architecture.config, opened.binding):
         raise NoDrafter("the source has no such tensors")
-    architecture, tensors = draft_head(config, opened.decoded_tensors, source.is_from_mlx)
-    own = bind(architecture, tensors)
-    check_unused(architecture, own)
-    # The model's own loader must pass over the head's tensors.
-    is_ignored = has_names and not any(DRAFT in name for name in binding.unclaimed)
-    inside = is_ignored and architecture.loads_from_checkpoint()
-    return Draft(architecture, own.model, tensors.keys() - own.dropped, inside)
+    if not mlx_vlm():
+        raise SourceError(f"it needs mlx-vlm, from {INSTALL_VLM}")
+    config, is_mlx = opened.architecture.config, opened.source.is_from_mlx
+    architecture, tensors = draft_head(config, opened.decoded_tensors, is_mlx)
+    binding = bind(architecture, tensors)
+    if unplaced := unplaced_tensors(architecture.config, binding):
+        raise SourceError(f"{architecture} has no place for {some_of(unplaced)}")
+    return Draft(architecture, binding.model, tensors.keys() - binding.dropped)
 
 
 def find_draft(opened: OpenModel, options: ConvertOptions, progress: Progress) -> Draft | None:
-    _ = opened.binding  # A fault of the model itself is none of its head's.
+    """The source's draft head, unless it is not wanted or no stock drafter takes it."""
+    names = draft_tensors(opened.architecture.config, opened.binding)
+    if options.draft is False or (names and opened.omissions.names_all(names)):
+        return None
+    if names and not mlx_vlm() and not options.text_only:
+        raise SourceError(
+            f"{opened.folder} has a draft head, which needs mlx-vlm; run {INSTALL_VLM}, or leave "
+            "it out with --no-draft"
+        )
     try:
-        return None if options.draft is False else _bound(opened)
+        return _bound(opened)
     except SourceError as error:
         if options.draft or any(map(is_for_draft, options.own_rules)):
             raise OptionError(f"{opened.folder} has no draft head to keep: {error}") from None

@@ -7,7 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.api.draft import Draft
+from mlxq.api.draft import Draft, draft_folder
 from mlxq.api.open_model import OpenModel
 from mlxq.api.options import ConvertOptions
 from mlxq.methods.method import Method
@@ -38,7 +38,7 @@ class Job:
 
     @property
     def draft_folder(self) -> Path:
-        return self.output.with_name(f"{self.output.name}-mtp")
+        return draft_folder(self.output)
 
     @property
     def dropped(self) -> list[str]:
@@ -59,7 +59,7 @@ class Job:
     def settings(self, plan: Plan) -> dict[str, Any]:
         name = self.method.name if plan.solved else "repack"
         scheme = {"method": name, **plan.default.mlx_arguments()} if plan.default else {}
-        draft = {"draft": "inside" if plan.holds_draft else "beside"} if plan.draft else {}
+        draft = {"draft": "beside"} if plan.draft else {}
         return scheme | {"dtype": dtype_name(plan.dtype)} | self.options.recorded() | draft
 
     def identity(self, plan: Plan) -> dict[str, str]:
@@ -87,7 +87,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Part:
-    """One of a run's checkpoints. `beside` stages a draft head that has a folder of its own."""
+    """One of a run's checkpoints. `beside` stages its draft head, if it has one."""
 
     job: Job
     plan: Plan

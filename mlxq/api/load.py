@@ -1,13 +1,14 @@
 """A model in memory, ready to run."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxq.api.load_quantized import load_quantized, loading_options
+from mlxq.api.load_quantized import load_cast, load_quantized, loading_options
 from mlxq.api.open_model import OpenModel, Provenance
 from mlxq.api.options import PathLike
 from mlxq.api.save import restore_saved
@@ -34,30 +35,34 @@ def load(
 ) -> tuple[nn.Module, Any]:
     """The model and the tokenizer of a float or quantized checkpoint, as `mlx_lm.load` gives them.
 
-    The tokenizer is None if the checkpoint has none.
+    The model is in evaluation mode. The tokenizer is None if the checkpoint has none.
 
     Args:
         model: A freshly built model to load into, where the architecture is your own.
-        options: Those of `convert_model` that choose schemes and a method, such as `bits=4`. The
-            source is then quantized as it is read, and is never held as floats.
+        options: Those of `convert_model` that choose schemes and a method. With a size, such as
+            `bits=4`, the source is quantized as it is read, and is never held as floats. Without
+            one, only `dtype`, `text_only` and `drop` are taken, and nothing is quantized.
     """
-    progress, given = progress or Progress(), {k: v for k, v in options.items() if v is not None}
-    asked = loading_options(given) if given else None
-    if asked and model is not None:
+    progress, asked = progress or Progress(), loading_options(options)
+    changes = asked.names_a_size or asked.dtype is not None
+    if changes and model is not None:
         raise OptionError("with model=, load the floats and then call mlxq.quantize_model")
     folder = locate(path_or_repo, revision)
+    if changes and LAYERS in folder.names:
+        raise OptionError(f"{folder} is from mlxq.save; load it, and then call mlxq.quantize_model")
     if LAYERS in folder.names and CONFIG not in folder.names:
         if model is None:
             raise SourceError(f"{folder} has no {CONFIG}; build the model, and pass it as model=")
-        return restore_saved(model, folder), None
-    opened = OpenModel(folder, progress, trust_remote_code)
-    if asked is None:
+        return restore_saved(model, folder).eval(), None
+    # What a program's own model lacks of the source is the program's business.
+    omissions = replace(asked._omissions, tolerated=model is not None)
+    opened = OpenModel(folder, progress, trust_remote_code, omissions=omissions)
+    if not changes:
         return _load(opened, model), opened.task.preprocessor()
-    if LAYERS in folder.names:
-        raise OptionError(f"{folder} is from mlxq.save; load it, and then call mlxq.quantize_model")
-    opened.task.make_ready(model := load_quantized(opened, asked, progress))
+    model = (load_quantized if asked.names_a_size else load_cast)(opened, asked, progress)
+    opened.task.make_ready(model)
     vars(model)[Provenance.KEY] = Provenance.of(opened)
-    return model, opened.task.preprocessor()
+    return model.eval(), opened.task.preprocessor()
 
 
 def _weights_for(model: nn.Module, opened: OpenModel) -> dict[str, mx.array]:
@@ -79,7 +84,7 @@ def _load(opened: OpenModel, model: nn.Module | None) -> nn.Module:
     else:
         opened.task.make_ready(model := materialize(opened.model))
     vars(model)[Provenance.KEY] = Provenance.of(opened)
-    return model
+    return model.eval()
 
 
 def generate_text(

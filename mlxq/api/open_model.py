@@ -7,10 +7,12 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.arch.binding import SPARE_PART, Binding, MissingTensors, bind, check_unused
+from mlxq.api.losses import unasked_losses
+from mlxq.arch.binding import Binding, MissingTensors, bind
 from mlxq.arch.config import setting
 from mlxq.arch.origin import Origin
 from mlxq.arch.result_config import float_config
+from mlxq.arch.unused import TOLERATED, Omissions, is_beside_text
 from mlxq.engine.in_place import sparing_batches
 from mlxq.engine.model import LazyModel
 from mlxq.formats.adapters.adapter import Adapter
@@ -26,7 +28,7 @@ from mlxq.nn._modules import parameter_shapes
 from mlxq.output.notebook import digest
 from mlxq.plan.memory import Appetite
 from mlxq.plan.request import Inventory
-from mlxq.runtime import Progress, Silence, SourceError, some_of
+from mlxq.runtime import Progress, Silence, SourceError
 from mlxq.tasks.find import find_task
 from mlxq.tasks.task import Task
 from mlxq.tensor.lazy import LazyTensor
@@ -37,6 +39,7 @@ class OpenModel:
 
     Args:
         as_stock: Leave an MLX checkpoint's config as it is, even where its loader misreads it.
+        omissions: What the model may go without.
     """
 
     def __init__(
@@ -47,6 +50,7 @@ class OpenModel:
         revision: str | None = None,
         adapter: str | os.PathLike[str] | None = None,
         as_stock: bool = False,
+        omissions: Omissions = TOLERATED,
     ) -> None:
         self.folder = where if isinstance(where, Folder) else locate(where, revision)
         self.source = open_source(self.folder, progress)
@@ -55,9 +59,18 @@ class OpenModel:
         if tokenizer := tokenizer_of(self.adapter.folder) if self.adapter else {}:
             progress.note("Using the tokenizer that was saved with the adapter.")
         repair = not (as_stock and self.source.format == MLX)
-        self.task = find_task(Origin(self.source, trust_remote_code, repair, progress, tokenizer))
+        self.omissions, text_only = omissions, omissions.text_only
+        origin = Origin(self.source, trust_remote_code, repair, tokenizer, text_only)
+        self.task = find_task(origin)
+        if lost := self.task.lost_steps():
+            self._object_to_loss(f"{self.folder} {lost}")
         self.architecture = self.task.architecture
         self._appetites: dict[int, Appetite | None] = {}
+
+    def _object_to_loss(self, message: str) -> None:
+        if not self.omissions.tolerated:
+            raise SourceError(message)
+        self._progress.warn(f"Not all of the model is used: {message}.")
 
     def fingerprint(self) -> str:
         return self.source.fingerprint() + (self.adapter.fingerprint if self.adapter else "")
@@ -78,12 +91,16 @@ class OpenModel:
 
     def twin(self) -> "OpenModel":
         """The same model, with nothing worked out yet, and silent."""
-        return OpenModel(self.folder, Silence(), self.trust_remote_code, adapter=self._adapter)
+        return self._again(self._adapter)
 
     @cached_property
     def base(self) -> "OpenModel":
         """The model without its adapter."""
-        return OpenModel(self.folder, Silence(), self.trust_remote_code) if self.adapter else self
+        return self._again(None) if self.adapter else self
+
+    def _again(self, adapter: str | os.PathLike[str] | None) -> "OpenModel":
+        trusted, omissions = self.trust_remote_code, self.omissions
+        return OpenModel(self.folder, Silence(), trusted, adapter=adapter, omissions=omissions)
 
     def _settle_tie(self, tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
         """The tensors, without a head that only repeats the embedding."""
@@ -142,7 +159,7 @@ class OpenModel:
         except MissingTensors as error:
             hint = "; is a shard missing?" * self.source.may_lack_shards
             raise SourceError(f"{error}{hint}") from None
-        if lost := {k for k in trained.intersection(binding.dropped) if not SPARE_PART.search(k)}:
+        if lost := {k for k in trained.intersection(binding.dropped) if not is_beside_text(k)}:
             why = "; it always uses the embedding as its head" * bool(head_name(lost))
             raise SourceError(
                 f"the adapter changes {min(lost)}, which {self.architecture} does not read{why}"
@@ -155,13 +172,10 @@ class OpenModel:
 
     @cached_property
     def binding(self) -> Binding:
+        """Once every tensor that it goes without is accounted for."""
         binding = self.bind()
-        doubtful = check_unused(self.architecture, binding)
-        if doubtful := self.task.check_dropped(binding.dropped, doubtful):
-            self._progress.warn(
-                f"{self.folder} has tensors that {self.task.library} does not use: "
-                f"{some_of(doubtful)}. Whatever they do is left out."
-            )
+        for loss in unasked_losses(self.task, binding, self._tensors[0], self.omissions):
+            self._object_to_loss(loss)
         return binding
 
     @property
@@ -179,10 +193,6 @@ class OpenModel:
         return float_config(self.architecture, self.model.module)
 
     @cached_property
-    def config_with_draft(self) -> dict[str, Any]:
-        return float_config(self.architecture, self.model.module, has_draft=True)
-
-    @cached_property
     def card_metadata(self) -> dict[str, Any]:
         return source_metadata(self.source, self._progress)
 
@@ -192,20 +202,24 @@ class Provenance:
 
     KEY = "_provenance"
 
-    def __init__(self, where: str, revision: str | None, trusted: bool) -> None:
-        self._address = where, revision, trusted
+    def __init__(
+        self, where: str, revision: str | None, trusted: bool, text_only: bool = False
+    ) -> None:
+        self._address = where, revision, trusted, text_only
 
     @classmethod
     def of(cls, opened: OpenModel) -> "Provenance":
         folder = opened.folder
         where = f"{folder}/{folder.chosen or ''}" if folder.repo_id else str(opened.source.location)
-        provenance = cls(where, folder.commit, opened.trust_remote_code)
+        provenance = cls(where, folder.commit, opened.trust_remote_code, opened.omissions.text_only)
         provenance.task = opened.task
         return provenance
 
     def open(self) -> OpenModel:
-        where, revision, trusted = self._address
-        return OpenModel(where, Silence(), trusted, revision)
+        where, revision, trusted, text_only = self._address
+        # Whatever else the model goes without was accepted when it was loaded.
+        omissions = Omissions(text_only, tolerated=True)
+        return OpenModel(where, Silence(), trusted, revision, omissions=omissions)
 
     @cached_property
     def task(self) -> Task:

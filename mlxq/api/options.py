@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from mlxq.arch.unused import Omissions
 from mlxq.engine.model import LazyModel
 from mlxq.formats.recipe import Recipe, read_recipe
 from mlxq.hub.upload import repo_name
@@ -90,6 +91,8 @@ class ConvertOptions:
     fit: str | int | None = None
     context: int | None = None
     statistics: PathLike | None = None
+    text_only: bool = False
+    drop: str | Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if self.quant_predicate not in (None, *MIXED_RECIPES):
@@ -165,6 +168,11 @@ class ConvertOptions:
         return parse_rules(self.layers, self.scheme)
 
     @property
+    def _omissions(self) -> Omissions:
+        patterns = [self.drop] if isinstance(self.drop, str) else self.drop or ()
+        return Omissions(self.text_only, tuple(pattern.strip() for pattern in patterns))
+
+    @property
     def _method(self) -> Method:
         name = self.method or (self._recipe.method if self._recipe else None)
         return find_method(name)
@@ -178,6 +186,11 @@ class ConvertOptions:
         return bool(self._method.needs) and not self.stays_float
 
     @property
+    def checks(self) -> bool:
+        """Whether a conversion to this one size ends with a smoke check."""
+        return bool(self._method.needs) if self.check is None else self.check
+
+    @property
     def stays_float(self) -> bool:
         return self.dequantize or self.bits == _FLOAT_BITS
 
@@ -188,6 +201,10 @@ class ConvertOptions:
     @property
     def names_a_scheme(self) -> bool:
         return self.has_budget or any(map(self._given, ("bits", "group_size", "mode", "recipe")))
+
+    @property
+    def names_a_size(self) -> bool:
+        return self.names_a_scheme or self.quant_predicate is not None
 
     @property
     def must_run_the_model(self) -> bool:
@@ -218,6 +235,7 @@ class ConvertOptions:
         names = (
             *("quant_predicate", "target_bpw", "max_size", "calibration_tokens", "distill"),
             *("distill_tokens", "seed", "requantize", "dequantize", "fit", "context"),
+            *("text_only", "drop"),
         )
         given = {name: getattr(self, name) for name in names if self._given(name)}
         paths = {name: getattr(self, name) for name in ("recipe", "calibration", "adapter")}

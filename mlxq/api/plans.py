@@ -81,7 +81,7 @@ def with_draft(job: Job, plan: Plan) -> Plan:
         return plan
     halves = stored_dtype(job.opened.model.tensors.values()) != mx.float32
     draft = plan_draft(job.draft, replace(_request(job), dtype=plan.dtype), halves)
-    return replace(plan, draft=draft, holds_draft=job.draft.inside)
+    return replace(plan, draft=draft)
 
 
 def _tell_of_costly_advice(job: Job, plan: Plan, request: Request) -> None:
@@ -108,8 +108,7 @@ def plan_from_headers(job: Job) -> Plan:
     _tell_of_costly_advice(job, plan, request)
     plan = with_draft(job, plan)
     if plan.draft:
-        place = "in the checkpoint" if plan.holds_draft else f"in {job.draft_folder}"
-        progress.note(f"Keeping the draft head {place}, for mlx-vlm's --draft-model.")
+        progress.note(f"Keeping the draft head in {job.draft_folder}, for mlx-vlm's --draft-model.")
     if dropped := job.dropped:
         progress.note(f"Dropping tensors that the model does not use: {some_of(dropped)}.")
     if options.bits and options.stays_float and job.opened.source.format:

@@ -6,6 +6,7 @@ from typing import Any
 from mlxq.api.fit import fit_of, memory_by_context
 from mlxq.api.job import Job
 from mlxq.arch.advice import tower_layers
+from mlxq.arch.opening import PROCESSOR, TEMPLATE, TOKENIZER
 from mlxq.arch.result_config import result_config
 from mlxq.engine.layers import parts_of
 from mlxq.formats.recipe import RECIPE
@@ -61,8 +62,7 @@ def side_by_side(reports: list[Report], names: list[str]) -> list[Report]:
 def model_files(job: Job, plan: Plan) -> dict[str, bytes]:
     """What a loader needs beside the shards."""
     opened = job.opened
-    own = opened.config_with_draft if plan.holds_draft else opened.float_config
-    config = result_config(own, opened.model.layers, plan)
+    config = result_config(opened.float_config, opened.model.layers, plan)
     return opened.task.origin.companions() | {CONFIG: json_bytes(config)}
 
 
@@ -89,7 +89,7 @@ def most_other_bytes(job: Job, plan: Plan) -> int:
     layers = [replace(x, **errors, rows_measured=10**5) for x in make_report(job, plan).layers]
     verified = dict.fromkeys(("source", "result"), 10**5)
     found = {"layers": layers, "errors_from": "sample", "check": check, "verified": verified}
-    report = make_report(job, plan, **found)
+    report = make_report(job, plan, **found, opened=[TOKENIZER, PROCESSOR, TEMPLATE])
     files = model_files(job, plan) | report_files(job, plan, report)
     spare = _SPARE_BYTES + _EVALUATION_BYTES * bool(job.options.upload_repo)
     return sum(map(len, files.values())) + len(Layout(plan.stored()).index()) + spare

@@ -13,7 +13,7 @@ from mlx.utils import tree_flatten
 from mlxq.api.open_model import OpenModel, Provenance
 from mlxq.api.options import PathLike
 from mlxq.api.saved_state import State, needs_mlxq, restore, state_of
-from mlxq.api.verification import verify_result
+from mlxq.api.verification import verify_opening, verify_result
 from mlxq.arch import config as configs
 from mlxq.arch.config import setting
 from mlxq.arch.result_config import float_config, result_config
@@ -29,7 +29,7 @@ from mlxq.output.shards import Layout, open_shards
 from mlxq.output.staging import staging
 from mlxq.plan.plan import LayerPlan, Plan, TensorSpec
 from mlxq.plan.precision import stored_dtype
-from mlxq.runtime import OptionError, Silence, SourceError, is_machine_failure
+from mlxq.runtime import OptionError, Progress, Silence, SourceError, is_machine_failure
 from mlxq.runtime.long_work import long_work
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.scheme import Scheme
@@ -130,6 +130,7 @@ def save(
         write_files(stage.checkpoint, files | {LAYERS: json_bytes(manifest)})
         if opened and not needs_mlxq(model):
             verify_result(opened.task, stage.checkpoint, _as_meant(model, state), Silence())
+            verify_opening(opened.task, stage.checkpoint, Progress())
         stage.publish()
     return stage.output
 

@@ -65,6 +65,6 @@ def download(jobs: Sequence[Job]) -> None:
     twin = None if opened.source.is_downloaded else opened.twin()
     for job in jobs if twin else ():
         _, plan = first_plan(replace(job, opened=twin or opened, progress=Silence()))
-        if plan.draft and not plan.holds_draft and job.ranks.leads:
+        if plan.draft and job.ranks.leads:
             check_output(job.draft_folder, [], job.options.overwrite)
     opened.download()

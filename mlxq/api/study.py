@@ -1,78 +1,105 @@
 """What a run learns from the source's values, before it solves anything."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
 
+from mlxq.api.float16 import Headroom, insist_on_float16, measure_headroom
 from mlxq.api.job import Job
+from mlxq.api.options import ConvertOptions
 from mlxq.api.plans import narrows, with_draft
 from mlxq.methods.grids import find_grids, tell_of_grids
 from mlxq.methods.statistics import gather_statistics
 from mlxq.methods.table import PLAIN
 from mlxq.plan.plan import Plan
 from mlxq.plan.planner import with_dtype
-from mlxq.plan.precision import NEAR_OVERFLOW, largest_weight
 from mlxq.runtime import SourceError, blaming
-from mlxq.tensor.dtypes import dtype_name
+
+
+@contextmanager
+def calibrating(options: ConvertOptions) -> Iterator[None]:
+    """Around runs of the model on calibration data. No other method takes over if they fail."""
+    try:
+        with blaming(SourceError, "it does not run on the calibration data"):
+            yield
+    except SourceError as error:
+        remedy = f"--method {PLAIN.name} rounds to nearest without calibration"
+        if options.has_budget or options.distill:
+            remedy += ", if it has neither a budget nor --distill"
+        raise SourceError(f"cannot calibrate this model: {error}; {remedy}") from error
 
 
 def _calibrate(job: Job, paths: Collection[str]) -> Job:
-    """With its statistics for these layers, or with the plain method if the model cannot be run."""
+    """Gather the statistics that the job needs for these layers."""
     job = replace(job, samples=job.samples.reaching(paths))
-    options, method = job.options, job.method
-    needs = {*method.needs} if paths else set()
-    # The report and a budget weigh errors by their importance.
-    needs |= {"importance"} if needs or options.must_run_the_model else set()
-    needs |= {"peak"} if narrows(job) else set()
-    try:
-        with blaming(SourceError, "cannot run the model on the calibration data"):
-            found = gather_statistics(
-                job.opened.model, job.samples, needs, job.progress, job.notebook
-            )
-    except SourceError as error:
-        if job.samples.given or options.must_run_the_model:
-            raise
-        if options.calibrates and paths:
-            job.progress.warn(
-                f"The model cannot be probed ({error}), so its weights are rounded to nearest, as "
-                f"by --method {PLAIN.name}."
-            )
-        return replace(job, method=PLAIN)
+    needs = {*job.method.needs} if paths else set()
+    if needs or job.options.must_run_the_model:
+        needs.add("importance")  # The report and a budget weigh errors by it.
+    if needs and narrows(job):
+        needs.add("peak")
+    with calibrating(job.options):
+        found = gather_statistics(job.opened.model, job.samples, needs, job.progress, job.notebook)
     return replace(job, statistics=found)
+
+
+def tries_float16(job: Job, plan: Plan) -> bool:
+    """Whether the model is run in float16: always after a cast, and else if it is run at all."""
+    if job.opened.architecture.always_float16:
+        return True
+    if plan.dtype != mx.float16:
+        return False
+    tensors = job.opened.model.tensors
+    is_cast = any(tensors[name].dtype != spec.dtype for name, spec in plan.tensors.items())
+    return is_cast or job.options.checks or job.options.must_run_the_model
+
+
+def _safe_dtype(job: Job, headroom: Headroom) -> mx.Dtype:
+    """float16 or bfloat16, where the user has not chosen."""
+    if narrows(job):
+        danger = replace(headroom, peak=max(headroom.peak, job.statistics.peak)).danger
+        if not danger:
+            job.progress.note("Casting the float32 source to float16.")
+            return mx.float16
+        job.progress.note(f"Casting the float32 source to bfloat16. As for float16, {danger}.")
+        return mx.bfloat16
+    if not headroom.failure:
+        return mx.float16
+    job.progress.note(f"Casting the source to bfloat16: in float16, {headroom.failure}.")
+    return mx.bfloat16
+
+
+def _cast(job: Job, plan: Plan, dtype: mx.Dtype | None) -> Plan:
+    if dtype == plan.dtype:
+        return plan
+    return with_draft(job, with_dtype(plan, job.opened.inventory, dtype))
 
 
 def study(planned: Sequence[tuple[Job, Plan]]) -> list[tuple[Job, Plan]]:
     """Look at the source once for all the jobs, which differ in their size alone."""
-    job = max(planned, key=lambda pair: len(pair[1].solved))[0]
+    job, fullest = max(planned, key=lambda pair: len(pair[1].solved))
     model, streamed = job.opened.model, job.opened.binding.streamed
     paths = list(dict.fromkeys(path for _, plan in planned for path in plan.solved))
     costly = {path for path in paths if f"{path}.weight" not in streamed}
     grids = find_grids({path: model.weight(path) for path in paths}, costly)
-    keeps_grids = job.options.method != PLAIN.name
-    for _, plan in () if job.options.has_budget else planned:
-        tell_of_grids(plan, grids, keeps_grids, job.progress)
+    keeps_grids = job.method is not PLAIN
+    if not job.options.has_budget:
+        for _, plan in planned:
+            tell_of_grids(plan, grids, keeps_grids, job.progress)
     job.notebook.check_source(job.opened.digest)
+
+    headroom, dtype = None, fullest.dtype
+    if tries_float16(job, fullest):
+        headroom = measure_headroom(job.opened, job.progress, reads_weights=narrows(job))
+    is_fixed = job.options.dtype or job.opened.architecture.always_float16
+    if headroom and is_fixed:
+        insist_on_float16(job.opened.task, headroom, job.progress)
     job = _calibrate(job, paths)
+    if headroom and not is_fixed:
+        dtype = _safe_dtype(job, headroom)
+
     statistics = replace(job.statistics, grids=grids if keeps_grids else {})
-    learned: dict[str, Any] = dict(samples=job.samples, method=job.method, statistics=statistics)
-    dtype = _safe_dtype(job)
+    learned: dict[str, Any] = dict(samples=job.samples, statistics=statistics)
     return [(replace(own, **learned), _cast(own, plan, dtype)) for own, plan in planned]
-
-
-def _safe_dtype(job: Job) -> mx.Dtype | None:
-    """For a float32 source."""
-    if not narrows(job):
-        return None
-    peak = max(largest_weight(job.opened.model.tensors.values()), job.statistics.peak)
-    dtype = mx.bfloat16 if peak > NEAR_OVERFLOW else mx.float16
-    why = f", as values of {peak:.3g} endanger float16" * (peak > NEAR_OVERFLOW)
-    job.progress.note(f"Casting the float32 source to {dtype_name(dtype)}{why}.")
-    return dtype
-
-
-def _cast(job: Job, plan: Plan, dtype: mx.Dtype | None) -> Plan:
-    if dtype is None or dtype == plan.dtype:
-        return plan
-    return with_draft(job, with_dtype(plan, job.opened.inventory, dtype))

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import mlx.core as mx
-
+from mlxq.api.baseline import stock_rounding
+from mlxq.api.draft import draft_folder
 from mlxq.api.evaluate import open_checkpoints
 from mlxq.api.open_model import OpenModel
 from mlxq.api.options import PathLike
-from mlxq.engine.model import LazyModel
 from mlxq.formats.source import REPORT
 from mlxq.hub.upload import check_access, check_folder, repo_name, retry_command, upload_folder
 from mlxq.methods.table import METHODS, PLAIN
@@ -17,24 +16,7 @@ from mlxq.quality.measures import Figures, chief_figures
 from mlxq.quality.report import Report, figure
 from mlxq.runtime import HubError, OptionError, Progress, SourceError, blaming
 from mlxq.runtime.long_work import long_work
-from mlxq.solvers.nearest import round_to_nearest
 from mlxq.tasks.task import Scoring
-from mlxq.tensor.lazy import LazyTensor
-from mlxq.tensor.scheme import Scheme
-
-
-def _stock_rounding(source: LazyModel, checkpoint: LazyModel) -> LazyModel:
-    """What `mlx_lm.convert` would make of the source, with the checkpoint's schemes."""
-
-    def rounded(weight: LazyTensor, scheme: Scheme, dtype: mx.Dtype) -> LazyTensor:
-        return weight.map(lambda rows, _: round_to_nearest(rows.astype(dtype), scheme).dequantize())
-
-    tensors = {
-        name: rounded(source.tensors[name], own.encoding.scheme, own.dtype)
-        for name, own in checkpoint.tensors.items()
-        if own.encoding and own.encoding.scheme and name in source.tensors
-    }
-    return replace(source, tensors=source.tensors | tensors)
 
 
 def _differs_from_stock(report: Report) -> bool:
@@ -46,7 +28,7 @@ def _evaluations(source: OpenModel, reports: Sequence[Report], progress: Progres
     folders = [report.output for report in reports if report.output]
     models = [each.model for each in open_checkpoints(source, folders, progress)]
     compared = [n for n, report in enumerate(reports) if _differs_from_stock(report)]
-    models += [_stock_rounding(source.model, models[n]) for n in compared]
+    models += [stock_rounding(source.model, models[n]) for n in compared]
     with blaming(SourceError, "cannot run the models"):
         scores = source.task.evaluate(source.model, models, Scoring(progress))
     for number, stock in zip(compared, scores[len(reports) :], strict=True):
@@ -71,12 +53,27 @@ def with_evaluations(
     return results
 
 
-def upload_reported(reports: Sequence[Report], repos: Sequence[str], private: bool) -> list[Report]:
+def _draft_of(report: Report | None, progress: Progress) -> Path | None:
+    """The folder of the checkpoint's draft head, if it has one."""
+    if not (report and report.output and report.settings.get("draft") == "beside"):
+        return None
+    folder = draft_folder(report.output)
+    if not folder.exists():
+        progress.warn(f"The draft head is not uploaded, since {folder} is gone.")
+        return None
+    check_folder(folder)
+    return folder
+
+
+def upload_reported(
+    reports: Sequence[Report], repos: Sequence[str], private: bool, progress: Progress
+) -> list[Report]:
     """After a failure, the error has the commands for those that were not reached too."""
     folders, uploaded = [report.output or Path() for report in reports], list[Report]()
     try:
         for report, folder, repo in zip(reports, folders, repos, strict=True):
-            uploaded.append(replace(report, url=upload_folder(folder, repo, private)))
+            url = upload_folder(folder, repo, private, _draft_of(report, progress))
+            uploaded.append(replace(report, url=url))
     except HubError as error:
         rest = list(zip(folders, repos, strict=True))[len(uploaded) + 1 :]
         commands = "".join(f" && {retry_command(*each, private)}" for each in rest)
@@ -104,7 +101,8 @@ def upload_model(
     """Upload a checkpoint folder in one commit, and return the repo's URL.
 
     The shards of the checkpoint that it replaces are removed, and no other weights. A card that
-    mlxq wrote is pointed at the repo, and loses the rough figures of its smoke check.
+    mlxq wrote is pointed at the repo, and loses the rough figures of its smoke check. A draft
+    head beside the folder goes to a repo with `-mtp` after this one's name.
 
     Args:
         source: The model that it was converted from. The card then gets a proper evaluation.
@@ -122,4 +120,4 @@ def upload_model(
         with_evaluations(opened.download(), _with_siblings(report, root), progress)
     elif report and not report.evaluation:
         progress.note("The card has no measured figures; --source SOURCE would add them.")
-    return upload_folder(root, repo_id, private)
+    return upload_folder(root, repo_id, private, _draft_of(report, progress))

@@ -5,12 +5,14 @@ A check that reads a model through mlxq's own code cannot see that code's faults
 
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from mlxq.api.open_model import OpenModel
 from mlxq.arch.architecture import Architecture
 from mlxq.arch.stock import Loader, stock_weights
+from mlxq.formats.companions import has_vocabulary
+from mlxq.formats.folder import Folder
 from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.formats.source import CONFIG
 from mlxq.formats.text import json_bytes
@@ -21,7 +23,7 @@ from mlxq.quality.agreement import (
     compare_with_stock,
     stock_code,
 )
-from mlxq.runtime import Progress, QuantizationError, SourceError
+from mlxq.runtime import Progress, QuantizationError, SourceError, is_machine_failure
 from mlxq.tasks.task import Task
 from mlxq.tensor.lazy import LazyTensor
 
@@ -103,7 +105,53 @@ def verify_result(
     return verify_tensors(task.load_stock, task.architecture, folder, meant, progress)
 
 
-def verify_layout(task: Task, folder: Path, meant: Mapping[str, LazyTensor]) -> None:
-    """What can be said of a result from its config and headers, before any long work."""
+@contextmanager
+def _without_code(folder: Path) -> Iterator[Path]:
+    """The folder without its Python files. Some of mlx-vlm's processors would run them unasked."""
+    with tempfile.TemporaryDirectory() as name:
+        for entry in folder.iterdir():
+            if entry.suffix != ".py":
+                Path(name, entry.name).symlink_to(entry.absolute())
+        yield Path(name)
+
+
+def _cannot_open(task: Task, error: Exception, folder: Path, hides_code: bool) -> QuantizationError:
+    source = task.origin.source.folder
+    cause = " ".join(str(error).replace(str(folder), str(source)).split())[:300]
+    remedy = "mend the source's config, tokenizer, processor or chat template"
+    if isinstance(error, ImportError):
+        remedy = "install what it lacks"
+    elif hides_code or "trust_remote_code" in str(error):
+        remedy = "if it needs the source's own code, read that and pass --trust-remote-code"
+    return QuantizationError(
+        f"{task.library} would not open the result of {source} ({type(error).__name__}: {cause}), "
+        f"so nothing was published; {remedy}"
+    )
+
+
+def verify_opening(task: Task, folder: Path, progress: Progress) -> list[str]:
+    """Open the result as its user will. Returns what opened beside the model."""
+    if not has_vocabulary(Folder(folder).names):
+        return []
+    hides_code = not task.origin.trusted and any(folder.glob("*.py"))
+    with _without_code(folder) if hides_code else nullcontext(folder) as shown:
+        try:
+            opened = task.open_as_user(shown)
+        except Exception as error:  # transformers raises many kinds, OSError for a bad file too.
+            if is_machine_failure(error):
+                raise
+            raise _cannot_open(task, error, shown, hides_code) from error
+    if opened.objection:
+        progress.warn(f"{task.library} opens the result, but {opened.objection}.")
+    if opened.lacks_processor:
+        progress.note(f"{task.library}'s `load` needs a processor, which the source lacks too.")
+    return opened.parts
+
+
+def verify_layout(
+    task: Task, folder: Path, meant: Mapping[str, LazyTensor], progress: Progress
+) -> None:
+    """What can be said of a result from its small files and headers, before any long work."""
     with _refusing(task.architecture), stock_code():
         check_shapes(meant, stock_weights(task.load_stock, folder, meant))
+    verify_opening(task, folder, progress)

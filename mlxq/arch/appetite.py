@@ -8,6 +8,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from mlxq.arch.architecture import Architecture
+from mlxq.arch.private import without_metal_kernels
 from mlxq.arch.scratch import EARLIER, TOKENS, Scratch
 from mlxq.plan.memory import Appetite, LayerCache
 from mlxq.tensor.dtypes import is_float
@@ -64,5 +65,6 @@ def find_appetite(architecture: Architecture, dtype: mx.Dtype) -> Appetite:
         layers.extend(map(_layer_cache, parts, steps, *sizes))
         return [array for part in parts for array in _arrays(part)]
 
-    scratch = Scratch(run)
+    with without_metal_kernels():  # A trace cannot look into them.
+        scratch = Scratch(run)
     return Appetite(layers, scratch.peak)

@@ -12,6 +12,7 @@ from mlxq.arch import config as configs
 from mlxq.arch.advice import own_predicates
 from mlxq.arch.config import Config
 from mlxq.arch.library import mlx_lm
+from mlxq.arch.opening import Opened, open_in_mlx_lm
 from mlxq.arch.private import decode_floats, lm_classes
 from mlxq.runtime import SourceError, blaming
 
@@ -20,6 +21,8 @@ class Architecture:
     """mlx-lm's code for a config. `repair` makes that mean to it what it means to transformers."""
 
     library = "mlx-lm"
+    # Its loader casts every float to float16, whatever the checkpoint stores.
+    always_float16 = False
 
     def __init__(self, config: Config, model_class: type, arguments: Any, repair: bool) -> None:
         self.config, self.repairs = decode_floats(config), repair
@@ -33,10 +36,13 @@ class Architecture:
     def _repair(self, section: Config) -> None:
         own = lm_classes(section)
         arguments = self._arguments if section is self.config else own and own[1]
-        if "rope_parameters" not in configs.field_names(arguments):
+        known = configs.field_names(arguments)
+        # Where it takes both spellings, the releases in apps may know only the older one.
+        takes_both = "rope_theta" in known and not configs.has_rope_by_layer(section)
+        if "rope_parameters" not in known or takes_both:
             configs.add_rope_settings(section)
         configs.add_window_pattern(section, arguments)
-        configs.add_expert_count(section, configs.field_names(arguments))
+        configs.add_expert_count(section, known)
 
     def change(self, **settings: Any) -> None:
         """Of the language model. The loaders differ on the section that they read."""
@@ -61,6 +67,10 @@ class Architecture:
         """As a user of the library would, but with nothing read yet."""
         # A model_file gets this far only if it is trusted.
         return mlx_lm().utils.load_model(folder, True, strict, trust_remote_code=True)[0]
+
+    def open_as_user(self, folder: Path, trusted: bool) -> Opened:
+        """Open a checkpoint that has a tokenizer, by the library's public `load`."""
+        return open_in_mlx_lm(folder, trusted)
 
     def _build(self) -> nn.Module:
         configs.add_required(self.config, self._arguments)

@@ -1,6 +1,5 @@
 """Joining a source's tensors to its module tree, with every tensor accounted for."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +8,6 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxq.arch.architecture import Architecture
-from mlxq.arch.config import without_draft_layers
 from mlxq.arch.layouts import Layout, layouts
 from mlxq.arch.sanitizing import sanitize_lazily
 from mlxq.engine.model import LazyModel
@@ -24,15 +22,6 @@ Shapes = dict[str, tuple[int, ...]]
 # Sanitized tensors and the shapes that the tree wants -> each weight joined with its scales.
 Join = Callable[[Tensors, Shapes], Tensors]
 
-# Values that a model works out again, and the ranges of simulated activation quantization.
-_BUFFER = re.compile(
-    r"(inv_freq|position_ids|token_type_ids|(attn|attention)\.(masked_)?bias|causal_mask|"
-    r"(cos|sin)_cached|rope\.freqs|num_batches_tracked|_extra_state|"
-    r"[._](input|output|activation|prob|[qkv]|kv)_((global_)?scale|scale_ub|zero_point))$"
-)
-# Parts that text does not pass through.
-SPARE_PART = re.compile(r"mtp|nextn|draft|vis(ion|ual)|audio|image|multi_modal|mm_proj|pooler\.")
-
 
 @dataclass(frozen=True)
 class Binding:
@@ -41,12 +30,14 @@ class Binding:
     Attributes:
         dropped: The source's tensors that the architecture does not use.
         unclaimed: Those of them that `sanitize` lets through, by the names that it gives them.
+        origins: For each of the `unclaimed`, the source's tensors that it is made from.
         streamed: For each parameter that is read by rows, the source's tensors with those rows.
     """
 
     model: LazyModel
     dropped: list[str]
     unclaimed: Tensors
+    origins: dict[str, set[str]]
     streamed: dict[str, set[str]]
 
 
@@ -96,10 +87,12 @@ def _bind(
     ordered = {name: results[name] for name in sorted(expected, key=natural_key)}
     module.load_weights([(name, _stand_in(tensor)) for name, tensor in ordered.items()])
     model = LazyModel(module, ordered, weighted_layers(module)).with_ties(sanitized.tensors)
+    unclaimed = {name: tensor for name, tensor in results.items() if name not in expected}
     return Binding(
         model,
         sorted({key for x in layout.values() for key in x.origins} - used, key=natural_key),
-        {name: tensor for name, tensor in results.items() if name not in expected},
+        unclaimed,
+        {name: sources([name], sanitized.origins) - used for name in unclaimed},
         {name: sources(own, sanitized.streamed) for name, own in streamed.items()},
     )
 
@@ -115,29 +108,3 @@ def bind(architecture: Architecture, tensors: Tensors, join: Join | None = None)
         except SourceError as error:
             failures.append(error)
     raise failures[0]
-
-
-def _is_inside(name: str, paths: set[str]) -> bool:
-    """Whether it belongs to a layer of the model, or lies within one of its numbered blocks."""
-    block = re.match(r".*?\.\d+(?=\.)", name)
-    return name.rpartition(".")[0] in paths or bool(block and block[0] in paths)
-
-
-def check_unused(architecture: Architecture, binding: Binding) -> list[str]:
-    """Refuse to drop what the output depends on, and return the tensors that only may matter."""
-    module, config = binding.model.module, architecture.config
-    layers = {name.rpartition(".")[0] for name in binding.model.tensors} - {""}
-    paths = layers | {path for path, _ in module.named_modules() if path[-1:].isdigit()}
-    unclaimed = [name for name in binding.unclaimed if not _BUFFER.search(name)]
-    inside = [name for name in unclaimed if _is_inside(name, paths)]
-    # Some quantizers give every layer a bias, of zeros where the model has none.
-    biases = {name: binding.unclaimed[name] for name in inside if name.endswith(".bias")}
-    if needed := [name for name in inside if name not in biases or mx.any(biases[name].read())]:
-        raise SourceError(
-            f"{architecture} has no place for {some_of(needed)} under this config, and would "
-            "compute something else without that"
-        )
-    doubtful = [name for name in unclaimed if name not in inside and not SPARE_PART.search(name)]
-    if without_draft_layers(config) != config:  # They may be stored as further blocks.
-        doubtful = [name for name in doubtful if not re.search(r"layers\.\d", name)]
-    return doubtful

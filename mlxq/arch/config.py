@@ -55,15 +55,27 @@ def field_names(arguments: type | None) -> set[str]:
     return {f.name for f in fields(arguments)} if is_dataclass(arguments) else set()
 
 
+def has_rope_by_layer(section: Config) -> bool:
+    """Whether `rope_parameters` is nested by the kind of layer."""
+    rope = section.get("rope_parameters")
+    return isinstance(rope, dict) and isinstance(rope.get("full_attention"), dict)
+
+
 def add_rope_settings(section: Config) -> None:
-    """Spell `rope_parameters` the older way too. Without that, mlx-lm assumes theta 10000."""
+    """Spell `rope_parameters` the older way too. Without that, mlx-lm assumes theta 10000.
+
+    transformers reads the result as well, and takes a `rope_scaling` in place of
+    `rope_parameters`. So settings by the kind of layer are spelt out only for code that needs it.
+    """
     rope = section.get("rope_parameters")
     if not isinstance(rope, dict):
         return
     found = {}
-    if isinstance(rope.get("full_attention"), dict):
+    if has_rope_by_layer(section):
         found["rope_local_base_freq"] = (rope.get("sliding_attention") or {}).get("rope_theta")
         rope = rope["full_attention"]
+        if rope.get("rope_type") == "proportional":  # It has no older spelling.
+            return
     found |= {key: rope.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
         scaling = {key: value for key, value in rope.items() if key not in found}

@@ -2,25 +2,24 @@
 
 import copy
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten
 
 from mlxq.arch.config import Config
-from mlxq.arch.graph import Arrays, Graph
-from mlxq.arch.library import INSTALL_VLM, mlx_vlm
+from mlxq.arch.graph import Arrays
+from mlxq.arch.library import mlx_vlm
 from mlxq.arch.multimodal import MultimodalArchitecture
-from mlxq.nn._modules import weighted_layers
-from mlxq.runtime import SourceError, blaming, replaced
+from mlxq.runtime import SourceError, blaming
 from mlxq.tensor.lazy import LazyTensor
 
-# Where a checkpoint holds the head, and what rules and reports call it in any case.
+# What rules and reports call the head.
 DRAFT = "mtp."
+# Ends the name of the head's folder, and that of its repo.
+DRAFT_SUFFIX = "-mtp"
 
 
 class NoDrafter(SourceError):
@@ -32,19 +31,9 @@ def _drafters() -> Any:
     return import_module("mlx_vlm.speculative.drafters")
 
 
-def load_stock_drafter(folder: Path, prefix: str) -> nn.Module:
-    """Strictly, unread, and with `prefix` before its parameters' names."""
-
-    def unread(_: object, file: Path, keys: list[str]) -> Arrays:
-        arrays = mx.load(str(file))
-        return {key: arrays[key] for key in keys}
-
-    with replaced(_drafters().mtp_split.MTPSplitter, "load_shard", unread):
-        drafter, _ = _drafters().load_drafter(str(folder), lazy=True)
-    if not prefix:
-        return drafter
-    (holder := nn.Module())[prefix.rstrip(".")] = drafter
-    return holder
+def load_stock_drafter(folder: Path) -> nn.Module:
+    """Strictly, and with nothing read yet."""
+    return _drafters().load_drafter(str(folder), lazy=True)[0]
 
 
 class DraftArchitecture(MultimodalArchitecture):
@@ -81,31 +70,11 @@ class DraftArchitecture(MultimodalArchitecture):
     def routers(self, paths: Iterable[str]) -> list[str]:
         return [path for path in paths if not self._splitter.should_quantize_key(f"{path}.weight")]
 
-    def loads_from_checkpoint(self) -> bool:
-        """Whether the library takes the head, in any schemes, from among the model's tensors."""
-        own, module = {"group_size": 32, "bits": 3, "mode": "affine"}, self.build()
-        paths = [
-            path for path, x in weighted_layers(module).items() if x.weight.shape[-1] % 32 == 0
-        ]
-        nn.quantize(module, **own, class_predicate=lambda path, _: path in paths)
-        stored = {DRAFT + name: mx.zeros_like(x) for name, x in tree_flatten(module.parameters())}
-        entries = {"group_size": 64, "bits": 4} | {DRAFT + path: own for path in paths}
-        with suppress(SourceError), blaming(SourceError, "it does not"):
-            given = {name: copy.copy(array) for name, array in stored.items()}
-            config, found = self._prepared(given, self._whole | {"quantization": entries}, True)
-            graph = Graph(stored, found)
-            unchanged = {DRAFT + name: graph.made_by(name, ()) for name in found}
-            has_entries = all(config.get("quantization", {}).get(path) == own for path in paths)
-            return has_entries and unchanged == {name: name for name in stored}
-        return False
-
 
 def draft_head(
     config: Config, tensors: Mapping[str, LazyTensor], is_mlx: bool
 ) -> tuple[DraftArchitecture, dict[str, LazyTensor]]:
     """The drafter, and those of the source's `tensors` that are its."""
-    if not mlx_vlm():
-        raise SourceError(f"it needs mlx-vlm, from {INSTALL_VLM}")
     with blaming(SourceError, "mlx-vlm cannot make a drafter of it"):
         if (splitter := _drafters().get_mtp_splitter(source_config=config)) is None:
             raise NoDrafter(f"mlx-vlm has no drafter for {config.get('model_type')}")

@@ -8,6 +8,7 @@ import mlx.nn as nn
 from mlxq.arch import config as configs
 from mlxq.arch.library import mlx_vlm
 from mlxq.arch.multimodal import MultimodalArchitecture, vlm_package
+from mlxq.arch.opening import Opened, open_embedder, open_reranker
 from mlxq.arch.origin import Origin
 
 _COLBERT = "1_Dense/config.json"
@@ -28,6 +29,9 @@ class EmbedderArchitecture(_Encoder):
         vars(module)["pooling_config"] = self.pooling
         return module
 
+    def open_as_user(self, folder: Path, trusted: bool) -> Opened:
+        return open_embedder(folder, trusted)
+
     def load_stock(self, folder: Path, strict: bool) -> nn.Module:
         return mlx_vlm().embedding_loader.load_embedding_model(folder, lazy=True, strict=strict)
 
@@ -36,6 +40,9 @@ class RerankerArchitecture(_Encoder):
     def _build(self) -> nn.Module:
         (settings := self._settings()).num_labels = 1
         return self.model_class(settings)
+
+    def open_as_user(self, folder: Path, trusted: bool) -> Opened:
+        return open_reranker(folder, trusted)
 
     def load_stock(self, folder: Path, strict: bool) -> nn.Module:
         load = mlx_vlm().reranker_loader.load_sequence_classification_model
@@ -48,6 +55,10 @@ def embedder_of(origin: Origin) -> EmbedderArchitecture | None:
         width = origin.source.folder.json(_COLBERT).get("out_features")
         config, renamed = config | {"embedding_dim": width}, renamed | {"lfm2": "lfm2_colbert"}
     kind = renamed.get(config["model_type"], config["model_type"])
+    if origin.pooling is not None and vlm_package(config | {"model_type": f"{kind}_embedding"}):
+        # It is published under its generator's name, by which the loader would build that.
+        kind = f"{kind}_embedding"
+        config = config | {"model_type": kind}
     if (package := vlm_package(config | {"model_type": kind})) is None:
         return None
     (architecture := EmbedderArchitecture(config, package, origin.repair)).pooling = origin.pooling

@@ -5,6 +5,7 @@ import importlib.util
 import logging
 import os
 import resource
+from collections.abc import Iterator
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -55,3 +56,15 @@ def mlx_audio() -> Any:
     import mlx_audio.stt.utils
 
     return mlx_audio.stt
+
+
+@contextlib.contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """transformers would complain to the user of arguments that mlx-vlm passes to it."""
+    logger = logging.getLogger("transformers")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -12,7 +12,8 @@ import mlx.nn as nn
 from mlxq.arch import config as configs
 from mlxq.arch.architecture import Architecture
 from mlxq.arch.library import mlx_vlm
-from mlxq.arch.private import forget_positions
+from mlxq.arch.opening import Opened, open_in_mlx_vlm
+from mlxq.arch.private import continue_text, lm_classes, without_positions
 from mlxq.nn._modules import parameter_shapes
 
 _PARTS = dict(VisionModel="vision_config", LanguageModel="text_config", AudioModel="audio_config")
@@ -35,12 +36,20 @@ class MultimodalArchitecture(Architecture):
         super().__init__(config, package.Model, None, repair)
 
     def _repair(self, section: configs.Config) -> None:
-        configs.add_rope_settings(section)
         own = "ModelConfig" if section is self.config else "TextConfig"
-        configs.add_expert_count(section, configs.field_names(getattr(self._package, own, None)))
+        known = configs.field_names(getattr(self._package, own, None))
+        # Apps run the language model with mlx-lm, which may read other settings.
+        in_mlx_lm = lm_classes(section)
+        known_to_both = known & configs.field_names(in_mlx_lm[1]) if in_mlx_lm else known
+        if not (configs.has_rope_by_layer(section) and "rope_parameters" in known_to_both):
+            configs.add_rope_settings(section)
+        configs.add_expert_count(section, known)
 
     def load_stock(self, folder: Path, strict: bool) -> nn.Module:
-        return mlx_vlm().utils.load_model(folder, lazy=True, strict=strict)
+        return self._as_asked(mlx_vlm().utils.load_model(folder, lazy=True, strict=strict))
+
+    def open_as_user(self, folder: Path, trusted: bool) -> Opened:
+        return open_in_mlx_vlm(folder, trusted)
 
     def _settings(self) -> Any:
         config, utils = copy.deepcopy(self.config), mlx_vlm().utils
@@ -50,19 +59,18 @@ class MultimodalArchitecture(Architecture):
         settings = self._package.ModelConfig.from_dict(config)
         return utils.update_module_configs(settings, self._package, config, names)
 
-    def _build(self) -> nn.Module:
-        module = self._package.Model(self._settings())
-        # As the loader does with the parts of which a checkpoint has no tensor.
-        for name, part in (
-            list(module.items()) if not self.has_towers and "language_model" in module else ()
-        ):
-            if (
-                isinstance(part, nn.Module)
-                and name not in ("language_model", "lm_head")
-                and parameter_shapes(part)
-            ):
+    def _as_asked(self, module: nn.Module) -> nn.Module:
+        """Remove unwanted towers, as the loader does with parts of which it finds no tensor."""
+        if self.has_towers or "language_model" not in module:
+            return module
+        for name, part in list(module.items()):
+            is_beside = isinstance(part, nn.Module) and name not in ("language_model", "lm_head")
+            if is_beside and parameter_shapes(part):
                 setattr(module, name, None)
         return module
+
+    def _build(self) -> nn.Module:
+        return self._as_asked(self._package.Model(self._settings()))
 
     def sanitize(self, module: nn.Module, weights: dict[str, mx.array]) -> dict[str, mx.array]:
         weights, settings = super().sanitize(module, weights), self._settings()
@@ -74,13 +82,14 @@ class MultimodalArchitecture(Architecture):
 
     def logits(self, module: nn.Module, tokens: mx.array, cache: Any = None) -> mx.array:
         """As mlx-vlm's own generation calls it."""
-        speaker = module.language_model
         if cache is None:
+            module = without_positions(module)
             features = vars(module.get_input_embeddings(tokens, None))
-            output = speaker(tokens, **{k: v for k, v in features.items() if v is not None})
+            given = {name: value for name, value in features.items() if value is not None}
+            output = module.language_model(tokens, **given)
         else:
-            forget_positions(speaker)
-            output = speaker(tokens, cache=cache)
+            continue_text(module.language_model, len(tokens))
+            output = module.language_model(tokens, cache=cache)
         return getattr(output, "logits", output)
 
     def make_cache(self, module: nn.Module) -> Any:

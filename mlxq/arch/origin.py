@@ -14,13 +14,14 @@ from mlxq.arch.architecture import Architecture
 from mlxq.arch.library import mlx_lm
 from mlxq.arch.multimodal import MultimodalArchitecture, vlm_package
 from mlxq.arch.private import lm_classes
+from mlxq.arch.unused import TOWER
 from mlxq.formats.companions import with_tokenizer
 from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.formats.shards import DENSE_MODULE
 from mlxq.formats.source import CONFIG, Source
-from mlxq.runtime import Progress, SourceError
+from mlxq.runtime import SourceError
 
-_TOWER_SETTING, _TOWER_TENSOR = r"(vision|audio)_(config|\w*layers)", "vis(ion|ual)|audio"
+_TOWER_SETTING = r"(vision|audio)_(config|\w*layers)"
 _LANGUAGE_TENSOR = re.compile(
     r"(model\.)?(language_model|text_model|layers|embed_tokens|norm|lm_head|mtp)\."
 )
@@ -66,13 +67,14 @@ class Origin:
         trusted: The repo's own code may run.
         repair: Make the config mean to the stock loader what it means to transformers.
         tokenizer: Files that replace the source's own, as an adapter brings them.
+        text_only: The language model is to be taken without its towers.
     """
 
     source: Source
     trusted: bool
     repair: bool
-    progress: Progress
     tokenizer: dict[str, bytes] = field(default_factory=dict)
+    text_only: bool = False
 
     def __post_init__(self) -> None:
         configs.check_limits(config := self.source.config)
@@ -81,7 +83,8 @@ class Origin:
                 f"{self.source.folder} builds its model with its own code (model_file "
                 f"{config['model_file']!r}); read it, and pass --trust-remote-code to run it"
             )
-        if not self.has_own_code and not isinstance(config.get("model_type"), str):
+        kind = config.get("model_type")
+        if not self.has_own_code and not (kind and isinstance(kind, str)):
             raise SourceError(f"config.json of {self.source.folder} names no model_type")
 
     @property
@@ -110,7 +113,8 @@ class Origin:
         if package is None:
             return None
         architecture = MultimodalArchitecture(config, package, self.repair)
-        architecture.has_towers = not all(map(_LANGUAGE_TENSOR.match, self._tensor_names))
+        has_towers = not all(map(_LANGUAGE_TENSOR.match, self._tensor_names))
+        architecture.has_towers = has_towers and not self.text_only
         return architecture
 
     @cached_property
@@ -126,7 +130,7 @@ class Origin:
     def has_tower(self) -> bool:
         """A text-only conversion may have left the tower's config behind, and not its tensors."""
         is_announced = any(v for k, v in self.source.config.items() if re.match(_TOWER_SETTING, k))
-        return is_announced and any(re.search(_TOWER_TENSOR, name) for name in self._tensor_names)
+        return is_announced and any(map(TOWER.search, self._tensor_names))
 
     @property
     def pooling(self) -> dict[str, Any] | None:

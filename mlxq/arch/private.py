@@ -1,11 +1,16 @@
 """Every private name of the stock libraries that mlxq uses. A test fails when one changes."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from mlxq.arch.library import mlx_lm
+from mlxq.nn._modules import clone
+from mlxq.runtime import replaced
 
 
 def lm_classes(config: dict[str, Any]) -> tuple[type, type] | None:
@@ -32,9 +37,39 @@ def forget_positions(language_model: nn.Module) -> None:
         language_model._position_ids = None
 
 
-def share_positions(embedder: nn.Module, length: int) -> None:
-    """Qwen3-VL's reuses those that it finds in mid-pass. Those of one long row suit any batch."""
-    inner: Any = getattr(embedder, "language_model", None)
-    if hasattr(inner, "_position_ids"):
-        longest = max(length, 0 if inner._position_ids is None else inner._position_ids.shape[-1])
-        inner._position_ids = inner.get_rope_index(mx.zeros((1, longest), mx.int32))[0]
+def continue_text(language_model: nn.Module, rows: int) -> None:
+    """Make it take positions from its cache, whichever batch it ran last. Pictures shift them."""
+    forget_positions(language_model)
+    if hasattr(language_model, "_rope_deltas"):
+        language_model._rope_deltas = mx.zeros((rows, 1), mx.int32)
+
+
+def without_positions(module: nn.Module) -> nn.Module:
+    """A shallow copy for one batch.
+
+    Some models keep a batch's positions in themselves, and several batches run at once. Metal's
+    kernel does not broadcast those of another batch: it reads past their end.
+    """
+    if "language_model" not in module:
+        return clone(module)
+    language_model = clone(module.language_model)
+    forget_positions(language_model)
+    return clone(module, language_model=language_model)
+
+
+@contextmanager
+def without_metal_kernels() -> Iterator[None]:
+    """Turn off those that mlx-vlm picks wherever there is Metal, even on the CPU's stream."""
+    modules = [x for name, x in list(sys.modules.items()) if name.startswith("mlx_vlm.models.")]
+    with ExitStack() as stack:
+        for module in modules:
+            if vars(module).get("_HAS_METAL"):
+                stack.enter_context(replaced(module, "_HAS_METAL", False))
+                for name in [name for name in vars(module) if name.endswith("_KERNEL")]:
+                    stack.enter_context(replaced(module, name, None))
+        yield
+
+
+def whisper_processor(model: nn.Module) -> Any:
+    """The one that mlx-audio's loader gave the model. None if it did not load."""
+    return model._processor

@@ -27,13 +27,13 @@ def _shapes(architecture: Architecture, config: Config) -> object:
         return None
 
 
-def float_config(architecture: Architecture, module: nn.Module, has_draft: bool = False) -> Config:
+def float_config(architecture: Architecture, module: nn.Module) -> Config:
     """It announces no part that `module` lacks."""
     config = copy.deepcopy(architecture.config)
     if config.get("eos_token_id") is None and (stops := architecture.stop_tokens()) is not None:
         config["eos_token_id"] = stops  # mlx-lm does not look into text_config.
     towers = [partial(configs.without, key) for key in architecture.lost_towers(module)]
-    for change in [partial(configs.without_draft_layers)] * (not has_draft) + towers:
+    for change in [partial(configs.without_draft_layers), *towers]:
         bare = change(config)
         if bare != config and _shapes(architecture, bare) == _shapes(architecture, config):
             config = bare

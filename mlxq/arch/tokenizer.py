@@ -21,6 +21,8 @@ from mlxq.runtime import SourceError, blaming
 def small_files(origin: Origin, architecture: Architecture, what: str) -> Iterator[Path]:
     """A folder with just the config and the companions that the output will have."""
     files, where = origin.companions(), str(origin.source.folder)
+    if not origin.trusted:  # Some of mlx-vlm's processors run it whatever they are told.
+        files = {name: content for name, content in files.items() if not name.endswith(".py")}
     with tempfile.TemporaryDirectory() as name:
         write_files(Path(name), files | {CONFIG: json_bytes(architecture.config)})
         try:

@@ -1,18 +1,16 @@
-"""Showing a picture to a model of mlx-vlm's, as its own generation does."""
+"""Giving a picture or a sound to a model of mlx-vlm's, as its own generation does."""
 
-import logging
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from mlxq.arch.architecture import Architecture
-from mlxq.arch.library import mlx_vlm
+from mlxq.arch.library import mlx_vlm, quiet_transformers
 from mlxq.arch.origin import Origin
+from mlxq.arch.private import without_positions
 from mlxq.arch.tokenizer import small_files
-from mlxq.nn._modules import clone
 from mlxq.runtime import SourceError, blaming
 from mlxq.runtime.streams import evaluated
 
@@ -20,23 +18,12 @@ from mlxq.runtime.streams import evaluated
 Sight = dict[str, Any]
 
 
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """transformers would complain to the user of arguments that mlx-vlm passes to it."""
-    level = (logger := logging.getLogger("transformers")).level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
-
-
 class Processor:
     """From a picture and text to a model's inputs."""
 
     def __init__(self, origin: Origin, architecture: Architecture, module: nn.Module) -> None:
         utils, self._config = mlx_vlm().utils, module.config
-        with _quietly(), small_files(origin, architecture, "image processor") as folder:
+        with quiet_transformers(), small_files(origin, architecture, "image processor") as folder:
             self._stock = utils.load_processor(folder, False, trust_remote_code=origin.trusted)
             if own := utils.load_image_processor(folder, trust_remote_code=False):
                 self._stock.image_processor = own
@@ -65,11 +52,20 @@ class Processor:
         added = inputs["input_ids"].shape[1] - asked["input_ids"].shape[1]
         return evaluated({**inputs, "scored": 1 + max(added, 0)})
 
-
-def _apart(module: nn.Module) -> nn.Module:
-    """Some models keep a prompt's positions in themselves, and several prompts run at once."""
-    speaker = {"language_model": clone(module.language_model)} if "language_model" in module else {}
-    return clone(module, **speaker)
+    def hearing(self, make_sound: Callable[[int], Any], prompt: str) -> Sight:
+        """The inputs for a sound, which `make_sound` gives at the model's own sampling rate."""
+        library, config = mlx_vlm(), self._config
+        rate = getattr(getattr(self._stock, "feature_extractor", None), "sampling_rate", 16_000)
+        with blaming(SourceError, "the model's processor rejects a sound with its prompt"):
+            inputs = library.utils.prepare_inputs(
+                self._stock,
+                audio=[make_sound(rate)],
+                prompts=library.apply_chat_template(self._stock, config, prompt, num_audios=1),
+                add_special_tokens=library.utils.should_add_special_tokens(
+                    config.model_type, self._stock
+                ),
+            )
+        return evaluated({**inputs, "scored": 1})
 
 
 def _look(module: nn.Module, sight: Sight, cache: Any) -> Any:
@@ -83,14 +79,14 @@ def _look(module: nn.Module, sight: Sight, cache: Any) -> Any:
 
 
 def answer_logits(architecture: Architecture, module: nn.Module, sight: Sight) -> mx.array:
-    output = _look(_apart(module), sight, architecture.make_cache(module))
+    output = _look(without_positions(module), sight, architecture.make_cache(module))
     return output.logits[:, -sight["scored"] :]
 
 
 def answer_steps(
     architecture: Architecture, module: nn.Module, sight: Sight
 ) -> Generator[mx.array, mx.array, None]:
-    module, cache = _apart(module), architecture.make_cache(module)
+    module, cache = without_positions(module), architecture.make_cache(module)
     output = _look(module, sight, cache)
     while True:
         token = yield output.logits[:, -1]

@@ -10,6 +10,7 @@ import mlx.nn as nn
 from mlxq.arch.architecture import Architecture
 from mlxq.arch.config import Config
 from mlxq.arch.library import mlx_audio
+from mlxq.arch.opening import Opened, open_whisper
 from mlxq.runtime import SourceError, is_machine_failure
 from mlxq.runtime.streams import evaluated
 
@@ -34,6 +35,7 @@ def _without_scores(attention: nn.Module, *arrays: mx.array) -> tuple[mx.array, 
 
 class WhisperArchitecture(Architecture):
     library = "mlx-audio"
+    always_float16 = True
 
     def __init__(self, config: Config) -> None:
         self._package = mlx_audio().models.whisper
@@ -50,6 +52,9 @@ class WhisperArchitecture(Architecture):
         # It warns of a processor that is not there, which has no part in the weights.
         with warnings.catch_warnings(action="ignore"):
             return mlx_audio().utils.load_model(folder, True, strict, model_type="whisper")
+
+    def open_as_user(self, folder: Path, trusted: bool) -> Opened:
+        return open_whisper(folder, trusted)
 
     def lost_towers(self, module: nn.Module) -> list[str]:
         return []

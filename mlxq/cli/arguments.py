@@ -79,6 +79,9 @@ def _convert(parser: argparse.ArgumentParser) -> None:
     _switch(group, "--dequantize", "-d", help="write a quantized source as floats")
     draft = "keep the draft head for speculative decoding (default: where mlx-vlm runs it)"
     group.add_argument("--draft", action=argparse.BooleanOptionalAction, help=draft)
+    _switch(group, "--text-only", help="leave out the vision and audio towers")
+    unplaced = "leave out matching tensors that the architecture has no place for; repeatable"
+    group.add_argument("--drop", action="append", default=[], metavar="PATTERN", help=unplaced)
     _switch(group, "--quantize", "-q", help="accepted as mlx_lm.convert's; always implied")
 
     group = parser.add_argument_group("output")

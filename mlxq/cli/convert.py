@@ -84,7 +84,8 @@ def _print_report(report: Report, dry_run: bool, verbose: bool, command: str) ->
         lines["Evaluated"] = f"{check_text(chief_figures(figures))} on {extent(figures)}"
     if verified := report.verified:
         sides = " and ".join(f"{n} tensors of the {side}" for side, n in verified.items() if n)
-        lines["Verified"] = f"stock {report.library} loads it strictly, and agrees on {sides}"
+        loads = f"stock {report.library} loads it strictly, {report.opened_text}"
+        lines["Verified"] = f"{loads}, and agrees on {sides}"
     if tuning := report.distillation:
         lines["Distilled"] = f"held-out KL {tuning['kl_before']:.3g} -> {tuning['kl_after']:.3g}"
     if counts := report.layers_by_rank:

@@ -59,12 +59,20 @@ class Lockstep:
 
 @contextmanager
 def lockstep(
-    model: LazyModel, batches: Sequence[Any], schedule: Schedule | None = None
+    model: LazyModel,
+    batches: Sequence[Any],
+    schedule: Schedule | None = None,
+    as_stored: bool = False,
 ) -> Iterator[Lockstep]:
-    """`schedule` may come from a shorter run through the same layers."""
+    """Start a run.
+
+    Args:
+        schedule: It may come from a shorter run through the same layers.
+        as_stored: Norms, biases and the like keep their own type, and do not become float32.
+    """
     schedule = schedule or model.schedule(batches)
     run = Lockstep(model, batches, schedule)
-    with model.holding(schedule), tapped(model.layers, getcurrent().switch):
+    with model.holding(schedule, as_stored), tapped(model.layers, getcurrent().switch):
         try:
             yield run
         finally:

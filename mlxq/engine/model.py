@@ -161,13 +161,15 @@ class LazyModel:
         return schedule
 
     @contextmanager
-    def holding(self, schedule: Schedule) -> Iterator[None]:
-        """With all but the layers' weights in the module as float32, for a while."""
+    def holding(self, schedule: Schedule, as_stored: bool = False) -> Iterator[None]:
+        """Put all but the layers' weights into the module for a while: in float32, or as stored."""
         streamed = {parameter_name(path) for path in self.layers.keys() - schedule.read_directly}
         names = [name for name in self.tensors if name not in streamed]
         own = dict(tree_flatten(self.module.parameters()))
         arrays = {name: own[name] if self.resident else self.tensors[name].read() for name in names}
-        arrays = {k: a.astype(mx.float32) if is_float(a.dtype) else a for k, a in arrays.items()}
+        for name, array in arrays.items():
+            if is_float(array.dtype):
+                arrays[name] = array.astype(self.tensors[name].dtype if as_stored else mx.float32)
         self.module.load_weights(list(evaluated(arrays).items()), strict=False)
         try:
             yield

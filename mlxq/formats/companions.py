@@ -1,6 +1,8 @@
-"""The files that travel with a model's weights, byte for byte."""
+"""The files that travel with a model's weights."""
 
 import re
+from codecs import BOM_UTF8
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -57,12 +59,24 @@ def companion_files(folder: Folder, config: dict[str, Any]) -> list[str]:
     return sorted({*filter(is_companion, folder.names), *_code_files(folder, config)})
 
 
+def read_companion(folder: Folder, name: str) -> bytes:
+    """Byte for byte, but for a byte order mark, which the stock loaders reject or take for text."""
+    content = folder.path(name).read_bytes()
+    return content.removeprefix(BOM_UTF8) if name.endswith((".json", ".jinja")) else content
+
+
+def has_vocabulary(names: Iterable[str]) -> bool:
+    """Whether these files hold a tokenizer, and not just its settings."""
+    own = (name for name in names if "/" not in name and matches(name, TOKENIZER_PATTERNS))
+    return not all(matches(name, _TOKENIZER_SETTINGS) for name in own)
+
+
 def tokenizer_of(folder: Folder) -> dict[str, bytes]:
     """Its tokenizer's files, if they include a vocabulary."""
     names = [name for name in folder.names if "/" not in name and matches(name, TOKENIZER_PATTERNS)]
-    if all(matches(name, _TOKENIZER_SETTINGS) for name in names):
+    if not has_vocabulary(names):
         return {}
-    return {name: folder.path(name).read_bytes() for name in names}
+    return {name: read_companion(folder, name) for name in names}
 
 
 def with_tokenizer(files: dict[str, bytes], tokenizer: dict[str, bytes]) -> dict[str, bytes]:

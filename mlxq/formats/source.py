@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mlxq.formats.bitnet import BITNET, read_bitnet
-from mlxq.formats.companions import TOKENIZER_PATTERNS, companion_files, matches
+from mlxq.formats.companions import TOKENIZER_PATTERNS, companion_files, matches, read_companion
 from mlxq.formats.folder import Folder
 from mlxq.formats.fp4 import read_fp4
 from mlxq.formats.fp8 import read_fp8
@@ -114,7 +114,7 @@ class Source:
     def companions(self) -> dict[str, bytes]:
         """Tokenizer, licence and the like."""
         self.folder.fetch(self._companions)
-        return {name: self.folder.path(name).read_bytes() for name in self._companions}
+        return {name: read_companion(self.folder, name) for name in self._companions}
 
     @property
     def has_tokenizer(self) -> bool:

@@ -20,6 +20,7 @@ CARD = "README.md"
 _KEPT = ("license", "license_name", "license_link", "language", "tags", "pipeline_tag")
 # The source's repo may hold these formats. The checkpoint does not.
 _OTHER_FORMATS = {"onnx", "transformers.js", "openvino", "gguf", "pytorch", "tf", "jax"}
+_BEYOND_TEXT = re.compile("image|vis(ion|ual)|video|audio|speech|modal|any-to|vlm", re.IGNORECASE)
 _MAX_FRONT_MATTER = 1_000_000
 _MODEL_LINE = re.compile(r'^MODEL = ".*"$', re.MULTILINE)
 
@@ -78,36 +79,58 @@ def _memory(report: Report) -> str:
 
 
 def _draft(report: Report) -> list[str]:
-    texts = {
-        "inside": "The checkpoint holds its draft head: give mlx-vlm this same model as "
-        "`--draft-model`. Use an up-to-date loader: older ones take a Qwen with `mtp.*` tensors "
-        "for an unconverted one, and shift its norms a second time.",
-        "beside": "Its draft head, for mlx-vlm's `--draft-model`, is a model of its own, with "
-        "`-mtp` after this one's name.",
-    }
-    place = report.settings.get("draft")
-    return [f"## Speculative decoding\n\n{texts[place]}"] if place in texts else []
+    if "draft" not in report.settings:
+        return []
+    return [
+        "## Speculative decoding",
+        "Its draft head, for mlx-vlm's `--draft-model`, is a model of its own, with `-mtp` after "
+        "this one's name.",
+    ]
+
+
+def _front_matter(data: dict[str, Any]) -> str:
+    return f"---\n{yaml.safe_dump(data, sort_keys=False).rstrip()}\n---"
+
+
+def draft_card(source: str, inherited: dict[str, Any]) -> str:
+    """The card of a draft head's own folder."""
+    licence = {key: value for key, value in inherited.items() if key.startswith("license")}
+    paragraphs = [
+        _front_matter(licence | {"library_name": "mlx", "tags": ["mlx", "mlxq"]}),
+        f"# The draft head of {literal(source)}",
+        "Converted for MLX with mlxq. It writes no text alone: give it to mlx-vlm as "
+        "`--draft-model`, beside the model that has this name without `-mtp`.\n",
+    ]
+    return "\n\n".join(paragraphs)
+
+
+def _metadata(report: Report, inherited: dict[str, Any], base_model: str | None) -> dict[str, Any]:
+    tags = inherited.get("tags", [])
+    tags = [*([tags] if isinstance(tags, str) else tags), "mlx", "mlxq"]
+    tags = [tag for tag in dict.fromkeys(tags) if tag.lower() not in _OTHER_FORMATS]
+    data: dict[str, Any] = {"pipeline_tag": report.task} if report.task != Task.name else {}
+    data |= inherited | {"library_name": "mlx", "tags": tags}
+    if report.settings.get("text_only"):
+        data["tags"] = [tag for tag in tags if not _BEYOND_TEXT.search(tag)]
+        if _BEYOND_TEXT.search(str(data.get("pipeline_tag"))):
+            data["pipeline_tag"] = report.task
+    if base_model:
+        data["base_model"] = base_model
+    if report.layers_quantized:
+        data["base_model_relation"] = "quantized"
+    return data
 
 
 def model_card(
     report: Report, name: str, usage: str, inherited: dict[str, Any], base_model: str | None
 ) -> str:
     """`name` is what the usage snippet loads: the Hub id to be, or the folder's name."""
-    tags = inherited.get("tags", [])
-    tags = [*([tags] if isinstance(tags, str) else tags), "mlx", "mlxq"]
-    data: dict[str, Any] = {"pipeline_tag": report.task} if report.task != Task.name else {}
-    data |= inherited | {"library_name": "mlx"}
-    data["tags"] = [tag for tag in dict.fromkeys(tags) if tag.lower() not in _OTHER_FORMATS]
-    if base_model:
-        data["base_model"] = base_model
-    if report.layers_quantized:
-        data["base_model_relation"] = "quantized"
     commit = f" at commit {literal(report.source_commit)}" if report.source_commit else ""
     schemes = Counter(layer.scheme for layer in report.layers)
     recipe = [f"- {key}: {literal(value)}" for key, value in report.settings.items()]
     counts = ", ".join(f"{n} layers {scheme}" for scheme, n in schemes.most_common())
     paragraphs = [
-        f"---\n{yaml.safe_dump(data, sort_keys=False).rstrip()}\n---",
+        _front_matter(_metadata(report, inherited, base_model)),
         f"# {literal(name.rpartition('/')[2])}",
         f"{literal(base_model or report.source)}{commit}, converted for MLX with mlxq: "
         f"{size_text(report.output_bytes)}, {report.bits_per_weight:.2f} bits per weight.",

@@ -77,7 +77,8 @@ def _findings(report: Report, public: bool) -> list[str]:
         rows = "a sample of rows" if report.errors_from == "sample" else "all rows"
         lines.append(f"- Mean SQNR of the weights: {report.mean_sqnr_db:.1f} dB, from {rows}")
     if report.verified:
-        lines.append(f"- Loaded strictly by stock {report.library} after the conversion")
+        parts = f", {report.opened_text}" if report.opened else ""
+        lines.append(f"- Loaded strictly by stock {report.library} after the conversion{parts}")
     return lines
 
 

@@ -12,6 +12,7 @@ from huggingface_hub import HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import disable_progress_bars
 
+from mlxq.arch.drafter import DRAFT_SUFFIX
 from mlxq.formats.folder import Folder
 from mlxq.formats.shards import INDEX
 from mlxq.formats.source import REPORT, Source
@@ -44,15 +45,18 @@ def _require_token(repo_id: str, afterwards: str = "") -> None:
         )
 
 
-def _refuse_if_public(api: HfApi, repo_id: str) -> None:
-    """Creating a repo that exists changes nothing, so `private` alone would not protect it."""
+def _is_public(api: HfApi, repo_id: str) -> bool:
     try:
-        public = api.model_info(repo_id).private is False
+        return api.model_info(repo_id).private is False
     except HfHubHTTPError as error:
         if status_of(error) != 404:
             raise
-        public = False
-    if public:
+        return False
+
+
+def _refuse_if_public(api: HfApi, repo_id: str) -> None:
+    """Creating a repo that exists changes nothing, so `private` alone would not protect it."""
+    if _is_public(api, repo_id):
         raise HubError(f"{repo_id} exists and is public; make it private, or drop --private")
 
 
@@ -124,23 +128,35 @@ def _ready_card(root: Path, repo_id: str) -> None:
         (root / PLOT).unlink(missing_ok=True)
 
 
-def upload_folder(root: Path, repo_id: str, private: bool) -> str:
-    """In one commit. Returns the repo's URL."""
+def _commit(api: HfApi, root: Path, repo_id: str, private: bool) -> tuple[str, str]:
+    """Returns the repo's full id and its URL."""
+    url = api.create_repo(repo_id, private=private, exist_ok=True)
+    full_id = repo_id if "/" in repo_id else url.repo_id
+    if private:
+        _refuse_if_public(api, full_id)
+    _ready_card(root, full_id)
+    api.upload_folder(
+        repo_id=full_id,
+        folder_path=root,
+        commit_message="Upload with mlxq",
+        ignore_patterns=[".*", "*/.*"],
+        delete_patterns=list(map(glob.escape, _replaced_files(api, full_id, root))),
+    )
+    return full_id, str(url)
+
+
+def upload_folder(root: Path, repo_id: str, private: bool, draft: Path | None) -> str:
+    """Upload a checkpoint in one commit, and its `draft` head in another. Returns the repo's URL.
+
+    The head goes to a repo of its own, which is private if the model's is.
+    """
     command = retry_command(root, repo_id, private)
     retry = f". The checkpoint is kept; to retry, run: {command}"
     _require_token(repo_id, retry)
     api = HfApi()
     with hub_request("upload to", repo_id, retry):
-        url = api.create_repo(repo_id, private=private, exist_ok=True)
-        full_id = repo_id if "/" in repo_id else url.repo_id
-        if private:
-            _refuse_if_public(api, full_id)
-        _ready_card(root, full_id)
-        api.upload_folder(
-            repo_id=full_id,
-            folder_path=root,
-            commit_message="Upload with mlxq",
-            ignore_patterns=[".*", "*/.*"],
-            delete_patterns=list(map(glob.escape, _replaced_files(api, full_id, root))),
-        )
-    return str(url)
+        full_id, url = _commit(api, root, repo_id, private)
+    if draft:
+        with hub_request("upload to", full_id + DRAFT_SUFFIX, retry):
+            _commit(api, draft, full_id + DRAFT_SUFFIX, not _is_public(api, full_id))
+    return url

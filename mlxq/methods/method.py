@@ -77,6 +77,8 @@ class Method:
             Otherwise they are dealt whole layers.
         seconds: About what solving a billion weights takes on two CPU cores.
         loss_db: What it may give up in the weights' own SQNR, for a better output.
+        may_stray: It moves weights by more than a step, so it could lose more than rounding does.
+            The check compares the two.
         scratch: The bytes that it keeps on disk for these schemes and batches of these shapes.
         error_left: The share of the weighted search's error that it leaves in each of these layers.
     """
@@ -91,6 +93,7 @@ class Method:
     error_left: (
         Callable[[LazyModel, Collection[str], Statistics, Progress], Mapping[str, float]] | None
     ) = None
+    may_stray: bool = False
 
 
 def by_rows(

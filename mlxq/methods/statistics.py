@@ -80,7 +80,7 @@ def probe(
                 directions |= dict.fromkeys(run.schedule.siblings[path], found)
             progress.advance(len(inputs))
             unseen -= len(inputs)
-            if unseen == 0:  # No need for the last layer's output, which is often the largest.
+            if unseen == 0 and not find_peak:  # The last layer's output is often the largest.
                 break
             answer(calls, model.weight(calls[0].path))
             if find_peak and inputs:

@@ -15,12 +15,13 @@ _ROWS = (
         sequential=True,
         seconds=400,
         loss_db=6,
+        may_stray=True,
         scratch=gptq.scratch_bytes,
         error_left=error_left,
     ),
 )
 METHODS = {method.name: method for method in _ROWS}
-# The usual one, and the one that is left where nothing can be known of a model's inputs.
+# The usual one, and the one that needs to know nothing of a model's inputs.
 USUAL, PLAIN = METHODS["imatrix"], METHODS["rtn"]
 
 

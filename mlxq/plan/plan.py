@@ -62,7 +62,7 @@ class Plan:
 
     `copies` maps a layer to the one whose codes it must have, because a loader ties the two.
     `dtype` is what floats are cast to, if they are. `draft` is the plan of a head for
-    speculative decoding, which is a part of the checkpoint if that `holds_draft`.
+    speculative decoding, which gets a folder of its own.
     """
 
     default: Scheme | None
@@ -71,11 +71,6 @@ class Plan:
     copies: dict[str, str] = field(default_factory=dict)
     dtype: mx.Dtype | None = field(default=None, repr=False)
     draft: "Plan | None" = field(default=None, repr=False)
-    holds_draft: bool = field(default=False, repr=False)
-
-    @property
-    def _held(self) -> "Plan":
-        return self.draft if self.draft and self.holds_draft else Plan(None, {})
 
     @property
     def quantized(self) -> dict[str, Scheme]:
@@ -89,7 +84,7 @@ class Plan:
 
     @property
     def parameters(self) -> int:
-        return sum(math.prod(spec.shape) for spec in (self.tensors | self._held.tensors).values())
+        return sum(math.prod(spec.shape) for spec in self.tensors.values())
 
     def only(self, paths: Iterable[str]) -> "Plan":
         layers = {path: self.layers[path] for path in paths}
@@ -120,7 +115,7 @@ class Plan:
         return {f"{path}.{part}": spec for part, spec in specs.items()}
 
     def stored(self) -> dict[str, TensorSpec]:
-        parts = [plan.stored_as(name) for plan in (self, self._held) for name in plan.tensors]
+        parts = [self.stored_as(name) for name in self.tensors]
         return {name: spec for part in parts for name, spec in part.items()}
 
     def config_entries(self) -> dict[str, Any]:
@@ -128,7 +123,7 @@ class Plan:
         if self.default is None or not self.quantized:
             return {}
         entry: dict[str, Any] = self.default.mlx_arguments()
-        for path, layer in (self.layers | self._held.layers).items():
+        for path, layer in self.layers.items():
             if layer.scheme != self.default:
                 entry[path] = layer.scheme.mlx_arguments() if layer.scheme else False
         return entry

@@ -27,7 +27,8 @@ def stored_dtype(tensors: Iterable[LazyTensor]) -> mx.Dtype:
 def largest_weight(tensors: Iterable[LazyTensor]) -> float:
     def runs() -> Iterator[tuple[RowReader, tuple[int, int]]]:
         for tensor in tensors:
-            if is_float(tensor.dtype) and tensor.size:
+            # A lone number is a bound, which infinity turns off. Casting checks it.
+            if is_float(tensor.dtype) and tensor.size and tensor.shape:
                 read = tensor.open()
                 yield from ((read, span) for span in tensor.spans())
 

@@ -18,7 +18,7 @@ from mlxq.quality.layers import LayerError
 from mlxq.runtime import SourceError
 from mlxq.tensor.dtypes import dtype_name
 
-VERSION = 3
+VERSION = 4
 _ERRORS = ("mse", "rmse", "max_error", "sqnr_db")
 
 
@@ -109,6 +109,8 @@ class Report:
             rounding to the same schemes.
         sizes: For each size of one run: its `name`, `bytes`, `bpw`, `memory`, `check` and
             `evaluation`.
+        opened: What the library's public `load` opened beside the model: the `tokenizer`, the
+            `processor` and the `chat template`, which it rendered. New in version 4.
     """
 
     source: str
@@ -136,6 +138,7 @@ class Report:
     memory: list[dict[str, int]] | None = None
     evaluation: dict[str, Any] | None = None
     sizes: list[dict[str, Any]] | None = None
+    opened: list[str] | None = None
 
     @property
     def bits_per_weight(self) -> float:
@@ -157,6 +160,14 @@ class Report:
     def mean_sqnr_db(self) -> float | None:
         figures = [layer.sqnr_db for layer in self.layers if layer.sqnr_db is not None]
         return fmean(figures) if figures else None
+
+    @property
+    def opened_text(self) -> str:
+        """`opened` as words that follow "loads it"."""
+        if not self.opened:
+            return "without a tokenizer"
+        *others, last = self.opened
+        return f"with its {', '.join(others)} and {last}" if others else f"with its {last}"
 
     def worst_layers(self, count: int = 5) -> list[LayerReport]:
         """By the SQNR of the output where the inputs are known, else by that of the weight."""

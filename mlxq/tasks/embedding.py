@@ -14,7 +14,7 @@ import numpy as np
 from mlxq.arch.encoders import embedder_of
 from mlxq.arch.library import mlx_vlm
 from mlxq.arch.origin import Origin
-from mlxq.arch.private import share_positions
+from mlxq.arch.private import without_positions
 from mlxq.engine.lockstep import run_streamed
 from mlxq.engine.model import LazyModel
 from mlxq.formats.shards import DENSE_MODULE
@@ -26,6 +26,8 @@ from mlxq.tasks.text.base import TextTask
 
 _DAMAGED_COSINE = 0.9
 _TOKENS_AT_ONCE = 8192
+# What predicts tokens, which an embedding does not pass through.
+_LANGUAGE_HEAD = re.compile(r"(^|\.)(lm_head|cls)\.")
 _cosines = partial(nn.losses.cosine_similarity_loss, axis=-1)
 _USAGE = """\
 import mlx.core as mx
@@ -99,10 +101,10 @@ class Embedding(TextTask):
             if not (kind := str(folder.json(name).get("activation_function"))).endswith("Identity"):
                 raise SourceError(f"{name} of {folder} has {kind}, which mlx-vlm does not apply")
 
-    def check_dropped(self, dropped: list[str], doubtful: list[str]) -> list[str]:
+    def check_dropped(self, dropped: list[str], unplaced: list[str]) -> list[str]:
         if lost := [name for name in dropped if DENSE_MODULE.match(name)]:
             raise SourceError(f"{self.architecture} has no place for {some_of(lost)}")
-        return doubtful
+        return [name for name in unplaced if not _LANGUAGE_HEAD.search(name)]
 
     def _embeds(self) -> bool:
         if "attention_mask" in inspect.signature(self.architecture.model_class.__call__).parameters:
@@ -111,8 +113,7 @@ class Embedding(TextTask):
         return False
 
     def forward(self, module: nn.Module, batch: mx.array) -> mx.array:
-        share_positions(module, batch.shape[-1])
-        return module(batch, attention_mask=mx.ones_like(batch)).text_embeds
+        return without_positions(module)(batch, attention_mask=mx.ones_like(batch)).text_embeds
 
     def jolt(self, rows: mx.array, signs: mx.array) -> mx.array:
         """A cosine does not see a change of length."""

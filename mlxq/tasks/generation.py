@@ -15,6 +15,7 @@ from mlxq.arch.origin import Origin
 from mlxq.arch.writer import Writer
 from mlxq.engine.materialize import for_many_steps
 from mlxq.engine.model import LazyModel
+from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.output.notebook import Entry
 from mlxq.plan.memory import Appetite
 from mlxq.quality.breakdown import split_divergences
@@ -112,12 +113,7 @@ class Generation(TextTask):
 
     @classmethod
     def claim(cls, origin: Origin) -> Task | None:
-        lost = "vision or audio tower" * origin.has_tower if origin.pooling is None else "pooling"
         if origin.mlx_lm:
-            if lost and not origin.has_own_code:
-                remedy = "mlx-vlm lacks this model" if mlx_vlm() else f"{INSTALL_VLM} keeps that"
-                warning = f"Only the language model is used, without its {lost}: {remedy}."
-                origin.progress.warn(warning)
             return cls(origin, origin.mlx_lm)
         if not (origin.mlx_vlm and hasattr(origin.vlm_module, "language_model")):
             return None
@@ -125,17 +121,27 @@ class Generation(TextTask):
         task.usage = _USAGE_OF_MLX_VLM
         return task
 
-    def check_dropped(self, dropped: list[str], doubtful: list[str]) -> list[str]:
+    def lost_steps(self) -> str:
+        if self.origin.pooling is None or self.origin.has_own_code:
+            return ""
+        if not mlx_vlm():
+            return f"is an embedding model, which needs mlx-vlm; run {INSTALL_VLM}"
+        if self.origin.text_only or self.origin.source.format == MLX:
+            return ""
+        return "has a pooling step that mlx-vlm lacks for it; --text-only takes the language model"
+
+    def check_dropped(self, dropped: list[str], unplaced: list[str]) -> list[str]:
         classes = str(self.architecture.config.get("architectures") or "")
         heads = set(filter(_HEAD.match, dropped))
         if _GENERATOR.search(classes):
-            return sorted(heads.union(doubtful))
-        if heads := heads.union(doubtful if "For" in classes else ()):
+            return sorted(heads.union(unplaced))
+        if heads := heads.union(unplaced if "For" in classes else ()):
             raise SourceError(
                 f"this model has a head of its own ({some_of(sorted(heads))}), which "
-                f"{self.architecture} lacks, so the output would be another model"
+                f"{self.architecture} lacks, so the output would be another model; --drop PATTERN "
+                "leaves it out all the same"
             )
-        return doubtful
+        return unplaced
 
     def forward(self, module: nn.Module, batch: mx.array) -> mx.array:
         return self.architecture.logits(module, batch)

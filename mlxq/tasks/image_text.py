@@ -1,4 +1,4 @@
-"""Models that write text about pictures. A tower for sound is converted, and never run."""
+"""Models that write text about pictures. A tower for sound is only run to try float16."""
 
 import copy
 import math
@@ -24,11 +24,13 @@ from mlxq.quality.measures import Figures
 from mlxq.runtime import Progress, SourceError, blaming
 from mlxq.tasks.generation import Generation, SampledText
 from mlxq.tasks.media.pictures import Picture, drawn_pictures, open_picture
+from mlxq.tasks.media.sounds import babbled_sounds
 from mlxq.tasks.task import Samples, Sampling, Scoring, Task
 
 # How many built-in pictures, and their seed.
 _FOR_CALIBRATION, _FOR_SCORING, _FOR_THE_CHECK = (10, 0), (5, 1), (2, 1)
 _SCORED_FILES, _ANSWER_TOKENS = 16, 32
+_TRIAL_PIXELS, _SOUND_SECONDS = (224, 224), 3
 
 _USAGE = """\
 from mlx_vlm import apply_chat_template, generate, load
@@ -93,7 +95,7 @@ class ImageText(Generation):
 
     @classmethod
     def claim(cls, origin: Origin) -> Task | None:
-        if (origin.mlx_lm and not origin.has_tower) or not origin.mlx_vlm:
+        if origin.text_only or (origin.mlx_lm and not origin.has_tower) or not origin.mlx_vlm:
             return None
         task = cls(origin, origin.mlx_vlm)
         return task if task.needs_pictures(weighted_layers(origin.vlm_module)) else None
@@ -112,18 +114,36 @@ class ImageText(Generation):
     def _example_sight(self) -> list[Sight]:
         return self.sights(drawn_pictures(1, 0))
 
+    def _trace(self, batches: Sequence[Sight]) -> None:
+        """Run the model's code on shapes alone."""
+        module = self.architecture.build()
+        module.apply(mx.zeros_like)
+        LazyModel(module, {}, weighted_layers(module), self.forward).schedule(batches)
+
     @cached_property
     def blindness(self) -> str:
         """Why the model cannot be shown a picture, if it cannot."""
         try:
             with blaming(SourceError, "it does not run on a picture"):
-                module = self.architecture.build()
-                module.apply(mx.zeros_like)
-                model = LazyModel(module, {}, weighted_layers(module), self.forward)
-                model.schedule(self._example_sight)
+                self._trace(self._example_sight)
         except SourceError as error:
             return str(error)
         return ""
+
+    @cached_property
+    def _example_sound(self) -> list[Sight]:
+        """Empty if the model takes no sound, or none can be given to it."""
+
+        def babble(rate: int) -> Any:
+            return babbled_sounds(1, 0, rate)[0][: _SOUND_SECONDS * rate]
+
+        if not any("audio" in path for path in weighted_layers(self.origin.vlm_module)):
+            return []
+        with suppress(SourceError), blaming(SourceError, "it does not run on a sound"):
+            sounds = [self._processor.hearing(babble, "What is said here?")]
+            self._trace(sounds)
+            return sounds
+        return []
 
     @property
     def sees(self) -> bool:
@@ -136,6 +156,12 @@ class ImageText(Generation):
 
     def examples(self, figures: Figures) -> list[Any]:
         return super().examples(figures) + (self._example_sight if "pictures" in figures else [])
+
+    def trial_batches(self) -> list[Any]:
+        [picture] = drawn_pictures(1, 0)
+        small = replace(picture, image=picture.image.resize(_TRIAL_PIXELS))
+        pictures = self.sights([small]) if self.sees else []
+        return [*super().trial_batches(), *pictures, *self._example_sound]
 
     def inventory(self, model: LazyModel) -> Inventory:
         """Only a picture shows which of a tower's weights the model reads directly."""

@@ -1,5 +1,8 @@
 """Any other model of mlx-vlm's, such as an image encoder. It can only be rounded."""
 
+from pathlib import Path
+
+from mlxq.arch.opening import Opened
 from mlxq.arch.origin import Origin
 from mlxq.tasks.task import Task
 
@@ -16,6 +19,10 @@ class Other(Task):
     @classmethod
     def claim(cls, origin: Origin) -> Task | None:
         return cls(origin, origin.mlx_vlm) if origin.mlx_vlm else None
+
+    def open_as_user(self, folder: Path) -> Opened:
+        """`load_model` is all that these have in common, and it opens nothing beside the model."""
+        return Opened([])
 
 
 TASK = Other

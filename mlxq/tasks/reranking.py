@@ -93,11 +93,6 @@ class Reranking(Task):
         architecture = None if origin.has_own_code else reranker_of(origin.source.config)
         return cls(origin, architecture) if architecture else None
 
-    def check_dropped(self, dropped: list[str], doubtful: list[str]) -> list[str]:
-        if doubtful:
-            raise SourceError(f"{self.architecture} has no place for this reranker's {doubtful[0]}")
-        return []
-
     def forward(self, module: nn.Module, batch: Pair) -> mx.array:
         return module(**batch).logits
 
@@ -123,6 +118,10 @@ class Reranking(Task):
             self._encode(query.text, text, truncation=True, max_length=most) for text in passages
         )
         return [{name: mx.array([values]) for name, values in pair.items()} for pair in encoded]
+
+    def trial_batches(self) -> list[Any]:
+        query = queries_from_text(" ".join(built_in_texts()), _CHECKED_QUERIES)[0]
+        return self.pairs(query, _PAIR_TOKENS)
 
     def samples(self, sampling: Sampling) -> Samples:
         return _Pairs(self, sampling)

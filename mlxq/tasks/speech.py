@@ -155,6 +155,10 @@ class Speech(Task):
             for sound, window in zip(babbled_sounds(count, seed, SAMPLE_RATE), windows, strict=True)
         ]
 
+    def trial_batches(self) -> list[Any]:
+        [(sound, tokens)] = self.built_in_clips(" ".join(built_in_texts()), 1, seed=0)
+        return [(sound.astype(mx.float16), tokens)]  # As mlx-audio's `generate` gives it.
+
     def samples(self, sampling: Sampling) -> Samples:
         return _Recordings(self, sampling)
 

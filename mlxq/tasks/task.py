@@ -11,6 +11,7 @@ import mlx.nn as nn
 
 from mlxq.arch.advice import take_inventory
 from mlxq.arch.architecture import Architecture
+from mlxq.arch.opening import Opened
 from mlxq.arch.origin import Origin
 from mlxq.arch.tokenizer import load_stock_tokenizer
 from mlxq.arch.writer import Writer
@@ -130,6 +131,10 @@ class Task:
         """As a user of the library would, but with nothing read yet."""
         return self.architecture.load_stock(folder, strict)
 
+    def open_as_user(self, folder: Path) -> Opened:
+        """Open a checkpoint that has a tokenizer, as the card's `usage` does."""
+        return self.architecture.open_as_user(folder, self.origin.trusted)
+
     def preprocessor(self) -> Any:
         """What `mlxq.load` returns beside the model."""
         origin = self.origin
@@ -138,9 +143,16 @@ class Task:
     def make_ready(self, module: nn.Module) -> None:
         """What the stock loader does to a model after filling it."""
 
-    def check_dropped(self, dropped: list[str], doubtful: list[str]) -> list[str]:
-        """Refuse to go without tensors that make the model what it is. Returns those to warn of."""
-        return doubtful
+    def lost_steps(self) -> str:
+        """What the source does that this task's model does not, with the remedy, if anything."""
+        return ""
+
+    def check_dropped(self, dropped: list[str], unplaced: list[str]) -> list[str]:
+        """Returns those of the `dropped` tensors that may matter: the `unplaced` at least.
+
+        Raises SourceError for those without which the model is of another kind.
+        """
+        return unplaced
 
     def forward(self, module: nn.Module, batch: Any) -> mx.array:
         raise self._unable("run")
@@ -152,6 +164,10 @@ class Task:
     def examples(self, figures: Figures) -> list[Any]:
         """Batches that reach the layers which these figures cover."""
         return [self.example(figures.get("length", 48))]
+
+    def trial_batches(self) -> list[Any]:
+        """A little ordinary input of every kind that the model takes, to try float16 on."""
+        return [self.example(48)]
 
     def check_scheme(self, scheme: Scheme) -> None:
         """Refuse one that the stock loader cannot take."""

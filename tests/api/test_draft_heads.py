@@ -1,6 +1,7 @@
 """Multi-token-prediction heads, judged by mlx-vlm's drafter and by both libraries' loaders."""
 
 import mlx.core as mx
+import mlx_lm
 import mlx_vlm.utils
 import pytest
 from mlx.utils import tree_flatten
@@ -12,10 +13,12 @@ from mlx_vlm.speculative.drafters import (
     qwen3_5_mtp,
 )
 
-from mlxq import MlxqWarning, OptionError, OutputError, convert_model, evaluate_models
+import mlxq
+from mlxq import MlxqWarning, OptionError, OutputError, SourceError, convert_model, evaluate_models
 from tests.support.models import (
     TOKENS,
     assert_same_tensors,
+    change_config,
     change_tensors,
     config_of,
     other_warnings,
@@ -92,23 +95,24 @@ def qwen(tmp_path):
 
 
 @pytest.mark.parametrize("text", [QWEN3_5, QWEN3_5_MOE], ids=["dense", "moe"])
-def test_the_head_stays_in_the_checkpoint_and_changes_nothing_else(tmp_path, out, text):
-    source = write_qwen(tmp_path / "source", text)
+def test_the_head_gets_its_own_folder_and_changes_nothing_else(tmp_path, out, text):
+    source, beside = write_qwen(tmp_path / "source", text), tmp_path / "out-mtp"
+    (source / "LICENSE").write_text("Be kind.")
+    (source / "README.md").write_text("---\nlicense: mit\n---\n")
     report = convert_model(source, out, 8)
-    assert (report.settings["draft"], report.dropped, other_warnings(report)) == ("inside", [], [])
-    assert 0 < worst_error(source, out) < 0.012
-    assert load_drafter(str(out))[0].layers[0].self_attn.q_proj.bits == 8
-    assert config_of(out)["text_config"]["mtp_num_hidden_layers"] == 1
+    assert (report.settings["draft"], report.dropped, other_warnings(report)) == ("beside", [], [])
+    assert 0 < worst_error(source, beside) < 0.012
+    assert load_drafter(str(beside))[0].layers[0].self_attn.q_proj.bits == 8
     assert report.output_bytes == (out / "model.safetensors").stat().st_size
     assert "--draft-model" in (out / "README.md").read_text()
+    assert "license: mit" in (beside / "README.md").read_text() and (beside / "LICENSE").exists()
 
     bare = convert_model(source, tmp_path / "bare", 8, draft=False)
     assert bare.dropped and config_of(bare.output)["text_config"]["mtp_num_hidden_layers"] == 0
-    assert_same_tensors({k: x for k, x in tensors_of(out).items() if "mtp" not in k}, bare.output)
-    expected = stock_model(bare.output)(TOKENS)
-    assert mx.array_equal(stock_model(out)(TOKENS), expected)
+    assert_same_tensors(out, bare.output)
+    assert config_of(out) == config_of(bare.output)
     (target := mlx_vlm.utils.load_model(out)).set_dtype(mx.float32)
-    assert relative_error(expected, target.language_model(TOKENS).logits) < 0.01
+    assert relative_error(stock_model(out)(TOKENS), target.language_model(TOKENS).logits) < 0.01
     assert evaluate_models(source, out, windows=1, length=16)[0].kl < 0.01
 
 
@@ -116,7 +120,7 @@ def test_speculative_decoding_runs_and_gives_the_models_own_tokens(qwen, out):
     from mlx_vlm.generate import generate_step
 
     convert_model(qwen, out, 8, dtype="float32")
-    model, (drafter, kind) = mlx_vlm.utils.load_model(out), load_drafter(str(out))
+    model, (drafter, kind) = mlx_vlm.utils.load_model(out), load_drafter(f"{out}-mtp")
 
     def tokens(**draft):
         steps = generate_step(
@@ -129,22 +133,29 @@ def test_speculative_decoding_runs_and_gives_the_models_own_tokens(qwen, out):
 
 def test_rules_budgets_and_recipes_cover_the_head(qwen, tmp_path, out):
     report = convert_model(qwen, out, layers=["mtp=6:32", "mtp.fc=none"], target_bpw=6)
-    drafter = load_drafter(str(out))[0]
+    drafter = load_drafter(f"{out}-mtp")[0]
     assert drafter.layers[0].mlp.up_proj.bits == 6 and "scales" not in drafter.fc
     assert 5.8 < report.bits_per_weight <= 6
     replayed = convert_model(qwen, tmp_path / "again", recipe=out / "mlxq_recipe.toml")
     assert_same_tensors(out, replayed.output)
+    assert_same_tensors(tmp_path / "out-mtp", tmp_path / "again-mtp")
 
 
-def test_a_second_conversion_does_not_shift_the_heads_norms_again(qwen, tmp_path, out):
-    convert_model(qwen, first := tmp_path / "first", 8, method="rtn")
-    convert_model(first, floats := tmp_path / "floats", dequantize=True)
-    convert_model(floats, out, 8, method="rtn")
-    assert worst_error(qwen, out) < 0.02
+def test_a_checkpoint_that_holds_its_head_gives_it_up_unshifted(qwen, tmp_path, out):
+    """As mlxq 0.1.0 wrote them."""
+    convert_model(qwen, held := tmp_path / "held", 8, method="rtn")
+    head = {f"mtp.{name}": x for name, x in tensors_of(tmp_path / "held-mtp").items()}
+    mx.save_safetensors(str(held / "model.safetensors"), tensors_of(held) | head, {"format": "mlx"})
+    (held / "model.safetensors.index.json").unlink()
+    change_config(held, text_config=config_of(held)["text_config"] | {"mtp_num_hidden_layers": 1})
+    assert mx.array_equal(mlxq.load(held)[0](TOKENS), mlx_lm.load(str(held))[0](TOKENS))
+    convert_model(held, out, 8, method="rtn", requantize=True)
+    assert worst_error(qwen, tmp_path / "out-mtp") < 0.02
+    assert not [name for name in tensors_of(out) if "mtp" in name]
 
 
 @pytest.mark.parametrize("write_source", [write_glm, write_deepseek])
-def test_a_head_that_cannot_load_from_the_checkpoint_goes_beside_it(tmp_path, out, write_source):
+def test_so_does_a_head_that_is_stored_as_further_blocks(tmp_path, out, write_source):
     source, beside = write_source(tmp_path / "source"), tmp_path / "out-mtp"
     report = convert_model(source, out, 8, method="rtn")
     assert (report.settings["draft"], report.dropped) == ("beside", [])
@@ -170,3 +181,11 @@ def test_a_head_that_is_incomplete_is_left_out_with_a_warning_or_refused(qwen, o
 def test_asking_for_a_head_that_is_not_there(llama, out, options):
     with pytest.raises(OptionError, match="no draft head"):
         convert_model(llama, out, **options)
+
+
+@pytest.mark.parametrize("options", [{"draft": False}, {"drop": "mtp"}], ids=str)
+def test_a_head_is_not_lost_for_want_of_the_extra(qwen, tmp_path, out, without_mlx_vlm, options):
+    with pytest.raises(SourceError, match=r"draft head.*mlxq\[vlm\].*--no-draft"):
+        convert_model(qwen, out, method="rtn")
+    assert convert_model(qwen, out, method="rtn", **options).dropped
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "qwen"]

@@ -16,7 +16,7 @@ GPTQ = {"method": "gptq", "calibration_tokens": 512}
         ("llama", {"bits": 4}),
         ("qwen3_moe", {"bits": 3, "method": "rtn", "layers": {"lm_head": None}}),
         ("gpt2", {"mode": "mxfp4"}),
-        ("llama", GPTQ),
+        ("llama", GPTQ | {"bits": 4}),
         ("qwen2", {"target_bpw": 5.5}),
     ],
     ids=str,
@@ -73,3 +73,20 @@ def test_what_it_cannot_do_is_refused(llama, out):
         mlxq.load(llama, load_model(llama)[0], bits=4)
     with pytest.raises(mlxq.SourceError, match="already quantized"):
         mlxq.load(mlxq.convert_model(llama, out, method="rtn").output, bits=3)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"seed": 0}, {"method": "gptq"}, {"layers": {"mlp": 8}}, {"requantize": True}],
+    ids=str,
+)
+def test_an_option_of_quantizing_needs_a_size(llama, options):
+    with pytest.raises(mlxq.OptionError, match="needs a size such as bits=4"):
+        mlxq.load(llama, **options)
+
+
+def test_a_dtype_alone_casts_and_quantizes_nothing(llama, out):
+    for folder in (llama, mlxq.convert_model(llama, out, method="rtn").output):
+        (stock := load_model(folder)[0]).set_dtype(mx.float16)
+        model, _ = mlxq.load(folder, dtype="float16")
+        assert_same_tensors(*(dict(tree_flatten(x.parameters())) for x in (model, stock)))

@@ -20,6 +20,7 @@ from tests.support.models import (
     stock_kl,
     stock_model,
     tensors_of,
+    with_own_code,
     write_model,
 )
 
@@ -170,6 +171,9 @@ def test_an_unknown_model_type(llama, out):
     change_config(llama, model_type="alpaca9")
     with pytest.raises(SourceError, match="alpaca9"):
         convert_model(llama, out)
+    change_config(llama, model_type="")
+    with pytest.raises(SourceError, match="names no model_type"):
+        convert_model(llama, out)
 
 
 CUSTOM = """
@@ -193,17 +197,28 @@ def test_repo_code_runs_only_when_trusted(llama, tmp_path, out):
     assert marker.exists() and (out / "own.py").exists()
 
 
-def test_a_model_that_cannot_be_probed_is_rounded_to_nearest(tiny, llama, tmp_path, out):
-    body = "def __call__(self, *_, **__): raise RuntimeError('no kernel')"
-    (llama / "own.py").write_text(CUSTOM.format(marker=str(tmp_path / "ran"), body=body))
-    change_config(llama, model_file="own.py")
-    with pytest.raises(SourceError, match="no kernel"):
-        convert_model(llama, out, method="gptq", trust_remote_code=True)
-    with pytest.warns(MlxqWarning, match="cannot be probed.*no kernel.*rounded to nearest"):
-        report = convert_model(llama, out, trust_remote_code=True)
-    assert report.settings["method"] == "rtn"
-    convert_model(tiny("llama"), tmp_path / "rtn", method="rtn")
-    assert_same_tensors(out, tmp_path / "rtn")
+@pytest.mark.parametrize("options", [{}, {"method": "gptq"}, {"target_bpw": 5}], ids=str)
+@pytest.mark.parametrize("cause", ["no kernel", "no tokenizer"])
+def test_a_model_that_cannot_be_calibrated_is_refused(llama, tmp_path, out, cause, options):
+    if cause == "no kernel":
+        with_own_code(llama, "def __call__(self, *_, **__): raise RuntimeError('no kernel')")
+    else:
+        for file in [*llama.glob("tokenizer*"), llama / "chat_template.jinja"]:
+            file.unlink()
+    with pytest.raises(SourceError, match=f"cannot calibrate.*{cause}.*--method rtn"):
+        convert_model(llama, out, trust_remote_code=True, **options)
+    assert list(tmp_path.iterdir()) == [llama]
+    assert convert_model(llama, out, method="rtn", trust_remote_code=True).verified["result"]
+
+
+def test_a_recipes_rtn_is_the_flags(llama, tmp_path, out):
+    """On weights that lie on a grid, which every other method keeps."""
+    change_tensors(
+        llama, {f"{UP}.weight": mx.random.randint(-3, 4, (256, 128)) / mx.array(64, mx.bfloat16)}
+    )
+    (recipe := tmp_path / "recipe.toml").write_text('version = 1\nmethod = "rtn"\n')
+    convert_model(llama, out, recipe=recipe)
+    assert_same_tensors(out, convert_model(llama, tmp_path / "flag", method="rtn").output)
 
 
 def test_companions_travel_byte_for_byte_and_nothing_else_does(llama, out):
@@ -236,7 +251,7 @@ def test_the_report_is_versioned_exact_on_request_and_holds_no_path(llama, tmp_p
     (text := tmp_path / "mine.txt").write_text("Some words of my own. " * 9)
     report = convert_model(llama, out, calibration=text, exact_errors=True)
     saved = json.loads((out / "mlxq_report.json").read_text())
-    assert saved["version"] == 3 and saved["errors_from"] == "exact" and "mlx" in saved["versions"]
+    assert saved["version"] == 4 and saved["errors_from"] == "exact" and "mlx" in saved["versions"]
     for name in ("mlxq_report.json", "README.md", "config.json"):
         assert str(tmp_path) not in (out / name).read_text()
     assert mlxq.Report.load(out).layers == report.layers

@@ -238,3 +238,15 @@ def test_draft_heads_and_dense_modules_come_from_the_hub_too(hub, tmp_path, out,
     hub.publish("org/tiny", source := write(tmp_path / "source"))
     mlxq(hub, "convert", "org/tiny", "-o", out, "--method=rtn")
     assert_same_tensors(out, convert_model(source, tmp_path / "local", method="rtn").output)
+
+
+def test_a_draft_head_goes_to_a_repo_of_its_own_that_is_as_private(hub, tmp_path, out):
+    source = write_qwen(tmp_path / "source")
+    flags = ["--method=rtn", "--no-check", "--upload-repo=me/q", "--private"]
+    mlxq(hub, "convert", source, "-o", out, *flags)
+    assert hub.repos["me/q-mtp"] == files_of(tmp_path / "out-mtp")
+    assert hub.private == {"me/q", "me/q-mtp"}
+    del hub.repos["me/q-mtp"]
+    hub.private.remove("me/q-mtp")
+    mlxq(hub, "upload", out, "me/q")
+    assert hub.repos["me/q-mtp"] == files_of(tmp_path / "out-mtp") and "me/q-mtp" in hub.private

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import time
+import tomllib
 
 import mlx.core as mx
 import psutil
@@ -146,3 +147,11 @@ def test_setup_looks_past_an_old_python_and_leaves_nothing_broken(tmp_path):
         install(clone / ".venv/bin" / name, too_old=1)
     assert setup().returncode == 0
     assert (clone / ".venv/bin/python").read_text() == (tools / "python3.12").read_text()
+
+
+def test_the_convert_script_installs_what_every_kind_of_model_needs():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    [extra] = re.findall(r'scripts/setup" (\w+)', (ROOT / "scripts/convert").read_text())
+    assert {"vlm", "audio"} <= set(re.findall(r"\w+", extras[extra][0]))

@@ -6,7 +6,9 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm.utils import _get_classes
+from tokenizers import Tokenizer
 
+from mlxq.arch.multimodal import MultimodalArchitecture, vlm_package
 from tests.support.models import (
     FAMILIES,
     TOKENS,
@@ -75,6 +77,38 @@ DEEPSEEK_V4 = {
     "num_hash_layers": 0,
     "compress_ratios": [0, 0],
 }
+GEMMA4 = {key: value for key, value in FAMILIES["llama"].items() if key != "rope_theta"} | {
+    "model_type": "gemma4_text",
+    "global_head_dim": 64,
+    "hidden_size_per_layer_input": 0,
+    "num_kv_shared_layers": 0,
+    "sliding_window": 16,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        "full_attention": {
+            "rope_type": "proportional",
+            "rope_theta": 1e6,
+            "partial_rotary_factor": 0.25,
+        },
+    },
+}
+GEMMA4_TOWERS = {
+    "vision_config": {
+        "model_type": "gemma4_vision",
+        **dict.fromkeys(("hidden_size", "intermediate_size", "position_embedding_size"), 64),
+        **dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 2),
+        "num_hidden_layers": 1,
+        "head_dim": 32,
+    },
+    "audio_config": {
+        "model_type": "gemma4_audio",
+        **dict.fromkeys(("hidden_size", "output_proj_dims"), 64),
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    },
+}
+GEMMA4_MARKS = ("image", "boi", "eoi", "audio", "boa", "eoa")
 
 
 def varied(module, seed=1):
@@ -101,6 +135,28 @@ def write(folder, config, tensors):
     (folder / "config.json").write_text(json.dumps(config))
     store(folder, tensors)
     write_tokenizer(folder)
+    return folder
+
+
+def write_gemma4(folder):
+    """It takes pictures and sound."""
+    ids = {f"{mark}_token_id": 262 + number for number, mark in enumerate(GEMMA4_MARKS)}
+    config = {"model_type": "gemma4", "text_config": GEMMA4, "vocab_size": 320}
+    config |= GEMMA4_TOWERS | ids
+    write(folder, config, varied(MultimodalArchitecture(config, vlm_package(config)).build()))
+    marks = {f"{mark}_token": f"<{mark}>" for mark in GEMMA4_MARKS}
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens([*marks.values()])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | marks))
+    processor = {"image_processor": {"max_soft_tokens": 70}, "feature_extractor": {}}
+    (folder / "processor_config.json").write_text(json.dumps(processor))
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}"
+        "{% for x in m.content %}{{ x.text if x.type == 'text' else '<' + x.type + '>' }}"
+        "{% endfor %}{% endif %}{% endfor %}"
+    )
     return folder
 
 

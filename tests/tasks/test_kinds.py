@@ -48,8 +48,9 @@ def test_a_generator_that_only_mlx_vlm_has(tmp_path, out):
 
 def test_an_image_encoder_is_rounded_and_not_called_a_text_model(tmp_path, out):
     source = write_any(tmp_path / "source", "dinov2")
-    with pytest.warns(MlxqWarning, match="neither writes nor embeds text"):
-        assert convert_model(source, out).settings["method"] == "rtn"
+    with pytest.raises(SourceError, match=r"neither writes nor embeds text.*--method rtn"):
+        convert_model(source, out)
+    convert_model(source, out, method="rtn")
     card = (out / "README.md").read_text()
     assert "okenizer" not in card and "pipeline_tag" not in card
     with pytest.raises(SourceError, match="cannot score"):
@@ -116,12 +117,6 @@ def test_a_tensor_that_the_output_depends_on_is_not_dropped(llama, out, name, cl
         convert_model(llama, out)
 
 
-def test_a_bias_of_zeros_is_dropped_and_an_unknown_part_draws_a_warning(llama, out):
-    change_tensors(llama, {f"{UP}.bias": mx.zeros(256), "v_head.summary.weight": mx.ones((1, 128))})
-    with pytest.warns(MlxqWarning, match="does not use: v_head.summary.weight. "):
-        assert len(convert_model(llama, out, method="rtn").dropped) == 2
-
-
 def test_a_head_with_values_of_its_own_counts_over_the_tie_flag(tiny, tmp_path, out):
     source = write_model(tmp_path / "source", "qwen2")
     change_config(source, tie_word_embeddings=True)
@@ -159,3 +154,10 @@ def test_a_layer_that_its_scheme_wipes_out_is_named(llama, out, method, divisor)
 )
 def test_ordinary_layers_draw_no_such_warning(llama, out, options):
     assert other_warnings(convert_model(llama, out, method="rtn", **options)) == []
+
+
+def test_an_embedder_does_not_become_a_generator_for_want_of_the_extra(llama, out, without_mlx_vlm):
+    (llama / "1_Pooling").mkdir()
+    (llama / "1_Pooling/config.json").write_text('{"pooling_mode_lasttoken": true}')
+    with pytest.raises(SourceError, match=r"embedding model.*mlxq\[vlm\]"):
+        convert_model(llama, out)

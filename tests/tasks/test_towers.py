@@ -1,25 +1,29 @@
 """Tiny vision-language models, with and without mlx-vlm."""
 
 import json
-import sys
+import re
+from functools import partial
 
 import mlx.core as mx
 import pytest
 from mlx.utils import tree_flatten
 from mlx_vlm import utils
 
-from mlxq import MlxqWarning, SourceError, convert_model
+import mlxq
+from mlxq import MlxqWarning, SourceError, convert_model, evaluate_models
 from mlxq.arch import multimodal
 from tests.support.models import (
     FAMILIES,
     TOKENS,
+    assert_same_tensors,
     change_config,
     config_of,
     kl,
     other_warnings,
     random_like,
-    stock_model,
+    stock_kl,
     store,
+    tensors_of,
     write_tokenizer,
 )
 from tests.support.published import varied, write
@@ -92,22 +96,49 @@ def test_the_tower_is_quantized_when_asked(tmp_path, out):
     assert mx.isfinite(logits(out)).all()
 
 
-def test_without_the_extra(tmp_path, out, monkeypatch):
+def test_without_the_extra_a_tower_goes_only_when_asked(tmp_path, out, request):
     source = write_vlm(tmp_path / "vlm", "gemma3")
-    convert_model(source, out, dry_run=True)  # So that every task has been imported.
-    for name, module in list(sys.modules.items()):
-        if name.startswith("mlxq.") and hasattr(module, "mlx_vlm"):
-            monkeypatch.setattr(module, "mlx_vlm", lambda: None)
-    with pytest.warns(MlxqWarning, match=r"without its vision.*mlxq\[vlm\]"):
-        report = convert_model(source, out)
-    assert any("vision_tower" in name for name in report.dropped)
-    assert "vision_config" not in config_of(out) and mx.isfinite(stock_model(out)(TOKENS)).all()
+    with_extra = convert_model(source, tmp_path / "with", 8, text_only=True).output
+    request.getfixturevalue("without_mlx_vlm")
+    for attempt in (partial(convert_model, source, out), partial(mlxq.load, source)):
+        with pytest.raises(SourceError, match=r"vision_tower.*mlxq\[vlm\].*--text-only"):
+            attempt()
+    convert_model(source, out, 8, text_only=True)
+    assert_same_tensors(out, with_extra)
+    with pytest.warns(MlxqWarning, match="Not all of the model is used.*tower"):
+        assert evaluate_models(source, out, windows=1, length=16)[0].kl < 0.01
     change_config(source, model_type="bert")
     with pytest.raises(SourceError, match=r"mlxq\[vlm\]"):
         convert_model(source, tmp_path / "other")
 
 
-@pytest.mark.parametrize("config", ["whole", "text"])
+@pytest.mark.parametrize("family", ["gemma3", "llava"])
+def test_text_only_gives_the_language_model(tmp_path, out, family):
+    source = write_vlm(tmp_path / "vlm", family)
+    card = "---\npipeline_tag: image-text-to-text\ntags: [multimodal, chat]\n---\n"
+    (source / "README.md").write_text(card)
+    report = convert_model(source, out, 8, text_only=True)
+    assert (report.task, report.library, other_warnings(report)) == (
+        "text-generation",
+        "mlx-lm",
+        [],
+    )
+    assert any("vision_tower" in name for name in report.dropped)
+    assert all(name.startswith("language_model") for name in tensors_of(out))
+    assert "vision_config" not in config_of(out)
+    assert stock_kl(source, out) < 0.01
+    assert not re.search("image-text|multimodal", (out / "README.md").read_text())
+    model, _ = mlxq.load(source, bits=8, text_only=True)
+    assert_same_tensors(out, mlxq.save(model, tmp_path / "saved"))
+
+
+def test_a_tower_that_the_config_does_not_announce_is_not_lost_either(tmp_path, out):
+    change_config(source := write_vlm(tmp_path / "vlm", "gemma3"), vision_config=None)
+    with pytest.raises(SourceError, match=r"tower.*no stock library.*--text-only"):
+        convert_model(source, out, method="rtn")
+
+
+@pytest.mark.parametrize("config", ["whole", "text", "text_only"])
 def test_a_language_model_that_only_mlx_vlm_has_without_its_tower(tmp_path, out, config):
     text = FAMILIES["mistral"] | {
         "model_type": "glm4v_text",
@@ -120,7 +151,10 @@ def test_a_language_model_that_only_mlx_vlm_has_without_its_tower(tmp_path, out,
     weights = varied(multimodal.MultimodalArchitecture(whole, package).build())
     spoken = {name: array for name, array in weights.items() if name.startswith("language_model")}
     alone = {name.removeprefix("language_model."): array for name, array in spoken.items()}
-    source = write(tmp_path / "source", *((whole, spoken) if config == "whole" else (text, alone)))
-    report = convert_model(source, out, 8)
-    assert (report.task, report.library, report.dropped) == ("text-generation", "mlx-vlm", [])
+    forms = {"whole": (whole, spoken), "text": (text, alone), "text_only": (whole, weights)}
+    source = write(tmp_path / "source", *forms[config])
+    report = convert_model(source, out, 8, text_only=config == "text_only")
+    assert (report.task, report.library) == ("text-generation", "mlx-vlm")
+    assert set(report.dropped) == (weights.keys() - spoken if config == "text_only" else set())
+    assert report.settings["method"] == "imatrix" and report.check
     assert kl(logits(write(tmp_path / "whole", whole, weights)), logits(out)) < 0.01

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
+from mlxq.arch.config import setting
 from mlxq.arch.tokenizer import Tokenizer, load_stock_tokenizer
 from mlxq.engine.model import LazyModel
 from mlxq.formats.calibration import read_calibration
@@ -21,6 +23,7 @@ from mlxq.tasks.text.windows import (
     evaluation_text,
     rendered,
     spread,
+    trial_windows,
 )
 
 FEW_TOKENS, TUNING_TOKENS = 8192, 65_536
@@ -106,6 +109,13 @@ class TextTask(Task):
 
     def example(self, length: int = 2) -> mx.array:
         return mx.zeros((1, length), mx.int32)
+
+    def trial_batches(self) -> list[Any]:
+        length = min(_CHECK_LENGTH, self.context_length)
+        if not self.origin.has_tokenizer:
+            vocabulary = setting(self.architecture.config, "vocab_size") or length
+            return [mx.array(np.random.default_rng(0).integers(vocabulary, size=(2, length)))]
+        return [mx.array([window[:length]]) for window in trial_windows(self.tokenizer)]
 
     def samples(self, sampling: Sampling) -> Samples:
         return TextSamples(self, sampling)

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from contextlib import suppress
 from importlib import resources
 from itertools import accumulate
 from pathlib import Path
@@ -75,6 +76,16 @@ def built_in_windows(tokenizer: Tokenizer) -> list[list[int]]:
     texts = built_in_texts()
     tokens = [t for text in texts for t in tokenizer.encode(f"{text}\n", special=False)]
     return _windows(tokens, tokenizer)
+
+
+def trial_windows(tokenizer: Tokenizer) -> list[list[int]]:
+    """The built-in texts, and a chat: the largest activations often lie on its special tokens."""
+    windows = [tokenizer.encode(text) for text in built_in_texts()]
+    if tokenizer.has_chat_template:
+        with suppress(SourceError):  # Some templates take only messages of their own kind.
+            chat = tokenizer.render([{"role": "user", "content": "Hello"}], prompt=True)
+            windows.append(tokenizer.encode(chat, special=False))
+    return _usable(windows)
 
 
 def _windows(tokens: list[int], tokenizer: Tokenizer) -> list[list[int]]:

@@ -1,0 +1,131 @@
+"""Opening a checkpoint as its user does: by the library's public `load`, with no weight read.
+
+Each function returns what it opened beside the model, and raises whatever the library does.
+"""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+
+from mlxq.arch.advice import tower_layers
+from mlxq.arch.library import mlx_audio, mlx_lm, mlx_vlm, quiet_transformers
+from mlxq.arch.private import whisper_processor
+from mlxq.nn._modules import leaves
+
+TOKENIZER, PROCESSOR, TEMPLATE = "tokenizer", "processor", "chat template"
+_GREETING = "Good morning"
+
+
+@dataclass(frozen=True)
+class Opened:
+    """The `parts` that opened.
+
+    Attributes:
+        objection: Why its chat template is not among them.
+        lacks_processor: `load` wants a processor, which the source does not have. The parts were
+            opened one by one.
+    """
+
+    parts: list[str]
+    objection: str = ""
+    lacks_processor: bool = False
+
+
+def _has_processor(folder: Path) -> bool:
+    return any((folder / f"{prefix}processor_config.json").exists() for prefix in ("", "pre"))
+
+
+def _with_template(parts: list[str], render: Callable[[Any], Any]) -> Opened:
+    """A template may be sound, and still take only messages of its own kind."""
+    try:
+        text = str(render(_GREETING))
+    except (TemplateError, TypeError) as error:
+        if type(error) is not TemplateError:  # That one is the template's own `raise_exception`.
+            render([{"type": "text", "text": _GREETING}])
+        return Opened(parts, f"its chat template rejects a plain message ({error})")
+    if _GREETING not in text:
+        return Opened(parts, "its chat template leaves out the text of a plain message")
+    return Opened([*parts, TEMPLATE])
+
+
+def _without_template(parts: list[str], folder: Path) -> Opened:
+    for file in folder.glob("chat_template.*"):
+        return Opened(parts, f"it does not find the chat template in {file.name}")
+    return Opened(parts)
+
+
+def _with_tokenizers_template(tokenizer: Any, folder: Path) -> Opened:
+    def render(content: Any) -> str:
+        chat = [{"role": "user", "content": content}]
+        return tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+
+    if getattr(tokenizer, "has_chat_template", None) or tokenizer.chat_template:
+        return _with_template([TOKENIZER], render)
+    return _without_template([TOKENIZER], folder)
+
+
+def _tokenizer(folder: Path, trusted: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
+
+
+def open_in_mlx_lm(folder: Path, trusted: bool) -> Opened:
+    trust = {"trust_remote_code": trusted}
+    _, tokenizer = mlx_lm().load(str(folder), tokenizer_config=trust, lazy=True, **trust)
+    return _with_tokenizers_template(tokenizer, folder)
+
+
+def open_in_mlx_vlm(folder: Path, trusted: bool) -> Opened:
+    library, has_processor = mlx_vlm(), _has_processor(folder)
+    try:
+        with quiet_transformers():
+            model, processor = library.load(str(folder), lazy=True, trust_remote_code=trusted)
+    except (OSError, ValueError, TypeError, AttributeError, KeyError, ImportError):
+        if has_processor:
+            raise
+        opened = _with_tokenizers_template(_tokenizer(folder, trusted), folder)
+        return replace(opened, lacks_processor=True)
+    # transformers gives a bare tokenizer in place of a processor that it does not know.
+    is_processor = hasattr(processor, "tokenizer") or hasattr(processor, "image_processor")
+    if has_processor and not is_processor and tower_layers(model, leaves(model)):
+        raise ValueError("its processor's class is unknown, so it would take no picture or sound")
+    parts = [TOKENIZER, PROCESSOR] if has_processor and is_processor else [TOKENIZER]
+    holders = processor, getattr(processor, "tokenizer", None)
+    if not any(getattr(holder, "chat_template", None) for holder in holders):
+        return _without_template(parts, folder)
+    pictures = int(has_processor and getattr(processor, "image_processor", None) is not None)
+
+    def render(content: Any) -> Any:
+        return library.apply_chat_template(processor, model.config, content, num_images=pictures)
+
+    return _with_template(parts, render)
+
+
+def open_embedder(folder: Path, trusted: bool) -> Opened:
+    """Its public loader is `load_embedding_model`, which leaves the tokenizer to transformers."""
+    mlx_vlm().embedding_loader.load_embedding_model(folder, lazy=True)
+    _tokenizer(folder, trusted)
+    return Opened([TOKENIZER])
+
+
+def open_reranker(folder: Path, trusted: bool) -> Opened:
+    with quiet_transformers():
+        mlx_vlm().reranker_loader.load_reranker(folder, lazy=True, trust_remote_code=trusted)
+    return Opened([TOKENIZER])
+
+
+def open_whisper(folder: Path, trusted: bool) -> Opened:
+    """The loader only warns if the processor fails, and the model then cannot transcribe."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        model = mlx_audio().utils.load_model(folder, True, True, model_type="whisper")
+    if whisper_processor(model) is not None:
+        return Opened([TOKENIZER, PROCESSOR])
+    if _has_processor(folder):
+        raise ValueError(" ".join(str(warning.message) for warning in caught))
+    _tokenizer(folder, trusted)
+    return Opened([TOKENIZER])

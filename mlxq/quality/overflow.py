@@ -1,0 +1,119 @@
+"""Whether a model's activations fit float16, found by running it in that type.
+
+All that lies between the layers runs in the model's own code and types. A layer multiplies in
+float32 and rounds its output, as Metal's kernels do.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxq.engine.answering import answer
+from mlxq.engine.lockstep import lockstep, run_streamed
+from mlxq.engine.model import LazyModel
+from mlxq.engine.tape import floats_of, with_floats
+from mlxq.engine.taps import Call, tapped
+from mlxq.nn._modules import is_norm, leaves
+from mlxq.quality.divergence import by_positions
+from mlxq.runtime import Progress
+from mlxq.runtime.streams import evaluated
+
+# Rounding to float16 moves an output by about a hundredth of this share.
+_MOST_ERROR = 0.3
+
+
+@dataclass(frozen=True)
+class Float16Trial:
+    """What a run in float16 showed.
+
+    Attributes:
+        peak: The largest float16 value that went into a layer or a norm, or came out of one.
+        failure: How float16 fails the model, if it does.
+    """
+
+    peak: float
+    failure: str = ""
+
+
+def _peak(tree: Any) -> float:
+    """NaN is left to show in the output: some models make it in padding that they throw away."""
+    halves = [x for x in floats_of(tree) if x.dtype == mx.float16 and x.size]
+    sizes = (np.abs(np.asarray(x), dtype=np.float32) for x in evaluated(halves))
+    return max((float(np.fmax.reduce(x, None, initial=0)) for x in sizes), default=0.0)
+
+
+def _in_own_type(call: Call, weight_type: mx.Dtype) -> Any:
+    """The call's result, in the type that its layer would give it."""
+    dtype = mx.result_type(weight_type, *floats_of(call.x))
+    return with_floats(call.result, [x.astype(dtype) for x in floats_of(call.result)])
+
+
+def _is_sound(output: mx.array) -> bool:
+    """Minus infinity is how some models forbid a token."""
+    return bool((output < mx.inf).all())
+
+
+def _relative_errors(expected: mx.array, found: mx.array) -> mx.array:
+    expected, found = (mx.where(mx.isfinite(expected), x, 0) for x in (expected, found))
+    sizes = (mx.square(x).sum(-1, keepdims=True) for x in (found - expected, expected))
+    return mx.sqrt(next(sizes) / mx.maximum(next(sizes), 1e-30))
+
+
+def _strays(expected: mx.array, found: mx.array) -> bool:
+    """An overflow can leave no trace but a wrong output, as in a norm that squares its input."""
+    if expected.shape[-1] == 1:  # A single score may well be close to zero.
+        return False
+    return not np.median(np.array(by_positions(_relative_errors, expected, found))) < _MOST_ERROR
+
+
+def try_float16(
+    model: LazyModel, batches: Sequence[Any], progress: Progress, compare: bool = False
+) -> Float16Trial:
+    """Run the batches through a model whose tensors are float16, one layer in memory at a time.
+
+    Args:
+        compare: Run them in float32 too, in the same pass, and compare the outputs.
+    """
+    peak, peak_path = 0.0, ""
+
+    def observe(call: Call) -> None:
+        nonlocal peak, peak_path
+        if (own := _peak([call.x, call.result])) > peak:
+            peak, peak_path = own, call.path
+
+    def run_norm(call: Call) -> Any:
+        call.result = call.run()
+        observe(call)
+        return call.result
+
+    norms = {path: layer for path, layer in leaves(model.module).items() if is_norm(layer)}
+    lanes = [*batches, *batches] if compare else batches
+    with lockstep(model, lanes, as_stored=True) as run, tapped(norms, run_norm):
+        progress.stage("Trying float16", len(run.schedule.order))
+        for calls in run:
+            weight = model.weight(calls[0].path)
+            answer(calls, weight)
+            for call in calls:
+                if call.lane < len(batches):
+                    call.result = _in_own_type(call, weight.dtype)
+                    observe(call)
+            progress.advance()
+            if math.isinf(peak):
+                break
+        outputs = evaluated(run.outputs)
+    if math.isinf(peak):
+        return Float16Trial(peak, f"its activations overflow at {peak_path}")
+    found = outputs[: len(batches)]
+    if not all(map(_is_sound, found)):
+        return Float16Trial(peak, "its activations overflow, and its output is not finite")
+    expected = outputs[len(batches) :]
+    # A diffusion model draws at random, and strays in float32 too.
+    if any(map(_strays, expected, found)) and not any(
+        map(_strays, expected, run_streamed(model, batches))
+    ):
+        return Float16Trial(peak, "its activations overflow or vanish, and its output is wrong")
+    return Float16Trial(peak)
