@@ -2,7 +2,13 @@
 
 import pytest
 
-from scripts.sweep.trial import architectures, try_architecture
+from mlxq import convert_model
+from scripts.sweep import stock
+from scripts.sweep.older import OlderRelease, make_environment
+from scripts.sweep.sources import architectures
+from scripts.sweep.trial import try_architecture
+from tests.api.test_draft_heads import write_qwen
+from tests.support.models import change_config, write_model
 
 LAYOUTS = {
     "mlx_lm:falcon_h1": "1-D convolutions",  # Scales in place.
@@ -22,12 +28,33 @@ LAYOUTS = {
 def test_it_ends_right(name):
     outcomes = try_architecture(name)
     assert {(o.verdict, o.judged_by) for o in outcomes} == {("right", "logits")}, outcomes
-    assert LAYOUTS[name] in outcomes[0].layout
+    assert LAYOUTS[name] in outcomes[0].layout and outcomes[0].generated and outcomes[0].calibrated
 
 
-def test_a_model_that_picks_its_layers_in_python_is_rounded_to_nearest_and_told_why():
+def test_a_model_that_picks_its_layers_in_python_needs_rtn_and_is_told_why():
     outcome = try_architecture("mlx_lm:dbrx")[0]
-    assert outcome.verdict == "right" and "in Python as it goes" in outcome.detail
+    assert outcome.verdict == "right" and not outcome.calibrated
+    assert "in Python as it goes" in outcome.detail
+
+
+def test_gptq_beats_rounding_where_attention_spreads_flips_to_most_tokens():
+    """This tiny model attends to only the two tokens that it ranks highest."""
+    outcomes = try_architecture("mlx_vlm:hy_v4", "gptq")
+    assert {outcome.verdict for outcome in outcomes} == {"right"}, outcomes
+
+
+@pytest.mark.real
+def test_the_release_that_apps_pin_gets_the_same_model(tmp_path):
+    """It takes `mtp.*` for a sign of unshifted norms, and Qwen3's theta only by its older name."""
+    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0}}
+    qwen3 = write_model(tmp_path / "qwen3", "qwen3", **rope)
+    change_config(qwen3, rope_theta=None)
+    with OlderRelease(make_environment(tmp_path / "venv")) as older:
+        for source in (write_qwen(tmp_path / "qwen3_5"), qwen3):
+            result = convert_model(source, source.with_suffix(".out"), 8, method="rtn").output
+            view, expected = older.view(result), stock.output(stock.load_model("mlx_lm", result))
+            assert not view.failure and stock.relative_error(expected, view.logits, -1) < 0.04
+        assert "rope_theta" in older.view(qwen3).failure
 
 
 def test_an_embedder_that_keeps_its_positions_takes_batches_of_several_sizes():

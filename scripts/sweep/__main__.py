@@ -2,14 +2,17 @@
 
 python -m scripts.sweep [mlx_lm:llama ...] [--method gptq] [--jobs 2] [--log FILE]
 
-With PyTorch installed, each is also tried in the files that transformers itself saves.
+With PyTorch installed, each is also tried in the files that transformers itself saves. A
+second judge is an older mlx-lm, which is installed for the run.
 """
 
 import argparse
 import json
 import subprocess
 import sys
+import tempfile
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import partial
@@ -20,15 +23,27 @@ import mlxq
 mlxq.tune_cpu()
 
 from scripts.measuring import print_heading, print_row  # noqa: E402
-from scripts.sweep.trial import Outcome, architectures, try_architecture  # noqa: E402
+from scripts.sweep.older import RELEASE, OlderRelease, make_environment  # noqa: E402
+from scripts.sweep.sources import architectures  # noqa: E402
+from scripts.sweep.trial import Outcome, try_architecture  # noqa: E402
 
 _NAMES_FOR_A_PROCESS, _SECONDS_FOR_A_NAME = 12, 120
 _VERDICTS = ("right", "refused", "WRONG", "unbuilt")
+# Of those that are right.
+_DETAILS: dict[str, Callable[[Outcome], bool]] = {
+    "generated": lambda outcome: outcome.generated,
+    "by weights alone": lambda outcome: outcome.judged_by == "weights",
+    "by rtn alone": lambda outcome: not outcome.calibrated,
+    "as transformers saves it": lambda outcome: outcome.layout == "transformers",
+    f"right in {RELEASE}": lambda outcome: outcome.older == "right",
+    f"fails in {RELEASE}": lambda outcome: outcome.older == "fails",
+    f"differs in {RELEASE}": lambda outcome: outcome.older == "differs",
+}
 
 
-def _in_a_process(method: str | None, names: list[str]) -> list[Outcome]:
+def _in_a_process(method: str | None, older: Path, names: list[str]) -> list[Outcome]:
     """An architecture may bring the interpreter down."""
-    command = [sys.executable, "-m", "scripts.sweep", "--worker", *names]
+    command = [sys.executable, "-m", "scripts.sweep", "--worker", str(older), *names]
     command += ["--method", method] if method else []
     try:
         printed = subprocess.run(
@@ -39,7 +54,7 @@ def _in_a_process(method: str | None, names: list[str]) -> list[Outcome]:
     outcomes = [Outcome(**json.loads(x)) for x in printed.splitlines() if x.startswith(b'{"name"')]
     if left := [name for name in names if name not in {outcome.name for outcome in outcomes}]:
         outcomes.append(Outcome(left[0], "WRONG", detail="the process died"))
-    return outcomes + (_in_a_process(method, left[1:]) if left[1:] else [])
+    return outcomes + (_in_a_process(method, older, left[1:]) if left[1:] else [])
 
 
 def _print_summary(outcomes: list[Outcome]) -> None:
@@ -54,17 +69,18 @@ def _print_summary(outcomes: list[Outcome]) -> None:
             counts[f"{library}, fused experts", outcome.verdict] += 1
         counts[library, worst.verdict] += 1
         if worst.verdict == "right":
-            counts[library, "by weights alone"] += worst.judged_by == "weights"
-            counts[library, "as transformers saves it"] += any(
-                o.layout == "transformers" for o in own
-            )
-    columns = (*_VERDICTS, "by weights alone", "as transformers saves it")
+            for column, applies in _DETAILS.items():
+                counts[library, column] += any(map(applies, own))
+    columns = (*_VERDICTS, *_DETAILS)
     print_heading("library", *columns)
     for library in sorted({library for library, _ in counts}):
         print_row(library, *(counts[library, column] for column in columns))
     for outcome in outcomes:
+        name = f"{outcome.name} ({outcome.layout})"
         if outcome.verdict in ("refused", "WRONG"):
-            print(f"{outcome.name} ({outcome.layout}) is {outcome.verdict}: {outcome.detail}")
+            print(f"{name} is {outcome.verdict}: {outcome.detail}")
+        elif outcome.older_detail:
+            print(f"{name} {outcome.older} in {RELEASE}: {outcome.older_detail}")
 
 
 def main() -> int:
@@ -73,18 +89,20 @@ def main() -> int:
     parser.add_argument("--method")
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--log", type=Path, help="for every outcome, as JSON Lines")
-    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--worker", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     names = arguments.names or architectures()
     if arguments.worker:
-        for name in names:
-            for outcome in try_architecture(name, arguments.method):
-                print(json.dumps(asdict(outcome)), flush=True)
+        with OlderRelease(arguments.worker) as older:
+            for name in names:
+                for outcome in try_architecture(name, arguments.method, older):
+                    print(json.dumps(asdict(outcome)), flush=True)
         return 0
     count = max(arguments.jobs, len(names) // _NAMES_FOR_A_PROCESS)
-    with ThreadPoolExecutor(arguments.jobs) as pool:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(arguments.jobs) as pool:
+        python = make_environment(Path(folder))
         dealt = filter(None, (names[i::count] for i in range(count)))
-        shares = pool.map(partial(_in_a_process, arguments.method), dealt)
+        shares = pool.map(partial(_in_a_process, arguments.method, python), dealt)
         outcomes = sorted((o for share in shares for o in share), key=lambda o: o.name)
     if arguments.log:
         arguments.log.write_text("".join(json.dumps(asdict(o)) + "\n" for o in outcomes))

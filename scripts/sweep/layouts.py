@@ -10,7 +10,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-TOKENS = np.random.default_rng(0).integers(3, 250, (1, 24))
+from scripts.sweep.stock import TOKENS
+
 LOGITS = "logits.npy"
 # A folder with the tensors as transformers holds them, which is how many trainers save them.
 AS_HELD = "held"

@@ -40,10 +40,10 @@ _SPECIAL: dict[str, Config] = {
         "rope_scaling": {"mrope_section": [6, 6, 4]},
         "rope_parameters": {"mrope_section": [6, 6, 4]},
     },
-    "exaone4": {"sliding_window_pattern": "LG"},
+    "exaone4": {"sliding_window_pattern": "LG", "+layer_types": _WINDOWS},
     "gemma3": {"mm_tokens_per_image": 4},
     "gemma3n": {
-        **{"activation_sparsity_pattern": [0.95, 0, 0, 0], "layer_types": _WINDOWS},
+        **{"activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0], "layer_types": _WINDOWS},
         **{"num_kv_shared_layers": 2, "altup_active_idx": 0},
         "text_config.intermediate_size": [256] * 4,
     },
@@ -54,7 +54,14 @@ _SPECIAL: dict[str, Config] = {
         **{"mamba_proj_bias": False, "mamba_conv_bias": True},
     },
     "hunyuan": {"rope_scaling": {"type": "dynamic", "factor": 1.0, "alpha": 1000.0}},
-    "hunyuan_vl": {"rope_scaling": {"type": "xdrope", "alpha": 1000.0, "xdrope_section": [4] * 4}},
+    "hunyuan_vl": {
+        "rope_scaling": {
+            "type": "xdrope",
+            "alpha": 1000.0,
+            "factor": 1.0,
+            "xdrope_section": [4] * 4,
+        }
+    },
     "internvl|llama_nemotron_vl_embedding": {"text_config.class": "qwen2.ModelConfig"},
     "kimi_k25": {"num_key_value_heads": 4},
     "(d1_)?lfm3_(vl|omni)": {
@@ -69,6 +76,8 @@ _SPECIAL: dict[str, Config] = {
     "longcat_flash_sparse": {"index_n_heads": 4},
     "embedding_gemma2": {"text_config.rope_parameters": _ROPES, "layer_types": _WINDOWS},
     "mellum|spark2_5": {"rope_parameters": _ROPES, "layer_types": _WINDOWS},
+    "mamba2": {"num_heads": 8},
+    "minicpm3": {"dim_model_base": 64},
     "mimo_v2": {"audio_config": {}},
     "ministral3|mistral4": {"rope_parameters": _YARN},
     "mistral3": {"text_config.rope_theta": 1e4},
