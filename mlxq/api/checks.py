@@ -52,20 +52,25 @@ def _compared(parts: Sequence[Part], progress: Progress) -> tuple[list[OpenModel
     for result in results:
         verify_reading(result, Silence())
     models = [result.model for result in results]
-    baselines = [stock_rounding(opened.model, x) for x in models] if method.may_stray else []
-    checks = opened.task.smoke_check(opened.model, models + baselines, progress)
-    for number, baseline in enumerate(baselines):
-        figures = checks[number], checks[len(models) + number]
-        refuse_if_worse_than_rounding(opened, method, (models[number], baseline), figures, progress)
-    return results, checks[: len(models)]
+    if not method.may_be_worse_than_rounding:
+        return results, opened.task.smoke_check(opened.model, models, progress)
+    baselines = [stock_rounding(opened.model, model) for model in models]
+    figures = opened.task.smoke_check(opened.model, models + baselines, progress)
+    checks, baseline_checks = figures[: len(models)], figures[len(models) :]
+    for model, baseline, check, baseline_check in zip(
+        models, baselines, checks, baseline_checks, strict=True
+    ):
+        refuse_if_worse_than_rounding(
+            opened, method, (model, baseline), (check, baseline_check), progress
+        )
+    return results, checks
 
 
 def smoke_checks(
     parts: Sequence[Part], layers: Sequence[list[LayerReport]], progress: Progress
 ) -> Sequence[Figures | None]:
     """Reads the written files back, so that it judges what a user will load."""
-    options = parts[0].job.options
-    if options.checks or (options.check is None and len(parts) > 1):
+    if parts[0].job.options.has_smoke_check(len(parts)):
         try:
             with blaming(SourceError, "the model does not run"):
                 results, checks = _compared(parts, progress)

@@ -177,8 +177,14 @@ def convert_model(
         sizes = [ConvertOptions(bits=bits, **options)]
     asked, clock = sizes[0], Clock(progress or Progress())
     ranks = Ranks.launched() if distributed else ALONE
-    access = asked.trust_remote_code, asked.revision, asked.adapter
-    opened = OpenModel(source, clock, *access, omissions=asked._omissions)
+    opened = OpenModel(
+        source,
+        clock,
+        asked.trust_remote_code,
+        asked.revision,
+        asked.adapter,
+        omissions=asked._omissions,
+    )
     names = [f"{opened.source.name}-{size_suffix(opened, size)}" for size in sizes]
     outputs = (
         [Path(output or "", name) for name in names] if several else [Path(output or names[0])]

@@ -29,8 +29,10 @@ class Draft:
 
 
 def draft_folder(checkpoint: Path) -> Path:
-    """Never in the model's own shards: the loaders of many apps take a Qwen3.5 that has `mtp.*`
-    tensors for an unconverted one, and shift its norms a second time.
+    """The folder beside a checkpoint that holds its draft head.
+
+    The head is never in the model's own shards. The loaders of many apps take a Qwen3.5 that has
+    `mtp.*` tensors for an unconverted one, and shift its norms a second time.
     """
     return checkpoint.with_name(checkpoint.name + DRAFT_SUFFIX)
 
@@ -39,8 +41,9 @@ def is_for_draft(rule: Rule) -> bool:
     return f"{rule.pattern}.".startswith(DRAFT)
 
 
-def _bound(opened: OpenModel) -> Draft:
-    if not draft_tensors(opened.architecture.config, opened.binding):
+def _bound(opened: OpenModel, names: list[str]) -> Draft:
+    """`names` are the source's tensors of a draft head."""
+    if not names:
         raise NoDrafter("the source has no such tensors")
     if not mlx_vlm():
         raise SourceError(f"it needs mlx-vlm, from {INSTALL_VLM}")
@@ -55,7 +58,7 @@ def _bound(opened: OpenModel) -> Draft:
 def find_draft(opened: OpenModel, options: ConvertOptions, progress: Progress) -> Draft | None:
     """The source's draft head, unless it is not wanted or no stock drafter takes it."""
     names = draft_tensors(opened.architecture.config, opened.binding)
-    if options.draft is False or (names and opened.omissions.names_all(names)):
+    if options.draft is False or (names and all(map(opened.omissions.matches_drop, names))):
         return None
     if names and not mlx_vlm() and not options.text_only:
         raise SourceError(
@@ -63,7 +66,7 @@ def find_draft(opened: OpenModel, options: ConvertOptions, progress: Progress) -
             "it out with --no-draft"
         )
     try:
-        return _bound(opened)
+        return _bound(opened, names)
     except SourceError as error:
         if options.draft or any(map(is_for_draft, options.own_rules)):
             raise OptionError(f"{opened.folder} has no draft head to keep: {error}") from None

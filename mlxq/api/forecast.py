@@ -38,7 +38,7 @@ def forecast(planned: Sequence[tuple[Job, Plan]]) -> list[Expected]:
         stages += [Expected("Quantizing", seconds, size)] * bool(size)
     stages += passes("Sampling text", 1.5 * samples * options.distill, tuning)
     stages += passes("Distilling", 7 * options.distill, tuning) * len(planned)
-    checks = options.checks or (options.check is None and len(planned) > 1)
-    stages += passes("Comparing predictions", (1 + len(planned)) * bool(checks), _CHECK_TOKENS)
+    if options.has_smoke_check(len(planned)):
+        stages += passes("Comparing predictions", 1 + len(planned), _CHECK_TOKENS)
     scored = (1 + 2 * len(planned)) * bool(options.upload_repo and options.check is not False)
     return stages + passes("Comparing predictions", scored, _SCORED_TOKENS)

@@ -7,12 +7,12 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.api.losses import unasked_losses
+from mlxq.api.omissions import unasked_omissions
 from mlxq.arch.binding import Binding, MissingTensors, bind
 from mlxq.arch.config import setting
 from mlxq.arch.origin import Origin
 from mlxq.arch.result_config import float_config
-from mlxq.arch.unused import TOLERATED, Omissions, is_beside_text
+from mlxq.arch.unused import TOLERATED, Omissions, is_unused_by_text
 from mlxq.engine.in_place import sparing_batches
 from mlxq.engine.model import LazyModel
 from mlxq.formats.adapters.adapter import Adapter
@@ -59,15 +59,15 @@ class OpenModel:
         if tokenizer := tokenizer_of(self.adapter.folder) if self.adapter else {}:
             progress.note("Using the tokenizer that was saved with the adapter.")
         repair = not (as_stock and self.source.format == MLX)
-        self.omissions, text_only = omissions, omissions.text_only
-        origin = Origin(self.source, trust_remote_code, repair, tokenizer, text_only)
+        self.omissions = omissions
+        origin = Origin(self.source, trust_remote_code, repair, tokenizer, omissions.text_only)
         self.task = find_task(origin)
-        if lost := self.task.lost_steps():
-            self._object_to_loss(f"{self.folder} {lost}")
+        if reason := self.task.why_incomplete():
+            self._refuse_or_warn(f"{self.folder} {reason}")
         self.architecture = self.task.architecture
         self._appetites: dict[int, Appetite | None] = {}
 
-    def _object_to_loss(self, message: str) -> None:
+    def _refuse_or_warn(self, message: str) -> None:
         if not self.omissions.tolerated:
             raise SourceError(message)
         self._progress.warn(f"Not all of the model is used: {message}.")
@@ -91,14 +91,14 @@ class OpenModel:
 
     def twin(self) -> "OpenModel":
         """The same model, with nothing worked out yet, and silent."""
-        return self._again(self._adapter)
+        return self._reopened(self._adapter)
 
     @cached_property
     def base(self) -> "OpenModel":
         """The model without its adapter."""
-        return self._again(None) if self.adapter else self
+        return self._reopened(None) if self.adapter else self
 
-    def _again(self, adapter: str | os.PathLike[str] | None) -> "OpenModel":
+    def _reopened(self, adapter: str | os.PathLike[str] | None) -> "OpenModel":
         trusted, omissions = self.trust_remote_code, self.omissions
         return OpenModel(self.folder, Silence(), trusted, adapter=adapter, omissions=omissions)
 
@@ -159,7 +159,8 @@ class OpenModel:
         except MissingTensors as error:
             hint = "; is a shard missing?" * self.source.may_lack_shards
             raise SourceError(f"{error}{hint}") from None
-        if lost := {k for k in trained.intersection(binding.dropped) if not is_beside_text(k)}:
+        unread = trained.intersection(binding.dropped)
+        if lost := {name for name in unread if not is_unused_by_text(name)}:
             why = "; it always uses the embedding as its head" * bool(head_name(lost))
             raise SourceError(
                 f"the adapter changes {min(lost)}, which {self.architecture} does not read{why}"
@@ -172,10 +173,10 @@ class OpenModel:
 
     @cached_property
     def binding(self) -> Binding:
-        """Once every tensor that it goes without is accounted for."""
+        """Raises SourceError if it leaves out tensors that `omissions` does not allow."""
         binding = self.bind()
-        for loss in unasked_losses(self.task, binding, self._tensors[0], self.omissions):
-            self._object_to_loss(loss)
+        for message in unasked_omissions(self.task, binding, self._tensors[0], self.omissions):
+            self._refuse_or_warn(message)
         return binding
 
     @property

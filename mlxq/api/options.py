@@ -185,10 +185,11 @@ class ConvertOptions:
     def calibrates(self) -> bool:
         return bool(self._method.needs) and not self.stays_float
 
-    @property
-    def checks(self) -> bool:
-        """Whether a conversion to this one size ends with a smoke check."""
-        return bool(self._method.needs) if self.check is None else self.check
+    def has_smoke_check(self, sizes: int = 1) -> bool:
+        """Whether a conversion to this many sizes ends with one."""
+        if self.check is not None:
+            return bool(self.check)
+        return bool(self._method.needs) or sizes > 1
 
     @property
     def stays_float(self) -> bool:

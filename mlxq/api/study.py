@@ -53,7 +53,7 @@ def tries_float16(job: Job, plan: Plan) -> bool:
         return False
     tensors = job.opened.model.tensors
     is_cast = any(tensors[name].dtype != spec.dtype for name, spec in plan.tensors.items())
-    return is_cast or job.options.checks or job.options.must_run_the_model
+    return is_cast or job.options.has_smoke_check() or job.options.must_run_the_model
 
 
 def _safe_dtype(job: Job, headroom: Headroom) -> mx.Dtype:

@@ -7,6 +7,7 @@ import os
 import resource
 from collections.abc import Iterator
 from functools import cache
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -56,6 +57,13 @@ def mlx_audio() -> Any:
     import mlx_audio.stt.utils
 
     return mlx_audio.stt
+
+
+def auto_tokenizer(folder: Path, trusted: bool) -> Any:
+    """transformers' own tokenizer object."""
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
 
 
 @contextlib.contextmanager

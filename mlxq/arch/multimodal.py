@@ -46,7 +46,8 @@ class MultimodalArchitecture(Architecture):
         configs.add_expert_count(section, known)
 
     def load_stock(self, folder: Path, strict: bool) -> nn.Module:
-        return self._as_asked(mlx_vlm().utils.load_model(folder, lazy=True, strict=strict))
+        module = mlx_vlm().utils.load_model(folder, lazy=True, strict=strict)
+        return self._without_unwanted_towers(module)
 
     def open_as_user(self, folder: Path, trusted: bool) -> Opened:
         return open_in_mlx_vlm(folder, trusted)
@@ -59,8 +60,8 @@ class MultimodalArchitecture(Architecture):
         settings = self._package.ModelConfig.from_dict(config)
         return utils.update_module_configs(settings, self._package, config, names)
 
-    def _as_asked(self, module: nn.Module) -> nn.Module:
-        """Remove unwanted towers, as the loader does with parts of which it finds no tensor."""
+    def _without_unwanted_towers(self, module: nn.Module) -> nn.Module:
+        """Remove them as the loader removes the parts of which it finds no tensor."""
         if self.has_towers or "language_model" not in module:
             return module
         for name, part in list(module.items()):
@@ -70,7 +71,7 @@ class MultimodalArchitecture(Architecture):
         return module
 
     def _build(self) -> nn.Module:
-        return self._as_asked(self._package.Model(self._settings()))
+        return self._without_unwanted_towers(self._package.Model(self._settings()))
 
     def sanitize(self, module: nn.Module, weights: dict[str, mx.array]) -> dict[str, mx.array]:
         weights, settings = super().sanitize(module, weights), self._settings()

@@ -12,11 +12,12 @@ from typing import Any
 from jinja2 import TemplateError
 
 from mlxq.arch.advice import tower_layers
-from mlxq.arch.library import mlx_audio, mlx_lm, mlx_vlm, quiet_transformers
+from mlxq.arch.library import auto_tokenizer, mlx_audio, mlx_lm, mlx_vlm, quiet_transformers
 from mlxq.arch.private import whisper_processor
 from mlxq.nn._modules import leaves
 
 TOKENIZER, PROCESSOR, TEMPLATE = "tokenizer", "processor", "chat template"
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 _GREETING = "Good morning"
 
 
@@ -36,7 +37,7 @@ class Opened:
 
 
 def _has_processor(folder: Path) -> bool:
-    return any((folder / f"{prefix}processor_config.json").exists() for prefix in ("", "pre"))
+    return any((folder / name).exists() for name in _PROCESSOR_FILES)
 
 
 def _with_template(parts: list[str], render: Callable[[Any], Any]) -> Opened:
@@ -53,7 +54,7 @@ def _with_template(parts: list[str], render: Callable[[Any], Any]) -> Opened:
 
 
 def _without_template(parts: list[str], folder: Path) -> Opened:
-    for file in folder.glob("chat_template.*"):
+    if file := next(folder.glob("chat_template.*"), None):
         return Opened(parts, f"it does not find the chat template in {file.name}")
     return Opened(parts)
 
@@ -66,12 +67,6 @@ def _with_tokenizers_template(tokenizer: Any, folder: Path) -> Opened:
     if getattr(tokenizer, "has_chat_template", None) or tokenizer.chat_template:
         return _with_template([TOKENIZER], render)
     return _without_template([TOKENIZER], folder)
-
-
-def _tokenizer(folder: Path, trusted: bool) -> Any:
-    from transformers import AutoTokenizer
-
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
 
 
 def open_in_mlx_lm(folder: Path, trusted: bool) -> Opened:
@@ -88,7 +83,7 @@ def open_in_mlx_vlm(folder: Path, trusted: bool) -> Opened:
     except (OSError, ValueError, TypeError, AttributeError, KeyError, ImportError):
         if has_processor:
             raise
-        opened = _with_tokenizers_template(_tokenizer(folder, trusted), folder)
+        opened = _with_tokenizers_template(auto_tokenizer(folder, trusted), folder)
         return replace(opened, lacks_processor=True)
     # transformers gives a bare tokenizer in place of a processor that it does not know.
     is_processor = hasattr(processor, "tokenizer") or hasattr(processor, "image_processor")
@@ -109,7 +104,7 @@ def open_in_mlx_vlm(folder: Path, trusted: bool) -> Opened:
 def open_embedder(folder: Path, trusted: bool) -> Opened:
     """Its public loader is `load_embedding_model`, which leaves the tokenizer to transformers."""
     mlx_vlm().embedding_loader.load_embedding_model(folder, lazy=True)
-    _tokenizer(folder, trusted)
+    auto_tokenizer(folder, trusted)
     return Opened([TOKENIZER])
 
 
@@ -127,5 +122,5 @@ def open_whisper(folder: Path, trusted: bool) -> Opened:
         return Opened([TOKENIZER, PROCESSOR])
     if _has_processor(folder):
         raise ValueError(" ".join(str(warning.message) for warning in caught))
-    _tokenizer(folder, trusted)
+    auto_tokenizer(folder, trusted)
     return Opened([TOKENIZER])

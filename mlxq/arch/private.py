@@ -31,7 +31,7 @@ def encode_floats(config: dict[str, Any]) -> dict[str, Any]:
     return mlx_lm().utils._encode_tagged_floats(config)
 
 
-def forget_positions(language_model: nn.Module) -> None:
+def _forget_positions(language_model: nn.Module) -> None:
     """mlx-vlm's Qwen models would reuse those of another batch."""
     if hasattr(language_model, "_position_ids"):
         language_model._position_ids = None
@@ -39,7 +39,7 @@ def forget_positions(language_model: nn.Module) -> None:
 
 def continue_text(language_model: nn.Module, rows: int) -> None:
     """Make it take positions from its cache, whichever batch it ran last. Pictures shift them."""
-    forget_positions(language_model)
+    _forget_positions(language_model)
     if hasattr(language_model, "_rope_deltas"):
         language_model._rope_deltas = mx.zeros((rows, 1), mx.int32)
 
@@ -53,7 +53,7 @@ def without_positions(module: nn.Module) -> nn.Module:
     if "language_model" not in module:
         return clone(module)
     language_model = clone(module.language_model)
-    forget_positions(language_model)
+    _forget_positions(language_model)
     return clone(module, language_model=language_model)
 
 

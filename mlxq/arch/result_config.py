@@ -1,7 +1,7 @@
 """The config.json of a result: what its source's says, less what is gone, with the quantization."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import mlx.nn as nn
@@ -32,8 +32,9 @@ def float_config(architecture: Architecture, module: nn.Module) -> Config:
     config = copy.deepcopy(architecture.config)
     if config.get("eos_token_id") is None and (stops := architecture.stop_tokens()) is not None:
         config["eos_token_id"] = stops  # mlx-lm does not look into text_config.
-    towers = [partial(configs.without, key) for key in architecture.lost_towers(module)]
-    for change in [partial(configs.without_draft_layers), *towers]:
+    changes: list[Callable[[Config], Config]] = [configs.without_draft_layers]
+    changes += [partial(configs.without, key) for key in architecture.lost_towers(module)]
+    for change in changes:
         bare = change(config)
         if bare != config and _shapes(architecture, bare) == _shapes(architecture, config):
             config = bare

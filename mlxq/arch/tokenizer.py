@@ -8,7 +8,7 @@ from typing import Any
 
 from mlxq.arch import config as configs
 from mlxq.arch.architecture import Architecture
-from mlxq.arch.library import mlx_lm
+from mlxq.arch.library import auto_tokenizer, mlx_lm
 from mlxq.arch.origin import Origin
 from mlxq.formats.calibration import Chat
 from mlxq.formats.source import CONFIG
@@ -45,10 +45,8 @@ def load_stock_tokenizer(origin: Origin, architecture: Architecture) -> Any:
 
 def load_pair_tokenizer(origin: Origin, architecture: Architecture) -> Any:
     """transformers' own object, which also takes two texts."""
-    from transformers import AutoTokenizer
-
     with small_files(origin, architecture, "tokenizer") as folder:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=origin.trusted)
+        return auto_tokenizer(folder, origin.trusted)
 
 
 def render_chat(stock: Any, chat: Chat, prompt: bool) -> str:

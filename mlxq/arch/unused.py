@@ -1,7 +1,7 @@
 """The tensors of a source that its architecture does not use, and which of them matter."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -32,7 +32,7 @@ _POOLER = re.compile(r"(^|\.)pooler\.")
 class Omissions:
     """What the user lets a model go without: its towers, and the tensors that `drop` matches.
 
-    Any other loss is refused. For a model that is only looked at, as by `evaluate`, it is
+    Any other omission is refused. For a model that is only looked at, as by `evaluate`, it is
     `tolerated` with a warning.
     """
 
@@ -40,11 +40,8 @@ class Omissions:
     drop: Sequence[str] = ()
     tolerated: bool = False
 
-    def _names(self, name: str) -> bool:
+    def matches_drop(self, name: str) -> bool:
         return any(Rule(pattern, None).matches(name) for pattern in self.drop)
-
-    def names_all(self, names: Iterable[str]) -> bool:
-        return all(map(self._names, names))
 
     def allowed(self, tensors: Collection[str], dropped: Collection[str]) -> set[str]:
         """Those of the source's `tensors` that are `dropped`, and may be.
@@ -58,24 +55,28 @@ class Omissions:
                     f"--drop {pattern!r} matches none of the tensors that have no place in the "
                     f"architecture ({some_of(dropped) or 'there are none'})"
                 )
-        allowed = set(filter(self._names, dropped))
-        if self.text_only and any(map(_TOWER_OR_PROJECTOR.search, dropped)):
-            allowed |= _beside_the_language_model(tensors).intersection(dropped)
+        allowed = set(filter(self.matches_drop, dropped))
+        if self.text_only:
+            allowed |= dropped_with_towers(tensors, dropped)
         return allowed
 
 
 TOLERATED = Omissions(tolerated=True)
 
 
-def _beside_the_language_model(tensors: Collection[str]) -> set[str]:
-    """Projectors go by many names, but lie outside the module that has the token table."""
+def dropped_with_towers(tensors: Collection[str], dropped: Collection[str]) -> set[str]:
+    """Those of the source's `tensors` that are `dropped` as part of a tower or its projector."""
+    named = set(filter(_TOWER_OR_PROJECTOR.search, dropped))
+    if not named:
+        return set()
+    # Projectors go by many names, but lie outside the module that has the token table.
     root = re.sub(r"\w+\.weight$", "", table_name(tensors) or "")
     outside = {name for name in tensors if not name.startswith(root) and "lm_head" not in name}
-    return outside.union(filter(_TOWER_OR_PROJECTOR.search, tensors))
+    return named | outside.intersection(dropped)
 
 
-def is_beside_text(name: str) -> bool:
-    """Whether it belongs to a part that text does not pass through."""
+def is_unused_by_text(name: str) -> bool:
+    """Whether the tensor belongs to a draft head, a tower, a projector or a pooler."""
     return any(pattern.search(name) for pattern in (_DRAFT, _TOWER_OR_PROJECTOR, _POOLER))
 
 
@@ -97,9 +98,13 @@ def draft_tensors(config: Config, binding: Binding) -> list[str]:
     names = [name for name in binding.dropped if _DRAFT.search(name)]
     if names or without_draft_layers(config) == config:
         return names
-    blocks = [re.search(r"layers\.(\d+)\.", name) for name in binding.dropped]
     depth = setting(config, "num_hidden_layers", "num_layers") or 0
-    return [block.string for block in blocks if block and int(block[1]) >= depth]
+
+    def is_after_last_block(name: str) -> bool:
+        block = re.search(r"layers\.(\d+)\.", name)
+        return block is not None and int(block[1]) >= depth
+
+    return list(filter(is_after_last_block, binding.dropped))
 
 
 def unplaced_tensors(config: Config, binding: Binding) -> list[str]:

@@ -34,11 +34,11 @@ class Processor:
         if getattr(getattr(self._stock, "image_processor", None), "do_image_splitting", False):
             self._stock.image_processor.do_image_splitting = False
 
-    def _inputs(self, picture: Any, text: str) -> Sight:
+    def _inputs(self, text: str, **media: list[Any]) -> Sight:
         utils, config = mlx_vlm().utils, self._config
         return utils.prepare_inputs(
             self._stock,
-            images=[picture],
+            **media,
             prompts=text,
             image_token_index=getattr(config, "image_token_index", None),
             add_special_tokens=utils.should_add_special_tokens(config.model_type, self._stock),
@@ -47,24 +47,17 @@ class Processor:
     def sight(self, picture: Any, prompt: str, answer: str = "") -> Sight:
         with blaming(SourceError, "the model's processor rejects a picture with its prompt"):
             text = mlx_vlm().apply_chat_template(self._stock, self._config, prompt, num_images=1)
-            asked = self._inputs(picture, text)
-            inputs = self._inputs(picture, text + answer) if answer else asked
+            asked = self._inputs(text, images=[picture])
+            inputs = self._inputs(text + answer, images=[picture]) if answer else asked
         added = inputs["input_ids"].shape[1] - asked["input_ids"].shape[1]
         return evaluated({**inputs, "scored": 1 + max(added, 0)})
 
     def hearing(self, make_sound: Callable[[int], Any], prompt: str) -> Sight:
         """The inputs for a sound, which `make_sound` gives at the model's own sampling rate."""
-        library, config = mlx_vlm(), self._config
         rate = getattr(getattr(self._stock, "feature_extractor", None), "sampling_rate", 16_000)
         with blaming(SourceError, "the model's processor rejects a sound with its prompt"):
-            inputs = library.utils.prepare_inputs(
-                self._stock,
-                audio=[make_sound(rate)],
-                prompts=library.apply_chat_template(self._stock, config, prompt, num_audios=1),
-                add_special_tokens=library.utils.should_add_special_tokens(
-                    config.model_type, self._stock
-                ),
-            )
+            text = mlx_vlm().apply_chat_template(self._stock, self._config, prompt, num_audios=1)
+            inputs = self._inputs(text, audio=[make_sound(rate)])
         return evaluated({**inputs, "scored": 1})
 
 

@@ -20,8 +20,10 @@ from mlxq.solvers.curvature import Curvature, Moments
 # Each stream sums into a matrix of its own, as long as those stay this small together.
 _PARTIAL_SUM_ELEMENTS = 1 << 27
 _BATCHES_FOR_A_SHARE = 4
-# Ratios of the energies of tokens' drifts. Without jumps, the second is about 2.
-_JUMP, _MOST_MEDIAN_OVER_LOW = 4.0, 16.0
+# A token has jumped if the energy of its drift is over this many times the usual one.
+_JUMP = 4.0
+# The median of those energies over their tenth percentile. Without jumps, it is about 2.
+_MOST_MEDIAN_OVER_LOW = 16.0
 
 
 def _same_samples(x: mx.array, float_x: mx.array) -> mx.array:

@@ -77,8 +77,8 @@ class Method:
             Otherwise they are dealt whole layers.
         seconds: About what solving a billion weights takes on two CPU cores.
         loss_db: What it may give up in the weights' own SQNR, for a better output.
-        may_stray: It moves weights by more than a step, so it could lose more than rounding does.
-            The check compares the two.
+        may_be_worse_than_rounding: It moves weights by more than a step. The smoke check then
+            scores rounding too.
         scratch: The bytes that it keeps on disk for these schemes and batches of these shapes.
         error_left: The share of the weighted search's error that it leaves in each of these layers.
     """
@@ -93,7 +93,7 @@ class Method:
     error_left: (
         Callable[[LazyModel, Collection[str], Statistics, Progress], Mapping[str, float]] | None
     ) = None
-    may_stray: bool = False
+    may_be_worse_than_rounding: bool = False
 
 
 def by_rows(

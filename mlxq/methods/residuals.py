@@ -11,7 +11,6 @@ from itertools import product
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
 from greenlet import getcurrent
 
 from mlxq.engine.answering import answer
@@ -19,7 +18,7 @@ from mlxq.engine.in_place import snapshot
 from mlxq.engine.lockstep import lockstep
 from mlxq.engine.model import LazyModel
 from mlxq.engine.taps import Call, tapped
-from mlxq.nn._modules import is_norm, leaves
+from mlxq.nn._modules import norms
 
 _RECENT_NORMS = 6
 
@@ -30,10 +29,6 @@ class Writer:
 
     norm: str
     gain: float
-
-
-def _norms(model: LazyModel) -> dict[str, nn.Module]:
-    return {path: layer for path, layer in leaves(model.module).items() if is_norm(layer)}
 
 
 def _gain(before: mx.array, added: mx.array, after: mx.array) -> float | None:
@@ -62,7 +57,7 @@ def find_writers(model: LazyModel, batch: Any) -> dict[str, Writer]:
 
     if isinstance(batch, mx.array) and batch.ndim == 2 and mx.issubdtype(batch.dtype, mx.integer):
         batch = batch[:1]  # One window of tokens shows as much as many.
-    with lockstep(model, [batch]) as run, tapped(_norms(model), watch):
+    with lockstep(model, [batch]) as run, tapped(norms(model.module), watch):
         for [call] in run:
             answer([call], model.weight(call.path))
             may_write = call.multiplies_rows and isinstance(call.result, mx.array)
@@ -84,7 +79,7 @@ class Streams:
             return norm.run()
 
         wanted = {writer.norm for writer in self._writers.values()}
-        with tapped({p: norm for p, norm in _norms(model).items() if p in wanted}, watch):
+        with tapped({p: norm for p, norm in norms(model.module).items() if p in wanted}, watch):
             yield
 
     def take(self, path: str, lane: object) -> mx.array | None:

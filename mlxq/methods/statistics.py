@@ -80,7 +80,8 @@ def probe(
                 directions |= dict.fromkeys(run.schedule.siblings[path], found)
             progress.advance(len(inputs))
             unseen -= len(inputs)
-            if unseen == 0 and not find_peak:  # The last layer's output is often the largest.
+            # Only the peak needs the last layer's output, which is often the costliest.
+            if unseen == 0 and not find_peak:
                 break
             answer(calls, model.weight(calls[0].path))
             if find_peak and inputs:

@@ -15,7 +15,7 @@ _ROWS = (
         sequential=True,
         seconds=400,
         loss_db=6,
-        may_stray=True,
+        may_be_worse_than_rounding=True,
         scratch=gptq.scratch_bytes,
         error_left=error_left,
     ),

@@ -81,7 +81,7 @@ def load_weights(model: nn.Module, weights: Weights, strict: bool = True) -> nn.
             with naming(path, layer, "load"):
                 form = _form_for(bare(layer), weight, scales)
             if form is not None and overrides_call(layer):
-                arrays |= {parameter_name(path): _dequantized(form, path, arrays)}
+                arrays[parameter_name(path)] = _dequantized(form, path, arrays)
             elif form is not None:
                 replace_in_place(layer, form, quantized=scales is not None)
         return model.load_weights(list(arrays.items()), strict=strict)

@@ -53,6 +53,10 @@ def overrides_call(layer: nn.Module) -> bool:
     return _overrides_call(getattr(cls, "_held_class", cls))  # That of a MaybeQuantized.
 
 
+def norms(model: nn.Module) -> dict[str, nn.Module]:
+    return {path: layer for path, layer in leaves(model).items() if is_norm(layer)}
+
+
 def is_norm(layer: nn.Module) -> bool:
     return "norm" in type(layer).__name__.lower()
 

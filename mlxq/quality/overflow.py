@@ -17,7 +17,7 @@ from mlxq.engine.lockstep import lockstep, run_streamed
 from mlxq.engine.model import LazyModel
 from mlxq.engine.tape import floats_of, with_floats
 from mlxq.engine.taps import Call, tapped
-from mlxq.nn._modules import is_norm, leaves
+from mlxq.nn._modules import norms
 from mlxq.quality.divergence import by_positions
 from mlxq.runtime import Progress
 from mlxq.runtime.streams import evaluated
@@ -52,18 +52,19 @@ def _in_own_type(call: Call, weight_type: mx.Dtype) -> Any:
     return with_floats(call.result, [x.astype(dtype) for x in floats_of(call.result)])
 
 
-def _is_sound(output: mx.array) -> bool:
-    """Minus infinity is how some models forbid a token."""
+def _is_finite_or_masked(output: mx.array) -> bool:
+    """Some models mask a token with a logit of minus infinity."""
     return bool((output < mx.inf).all())
 
 
 def _relative_errors(expected: mx.array, found: mx.array) -> mx.array:
     expected, found = (mx.where(mx.isfinite(expected), x, 0) for x in (expected, found))
-    sizes = (mx.square(x).sum(-1, keepdims=True) for x in (found - expected, expected))
-    return mx.sqrt(next(sizes) / mx.maximum(next(sizes), 1e-30))
+    error = mx.square(found - expected).sum(-1, keepdims=True)
+    energy = mx.square(expected).sum(-1, keepdims=True)
+    return mx.sqrt(error / mx.maximum(energy, 1e-30))
 
 
-def _strays(expected: mx.array, found: mx.array) -> bool:
+def _differs(expected: mx.array, found: mx.array) -> bool:
     """An overflow can leave no trace but a wrong output, as in a norm that squares its input."""
     if expected.shape[-1] == 1:  # A single score may well be close to zero.
         return False
@@ -90,9 +91,8 @@ def try_float16(
         observe(call)
         return call.result
 
-    norms = {path: layer for path, layer in leaves(model.module).items() if is_norm(layer)}
     lanes = [*batches, *batches] if compare else batches
-    with lockstep(model, lanes, as_stored=True) as run, tapped(norms, run_norm):
+    with lockstep(model, lanes, as_stored=True) as run, tapped(norms(model.module), run_norm):
         progress.stage("Trying float16", len(run.schedule.order))
         for calls in run:
             weight = model.weight(calls[0].path)
@@ -108,12 +108,13 @@ def try_float16(
     if math.isinf(peak):
         return Float16Trial(peak, f"its activations overflow at {peak_path}")
     found = outputs[: len(batches)]
-    if not all(map(_is_sound, found)):
+    if not all(map(_is_finite_or_masked, found)):
         return Float16Trial(peak, "its activations overflow, and its output is not finite")
     expected = outputs[len(batches) :]
-    # A diffusion model draws at random, and strays in float32 too.
-    if any(map(_strays, expected, found)) and not any(
-        map(_strays, expected, run_streamed(model, batches))
-    ):
+    if not any(map(_differs, expected, found)):
+        return Float16Trial(peak)
+    # A diffusion model draws at random, so two of its runs in float32 differ too.
+    is_random = any(map(_differs, expected, run_streamed(model, batches)))
+    if not is_random:
         return Float16Trial(peak, "its activations overflow or vanish, and its output is wrong")
     return Float16Trial(peak)

@@ -121,7 +121,7 @@ class Generation(TextTask):
         task.usage = _USAGE_OF_MLX_VLM
         return task
 
-    def lost_steps(self) -> str:
+    def why_incomplete(self) -> str:
         if self.origin.pooling is None or self.origin.has_own_code:
             return ""
         if not mlx_vlm():

@@ -30,7 +30,8 @@ from mlxq.tasks.task import Samples, Sampling, Scoring, Task
 # How many built-in pictures, and their seed.
 _FOR_CALIBRATION, _FOR_SCORING, _FOR_THE_CHECK = (10, 0), (5, 1), (2, 1)
 _SCORED_FILES, _ANSWER_TOKENS = 16, 32
-_TRIAL_PIXELS, _SOUND_SECONDS = (224, 224), 3
+_TRIAL_PIXELS = (224, 224)
+_SOUND_SECONDS = 3
 
 _USAGE = """\
 from mlx_vlm import apply_chat_template, generate, load
@@ -158,10 +159,11 @@ class ImageText(Generation):
         return super().examples(figures) + (self._example_sight if "pictures" in figures else [])
 
     def trial_batches(self) -> list[Any]:
-        [picture] = drawn_pictures(1, 0)
-        small = replace(picture, image=picture.image.resize(_TRIAL_PIXELS))
-        pictures = self.sights([small]) if self.sees else []
-        return [*super().trial_batches(), *pictures, *self._example_sound]
+        batches = super().trial_batches()
+        if self.sees:
+            [picture] = drawn_pictures(1, 0)
+            batches += self.sights([replace(picture, image=picture.image.resize(_TRIAL_PIXELS))])
+        return batches + self._example_sound
 
     def inventory(self, model: LazyModel) -> Inventory:
         """Only a picture shows which of a tower's weights the model reads directly."""

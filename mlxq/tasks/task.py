@@ -143,12 +143,12 @@ class Task:
     def make_ready(self, module: nn.Module) -> None:
         """What the stock loader does to a model after filling it."""
 
-    def lost_steps(self) -> str:
+    def why_incomplete(self) -> str:
         """What the source does that this task's model does not, with the remedy, if anything."""
         return ""
 
     def check_dropped(self, dropped: list[str], unplaced: list[str]) -> list[str]:
-        """Returns those of the `dropped` tensors that may matter: the `unplaced` at least.
+        """Return those of the `dropped` tensors that may change this task's output.
 
         Raises SourceError for those without which the model is of another kind.
         """

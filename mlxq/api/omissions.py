@@ -1,4 +1,4 @@
-"""What a model would lose of its source, beyond what its user has allowed."""
+"""The parts of a source that a model would leave out, though its user has not allowed that."""
 
 from collections.abc import Iterator, Mapping
 
@@ -6,7 +6,7 @@ from mlxq.arch.advice import tower_layers
 from mlxq.arch.binding import Binding
 from mlxq.arch.config import Config, setting
 from mlxq.arch.library import INSTALL_VLM, mlx_vlm
-from mlxq.arch.unused import Omissions, lost_tower_tensors, unplaced_tensors
+from mlxq.arch.unused import Omissions, dropped_with_towers, lost_tower_tensors, unplaced_tensors
 from mlxq.formats.tables import head_name, same_values, table_name
 from mlxq.runtime import OptionError, some_of
 from mlxq.tasks.task import Task
@@ -34,7 +34,7 @@ def _tower_message(task: Task, names: list[str]) -> str:
     )
 
 
-def unasked_losses(
+def unasked_omissions(
     task: Task, binding: Binding, tensors: Mapping[str, LazyTensor], omissions: Omissions
 ) -> Iterator[str]:
     """Yield a message, with its remedy, for lost towers and for other lost tensors.
@@ -43,7 +43,7 @@ def unasked_losses(
         tensors: The source's, by its own names.
 
     Raises:
-        OptionError: The omissions cannot be made.
+        OptionError: The model needs its tower, or a pattern of `drop` matches nothing.
     """
     architecture, model = task.architecture, binding.model
     if omissions.text_only and tower_layers(model.module, model.layers):
@@ -51,7 +51,7 @@ def unasked_losses(
     settled = omissions.allowed(tensors, binding.dropped)
     if towers := [name for name in lost_tower_tensors(binding) if name not in settled]:
         yield _tower_message(task, towers)
-        settled |= Omissions(text_only=True).allowed(tensors, binding.dropped)
+        settled |= dropped_with_towers(tensors, binding.dropped)
     dropped = [name for name in binding.dropped if name not in settled]
     unplaced = [
         name
