@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from mlxq.formats.records import read_records
+from mlxq.formats.records import cleaned, read_records
 from mlxq.runtime import Progress, SourceError
 
 Chat = list[dict[str, Any]]
@@ -54,7 +54,7 @@ def _message(message: Any) -> dict[str, Any]:
 
 def _chat(messages: Any) -> Chat:
     if isinstance(messages, str):  # A cell of a table.
-        messages = json.loads(messages)
+        messages = cleaned(json.loads(messages), "a chat")
     if not isinstance(messages, list):
         raise ValueError
     return [_message(message) for message in messages]
@@ -67,28 +67,47 @@ def _exchange(question: Any, context: Any, answer: Any) -> Chat:
     return [{"role": "user", "content": asked}, {"role": "assistant", "content": _text(answer)}]
 
 
+def _is_blank(column: str, cell: Any) -> bool:
+    """Whether a row leaves a column empty, as each does with the columns of other kinds of rows."""
+    if isinstance(cell, str):
+        return not cell.strip() or (column in _CHATS and cell.strip() == "[]")
+    return cell is None or cell == []
+
+
 def _document(record: Any) -> Document:
+    if record is None:
+        return ""
     if isinstance(record, str):
         return _text(record)
     if not isinstance(record, dict):
         return _chat(record)
     record = {key.lower(): value for key, value in record.items()}
-    if isinstance(record.get("text"), str):
-        return _text(record["text"])
-    question, answer = _first(record, _QUESTIONS), _first(record, _ANSWERS)
-    if (messages := _first(record, _CHATS)) is not None:
+    columns = set(record)
+    cells = {column: cell for column, cell in record.items() if not _is_blank(column, cell)}
+    if isinstance(cells.get("text"), str):
+        return _text(cells["text"])
+    question, context, answer = (_first(cells, k) for k in (_QUESTIONS, _CONTEXTS, _ANSWERS))
+    is_exchange = columns & {*_QUESTIONS, "input"} and columns & {*_ANSWERS}
+    if (messages := _first(cells, _CHATS)) is not None:
         chat = _chat(messages)
-    elif answer is not None and (question is not None or record.get("input") is not None):
-        chat = _exchange(question, _first(record, _CONTEXTS), answer)
-    elif isinstance(text := _first(record, _TEXTS), str):
+    elif is_exchange and (question, context, answer) != (None, None, None):
+        chat = _exchange(question, context, "" if answer is None else answer)
+    elif isinstance(text := _first(cells, _TEXTS), str):
         return _text(text)
-    elif _COLUMNS & record.keys() and all(record.get(key) is None for key in _COLUMNS):
+    elif _has_no_text(columns, cells):
         return ""
     else:
         raise ValueError
-    instruction = record.get("system")
+    instruction = cells.get("system")
     system = [{"role": "system", "content": _text(instruction)}] if instruction else []
     return chat if not chat or chat[0]["role"] == "system" else system + chat
+
+
+def _has_no_text(columns: set[str], cells: dict[str, Any]) -> bool:
+    """Whether a record has a column for its text or chat, and nothing in it."""
+    whole = {"text", *_CHATS, *_TEXTS}
+    known = columns & whole or columns & _COLUMNS
+    return bool(known) and not known & cells.keys()
 
 
 def _is_empty(document: Document) -> bool:

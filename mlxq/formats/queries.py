@@ -33,8 +33,8 @@ def queries_from_text(text: str, most: int) -> list[Query]:
     for start in np.linspace(0, len(words), count, endpoint=False).astype(int):
         # Close rivals, as a search finds them: each has one end of the query.
         shifts = (3, 5, 7, *(kept - _PASSAGE_WORDS for kept in (5, 3, 1)))
-        firsts = [start + shift for shift in shifts]
-        passages = [" ".join(ring[i % len(words) :][:_PASSAGE_WORDS]) for i in firsts]
+        firsts = [(start + shift) % len(words) for shift in shifts]
+        passages = [" ".join(ring[first : first + _PASSAGE_WORDS]) for first in firsts]
         queries.append(Query(" ".join(ring[start : start + _QUERY_WORDS]), passages))
     return queries
 
@@ -57,7 +57,8 @@ def read_queries(path: Path, most: int) -> list[Query]:
             found.setdefault(asked[0], []).extend(passages)
         elif isinstance(record, str) or (not asked and "text" in row):
             running += passages or _texts(record)
-        else:
+        elif not (row.keys() & {*_QUERIES} and row.keys() & {*_PASSAGES, "text"}):
+            # With both columns, the record only has an empty cell, and is left out.
             raise SourceError(f'{where} needs "text", or a "query" with "passages" or a "passage"')
     if not (found or running):
         raise SourceError(f"{path} has no records")

@@ -3,7 +3,8 @@
 import csv
 import io
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,28 @@ from mlxq.runtime import SourceError
 # Where it stands, for messages, and its value.
 Record = tuple[str, Any]
 _BYTES_FOR_A_ROW = 16
+_SEPARATORS = ",;\t|"
+# No text holds this, so a line that is split at it stays whole.
+_NO_SEPARATOR = "\0"
+# What pandas, R, spreadsheets and databases write into a cell that has no value.
+_MISSING_CELLS = {"NaN", "nan", "NA", "<NA>", "#N/A", "NULL"}
+
+
+def cleaned(value: Any, where: str) -> Any:
+    """Return a record's value with None for each NaN, and text for each string of bytes."""
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    if isinstance(value, list):
+        return [cleaned(item, where) for item in value]
+    if isinstance(value, dict):
+        # A data set's image or audio column holds a whole file under the key "bytes".
+        return {key: cleaned(item, where) for key, item in value.items() if key != "bytes"}
+    if isinstance(value, bytes):
+        try:
+            return value.decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise SourceError(f"{where} has bytes that are not UTF-8 ({error.reason})") from None
+    return value
 
 
 def _json_records(text: str, path: Path) -> list[Record]:
@@ -34,29 +57,33 @@ def _json_records(text: str, path: Path) -> list[Record]:
     return [(where, parse_json(line, where)) for where, line in places]
 
 
+def _find_header(lines: list[str], path: Path, columns: set[str]) -> tuple[int, str]:
+    """Return the number and the separator of the first line that names one of `columns`."""
+    for number, line in enumerate(lines[:20]):
+        # With one column, a comma is text: only a writer of commas had a reason to quote it.
+        for separator in (_NO_SEPARATOR, *_SEPARATORS):
+            if columns & {cell.strip(' "\n').lower() for cell in line.split(separator)}:
+                return number, separator
+    raise SourceError(f"{path} needs a header row with a column such as text")
+
+
 def _table_records(text: str, path: Path, columns: set[str]) -> Iterator[Record]:
-    """The header is the first row that names one of `columns`, with any usual separator."""
     lines = io.StringIO(text).readlines()
-    headers = (
-        (number, separator, f"{separator} " in line)
-        for number, line in enumerate(lines[:20])
-        for separator in ",;\t|"
-        if columns & {cell.strip(' "\n').lower() for cell in line.split(separator)}
-    )
-    if (found := next(headers, None)) is None:
-        raise SourceError(f"{path} needs a header row with a column such as text")
+    header, separator = _find_header(lines, path, columns)
+    is_spaced = f"{separator} " in lines[header]
     limit = csv.field_size_limit(MAX_TEXT_BYTES)
-    rows = csv.reader(lines[found[0] :], delimiter=found[1], skipinitialspace=found[2], strict=True)
+    rows = csv.reader(lines[header:], delimiter=separator, skipinitialspace=is_spaced, strict=True)
     try:
         names = [name.strip().lower() for name in next(rows)]
         for row in rows:
-            where = f"{path}, line {found[0] + rows.line_num}"
+            where = f"{path}, line {header + rows.line_num}"
             if any(cell.strip() for cell in row[len(names) :]):
                 raise SourceError(f"{where} has more cells than the header; put quotes around text")
-            if any(cell.strip() for cell in row):
-                yield where, dict(zip(names, row + [""] * len(names), strict=False))
+            cells = ["" if cell.strip() in _MISSING_CELLS else cell for cell in row]
+            if any(cell.strip() for cell in cells):
+                yield where, dict(zip(names, cells + [""] * len(names), strict=False))
     except csv.Error as error:
-        raise SourceError(f"{path}, line {found[0] + rows.line_num} is not CSV: {error}") from None
+        raise SourceError(f"{path}, line {header + rows.line_num} is not CSV: {error}") from None
     finally:
         csv.field_size_limit(limit)
 
@@ -87,17 +114,25 @@ def _parquet_records(path: Path, columns: set[str]) -> Iterator[Record]:
         raise SourceError(f"cannot read {path} as Parquet: {error}") from None
 
 
-def read_records(path: Path, columns: set[str]) -> list[Record]:
-    """The name tells the form, and any other file is one text. `columns` are those of any use."""
+def _stored_records(path: Path, columns: set[str]) -> Iterable[Record]:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in (".parquet", ".pq"):
-        return list(_parquet_records(path, columns))
+        return _parquet_records(path, columns)
     text = read_text(path)
     if suffix in (".csv", ".tsv"):
-        return list(_table_records(text, path, columns))
+        return _table_records(text, path, columns)
     # A pipe has no name to go by.
     looks_like_json = not suffix and text.lstrip().startswith(('{"', "[{"))
     if suffix in (".jsonl", ".ndjson", ".json") or looks_like_json:
         return _json_records(text, path)
     # Blank lines and trailing spaces differ between editors, and tell the model nothing.
     return [(str(path), "\n".join(line.rstrip() for line in text.split("\n") if line.strip()))]
+
+
+def read_records(path: Path, columns: set[str]) -> list[Record]:
+    """Read a file in the form that its name tells. A file of any other name is one text.
+
+    Args:
+        columns: The names of the columns that are of any use to the caller.
+    """
+    return [(where, cleaned(value, where)) for where, value in _stored_records(path, columns)]

@@ -161,3 +161,28 @@ def test_spaces_after_commas_are_text_unless_the_header_has_them_too(tmp_path):
         "three",
     ]
     assert read(tmp_path, "saved.csv", b"id,text\n1,    indented\n") == ["    indented"]
+
+
+@pytest.mark.parametrize(("name", "separator"), [("a.tsv", "\t"), ("a.csv", ","), ("b.csv", ";")])
+@given(st.lists(st.text('ab ,;|\t"\n', min_size=1).filter(str.strip), min_size=1, max_size=5))
+def test_a_table_of_one_column_keeps_every_separator_as_text(tmp_path, name, separator, texts):
+    assert read(tmp_path, name, table([{"text": text} for text in texts], separator)) == texts
+
+
+@pytest.mark.parametrize("form", ["a.jsonl", "a.csv", "a.parquet"])
+def test_an_empty_column_does_not_hide_another(tmp_path, form):
+    records = [{"text": " ", "messages": CHATS[0]}, {"text": "A text.", "messages": []}]
+    assert read(tmp_path, form, FORMS[form](records)) == [CHATS[0], "A text."]
+
+
+@pytest.mark.parametrize("form", ["a.jsonl", "a.csv", "a.tsv"])
+def test_a_nan_is_an_empty_cell(tmp_path, form):
+    nan = float("nan")
+    records = [{"system": nan, "instruction": q, "input": nan, "output": a} for q, a in PAIRS]
+    assert read(tmp_path, form, FORMS[form](records)) == CHATS
+
+
+def test_parquet_bytes_are_read_as_utf_8(tmp_path):
+    assert read(tmp_path, "a.parquet", parquet([{"text": "Größe".encode()}])) == ["Größe"]
+    with pytest.raises(SourceError, match=r"row 1 has bytes that are not UTF-8"):
+        read(tmp_path, "a.parquet", parquet([{"text": "Größe".encode("latin-1")}]))

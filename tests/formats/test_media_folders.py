@@ -103,3 +103,31 @@ def test_a_damaged_or_huge_picture_is_refused_by_name(folder, monkeypatch):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 20)
     with pytest.raises(SourceError, match="exceeds limit"):
         only_picture(folder / "2.JPG")
+
+
+RAMP = np.arange(256).reshape(16, 16)
+
+
+@pytest.mark.parametrize(
+    "pixels",
+    [
+        (RAMP / 255).astype(np.float32),
+        RAMP.astype(np.float32),
+        (RAMP * 257).astype(np.float32),
+        RAMP.astype(np.int32),
+        (RAMP * 257).astype(np.int32),
+        (RAMP << 23).astype(np.int32),
+        (RAMP * 16).astype(np.uint16),
+    ],
+    ids=lambda pixels: f"{pixels.dtype} up to {pixels.max()}",
+)
+def test_a_deep_tiff_gives_the_pixels_of_one_of_eight_bits(tmp_path, pixels):
+    Image.fromarray(pixels).save(tmp_path / "scan.tif")
+    assert (np.asarray(only_picture(tmp_path / "scan.tif"))[..., 0] == RAMP).all()
+
+
+@pytest.mark.parametrize("pixels", [RAMP - 100, RAMP / 100, RAMP * np.nan], ids=range(3))
+def test_a_tiff_whose_white_is_unclear_is_refused_by_name(tmp_path, pixels):
+    Image.fromarray(pixels.astype(np.float32)).save(tmp_path / "scan.tif")
+    with pytest.raises(SourceError, match=r"scan\.tif.*save it with 8 bits"):
+        only_picture(tmp_path / "scan.tif")

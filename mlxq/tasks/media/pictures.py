@@ -1,6 +1,5 @@
 """Pictures to show a model: opened from files, or drawn here with a description of each."""
 
-import warnings
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import cycle, islice
@@ -8,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from mlxq.formats.images import read_image
 from mlxq.formats.media import MediaFile
-from mlxq.runtime import SourceError
 
 LONGEST_SIDE = 512
 _PROMPT = "Describe this picture."
@@ -59,19 +58,9 @@ class Picture:
 
 def open_picture(file: MediaFile) -> Picture:
     """Upright, in RGB over white, and no larger than `LONGEST_SIDE`."""
-    from PIL import Image, ImageOps
+    from PIL import Image
 
-    try:
-        within_limit = warnings.catch_warnings(
-            action="error", category=Image.DecompressionBombWarning
-        )
-        with within_limit, Image.open(file.path) as stored:
-            image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith("I;16"):  # Converting would clip it to white.
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        image = image.convert("RGBA")
-    except (OSError, ValueError, SyntaxError, Warning, Image.DecompressionBombError) as error:
-        raise SourceError(f"cannot read {file.path} as a picture: {error}") from None
+    image = read_image(file.path)
     image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
     paper = Image.new("RGBA", image.size, "white")
     return Picture(Image.alpha_composite(paper, image).convert("RGB"), file.prompt or _PROMPT)

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib import resources
 from itertools import accumulate
@@ -123,13 +124,17 @@ def rendered(
     return texts
 
 
+def _cut_into_passages(text: str) -> list[str]:
+    ended = f"{text}\n"
+    starts = range(0, len(text), _PASSAGE_CHARACTERS)
+    return [ended[start : start + _PASSAGE_CHARACTERS] for start in starts]
+
+
 def document_windows(
     texts: list[str], tokenizer: Tokenizer, budget: int, progress: Progress
 ) -> list[list[int]]:
     """All of the texts or, where they pass `budget` tokens, passages spread over them."""
-    texts = spread(texts, budget)
-    step = _PASSAGE_CHARACTERS
-    passages = [f"{text}\n"[i : i + step] for text in texts for i in range(0, len(text), step)]
+    passages = [passage for text in spread(texts, budget) for passage in _cut_into_passages(text)]
     count = 8
     while True:
         tokens = [t for p in spread(passages, count) for t in tokenizer.encode(p, special=False)]
@@ -146,6 +151,6 @@ def document_windows(
     return kept
 
 
-def spread(items: list[Any], count: int) -> list[Any]:
+def spread(items: Sequence[Any], count: int) -> list[Any]:
     places = np.linspace(0, len(items) - 1, min(count, len(items)))
     return [items[round(place)] for place in places]

@@ -1,0 +1,55 @@
+"""Reading an image file of any depth as 8-bit pixels."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mlxq.runtime import SourceError
+
+# A file of deep pixels does not state its white. These are the ones that programs use.
+_FLOAT_WHITES = (1, 255, 4095, 65_535)
+_INTEGER_WHITES = (255, 4095, 65_535, 2**31 - 1, 2**32 - 1)
+# An image whose brightest pixel is under this share of the nearest white has some other scale.
+_LEAST_BRIGHTNESS = 1 / 16
+# The TIFF tag that tells signed samples from unsigned ones, and its value for unsigned.
+_SAMPLE_FORMAT, _UNSIGNED = 339, (1,)
+
+
+def _as_eight_bits(pixels: np.ndarray) -> np.ndarray:
+    """Scale floats, or integers of 16 or 32 bits. Raises ValueError if their scale is unclear."""
+    is_float = pixels.dtype.kind == "f"
+    darkest, brightest = pixels.min().item(), pixels.max().item()
+    whites = _FLOAT_WHITES if is_float else _INTEGER_WHITES
+    white = next((white for white in whites if brightest <= white), None)
+    if white is None or darkest < 0 or 0 < brightest < _LEAST_BRIGHTNESS * white:
+        raise ValueError(
+            f"its values run from {darkest:g} to {brightest:g}, which does not tell black and "
+            "white; save it with 8 bits"
+        )
+    if is_float:
+        return np.rint(pixels * (255 / white)).astype(np.uint8)
+    return (pixels // ((white + 1) // 256)).astype(np.uint8)
+
+
+def read_image(path: Path) -> Any:
+    """Return the file as an upright RGBA image of Pillow's."""
+    from PIL import Image, ImageOps
+
+    try:
+        within_limit = warnings.catch_warnings(
+            action="error", category=Image.DecompressionBombWarning
+        )
+        with within_limit, Image.open(path) as stored:
+            sample_format = getattr(stored, "tag_v2", {}).get(_SAMPLE_FORMAT, _UNSIGNED)
+            image = ImageOps.exif_transpose(stored)
+        # Pillow's own conversion clips deep pixels to the range from 0 to 255.
+        if image.mode.startswith(("I", "F")):
+            pixels = np.asarray(image)
+            if image.mode == "I" and sample_format == _UNSIGNED:
+                pixels = pixels.view(np.uint32)
+            image = Image.fromarray(_as_eight_bits(pixels))
+        return image.convert("RGBA")
+    except (OSError, ValueError, SyntaxError, Warning, Image.DecompressionBombError) as error:
+        raise SourceError(f"cannot read {path} as a picture: {error}") from None
