@@ -14,8 +14,11 @@ from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.quality.agreement import NotLoadable
 from mlxq.quality.measures import inputs_of
 from mlxq.runtime import OptionError, Progress, SourceError, blaming, some_of
+from mlxq.runtime.limits import MOST_TOKENS, check_range
 from mlxq.runtime.long_work import long_work
 from mlxq.tasks.task import Scoring, Task
+
+_MOST_WINDOWS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -111,8 +114,8 @@ def evaluate_models(
             evenly over the text.
     """
     progress = progress or Progress()
-    if (windows is not None and windows < 1) or (length is not None and length < 2):
-        raise OptionError("--windows must be at least 1, and --length at least 2")
+    check_range("--windows", windows, 1, _MOST_WINDOWS)
+    check_range("--length", length, 2, MOST_TOKENS)
     if text is not None and data is not None:
         raise OptionError("--text cannot be combined with --data")
     given = next((Path(path).expanduser() for path in (text, data) if path is not None), None)

@@ -19,6 +19,7 @@ from mlxq.formats.source import CONFIG, LAYERS
 from mlxq.hub.download import locate
 from mlxq.nn._loading import load_weights
 from mlxq.runtime import OptionError, Progress, SourceError
+from mlxq.runtime.limits import MOST_TOKENS, check_range
 from mlxq.runtime.long_work import long_work
 from mlxq.runtime.streams import evaluated
 
@@ -90,8 +91,8 @@ def _load(opened: OpenModel, model: nn.Module | None) -> nn.Module:
 def generate_text(
     checkpoint: PathLike, prompt: str, revision: str | None, trust_remote_code: bool, **asked: Any
 ) -> Iterator[str]:
-    if asked["max_tokens"] < 1 or asked["temperature"] < 0:
-        raise OptionError("--max-tokens must be positive, and --temperature not negative")
+    check_range("--max-tokens", asked["max_tokens"], 1, MOST_TOKENS)
+    check_range("--temperature", asked["temperature"], 0, 100)
     opened = OpenModel(checkpoint, Progress(), trust_remote_code, revision)
     writer = opened.task.writer(partial(_load, opened, None))
     tokenizer = load_stock_tokenizer(opened.task.origin, opened.architecture)

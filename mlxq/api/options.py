@@ -1,6 +1,5 @@
 """What a conversion was asked to do, checked before anything is downloaded."""
 
-import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +17,7 @@ from mlxq.plan.budget import parse_size
 from mlxq.plan.memory import parse_memory
 from mlxq.plan.rules import Rule, parse_rules
 from mlxq.runtime import OptionError, Progress, choices
+from mlxq.runtime.limits import MOST_TOKENS, check_range
 from mlxq.runtime.ranks import Ranks
 from mlxq.tasks.task import Sampling
 from mlxq.tasks.text.base import TUNING_TOKENS
@@ -41,6 +41,8 @@ _CONFLICTS = {
 }
 _NEEDS = {"private": "upload_repo", "distill_tokens": "distill", "context": "fit"}
 _FLOAT_BITS = 16
+# Of the text that a model writes for itself.
+_MOST_SAMPLED_TOKENS = 1 << 24
 # Those that mean nothing where no layer is quantized.
 _OF_QUANTIZING = (
     *("group_size", "mode", "method", "layers", "quant_predicate", "calibration"),
@@ -122,12 +124,12 @@ class ConvertOptions:
         return value is not None and value is not False and value not in ((), [], {})
 
     def _check_numbers(self) -> None:
-        limits = {"calibration_tokens": 16, "distill_tokens": 512, "seed": 0, "context": 16}
-        for name, least in limits.items():
-            if self._given(name) and getattr(self, name) < least:
-                raise OptionError(f"{_flag(name)} must be at least {least}")
-        if self.target_bpw is not None and not 0 < self.target_bpw < math.inf:
-            raise OptionError("--target-bpw must be a positive number, such as 4.5")
+        most = _MOST_SAMPLED_TOKENS if self.calibration is None else MOST_TOKENS
+        check_range("--calibration-tokens", self.calibration_tokens, 16, most)
+        check_range("--distill-tokens", self.distill_tokens, 512, most)
+        check_range("--context", self.context, 16, MOST_TOKENS)
+        check_range("--seed", self.seed, 0, 2**64 - 1)
+        check_range("--target-bpw", self.target_bpw, 1, 32)
         if self.max_size is not None:
             parse_size(self.max_size)
         if self.fit is not None:

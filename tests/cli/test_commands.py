@@ -92,6 +92,27 @@ def test_a_failure_is_one_line(arguments):
     assert done.stderr == error_line(done) + "\n" and not done.stdout
 
 
+NUMBERS = {
+    "convert": [
+        *("--bits {}", "--group-size {}", "--layer mlp={}", "--layer mlp=4:{}", "--seed {}"),
+        *("--target-bpw {}", "--max-size {}", "--fit {}GB", "--fit 16GB --context {}"),
+        *("--method gptq --calibration-tokens {}", "--distill --distill-tokens {}"),
+    ],
+    "evaluate": ["{model} --windows {}", "{model} --length {}"],
+    "generate": ["Hi --max-tokens {}", "Hi --temperature {}"],
+}
+
+
+@pytest.mark.parametrize("number", [str(2**64), "9" * 400, "9" * 5000, "1e400", "nan"], ids=len)
+def test_a_huge_number_in_any_flag_is_refused(tiny, run, number):
+    model = tiny("llama")
+    for command, templates in NUMBERS.items():
+        for template in templates:
+            flags = template.format(number, model=model).split()
+            [line] = run(command, model, *flags, status=1).splitlines()
+            assert line.startswith("error:"), template
+
+
 def test_evaluate_agrees_with_stock_mlx_lm_on_any_checkpoint(llama, tmp_path, out, run):
     (text := tmp_path / "text.txt").write_text(texts.evaluation_text()[:3000])
     convert_model(llama, out)
