@@ -11,12 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
 
 from mlxq.engine.answering import answer
 from mlxq.engine.lockstep import lockstep
 from mlxq.engine.model import LazyModel, Schedule
-from mlxq.engine.taps import Call, tapped
+from mlxq.engine.passes import activation_bytes, groups_within
 from mlxq.methods import imatrix
 from mlxq.methods.feedback import LayerSolver
 from mlxq.methods.hessians import Spool
@@ -31,38 +30,15 @@ from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
 
-# Copies of the widest activation that one run of a batch holds at its worst moment.
-_LIVE_ACTIVATIONS = 4
-# They get an eighth of the memory, so that the result seldom depends on what else is running.
+_RUNS_OF_A_BATCH = 2
+# Activations get an eighth of the memory, so that the result seldom depends on other programs.
 _SHARE_OF_MEMORY = 8
 _TOKENS_PER_COLUMN = 14
 
 
 def _groups_that_fit(model: LazyModel, batches: Sequence[Any]) -> list[list[Any]]:
-    sizes: list[int] = []
-    known: dict[object, int] = {}
-
-    def measure(call: Call) -> Any:
-        sizes[-1] = max([sizes[-1], *(getattr(x, "size", 0) for _, x in tree_flatten(call.args))])
-        return model.traced(call)
-
-    with tapped(model.layers, measure):
-        for batch in batches:
-            shapes = tuple(getattr(x, "shape", None) for _, x in tree_flatten(batch))
-            sizes.append(known.get(shapes, 0))
-            if shapes not in known:
-                model.forward(model.module, batch)
-                known[shapes] = sizes[-1]
-    room = min(usable_memory(), total_memory() // _SHARE_OF_MEMORY) // (2 * 4 * _LIVE_ACTIVATIONS)
-    groups: list[list[Any]] = [[]]
-    filled = 0
-    for batch, size in zip(batches, sizes, strict=True):
-        if filled and filled + size > room:
-            groups.append([])
-            filled = 0
-        groups[-1].append(batch)
-        filled += size
-    return groups
+    room = min(usable_memory(), total_memory() // _SHARE_OF_MEMORY)
+    return groups_within(batches, activation_bytes(model, batches), room // _RUNS_OF_A_BATCH)
 
 
 def _rounded_as_read(weight: LazyTensor, scheme: Scheme) -> LazyTensor:

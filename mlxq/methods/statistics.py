@@ -1,5 +1,6 @@
 """What calibration learns of a source, whatever scheme it is then given."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,18 +11,22 @@ from mlx.utils import tree_flatten
 
 from mlxq.engine.answering import answer, on_streams
 from mlxq.engine.lockstep import lockstep
-from mlxq.engine.model import LazyModel
+from mlxq.engine.model import LazyModel, Schedule
+from mlxq.engine.passes import activation_bytes, groups_within, token_count
 from mlxq.engine.taps import Call
 from mlxq.methods.grids import Grids
 from mlxq.observers.directions import leading_directions
 from mlxq.observers.moments import MeanSquares
 from mlxq.output.notebook import FORGETFUL, Entry, Notebook
 from mlxq.runtime import Progress
-from mlxq.runtime.streams import launched
+from mlxq.runtime.memory import usable_memory
+from mlxq.runtime.streams import evaluated, launched
 from mlxq.tasks.task import Samples
 from mlxq.tensor.checks import is_finite
 
 _PEAK, _DIRECTIONS = "(peak)", " (directions)"
+# A little over the usual 8,192 tokens, which are rounded up to whole windows.
+_PASS_TOKENS = 9216
 
 
 @dataclass(frozen=True)
@@ -49,48 +54,87 @@ def _peak(call: Call) -> mx.array:
     return mx.stack([mx.abs(x).max().astype(mx.float32) for x in seen]).max()
 
 
-def probe(
-    model: LazyModel, batches: Sequence[Any], progress: Progress, find_peak: bool = False
-) -> Statistics:
-    """One float pass. Raises FloatingPointError if the activations are not finite."""
-    observers: dict[str, MeanSquares] = {}
-    directions: dict[str, mx.array] = {}
-    peak = 0.0
+def _passes(model: LazyModel, batches: Sequence[Any]) -> list[list[int]]:
+    """Return the numbers of each pass's batches: about the usual tokens, or what memory holds."""
+    count = math.ceil(sum(map(token_count, batches)) / _PASS_TOKENS)
+    sizes, room = activation_bytes(model, batches), usable_memory()
+    passes = []
+    for first in range(min(count, len(batches))):
+        # The first pass alone gives the directions, so each pass takes from all over the data.
+        numbers = range(first, len(batches), count)
+        passes += groups_within(numbers, sizes[first::count], room)
+    return passes
 
-    def observe(call: Call) -> tuple[mx.array, mx.array]:
-        weight = model.weight(call.path)
-        if call.path not in observers:
+
+class _Probe:
+    """Sums up what the float model feeds each layer, over any number of passes."""
+
+    def __init__(self, model: LazyModel, find_peak: bool) -> None:
+        self._model, self._find_peak = model, find_peak
+        self._observers: dict[str, MeanSquares] = {}
+        self._directions: dict[str, mx.array] = {}
+        self._peak = 0.0
+
+    def _observe(self, call: Call) -> tuple[mx.array, mx.array]:
+        weight = self._model.weight(call.path)
+        if call.path not in self._observers:
             matrices = weight.shape[0] if call.is_stack else 1
-            observers[call.path] = MeanSquares(weight.width, matrices)
-        observer = observers[call.path]
+            self._observers[call.path] = MeanSquares(weight.width, matrices)
+        observer = self._observers[call.path]
         observer.update(*call.samples())
         return observer.sums, observer.counts
 
-    with lockstep(model, batches) as run:
-        unseen = run.schedule.inputs.total()
-        progress.stage("Calibrating", unseen)
-        for calls in run:
-            inputs = [call for call in calls if call.multiplies_rows]
-            list(on_streams(filled := [call for call in inputs if call.x.size], observe))
-            if filled and not filled[0].is_stack and (path := filled[0].path) not in directions:
-                if path not in run.schedule.siblings:  # Each token would read its weights anew.
-                    raise ValueError(f"it picks layers such as {path} in Python as it goes")
-                samples, [sizes] = [x.samples()[0] for x in filled], observers[path].importance()
-                found = launched(leading_directions(samples, sizes))
-                directions |= dict.fromkeys(run.schedule.siblings[path], found)
-            progress.advance(len(inputs))
-            unseen -= len(inputs)
-            # Only the peak needs the last layer's output, which is often the costliest.
-            if unseen == 0 and not find_peak:
-                break
-            answer(calls, model.weight(calls[0].path))
-            if find_peak and inputs:
-                peak = max(peak, *map(float, on_streams(inputs, _peak)))
-    importance = {path: observer.importance() for path, observer in observers.items()}
-    mx.eval(importance, directions)
-    for path in (path for path, observer in observers.items() if not is_finite(observer.sums)):
-        raise FloatingPointError(f"the input of {path} is not finite")
-    return Statistics(importance, directions, peak)
+    def _find_directions(self, calls: list[Call], schedule: Schedule) -> None:
+        path = calls[0].path
+        if path not in schedule.siblings:  # Each token would read its weights anew.
+            raise ValueError(f"it picks layers such as {path} in Python as it goes")
+        [importance] = self._observers[path].importance()
+        directions = launched(leading_directions([x.samples()[0] for x in calls], importance))
+        self._directions |= dict.fromkeys(schedule.siblings[path], directions)
+
+    def run(self, batches: Sequence[Any], progress: Progress) -> None:
+        """Take one pass, which advances the progress by 1 in all."""
+        with lockstep(self._model, batches) as run:
+            unseen = expected = run.schedule.inputs.total()
+            for calls in run:
+                path = calls[0].path
+                inputs = [call for call in calls if call.multiplies_rows]
+                filled = [call for call in inputs if call.x.size]
+                list(on_streams(filled, self._observe))
+                if filled and not filled[0].is_stack and path not in self._directions:
+                    self._find_directions(filled, run.schedule)
+                progress.advance(len(inputs) / max(expected, 1))
+                unseen -= len(inputs)
+                # Only the peak needs the last layer's output, which is often the costliest.
+                if unseen == 0 and not self._find_peak:
+                    break
+                answer(calls, self._model.weight(path))
+                if self._find_peak and inputs:
+                    self._peak = max(self._peak, *map(float, on_streams(inputs, _peak)))
+        mx.eval([observer.sums for observer in self._observers.values()], self._directions)
+
+    def statistics(self) -> Statistics:
+        for path, observer in self._observers.items():
+            if not is_finite(observer.sums):
+                raise FloatingPointError(f"the input of {path} is not finite")
+        importance = {path: observer.importance() for path, observer in self._observers.items()}
+        return Statistics(evaluated(importance), self._directions, self._peak)
+
+
+def probe(
+    model: LazyModel, batches: Sequence[Any], progress: Progress, find_peak: bool = False
+) -> Statistics:
+    """Run the float model on the batches, in passes whose memory does not grow with their number.
+
+    Raises:
+        FloatingPointError: The activations are not finite.
+    """
+    passes = _passes(model, batches)
+    progress.stage("Calibrating", len(passes))
+    sums = _Probe(model, find_peak)
+    for numbers in passes:
+        sums.run([batches[number] for number in numbers], progress)
+    return sums.statistics()
 
 
 def gather_statistics(

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from mlxq.formats.text import check_version, parse_json
 from mlxq.output.files import put_in_place
 from mlxq.runtime import OutputError, Progress, SourceError
 from mlxq.runtime.ranks import ALONE, Ranks
+from mlxq.tensor.disk_batches import DiskBatches
 from mlxq.tensor.dtypes import raw_bytes
 
 VERSION = 1
@@ -25,10 +26,19 @@ _KEY = "mlxq.statistics"
 Entry = dict[str, np.ndarray]
 
 
+def _leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """As `tree_flatten`, but with one batch in memory at a time."""
+    if isinstance(tree, list | tuple | DiskBatches):
+        for number, branch in enumerate(tree):
+            yield from _leaves(branch, f"{prefix}.{number}")
+    else:
+        yield from tree_flatten(tree, prefix)
+
+
 def digest(tree: Any) -> str:
     """Of arrays and plain values, in any nesting."""
     hashed = hashlib.sha256()
-    for name, value in tree_flatten([tree]):
+    for name, value in _leaves([tree]):
         if isinstance(value, mx.array | np.ndarray):
             hashed.update(repr((name, value.shape, str(value.dtype))).encode())
             hashed.update((raw_bytes(value) if isinstance(value, mx.array) else value).tobytes())

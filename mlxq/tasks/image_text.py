@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import mlx.core as mx
@@ -26,6 +27,7 @@ from mlxq.tasks.generation import Generation, SampledText
 from mlxq.tasks.media.pictures import Picture, drawn_pictures, open_picture
 from mlxq.tasks.media.sounds import babbled_sounds
 from mlxq.tasks.task import Samples, Sampling, Scoring, Task
+from mlxq.tensor.disk_batches import DiskBatches
 
 # How many built-in pictures, and their seed.
 _FOR_CALIBRATION, _FOR_SCORING, _FOR_THE_CHECK = (10, 0), (5, 1), (2, 1)
@@ -52,10 +54,10 @@ class _TextAndPictures(SampledText):
     def __init__(self, task: "ImageText", sampling: Sampling) -> None:
         folder = sampling.path if sampling.path and is_media(sampling.path, PICTURES) else None
         super().__init__(task, replace(sampling, path=None) if folder else sampling)
-        self._sights: list[Sight] = []
+        self._sights: Sequence[Sight] = []
         if folder:
             self.given = files = read_media(folder, PICTURES, sampling.files, sampling.progress)
-            self._sights = task.sights([open_picture(file) for file in files])
+            self._sights = DiskBatches(task.sight(open_picture(file)) for file in files)
 
     def reaching(self, paths: Collection[str]) -> Samples:
         if self._sights or not self.task.needs_pictures(paths):
@@ -68,7 +70,9 @@ class _TextAndPictures(SampledText):
         return samples
 
     def few(self) -> Sequence[Any]:
-        return [*super().few(), *self._sights]
+        if not self._sights:
+            return super().few()
+        return DiskBatches(chain(super().few(), self._sights))
 
     def many(self) -> Sequence[Any]:
         return [*super().many(), *self._sights]
@@ -108,8 +112,11 @@ class ImageText(Generation):
     def _processor(self) -> Processor:
         return Processor(self.origin, self.architecture, self.origin.vlm_module)
 
+    def sight(self, picture: Picture) -> Sight:
+        return self._processor.sight(picture.image, picture.prompt, picture.answer)
+
     def sights(self, pictures: Sequence[Picture]) -> list[Sight]:
-        return [self._processor.sight(x.image, x.prompt, x.answer) for x in pictures]
+        return [self.sight(picture) for picture in pictures]
 
     @cached_property
     def _example_sight(self) -> list[Sight]:

@@ -1,6 +1,7 @@
 """Whisper, which writes down speech."""
 
-from collections.abc import Generator, Sequence
+import math
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -24,6 +25,7 @@ from mlxq.runtime.streams import evaluated
 from mlxq.tasks.media.sounds import babbled_sounds
 from mlxq.tasks.task import Samples, Sampling, Scoring, Task
 from mlxq.tasks.text.windows import built_in_texts, evaluation_text, spread
+from mlxq.tensor.disk_batches import DiskBatches
 from mlxq.tensor.scheme import Scheme
 
 # A spectrogram, and the tokens that the decoder is given.
@@ -49,12 +51,12 @@ class _Recordings(Samples):
 
     def __init__(self, task: "Speech", sampling: Sampling) -> None:
         self._task, self._sampling = task, sampling
-        self._heard: list[mx.array] = []
+        self._heard: Sequence[mx.array] = []
         if path := sampling.path:
             self.given, self._heard = task.listen(path, sampling.files, sampling.progress)
 
     @cached_property
-    def _clips(self) -> list[Clip]:
+    def _clips(self) -> Sequence[Clip]:
         task, progress = self._task, self._sampling.progress
         if self._heard:
             return task.transcribed(self._sampling.fresh_model(), self._heard, progress)
@@ -110,18 +112,22 @@ class Speech(Task):
     def _most_tokens(self, asked: int) -> int:
         return min(asked, self.architecture.dimensions.n_text_ctx - len(self._opening) - 1)
 
-    def listen(
-        self, path: Path, most: int, progress: Progress
-    ) -> tuple[list[MediaFile], list[mx.array]]:
-        """The files, and the spectrograms of at most `most` clips. A long file gives several."""
-        files = read_media(path, RECORDINGS, most, progress, prompted=False)
-        size, clips = self.architecture.clip_samples, []
+    def _spectrograms(self, files: list[MediaFile], clips_each: int) -> Iterator[mx.array]:
+        size = self.architecture.clip_samples
         for file in files:
-            sound = read_sound(file.path, -(-most // len(files)) * size / SAMPLE_RATE)
+            sound = read_sound(file.path, clips_each * size / SAMPLE_RATE)
             if len(sound) < _SHORTEST_CLIP or not mx.isfinite(sound).all():
                 raise SourceError(f"{file.path} holds no usable sound; remove it")
-            clips += [sound[i : i + size] for i in range(0, len(sound) - _SHORTEST_CLIP + 1, size)]
-        return files, [self.architecture.spectrogram(clip) for clip in spread(clips, most)]
+            for start in range(0, len(sound) - _SHORTEST_CLIP + 1, size):
+                yield self.architecture.spectrogram(sound[start : start + size])
+
+    def listen(
+        self, path: Path, most: int, progress: Progress
+    ) -> tuple[list[MediaFile], Sequence[mx.array]]:
+        """The files, and the spectrograms of at most `most` clips. A long file gives several."""
+        files = read_media(path, RECORDINGS, most, progress, prompted=False)
+        clips = DiskBatches(self._spectrograms(files, math.ceil(most / len(files))))
+        return files, DiskBatches(clips[number] for number in spread(range(len(clips)), most))
 
     def _steps(self, module: nn.Module, heard: mx.array) -> Generator[mx.array, mx.array, None]:
         """The model names the language itself, and is then made to transcribe."""
@@ -133,8 +139,12 @@ class Speech(Task):
             waiting, forced = [(yield logits[:, -1]), *forced], []
 
     def transcribed(
-        self, model: LazyModel, sounds: list[mx.array], progress: Progress, most: int | None = None
-    ) -> list[Clip]:
+        self,
+        model: LazyModel,
+        sounds: Sequence[mx.array],
+        progress: Progress,
+        most: int | None = None,
+    ) -> Sequence[Clip]:
         encoder = replace(model, forward=lambda module, sound: module.encoder(sound))
         stops, most = {self._tokenizer.eos_token_id}, self._most_tokens(most or _TRANSCRIPT_TOKENS)
         written = []
@@ -144,7 +154,9 @@ class Speech(Task):
         forced = self._opening[2:]
         opening = self._opening[:1] if forced else self._opening
         texts = [[*opening, *tokens[:1], *forced, *tokens[1:]] for tokens in written]
-        return [(sound, mx.array([text])) for sound, text in zip(sounds, texts, strict=True)]
+        return DiskBatches(
+            (sound, mx.array([text])) for sound, text in zip(sounds, texts, strict=True)
+        )
 
     def built_in_clips(self, text: str, count: int, seed: int) -> list[Clip]:
         """Babble for the encoder, and ordinary text for the decoder."""

@@ -16,6 +16,7 @@ from mlxq.arch.origin import Origin
 from mlxq.arch.tokenizer import load_stock_tokenizer
 from mlxq.arch.writer import Writer
 from mlxq.engine.model import LazyModel
+from mlxq.engine.passes import MEDIA_TOKENS
 from mlxq.output.notebook import FORGETFUL, Notebook
 from mlxq.plan.memory import Appetite
 from mlxq.plan.request import Inventory
@@ -47,8 +48,8 @@ class Sampling:
 
     @property
     def files(self) -> int:
-        """How many pictures or clips of sound to take. Each counts as 512 tokens."""
-        return max(1, self.tokens // 512) if self.tokens else 32 if self.many else 16
+        """How many pictures or clips of sound to take."""
+        return max(1, self.tokens // MEDIA_TOKENS) if self.tokens else 32 if self.many else 16
 
 
 @dataclass(frozen=True)
