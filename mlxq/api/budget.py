@@ -20,8 +20,17 @@ from mlxq.plan.rules import parse_scheme, scheme_text
 from mlxq.runtime import OptionError, SourceError, blaming
 from mlxq.solvers.nearest import round_to_nearest
 from mlxq.solvers.search import weighted_search
+from mlxq.tensor.lazy import Encoding
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
+
+
+def _encodings(job: Job, paths: list[str]) -> dict[str, Encoding]:
+    """How the source has quantized these layers. An adapter's update does gain from more bits."""
+    if job.opened.adapter:
+        return {}
+    encodings = {path: job.inventory.layers[path].encoding for path in paths}
+    return {path: own for path, own in encodings.items() if own and not own.is_float}
 
 
 def budget_for(job: Job, plan: Plan) -> Budget:
@@ -37,7 +46,8 @@ def budget_for(job: Job, plan: Plan) -> Budget:
         others = most_other_bytes(job, each) if options.max_size else 0
         return Layout(each.stored()).nbytes + others
 
-    budget = Budget(plan, free, size, options.max_size, options.target_bpw, options.group_size)
+    asked = options.max_size, options.target_bpw, options.group_size
+    budget = Budget(plan, free, size, *asked, _encodings(job, free))
     if options.fit is None:
         return budget
     return replace(budget, max_size=room_for_weights(job, plan, budget.least), may_fall_short=True)
@@ -101,7 +111,8 @@ def _measured(job: Job, budget: Budget, scratch: Path | None) -> dict[str, list[
 
 def _filled(job: Job, budget: Budget, scratch: Path | None) -> Plan:
     if best := budget.best_if_it_fits():
-        job.progress.note(f"The budget is more than the model can fill, so it gets {best.default}.")
+        outcome = "keeps the source's own widths" if budget.encodings else f"gets {best.default}"
+        job.progress.note(f"The budget is more than the model can fill, so it {outcome}.")
         return best
     if job.options.dry_run:
         job.progress.note("This plan only shows the size: the real one needs the weights.")
@@ -116,7 +127,7 @@ def check_budget(job: Job, plan: Plan) -> None:
     if job.options.has_budget:
         (budget := budget_for(job, plan)).check()
         if job.options.fit is not None:
-            tell_of_fit(job, plan, min(budget.limit, budget.most))
+            tell_of_fit(job, plan, budget.limit, budget.most)
 
 
 def fill_budget(job: Job, plan: Plan, scratch: Path | None = None) -> Plan:

@@ -9,6 +9,7 @@ from itertools import chain
 from pathlib import Path
 
 from mlxq.api.catch_up import share_tensors
+from mlxq.api.draft import draft_bytes
 from mlxq.api.job import Job, Part
 from mlxq.api.reports import model_files
 from mlxq.api.study import calibrating
@@ -94,6 +95,7 @@ def check_disk(parts: Sequence[Part], later: int) -> None:
             own = job.ranks.share(batches) or batches[:1]
             scratch = job.method.scratch(job.opened.model, plan.solved, own)
     others = sum(x.stage.missing(_bytes_on_disk(x.job, x.plan)) for x in parts if x is not first)
+    others += sum(draft_bytes(part.plan) for part in parts if part.beside)
     first.stage.check_space(_bytes_on_disk(job, plan) + others, max(scratch, later))
 
 

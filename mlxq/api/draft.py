@@ -12,6 +12,7 @@ from mlxq.arch.drafter import DRAFT, DRAFT_SUFFIX, DraftArchitecture, NoDrafter,
 from mlxq.arch.library import INSTALL_VLM, mlx_vlm
 from mlxq.arch.unused import draft_tensors, unplaced_tensors
 from mlxq.engine.model import LazyModel
+from mlxq.output.shards import Layout
 from mlxq.plan.plan import Plan
 from mlxq.plan.planner import make_plan
 from mlxq.plan.request import Advice, Inventory, Request
@@ -86,3 +87,13 @@ def plan_draft(draft: Draft, request: Request, halves: bool) -> Plan:
     rules = [rule for rule in request.rules if is_for_draft(rule) or any(map(rule.matches, layers))]
     own = replace(request, rules=rules, presets={}, may_be_float=True)
     return make_plan(Inventory(tensors, layers, advice, {}, uncast), own)
+
+
+def as_stored(draft: Plan) -> Plan:
+    """The head's plan under the names that its own folder has."""
+    return draft.renamed(lambda name: name.removeprefix(DRAFT))
+
+
+def draft_bytes(plan: Plan) -> int:
+    """The size of the shards of a plan's draft head, if it has one."""
+    return Layout(as_stored(plan.draft).stored()).nbytes if plan.draft else 0

@@ -6,6 +6,7 @@ from itertools import chain
 from pathlib import Path
 
 from mlxq.api.checkpoint import Sink, written_layers
+from mlxq.api.draft import as_stored
 from mlxq.api.job import Job
 from mlxq.api.verification import verify_tensors
 from mlxq.arch.drafter import DRAFT, load_stock_drafter
@@ -35,7 +36,6 @@ def stage_beside(job: Job, plan: Plan) -> Iterator[Stage | None]:
     inputs = [job.opened.source.location, *job.options.input_paths]
     with staging(job.draft_folder, inputs, job.options.overwrite) as stage:
         stage.begin()
-        stage.check_space(Layout(plan.draft.stored()).nbytes)
         yield stage
 
 
@@ -52,7 +52,7 @@ def write_draft(job: Job, whole: Plan, folder: Path) -> list[LayerReport]:
     """It only proposes tokens, so it is searched without calibration. Returns its layers."""
     assert job.draft and whole.draft
     architecture, model, progress = job.draft.architecture, job.draft.model, job.progress
-    plan = whole.draft.renamed(lambda name: name.removeprefix(DRAFT))
+    plan = as_stored(whole.draft)
     meant, method = planned_tensors(model, plan), USUAL if job.method.needs else PLAIN
     with open_shards(folder, Layout(plan.stored())) as writer:
         sink = Sink(writer, plan, progress)

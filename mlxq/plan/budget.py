@@ -3,17 +3,21 @@
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
 from mlxq.plan.plan import LayerPlan, Plan
+from mlxq.plan.planner import own_scheme
 from mlxq.runtime import OptionError
+from mlxq.tensor.lazy import Encoding
 from mlxq.tensor.scheme import BITS, GROUP_SIZES, Scheme
 
 _SHORTFALL, _STATES = 0.01, 4096
 _REASON = "the size budget"
+# With so few free layers, the steps between sizes may be wider than the shortfall.
+_FEW_LAYERS = 32
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?")
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
@@ -64,17 +68,13 @@ def allocate(
     return chosen
 
 
-def _candidate_schemes(width: int, group_size: int | None) -> list[Scheme]:
-    """All that fit the width. A `group_size` that the user gave is kept."""
-    groups = [group_size] if group_size else [g for g in GROUP_SIZES if width % g == 0]
-    return [Scheme.for_mlx(bits, group) for bits in BITS for group in groups]
-
-
 @dataclass
 class Budget:
     """`plan` has the fixed layers, and `size` gives the bytes that count for a plan.
 
     A budget that `may_fall_short` takes the best plan that fits, where none fills it.
+    `encodings` has the layers that the source holds quantized. None of them grows, since more
+    bits bring nothing back.
     """
 
     plan: Plan
@@ -83,22 +83,41 @@ class Budget:
     max_size: str | int | None
     target_bpw: float | None
     group_size: int | None
+    encodings: Mapping[str, Encoding] = field(default_factory=dict)
     may_fall_short: bool = False
 
     def __post_init__(self) -> None:
-        layers, schemes = self.plan.layers, self.plan.quantized
-        groups = {path: self.group_size and schemes[path].group_size for path in self.free}
-        self.candidates = {p: _candidate_schemes(layers[p].shape[-1], g) for p, g in groups.items()}
+        schemes = self.plan.quantized
+        self.candidates = {path: self._candidates(path, schemes[path]) for path in self.free}
         by_weight = math.floor((self.target_bpw or 0) * self.plan.parameters / 8)
         self.limit = parse_size(self.max_size) if self.max_size else by_weight
 
     def _nbytes(self, path: str, scheme: Scheme) -> int:
         return replace(self.plan.layers[path], scheme=scheme).nbytes(self.plan.dtype_of(path))
 
+    def _candidates(self, path: str, planned: Scheme) -> list[Scheme]:
+        """The schemes that fit a layer's width. A group size that the user gave is kept."""
+        fitting = [group for group in GROUP_SIZES if self.plan.layers[path].shape[-1] % group == 0]
+        groups = [planned.group_size] if self.group_size else fitting
+        schemes = [Scheme.for_mlx(bits, group) for bits in BITS for group in groups]
+        if path not in self.encodings:
+            return schemes
+        own, nbytes = own_scheme(self.encodings[path]), partial(self._nbytes, path)
+        if own.group_size in groups:
+            return [*(scheme for scheme in schemes if nbytes(scheme) < nbytes(own)), own]
+        no_larger = [scheme for scheme in schemes if nbytes(scheme) <= nbytes(own)]
+        return no_larger or [min(schemes, key=nbytes)]
+
+    def _keeps_codes(self, path: str, scheme: Scheme | None) -> bool:
+        encoding = self.encodings.get(path)
+        return bool(scheme and encoding and encoding.scheme == scheme)
+
     def with_schemes(self, schemes: Mapping[str, Scheme | None]) -> Plan:
-        layers = self.plan.layers
-        chosen = {p: LayerPlan(layers[p].shape, scheme, _REASON) for p, scheme in schemes.items()}
-        return replace(self.plan, layers=layers | chosen).with_commonest_default()
+        layers = dict(self.plan.layers)
+        for path, scheme in schemes.items():
+            keeps_codes = self._keeps_codes(path, scheme)
+            layers[path] = LayerPlan(layers[path].shape, scheme, _REASON, keeps_codes)
+        return replace(self.plan, layers=layers).with_commonest_default()
 
     def _extreme(self, pick: Callable[..., Scheme]) -> Plan:
         picks = {p: pick(own, key=partial(self._nbytes, p)) for p, own in self.candidates.items()}
@@ -113,6 +132,8 @@ class Budget:
             asked = f"--target-bpw {self.target_bpw}"
             ends = (math.ceil(8e3 * size / self.plan.parameters) / 1e3 for size in (least, most))
             span = " to ".join(map(str, ends))
+        if self.encodings:
+            span += ", since more bits than the source's own bring nothing back"
         return OptionError(f"{asked} cannot be met{why}: this model can take from {span}")
 
     @property
@@ -127,6 +148,8 @@ class Budget:
         least, most = self.least, self.most
         if self.limit < least or (not self.max_size and self.limit > most / (1 - _SHORTFALL)):
             raise self._refusal("")
+        if len(self.free) <= _FEW_LAYERS and self.limit < most:
+            self.fill(self.guessed_choices())
 
     def best_if_it_fits(self) -> Plan | None:
         best = self._extreme(max)
@@ -135,20 +158,19 @@ class Budget:
     def choices(
         self, losses_of: Callable[[str, list[Scheme]], list[float]]
     ) -> dict[str, list[Choice]]:
-        return {
-            path: [
-                Choice(scheme, self._nbytes(path, scheme), loss)
-                for scheme, loss in zip(schemes, losses_of(path, schemes), strict=True)
-            ]
-            for path, schemes in self.candidates.items()
-        }
+        """`losses_of` gives what rounding a layer to each of some schemes costs."""
+        choices = {}
+        for path, schemes in self.candidates.items():
+            rounded = [scheme for scheme in schemes if not self._keeps_codes(path, scheme)]
+            losses = dict(zip(rounded, losses_of(path, rounded), strict=True))
+            choices[path] = [Choice(s, self._nbytes(path, s), losses.get(s, 0)) for s in schemes]
+        return choices
 
     def guessed_choices(self) -> dict[str, list[Choice]]:
         """Where nothing is measured, every weight counts alike."""
-        return {
-            path: [Choice(s, n := self._nbytes(path, s), n / s.bits / 4**s.bits) for s in schemes]
-            for path, schemes in self.candidates.items()
-        }
+        return self.choices(
+            lambda path, schemes: [self._nbytes(path, s) / s.bits / 4**s.bits for s in schemes]
+        )
 
     def fill(self, choices: Mapping[str, list[Choice]]) -> dict[str, Scheme]:
         def overhead(schemes: Mapping[str, Scheme]) -> int:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
@@ -91,6 +91,11 @@ class Appetite:
         growing = [cache for cache in self.caches if cache.token_bytes]
         return bool(growing) and all(cache.quantizes for cache in growing)
 
+    def with_draft_head(self) -> "Appetite":
+        """The head is one more layer, with a cache like the largest of the others."""
+        largest = sorted(self.caches, key=lambda cache: (cache.token_bytes, not cache.window))[-1:]
+        return replace(self, caches=[*self.caches, *largest])
+
     def at(self, context: int, prefill_step: int = PREFILL_STEP, bits: int | None = None) -> Need:
         """With the cache in so many `bits`, Metal holds attention's scores as a CPU does."""
         step = min(context, prefill_step)
@@ -108,6 +113,7 @@ class Fit:
     Attributes:
         memory_bytes, limit_bytes: The Mac's memory, and the GPU's share of it.
         context: The tokens of the prompt and the answer together.
+        weights_bytes, draft_bytes: All the weights, and those of a draft head among them.
         cache_bytes, scratch_bytes: The KV cache, and what reading the prompt takes besides.
         peak_bytes: Those and the weights: the prediction for Metal.
         cpu_extra_bytes: What MLX's CPU build takes on top of that.
@@ -121,6 +127,7 @@ class Fit:
     scratch_bytes: int
     peak_bytes: int
     cpu_extra_bytes: int
+    draft_bytes: int = 0
 
     def __getitem__(self, name: str) -> Any:
         """As the report's other figures are read."""

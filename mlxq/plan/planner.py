@@ -50,7 +50,7 @@ def _chosen(
     return chosen
 
 
-def _own_scheme(encoding: Encoding) -> Scheme:
+def own_scheme(encoding: Encoding) -> Scheme:
     """The source's own or, where MLX lacks that, the nearest that is no coarser."""
     bits = next(bits for bits in BITS if bits >= min(encoding.bits, BITS[-1]))
     group = max((g for g in GROUP_SIZES if g <= encoding.group_size), default=GROUP_SIZES[0])
@@ -68,7 +68,7 @@ def _default_for(encoding: Encoding | None, scheme: Scheme, asked: Repacking) ->
     if encoding is None:
         return Advice(scheme, "") if asked.names_a_scheme else Advice(None, "float in the source")
     if scheme.is_integer:
-        own = _own_scheme(encoding)
+        own = own_scheme(encoding)
         sizes = asked.bits or own.bits, asked.group_size or own.group_size
         if sizes == (own.bits, own.group_size) and not asked.names_a_mode:
             scheme = own
@@ -91,7 +91,7 @@ def _with_codes(
             f"MLX cannot hold the codes of {path}, since {encoding.obstacle}; pass --requantize to "
             "round it a second time, best with more --bits"
         )
-    own = _own_scheme(encoding)
+    own = own_scheme(encoding)
     if layer.scheme != own and layer.shape[-1] % GROUP_SIZES[0] == 0 and not may_round:
         raise OptionError(
             f"{path} is {encoding.name} ({own}), and making it {layer.scheme} rounds it a second "

@@ -5,6 +5,7 @@ import pytest
 
 from mlxq import OptionError, SourceError, convert_model
 from tests.support.commands import ROOT
+from tests.support.interrupting import Interrupting
 from tests.support.models import (
     GRANITE,
     assert_same_tensors,
@@ -134,3 +135,32 @@ def test_without_a_budget_costly_advice_holds_and_a_better_command_is_named(gran
     for size in re.findall(r"--target-bpw ([\d.]+)", note):
         assert convert_model(granite, out, target_bpw=float(size), dry_run=True).layers
     assert "protects" not in str(convert_model(tiny("qwen3_moe"), out, dry_run=True).notes)
+
+
+@pytest.mark.parametrize("budget", [{"fit": "16GB"}, {"max_size": "1GB"}], ids=str)
+@pytest.mark.parametrize("scheme", [{"bits": 3}, {"mode": "mxfp4"}], ids=str)
+def test_a_quantized_source_that_fits_keeps_its_codes(tiny, tmp_path, out, scheme, budget):
+    source = convert_model(tiny("llama"), tmp_path / "source", method="rtn", **scheme).output
+    report = convert_model(source, out, requantize=True, check=False, **budget)
+    assert_same_tensors(out, source)
+    assert not any("--bits 16" in note for note in report.notes)
+
+
+def test_a_budget_makes_no_layer_of_a_quantized_source_larger(tiny, tmp_path, out):
+    source = convert_model(tiny("llama"), tmp_path / "source", method="rtn", layers=["mlp=3"])
+    with pytest.raises(OptionError, match="bring nothing back"):
+        convert_model(source.output, out, requantize=True, target_bpw=6)
+    report = convert_model(source.output, out, requantize=True, target_bpw=3.8, check=False)
+    pairs = list(zip(source.layers, report.layers, strict=True))
+    assert all(after.bytes <= before.bytes for before, after in pairs)
+    kept = [after for before, after in pairs if after.scheme == before.scheme]
+    assert kept and all(layer.max_error == 0 for layer in kept)
+
+
+def test_a_budget_between_two_sizes_is_refused_before_calibration(tiny, out):
+    progress = Interrupting(0, during="Calibrating")
+    rules = ["self_attn=4", "mlp=4"]
+    with pytest.raises(OptionError, match="layers are too few"):
+        convert_model(
+            tiny("llama"), out, group_size=64, layers=rules, target_bpw=4.85, progress=progress
+        )

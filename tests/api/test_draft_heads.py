@@ -141,6 +141,19 @@ def test_rules_budgets_and_recipes_cover_the_head(qwen, tmp_path, out):
     assert_same_tensors(tmp_path / "out-mtp", tmp_path / "again-mtp")
 
 
+def test_fit_leaves_room_for_the_head(qwen, tmp_path, out):
+    options = {"context": 64, "method": "rtn", "check": False}
+    alone = convert_model(qwen, out, fit="16GB", draft=False, dry_run=True, **options).fit
+    memory = alone.peak_bytes * 3 // 2 + 3000
+    fit = convert_model(qwen, out, fit=memory, **options).fit
+    sizes = [
+        (folder / "model.safetensors").stat().st_size for folder in (out, tmp_path / "out-mtp")
+    ]
+    assert (fit.weights_bytes, fit.draft_bytes) == (sum(sizes), sizes[1])
+    assert fit.peak_bytes <= fit.limit_bytes and fit.cache_bytes > alone.cache_bytes
+    assert sizes[0] < alone.weights_bytes
+
+
 def test_a_checkpoint_that_holds_its_head_gives_it_up_unshifted(qwen, tmp_path, out):
     """As mlxq 0.1.0 wrote them."""
     convert_model(qwen, held := tmp_path / "held", 8, method="rtn")
