@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mlxq.api.budget import check_budget
-from mlxq.api.draft import find_draft
+from mlxq.api.draft import draft_folder, find_draft
 from mlxq.api.job import Job
 from mlxq.api.open_model import OpenModel
 from mlxq.api.options import ConvertOptions
@@ -43,7 +43,8 @@ def make_jobs(
     asked, notebook = min(sizes, key=lambda size: size[0].stays_float)[0], FORGETFUL
     if asked.statistics is not None:
         path = Path(asked.statistics).expanduser().absolute()
-        if any(path.resolve().is_relative_to(output.resolve()) for _, output in sizes):
+        folders = [folder for _, output in sizes for folder in (output, draft_folder(output))]
+        if any(path.resolve().is_relative_to(folder.resolve()) for folder in folders):
             raise OptionError(f"--statistics {path} would lie in the checkpoint; put it elsewhere")
         notebook = NotebookFile(path, progress, ranks)
     sampling = asked._sampling(lambda: opened.bind().model, progress, ranks)

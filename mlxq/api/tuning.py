@@ -15,7 +15,7 @@ from mlxq.api.job import Job
 from mlxq.engine.backward import Backward, Wanted
 from mlxq.engine.lockstep import run_streamed
 from mlxq.methods.driver import planned_tensors
-from mlxq.output.files import put_in_place
+from mlxq.output.files import put_in_place, write_arrays
 from mlxq.output.shards import Layout, open_shards
 from mlxq.output.staging import Stage
 from mlxq.plan.plan import Plan
@@ -54,6 +54,11 @@ def check_tuning(job: Job, plan: Plan) -> None:
             f"--distill needs about {size_text(needed)} of memory for this model, and "
             f"{size_text(room)} can be used; raise --group-size, or drop it"
         )
+    if job.samples.too_few_for_tuning():
+        raise SourceError(
+            f"{job.options.calibration} holds too little for --distill, which tunes on one part "
+            "and checks on another; give more, or leave --calibration out"
+        )
     model, batch = job.opened.model, job.opened.task.example(_TRIAL_TOKENS)
     with blaming(SourceError, "--distill needs gradients, which MLX cannot take of this model"):
         Backward(model, batch)(batch, mx.ones_like, Wanted(plan.quantized, lambda _: None, {}))
@@ -68,7 +73,7 @@ def _batches(job: Job, stage: Stage) -> Sequence[mx.array]:
     """Kept, since a model takes long to write them."""
     if not stage.file(_TEXT).exists():
         numbered = {str(number): batch for number, batch in enumerate(job.samples.for_tuning())}
-        _keep(stage, _TEXT, lambda file: mx.save_safetensors(str(file), numbered))
+        _keep(stage, _TEXT, lambda file: write_arrays(file, numbered))
     numbered = evaluated(mx.load(str(stage.file(_TEXT))))
     return [numbered[str(number)] for number in range(len(numbered))]
 
@@ -104,7 +109,7 @@ def _tune(job: Job, plan: Plan, stage: Stage) -> None:
         tuning = Tuning(teacher, student, *sets, seed=job.options.seed or 0, ranks=job.ranks)
         state = _last_state(tuning, job, stage)
     tuned, figures = tuning.tuned(state), {"result": json.dumps(asdict(state.result))}
-    _keep(stage, _TUNED, lambda file: mx.save_safetensors(str(file), tuned, figures))
+    _keep(stage, _TUNED, lambda file: write_arrays(file, tuned, figures))
 
 
 def tune_checkpoint(

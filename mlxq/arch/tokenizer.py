@@ -14,7 +14,7 @@ from mlxq.formats.calibration import Chat
 from mlxq.formats.source import CONFIG
 from mlxq.formats.text import json_bytes
 from mlxq.output.files import write_files
-from mlxq.runtime import SourceError, blaming
+from mlxq.runtime import SourceError, blaming, is_machine_failure
 
 
 @contextmanager
@@ -28,6 +28,8 @@ def small_files(origin: Origin, architecture: Architecture, what: str) -> Iterat
         try:
             yield Path(name)
         except Exception as error:  # transformers raises many kinds.
+            if is_machine_failure(error):
+                raise
             cause = str(error).strip().split("\n")[0].replace(name, where)
             raise SourceError(f"the {what} of {where} does not load: {cause}") from error
 

@@ -13,6 +13,7 @@ from mlxq.cli.stopping import INTERRUPTED, exit_after, interrupt_on_signals, was
 from mlxq.cli.terminal import TerminalProgress
 from mlxq.runtime import MlxqError, is_out_of_memory
 from mlxq.runtime.cpu import tune_cpu
+from mlxq.runtime.errors import is_disk_full
 
 
 def _fail(cause: object, status: int) -> int:
@@ -41,6 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (KeyboardInterrupt, Exception) as error:
         if was_interrupted(error):
             return _fail("interrupted", INTERRUPTED)
+        if is_disk_full(error):
+            return _fail(f"the disk is full ({error}); make room", 1)
         if not is_out_of_memory(error):
             raise
         return _fail("out of memory; close other programs, and run the same command to go on", 1)

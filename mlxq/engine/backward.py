@@ -24,6 +24,7 @@ from mlxq.engine.model import LazyModel
 from mlxq.engine.tape import detached, floats_of, taped, with_floats
 from mlxq.engine.taps import Call, tapped
 from mlxq.nn._modules import deep_copy, for_gradients
+from mlxq.output.files import write_arrays
 from mlxq.runtime.streams import differentiating
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.names import parameter_name
@@ -92,12 +93,10 @@ class _Pass:
         if self._folder is None or not all(array.size for array in arrays):
             return lambda: arrays
         self._files += 1
-        file, names = (
-            str(self._folder / f"{self._files}.safetensors"),
-            [*map(str, range(len(arrays)))],
-        )
-        mx.save_safetensors(file, dict(zip(names, arrays, strict=True)))
-        return lambda: list(map(mx.load(file).get, names))
+        file = self._folder / f"{self._files}.safetensors"
+        names = [str(number) for number in range(len(arrays))]
+        write_arrays(file, dict(zip(names, arrays, strict=True)))
+        return lambda: list(map(mx.load(str(file)).get, names))
 
     def _output(self, call: Call) -> Any:
         if call.path not in self._blocks:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import PurePosixPath
 
 from mlxq.formats.folder import Folder
-from mlxq.formats.tensor_files import Entry
+from mlxq.formats.tensor_files import Entry, holds_statistics
 from mlxq.runtime import Progress, SourceError, some_of
 
 INDEX = "model.safetensors.index.json"
@@ -58,6 +58,7 @@ def weight_files(folder: Folder, progress: Progress) -> list[str]:
     """One complete set of shards, chosen by their names and the index alone."""
     present = set(folder.names)
     top = [n for n in folder.names if n.endswith(".safetensors") and "/" not in n]
+    top = [n for n in top if not holds_statistics(folder.root / n)]
     usual = [n for n in top if not n.startswith(("consolidated", "adapter"))]
     indexed = sorted(set(_weight_map(folder).values()))
     sets = _sets(usual or top)

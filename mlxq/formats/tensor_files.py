@@ -15,6 +15,8 @@ from safetensors import SafetensorError, safe_open
 from mlxq.runtime import SourceError
 from mlxq.tensor.lazy import LazyTensor
 
+# In the metadata of a file of `--statistics`.
+STATISTICS_KEY = "mlxq.statistics"
 DTYPES = {"BOOL": mx.bool_, "F16": mx.float16, "BF16": mx.bfloat16, "F32": mx.float32}
 DTYPES |= {"U8": mx.uint8, "U16": mx.uint16, "U32": mx.uint32, "U64": mx.uint64}
 DTYPES |= {"I8": mx.int8, "I16": mx.int16, "I32": mx.int32, "I64": mx.int64}
@@ -103,3 +105,12 @@ def written_by(path: Path) -> str | None:
     """The framework that a valid file's metadata names."""
     with safe_open(path, "np") as file:
         return (file.metadata() or {}).get("format")
+
+
+def holds_statistics(path: Path) -> bool:
+    """Whether a file is one of `--statistics`. One that is damaged or not downloaded is not."""
+    try:
+        with safe_open(path, "np") as file:
+            return STATISTICS_KEY in (file.metadata() or {})
+    except (SafetensorError, OSError):
+        return False

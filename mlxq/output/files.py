@@ -1,21 +1,41 @@
-"""Writing small files, and making what was written survive a power cut."""
+"""Writing small files, so that each is whole or absent after a kill, a full disk or a power cut."""
 
 import errno
 import fcntl
+import glob
 import json
 import os
-from contextlib import suppress
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
+
+import mlx.core as mx
+import psutil
 
 from mlxq.formats.recipe import RECIPE_VERSION
 from mlxq.plan.plan import Plan
 from mlxq.plan.rules import scheme_text
+from mlxq.runtime import OutputError
+
+# What `replacing` writes first, with the id of its process.
+UNFINISHED_FILE = re.compile(r"\..+\.(\d{1,9})\.unfinished")
 
 
 def write_files(folder: Path, files: dict[str, bytes]) -> None:
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
+
+
+def write_arrays(
+    path: Path, arrays: Mapping[str, mx.array], metadata: dict[str, str] | None = None
+) -> None:
+    """Write a safetensors file. Given a path, MLX would report a full disk as a RuntimeError."""
+    with path.open("wb") as file:
+        mx.save_safetensors(file, dict(arrays), metadata)
 
 
 def recipe_bytes(plan: Plan, method: str) -> bytes:
@@ -53,3 +73,38 @@ def put_in_place(staged: Path, target: Path) -> None:
     """`target` is either as it was, or all of `staged`."""
     flush(staged)
     os.replace(staged, target)
+
+
+def _remove_abandoned(target: Path) -> None:
+    """Remove what killed processes left of their attempts to replace `target`."""
+    for file in target.parent.glob(f".{glob.escape(target.name)}.*"):
+        match = UNFINISHED_FILE.fullmatch(file.name)
+        if match and not psutil.pid_exists(int(match[1])):
+            file.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[BinaryIO]:
+    """Give a file that takes the place of `target` once it is complete.
+
+    Raises:
+        OutputError: It cannot be written. `target` is then as it was.
+    """
+    unfinished = target.with_name(f".{target.name}.{os.getpid()}.unfinished")
+    try:
+        _remove_abandoned(target)
+        with unfinished.open("wb") as file:
+            if target.exists():
+                shutil.copymode(target, unfinished)
+            yield file
+        put_in_place(unfinished, target)
+    except OSError as error:
+        raise OutputError(f"cannot write {target}: {error.strerror or error}") from None
+    finally:
+        with suppress(OSError):
+            unfinished.unlink()
+
+
+def write_whole(target: Path, content: bytes) -> None:
+    with replacing(target) as file:
+        file.write(content)

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +13,15 @@ from mlx.utils import tree_flatten
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load, save
 
+from mlxq.formats.tensor_files import STATISTICS_KEY
 from mlxq.formats.text import check_version, parse_json
-from mlxq.output.files import put_in_place
+from mlxq.output.files import write_whole
 from mlxq.runtime import OutputError, Progress, SourceError
 from mlxq.runtime.ranks import ALONE, Ranks
 from mlxq.tensor.disk_batches import DiskBatches
 from mlxq.tensor.dtypes import raw_bytes
 
 VERSION = 1
-_KEY = "mlxq.statistics"
 
 Entry = dict[str, np.ndarray]
 
@@ -85,7 +85,7 @@ class NotebookFile(Notebook):
         remedy = "; delete it, or name another file"
         try:
             with safe_open(self._path, "np") as file:
-                facts = parse_json((file.metadata() or {}).get(_KEY, "null"), self._path)
+                facts = parse_json((file.metadata() or {}).get(STATISTICS_KEY, "null"), self._path)
                 if not isinstance(facts, dict):
                     raise SourceError(f"{self._path} holds no statistics; name another file")
                 check_version(facts, VERSION, self._path)
@@ -102,17 +102,14 @@ class NotebookFile(Notebook):
 
     def _write(self) -> None:
         facts = self._facts | {"checksum": self._checksum(self._facts)}
-        staged = self._path.with_name(f".{self._path.name}.{os.getpid()}")
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            staged.write_bytes(save(self._arrays, {_KEY: json.dumps(facts)}))
-            put_in_place(staged, self._path)
-        except OSError as error:
-            if staged.exists():
-                staged.unlink()
+            with suppress(OSError):  # The write then names the cause.
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(self._path, save(self._arrays, {STATISTICS_KEY: json.dumps(facts)}))
+        except OutputError as error:
             if not self._path.exists():
-                raise OutputError(f"cannot write {self._path}: {error.strerror}") from None
-            self._progress.warn(f"{self._path} cannot be added to: {error.strerror}.")
+                raise
+            self._progress.warn(f"The statistics are not added to: {error}.")
 
     def check_calibration(self, given: object) -> None:
         if self._facts.setdefault("calibration", own := digest(given)) != own:

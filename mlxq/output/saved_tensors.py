@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -10,8 +9,8 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlxq.formats.saved_tensors import TENSOR_PARTS, TENSORS_KEY, TENSORS_VERSION
-from mlxq.output.files import put_in_place
-from mlxq.runtime import OptionError, OutputError
+from mlxq.output.files import replacing
+from mlxq.runtime import OptionError
 from mlxq.tensor.quantized import QuantizedTensor
 
 
@@ -24,10 +23,5 @@ def save_tensors(path: str | os.PathLike[str], tensors: Mapping[str, QuantizedTe
     parts = {f"{k}.{part}": getattr(t, part) for k, t in tensors.items() for part in TENSOR_PARTS}
     arrays = {name: array for name, array in parts.items() if array is not None}
     metadata = {TENSORS_KEY: json.dumps({"version": TENSORS_VERSION, "tensors": described})}
-    target = Path(path).expanduser()
-    try:
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as folder:
-            mx.save_safetensors(staged := f"{folder}/new.safetensors", arrays, metadata)
-            put_in_place(Path(staged), target)
-    except (OSError, RuntimeError) as error:
-        raise OutputError(f"cannot write {target}: {error}") from None
+    with replacing(Path(path).expanduser()) as file:
+        mx.save_safetensors(file, arrays, metadata)

@@ -1,5 +1,6 @@
 """Pictures of what was lost."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,12 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from mlxq.output.files import replacing
 from mlxq.quality.report import LayerReport, Report
 from mlxq.runtime import OptionError, OutputError
 
 _MARKERS = "osD^vP*X"
 _LINES = ("-", "--", ":", "-.")
 _MOST_MARKED_BLOCKS, _MOST_SINGLE_LAYERS = 40, 10
+# In bits per weight. On a shorter axis, a few bytes of header would look like a difference in size.
+_LEAST_SIZE_SPAN = 1.0
 # A kind of layer -> a depth -> its figures.
 Series = dict[str, dict[int, list[float]]]
 
@@ -39,6 +43,8 @@ def check_picture(path: Path) -> None:
         raise OptionError(f"cannot tell a picture format from {path.name!r}; use .png or .svg")
     if not path.absolute().parent.is_dir():
         raise OutputError(f"cannot write {path}: its folder does not exist")
+    if path.is_dir() or not os.access(path.absolute().parent, os.W_OK):
+        raise OutputError(f"cannot write {path}: it is a folder, or lies in one that is read-only")
 
 
 def _plain(text: str) -> str:
@@ -55,10 +61,11 @@ def _tidy(axes: Any) -> None:
 
 
 def _save(figure: Any, file: Path | BinaryIO) -> None:
-    try:
+    if isinstance(file, Path):
+        with replacing(file) as unfinished:
+            figure.savefig(unfinished, format=file.suffix[1:].lower())
+    else:
         figure.savefig(file)
-    except OSError as error:
-        raise OutputError(f"cannot write {file}: {error.strerror}") from None
 
 
 def _stacks(layers: list[LayerReport]) -> tuple[dict[str, Series], dict[str, float]]:
@@ -135,6 +142,12 @@ def plot_loss_against_size(
         axes.yaxis.get_major_locator().set_params(subs=ticks, numticks=99)
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter("")
+    else:
+        axes.ticklabel_format(axis="y", useOffset=False)
+    sizes = [point.bpw for point in points]
+    if max(sizes) - min(sizes) < _LEAST_SIZE_SPAN:
+        middle = (min(sizes) + max(sizes)) / 2
+        axes.set_xlim(middle - 0.55 * _LEAST_SIZE_SPAN, middle + 0.55 * _LEAST_SIZE_SPAN)
     axes.set(xlabel="bits per weight", ylabel=f"{loss} (lower is better)", title=_plain(title))
     _tidy(axes)
     _save(figure, file)

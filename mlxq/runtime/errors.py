@@ -1,5 +1,6 @@
 """Expected failures. Each message names the cause and, where there is one, the remedy."""
 
+import errno
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -53,9 +54,14 @@ def is_gpu_interruption(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and says_so and not is_out_of_memory(error)
 
 
+def is_disk_full(error: BaseException) -> bool:
+    """Whether a write found no room: on the volume, in a quota or under a limit on files."""
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
 def is_machine_failure(error: BaseException) -> bool:
     """Whether it says nothing about the model, so that nothing may be concluded from it."""
-    return is_out_of_memory(error) or is_gpu_interruption(error)
+    return is_out_of_memory(error) or is_gpu_interruption(error) or is_disk_full(error)
 
 
 @contextmanager

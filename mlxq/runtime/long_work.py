@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from mlxq.runtime.errors import DeviceError, is_gpu_interruption
+from mlxq.runtime.errors import DeviceError, OutputError, is_disk_full, is_gpu_interruption
 from mlxq.runtime.memory import bounded_cache
 
 
@@ -27,13 +27,18 @@ def _kept_awake() -> Iterator[None]:
 
 @contextmanager
 def long_work() -> Iterator[None]:
-    """Keep a Mac awake, bound MLX's buffer cache, and name an interruption of the GPU.
+    """Keep a Mac awake, bound MLX's buffer cache, and name a full disk or an interrupted GPU.
 
     The work is not tried again in this process: the arrays that were in flight cannot be trusted.
     """
     try:
         with _kept_awake(), bounded_cache():
             yield
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        file = error.filename or "a temporary file"
+        raise OutputError(f"cannot write {file}: {error.strerror}; make room") from error
     except RuntimeError as error:
         if not is_gpu_interruption(error):
             raise

@@ -92,6 +92,10 @@ class Samples:
     def for_sensitivity(self) -> Sequence[Any]:
         return self.few()
 
+    def too_few_for_tuning(self) -> bool:
+        """Whether the user's files give one batch, which leaves none to hold out. It is quick."""
+        return False
+
     def for_tuning(self) -> Sequence[Any]:
         return self.many()
 

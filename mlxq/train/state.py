@@ -9,6 +9,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
 from mlxq.formats.text import check_version
+from mlxq.output.files import write_arrays
 from mlxq.train.knobs import Arrays
 
 VERSION = 1
@@ -45,7 +46,7 @@ class State:
         }
         arrays = dict(tree_flatten(tree | {"optimizer": dict(self.optimizer)}))
         facts = {"version": VERSION, "names": list(self.variables), "result": asdict(self.result)}
-        mx.save_safetensors(str(file), arrays, {"mlxq": json.dumps(facts)})
+        write_arrays(file, arrays, {"mlxq": json.dumps(facts)})
 
     @classmethod
     def load(cls, file: Path) -> "State":

@@ -86,3 +86,10 @@ def test_it_is_refused_where_it_would_be_of_no_use(llama, out):
         convert_model(llama, out, method="rtn", statistics=out.with_name("file"))
     with pytest.raises(OptionError, match="would lie in the checkpoint"):
         convert_model(llama, out, statistics=out / "file")
+
+
+def test_it_may_lie_in_the_sources_folder(llama, tmp_path, out):
+    (llama / "model.safetensors").rename(llama / "weights.safetensors")
+    options = {"statistics": llama / "statistics.safetensors", "check": False}
+    convert_model(llama, tmp_path / "first", **options)
+    assert any("Reusing" in note for note in convert_model(llama, out, 3, **options).notes)

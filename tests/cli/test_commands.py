@@ -1,4 +1,5 @@
 import json
+import re
 import resource
 import shlex
 import signal
@@ -12,6 +13,7 @@ import pytest
 
 from mlxq import convert_model
 from mlxq.cli.main import main
+from mlxq.quality.plots import Point, plot_loss_against_size
 from mlxq.tasks.text import windows as texts
 from tests.support.commands import error_line, python
 from tests.support.models import assert_same_tensors, stock_kl
@@ -133,6 +135,14 @@ def test_evaluate_agrees_with_stock_mlx_lm_on_any_checkpoint(llama, tmp_path, ou
     assert "perplexity" in run("evaluate", llama, out, stock, "--plot", tmp_path / "kl.png", *flags)
     assert (tmp_path / "kl.png").read_bytes().startswith(b"\x89PNG")
     assert "fewer than 99 windows" in run("evaluate", llama, out, *flags, "--windows", 99, status=1)
+
+
+def test_a_plot_of_nearly_equal_sizes_is_labelled_with_those_sizes(tmp_path):
+    points = [Point("ours", 4.50123, 0.1), Point("stock", 4.50119, 0.15)]
+    plot_loss_against_size(points, "KL", "model", tmp_path / "kl.svg")
+    axis = re.search(r"axis_1(.*)axis_2", (tmp_path / "kl.svg").read_text(), re.DOTALL)[1]
+    ticks = [float(tick) for tick in re.findall(r"<!-- ([\d.]+) -->", axis)]
+    assert 3.9 < min(ticks) < 4.3 and 4.7 < max(ticks) < 5.1
 
 
 def test_the_scored_text_shares_no_phrase_with_the_calibration_text():

@@ -5,11 +5,13 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
 
-from mlxq import OutputError, convert_model
+from mlxq import OutputError, Progress, SourceError, convert_model
+from mlxq.output.files import write_whole
 from mlxq.output.staging import staging
 from tests.support.commands import ROOT, error_line, python
 from tests.support.models import assert_same_tensors, config_of
@@ -104,3 +106,54 @@ def test_the_second_of_two_runs_is_refused(llama, out):
             python("-m", "mlxq.convert", llama, "-o", out, check=False)
         )
         assert first.scratch.exists()
+
+
+@contextmanager
+def filling_disk():
+    """Gives a function after whose call no file can pass 1 kB."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        yield lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+class AtStage(Progress):
+    def __init__(self, name, act):
+        super().__init__()
+        self.name, self.act = name, act
+
+    def stage(self, name, total):
+        if name.startswith(self.name):
+            self.act()
+
+
+@pytest.mark.parametrize(
+    ("stage", "options"),
+    [
+        ("Distilling", {"method": "rtn", "distill": True, "distill_tokens": 512}),
+        ("Measuring sensitivity", {"target_bpw": 4.5}),
+        ("Measuring errors", {}),
+    ],
+)
+def test_a_disk_that_fills_is_not_blamed_on_the_model(tiny, out, stage, options):
+    source = tiny("llama")
+    with pytest.raises(OutputError, match="too large"), filling_disk() as fill:
+        convert_model(source, out, progress=AtStage(stage, fill), **options)
+    assert not out.exists()
+
+
+def test_a_file_that_cannot_be_replaced_stays_whole_and_alone(tmp_path):
+    (file := tmp_path / "notes").write_text("old")
+    (tmp_path / ".notes.999999999.unfinished").write_text("of a process that was killed")
+    with pytest.raises(OutputError, match="notes: File too large"), filling_disk() as fill:
+        fill()
+        write_whole(file, b"new" * 1000)
+    assert file.read_text() == "old" and list(tmp_path.iterdir()) == [file]
+
+
+def test_too_little_text_to_distill_on_is_refused_before_any_work(tiny, tmp_path, out):
+    (text := tmp_path / "text.txt").write_text("One line about foxes.")
+    progress = AtStage("Calibrating", lambda: pytest.fail("the work began"))
+    with pytest.raises(SourceError, match="too little for --distill"):
+        convert_model(tiny("llama"), out, calibration=text, distill=True, progress=progress)

@@ -84,6 +84,9 @@ class TextSamples(Samples):
     def _tuning_windows(self) -> list[list[int]]:
         return self._windows(self._tuning_tokens, 2)
 
+    def too_few_for_tuning(self) -> bool:
+        return bool(self.documents) and len(self._tuning_windows) < 2
+
     def for_tuning(self) -> Sequence[mx.array]:
         windows = self._tuning_windows
         count = max(1, min(_TUNING_BATCH_TOKENS // len(windows[0]), len(windows) // 8))
