@@ -24,6 +24,7 @@ _HOMES = {
     ),
     "output.saved_tensors": ("save_tensors",),
     "plan.config": ("QuantizationConfig",),
+    "plan.upload": ("UploadPlan", "Visibility"),
     "quality.report": ("LayerReport", "Report"),
     "runtime.cpu": ("tune_cpu",),
     "runtime.errors": (
@@ -63,6 +64,8 @@ if _typing.TYPE_CHECKING:
     from mlxq.observers.ranges import PercentileObserver as PercentileObserver
     from mlxq.output.saved_tensors import save_tensors as save_tensors
     from mlxq.plan.config import QuantizationConfig as QuantizationConfig
+    from mlxq.plan.upload import UploadPlan as UploadPlan
+    from mlxq.plan.upload import Visibility as Visibility
     from mlxq.quality.report import LayerReport as LayerReport
     from mlxq.quality.report import Report as Report
     from mlxq.runtime.cpu import tune_cpu as tune_cpu

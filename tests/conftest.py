@@ -3,6 +3,7 @@ from mlxq.runtime.cpu import tune_cpu
 tune_cpu()
 
 import shutil  # noqa: E402
+import signal  # noqa: E402
 import sys  # noqa: E402
 from importlib import import_module  # noqa: E402
 
@@ -10,7 +11,9 @@ import mlx.core as mx  # noqa: E402
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
-from tests.support.hub import StandInHub  # noqa: E402
+from mlxq import convert_model  # noqa: E402
+from mlxq.cli.main import main  # noqa: E402
+from tests.support.hub import StandInHub, point_client_at  # noqa: E402
 from tests.support.models import write_model  # noqa: E402
 
 settings.register_profile(
@@ -53,9 +56,51 @@ def out(tmp_path):
 
 
 @pytest.fixture
-def hub(tmp_path):
+def hub(tmp_path, monkeypatch):
+    """This process's Hub client talks to it, and so does that of any process that it starts."""
     with StandInHub(tmp_path / "hub-home") as server:
+        point_client_at(server, monkeypatch)
         yield server
+
+
+@pytest.fixture
+def run(capsys):
+    """Runs a command in this process. Gives its stdout or, if it is to fail, its stderr."""
+
+    def run(*arguments, status=0):
+        handler = signal.getsignal(signal.SIGTERM)
+        capsys.readouterr()
+        ended = main([*map(str, arguments)])
+        signal.signal(signal.SIGTERM, handler)
+        run.printed = capsys.readouterr()
+        assert ended == status, run.printed.err
+        return run.printed.err if status else run.printed.out
+
+    return run
+
+
+@pytest.fixture
+def refused(run):
+    """Runs a command that must fail, and gives its one error line."""
+
+    def refused(*arguments):
+        lines = run(*arguments, status=1).splitlines()
+        [line] = [line for line in lines if line.startswith("error:")]
+        return line
+
+    return refused
+
+
+@pytest.fixture(scope="session")
+def converted(tiny, tmp_path_factory):
+    """A checkpoint that tests share, and so must not change or upload."""
+    folder = tmp_path_factory.mktemp("converted") / "q"
+    return convert_model(tiny("llama"), folder, method="rtn").output
+
+
+@pytest.fixture
+def checkpoint(converted, tmp_path):
+    return shutil.copytree(converted, tmp_path / "q")
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from typing import Any, overload
 from mlxq.api.budget import fill_budget
 from mlxq.api.checkpoint import check_disk, write_checkpoints
 from mlxq.api.checks import examine, smoke_checks
+from mlxq.api.convert_upload import plan_before_converting, upload_converted
 from mlxq.api.draft_files import stage_beside, write_draft
 from mlxq.api.forecast import forecast
 from mlxq.api.job import Job, Part
@@ -19,14 +20,12 @@ from mlxq.api.reports import make_report, report_files, side_by_side
 from mlxq.api.start import download, first_plan, make_jobs, size_suffix
 from mlxq.api.study import study
 from mlxq.api.tuning import check_tuning, tune_checkpoint, tuning_disk_bytes
-from mlxq.api.upload import upload_reported, with_evaluations
 from mlxq.api.verification import verify_source
 from mlxq.hub.card_quality import PLOT, sizes_plot
-from mlxq.hub.upload import check_access
 from mlxq.output.files import write_files
-from mlxq.output.staging import Stage, check_output, staging
+from mlxq.output.staging import Stage, publish, staging
 from mlxq.quality.report import Report
-from mlxq.runtime import Progress, QuantizationError, SourceError
+from mlxq.runtime import Progress, QuantizationError, Silence
 from mlxq.runtime.clock import Clock
 from mlxq.runtime.long_work import long_work
 from mlxq.runtime.ranks import ALONE, Ranks
@@ -37,21 +36,28 @@ def _finish(part: Part, confirmed: int | None) -> dict[str, Any]:
     job, plan, stage = part.job, part.plan, part.stage
     distillation, tuned = tune_checkpoint(job, plan, stage)
     found = examine(job, plan, tuned, stage, confirmed) if job.ranks.leads else {}
-    if part.beside:
+    if part.beside and plan.draft:
         found["layers"] += write_draft(job, plan, part.beside.checkpoint)
     return found | {"distillation": distillation}
 
 
+def _seal(part: Part, report: Report) -> None:
+    job, plot = part.job, sizes_plot(report, public=False)
+    files = report_files(job, part.plan, report) | ({PLOT: plot} if plot else {})
+    write_files(part.stage.checkpoint, files)
+    part.stage.seal(job.manifest)
+    if part.beside and part.plan.draft:
+        part.beside.seal(replace(job.manifest, is_draft_head=True))
+
+
 def _publish(parts: Sequence[Part], reports: Sequence[Report]) -> None:
-    """All are on disk before the first is renamed, so that they appear together."""
-    ranks, plot = parts[0].job.ranks, sizes_plot(reports[0], public=False)
-    for part, report in zip(parts, reports, strict=True) if ranks.leads else ():
-        files = report_files(part.job, part.plan, report)
-        write_files(part.stage.checkpoint, files | ({PLOT: plot} if plot else {}))
-        part.stage.store()
+    ranks = parts[0].job.ranks
+    if ranks.leads:
+        for part, report in zip(parts, reports, strict=True):
+            _seal(part, report)
     ranks.gather(None)  # So that every rank ends well only if all of them do.
-    for stage in (x for part in parts for x in (part.stage, part.beside) if x and ranks.leads):
-        stage.publish()
+    if ranks.leads:
+        publish([stage for part in parts for stage in (part.stage, part.beside) if stage])
 
 
 def _convert(parts: Sequence[Part], clock: Clock) -> list[Report]:
@@ -87,26 +93,23 @@ def _stages(jobs: Sequence[Job], stack: ExitStack) -> list[Stage]:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         return [stack.enter_context(staging(folder / job.output.name, [], False)) for job in jobs]
     inputs = [jobs[0].opened.source.location, *(x for job in jobs for x in job.options.input_paths)]
-    for job in jobs:
-        check_output(job.output, inputs, job.options.overwrite)
-    for job in (job for job in jobs if job.options.upload_repo):
-        check_access(job.options.upload_repo or "", job.options.private)
     return [stack.enter_context(staging(x.output, inputs, x.options.overwrite)) for x in jobs]
 
 
-def _upload(jobs: Sequence[Job], reports: list[Report], progress: Progress) -> list[Report]:
-    options, repos = jobs[0].options, [job.options.upload_repo or "" for job in jobs]
-    try:
-        if options.check is not False:
-            reports = with_evaluations(jobs[0].opened, reports, progress)
-    except SourceError as error:
-        progress.warn(f"The card gets no measured figures: {error}")
-    return upload_reported(reports, repos, options.private, progress)
+def _dry_run(jobs: Sequence[Job], clock: Clock) -> list[Report]:
+    reports = [make_report(job, fill_budget(job, plan)) for job, plan in map(first_plan, jobs)]
+    if not jobs[0].options.upload_repo:
+        return reports
+    plans = plan_before_converting(jobs, clock)
+    return [replace(report, upload=plan) for report, plan in zip(reports, plans, strict=True)]
 
 
 def _run(jobs: Sequence[Job], clock: Clock) -> list[Report]:
     if jobs[0].options.dry_run:
-        return [make_report(job, fill_budget(job, plan)) for job, plan in map(first_plan, jobs)]
+        return _dry_run(jobs, clock)
+    uploads = jobs[0].options.upload_repo and jobs[0].ranks.leads
+    if uploads:
+        plan_before_converting(jobs, Silence())
     with ExitStack() as stack:
         stages = _stages(jobs, stack)
         download(jobs)
@@ -115,8 +118,7 @@ def _run(jobs: Sequence[Job], clock: Clock) -> list[Report]:
             for (job, plan), stage in zip(map(first_plan, jobs), stages, strict=True)
         ]
         reports = _convert(parts, clock)
-    uploads = jobs[0].options.upload_repo and jobs[0].ranks.leads
-    return _upload(jobs, reports, clock) if uploads else reports
+    return upload_converted(jobs, reports, clock) if uploads else reports
 
 
 @overload

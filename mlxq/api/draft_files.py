@@ -1,7 +1,7 @@
 """Writing a draft head into a folder beside the checkpoint."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 
@@ -11,10 +11,14 @@ from mlxq.api.job import Job
 from mlxq.api.verification import verify_tensors
 from mlxq.arch.drafter import DRAFT, load_stock_drafter
 from mlxq.arch.result_config import result_config
+from mlxq.formats.cards.card import CARD
 from mlxq.formats.companions import LICENCE_PATTERNS, matches
+from mlxq.formats.folder import Folder
+from mlxq.formats.local_paths import without_local_paths
+from mlxq.formats.manifest import read_manifest
 from mlxq.formats.source import CONFIG
 from mlxq.formats.text import json_bytes
-from mlxq.hub.card import CARD, draft_card
+from mlxq.hub.card import draft_card
 from mlxq.methods.driver import by_layer, planned_tensors, solve_plan
 from mlxq.methods.method import Workplace
 from mlxq.methods.statistics import Statistics
@@ -22,30 +26,50 @@ from mlxq.methods.table import PLAIN, USUAL
 from mlxq.output.files import write_files
 from mlxq.output.shards import Layout, open_shards
 from mlxq.output.staging import Stage, staging
+from mlxq.output.swapping import root_for
 from mlxq.plan.plan import Plan
 from mlxq.quality.layers import layer_errors
-from mlxq.quality.report import LayerReport, layer_reports
+from mlxq.quality.report import LayerReport, Report, layer_reports
+from mlxq.runtime import SourceError
+
+
+def _has_stale_head(job: Job) -> bool:
+    """Whether the checkpoint that this job replaces has a draft head of mlxq's beside it."""
+    if not job.options.overwrite:
+        return False
+    if not job.draft_folder.is_dir():
+        return root_for(job.draft_folder).exists()  # Its removal was cut off.
+    with suppress(SourceError):
+        if manifest := read_manifest(Folder(job.draft_folder)):
+            return manifest.is_draft_head
+        return Report.load(job.output).settings.get("draft") == "beside"
+    return False
 
 
 @contextmanager
 def stage_beside(job: Job, plan: Plan) -> Iterator[Stage | None]:
-    """Stage the head's folder. None without a head, and on a rank that only helps."""
-    if not (plan.draft and job.ranks.leads):
+    """Stage the head's folder, or the removal of a stale one. None if there is neither to do."""
+    if not job.ranks.leads or not (plan.draft or _has_stale_head(job)):
         yield None
         return
     inputs = [job.opened.source.location, *job.options.input_paths]
-    with staging(job.draft_folder, inputs, job.options.overwrite) as stage:
-        stage.begin()
+    with staging(job.draft_folder, inputs, job.options.overwrite, removes=not plan.draft) as stage:
+        if plan.draft:
+            stage.begin()
         yield stage
 
 
-def _card_and_licence(job: Job) -> dict[str, bytes]:
-    """The head is published apart from its model, under the same terms."""
+def draft_files(job: Job, whole: Plan) -> dict[str, bytes]:
+    """Return all but the head's shards. It is published apart from its model, on the same terms."""
+    assert job.draft and whole.draft
     opened = job.opened
-    card = draft_card(opened.folder.repo_id or opened.source.name, opened.card_metadata)
-    files = opened.source.companions()
-    licences = {name: files[name] for name in files if matches(name, LICENCE_PATTERNS)}
-    return licences | {CARD: card.encode(errors="replace")}
+    config = result_config(
+        job.draft.architecture.config, job.draft.model.layers, as_stored(whole.draft)
+    )
+    card = draft_card(opened.folder.repo_id or opened.source.name, opened.inherited)
+    companions = opened.source.companions()
+    files = {name: companions[name] for name in companions if matches(name, LICENCE_PATTERNS)}
+    return without_local_paths(files | {CARD: card.to_bytes(), CONFIG: json_bytes(config)})
 
 
 def write_draft(job: Job, whole: Plan, folder: Path) -> list[LayerReport]:
@@ -59,8 +83,7 @@ def write_draft(job: Job, whole: Plan, folder: Path) -> list[LayerReport]:
         pieces = solve_plan(model, plan, method, Statistics(), Workplace(progress))
         for values in chain(sink.copy(sink.copied(meant)), sink.write(pieces)):
             progress.advance(values)
-    config = result_config(architecture.config, model.layers, plan)
-    write_files(folder, _card_and_licence(job) | {CONFIG: json_bytes(config)})
+    write_files(folder, draft_files(job, whole))
     written = written_layers(folder, plan)
     meant |= {f"{path}.weight": layer for path, layer in written.items()}
     verify_tensors(lambda path, _: load_stock_drafter(path), architecture, folder, meant, progress)

@@ -11,6 +11,7 @@ from mlxq.api.options import PathLike
 from mlxq.api.verification import verify_reading
 from mlxq.engine.layers import unreached_parts
 from mlxq.formats.mlx_checkpoint import MLX
+from mlxq.formats.text import read_text
 from mlxq.quality.agreement import NotLoadable
 from mlxq.quality.measures import inputs_of
 from mlxq.runtime import OptionError, Progress, SourceError, blaming, some_of
@@ -54,6 +55,18 @@ class Evaluation:
     figures: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
     by_domain: dict[str, float] | None = field(default=None, hash=False)
     by_position: dict[str, float] | None = field(default=None, hash=False)
+
+
+def scoring_data(text: PathLike | None, data: PathLike | None) -> Path | None:
+    """Return the path of `--text` or `--data`, after refusing what can be refused at once."""
+    if text is not None and data is not None:
+        raise OptionError("--text cannot be combined with --data")
+    given = next((Path(path).expanduser() for path in (text, data) if path is not None), None)
+    if given and not given.exists():
+        raise SourceError(f"cannot read {given}: there is no such file")
+    if given and text is not None and given.is_file() and not read_text(given).strip():
+        raise SourceError(f"{given} has no text")
+    return given
 
 
 def _verify(opened: OpenModel, progress: Progress) -> None:
@@ -116,11 +129,7 @@ def evaluate_models(
     progress = progress or Progress()
     check_range("--windows", windows, 1, _MOST_WINDOWS)
     check_range("--length", length, 2, MOST_TOKENS)
-    if text is not None and data is not None:
-        raise OptionError("--text cannot be combined with --data")
-    given = next((Path(path).expanduser() for path in (text, data) if path is not None), None)
-    if given and not given.exists():
-        raise SourceError(f"cannot read {given}: there is no such file")
+    given = scoring_data(text, data)
     names = [checkpoints] if isinstance(checkpoints, str | os.PathLike) else checkpoints
     reference = OpenModel(source, progress, trust_remote_code, revision)
     others = open_checkpoints(reference, names, progress)

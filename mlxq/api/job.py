@@ -10,13 +10,14 @@ import mlx.core as mx
 from mlxq.api.draft import Draft, draft_folder
 from mlxq.api.open_model import OpenModel
 from mlxq.api.options import ConvertOptions
+from mlxq.formats.manifest import Manifest
 from mlxq.methods.method import Method
 from mlxq.methods.statistics import Statistics
 from mlxq.output.notebook import Notebook
 from mlxq.output.staging import Stage
 from mlxq.plan.plan import Plan
 from mlxq.plan.request import Inventory
-from mlxq.quality.report import library_versions
+from mlxq.quality.report import library_versions, with_placeholders
 from mlxq.runtime import Progress, RankError
 from mlxq.runtime.ranks import Ranks
 from mlxq.tasks.task import Samples
@@ -56,7 +57,19 @@ class Job:
         """A rank that only helps needs the checkpoint just for distillation."""
         return self.ranks.leads or self.options.distill
 
+    @property
+    def manifest(self) -> Manifest:
+        """That of the checkpoint, without its files."""
+        return Manifest(self.opened.lineage.with_repos([self.options.base_model]))
+
     def settings(self, plan: Plan) -> dict[str, Any]:
+        """Those that go into the report and the card, where no local file is named."""
+        settings, adapter = self._named_settings(plan), self.opened.adapter
+        if adapter and adapter.folder.repo_id:
+            settings["adapter"] = adapter.folder.repo_id
+        return with_placeholders(settings)
+
+    def _named_settings(self, plan: Plan) -> dict[str, Any]:
         name = self.method.name if plan.solved else "repack"
         scheme = {"method": name, **plan.default.mlx_arguments()} if plan.default else {}
         draft = {"draft": "beside"} if plan.draft else {}
@@ -67,7 +80,7 @@ class Job:
         is_shared = self.ranks.size > 1 and (self.method.sequential or self.options.distill)
         return ({"number of ranks": str(self.ranks.size)} if is_shared else {}) | {
             "source": _digest(self.opened.fingerprint()),
-            "settings": _digest((self.settings(plan), plan, *filter(None, [plan.draft]))),
+            "settings": _digest((self._named_settings(plan), plan, *filter(None, [plan.draft]))),
             "calibration text": _digest(self.samples.given),
             "library versions": _digest((library_versions(), mx.default_device())),
         }
@@ -87,7 +100,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Part:
-    """One of a run's checkpoints. `beside` stages its draft head, if it has one."""
+    """One of a run's checkpoints. `beside` stages its draft head, or the removal of a stale one."""
 
     job: Job
     plan: Plan

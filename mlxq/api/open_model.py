@@ -20,10 +20,11 @@ from mlxq.formats.bitnet import BITNET
 from mlxq.formats.companions import tokenizer_of
 from mlxq.formats.detect import open_source
 from mlxq.formats.folder import Folder
+from mlxq.formats.manifest import Lineage, lineage_of
 from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.formats.tables import head_name, same_values, table_name
-from mlxq.hub.card import source_metadata
 from mlxq.hub.download import locate
+from mlxq.hub.source_card import Inherited, read_inherited
 from mlxq.nn._modules import parameter_shapes
 from mlxq.output.notebook import digest
 from mlxq.plan.memory import Appetite
@@ -194,8 +195,13 @@ class OpenModel:
         return float_config(self.architecture, self.model.module)
 
     @cached_property
-    def card_metadata(self) -> dict[str, Any]:
-        return source_metadata(self.source, self._progress)
+    def inherited(self) -> Inherited:
+        return read_inherited(self.source, self._progress)
+
+    @cached_property
+    def lineage(self) -> Lineage:
+        own = lineage_of(self.folder)
+        return own.joined(lineage_of(self.adapter.folder)) if self.adapter else own
 
 
 class Provenance:

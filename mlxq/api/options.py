@@ -10,12 +10,13 @@ from typing import Any
 from mlxq.arch.unused import Omissions
 from mlxq.engine.model import LazyModel
 from mlxq.formats.recipe import Recipe, read_recipe
-from mlxq.hub.upload import repo_name
+from mlxq.hub.download import repo_name
 from mlxq.methods.method import Method
 from mlxq.methods.table import find_method
 from mlxq.plan.budget import parse_size
 from mlxq.plan.memory import parse_memory
 from mlxq.plan.rules import Rule, parse_rules
+from mlxq.plan.upload import UploadOptions
 from mlxq.runtime import OptionError, Progress, choices
 from mlxq.runtime.limits import MOST_TOKENS, check_range
 from mlxq.runtime.ranks import Ranks
@@ -34,12 +35,15 @@ _CONFLICTS = {
         *("bits", "group_size", "mode", "method", "layers", "quant_predicate", "calibration"),
         *("requantize", "target_bpw", "max_size", "fit", "recipe", "distill", "statistics"),
     ),
+    "private": ("public",),
+    "text": ("data",),
     "fit": ("target_bpw", "max_size", "recipe", "bits", "quant_predicate"),
     "target_bpw": ("max_size", "recipe", "bits", "quant_predicate"),
     "max_size": ("recipe", "bits", "quant_predicate"),
     "recipe": ("bits", "group_size", "mode", "quant_predicate"),
 }
-_NEEDS = {"private": "upload_repo", "distill_tokens": "distill", "context": "fit"}
+_NEEDS = {"distill_tokens": "distill", "context": "fit"}
+_NEEDS |= dict.fromkeys(("private", "public", "force", "create_pr", "text", "data"), "upload_repo")
 _FLOAT_BITS = 16
 # Of the text that a model writes for itself.
 _MOST_SAMPLED_TOKENS = 1 << 24
@@ -95,6 +99,11 @@ class ConvertOptions:
     statistics: PathLike | None = None
     text_only: bool = False
     drop: str | Sequence[str] = ()
+    public: bool = False
+    force: bool = False
+    create_pr: bool = False
+    text: PathLike | None = None
+    data: PathLike | None = None
 
     def __post_init__(self) -> None:
         if self.quant_predicate not in (None, *MIXED_RECIPES):
@@ -115,6 +124,8 @@ class ConvertOptions:
             raise OptionError(f"--bits 16 quantizes nothing, so it takes no {_flag(name)}")
         if self.bits == _FLOAT_BITS and dtype_name(self.dtype) == "float32":
             raise OptionError("--bits 16 cannot be combined with --dtype float32")
+        for name in filter(self._given, ("text", "data") if self.check is False else ()):
+            raise OptionError(f"{_flag(name)} cannot be combined with --no-check")
         self._check_numbers()
         self._check_method()
         _ = self.rules
@@ -191,7 +202,7 @@ class ConvertOptions:
         """Whether a conversion to this many sizes ends with one."""
         if self.check is not None:
             return bool(self.check)
-        return bool(self._method.needs) or sizes > 1
+        return bool(self._method.needs) or sizes > 1 or self.upload_repo is not None
 
     @property
     def stays_float(self) -> bool:
@@ -216,8 +227,12 @@ class ConvertOptions:
     @property
     def input_paths(self) -> list[Path]:
         """Not the recipe: it has been read, and may lie in the output that is to be replaced."""
-        paths = self.calibration, self.adapter, self.statistics
+        paths = self.calibration, self.adapter, self.statistics, self.text, self.data
         return [Path(path).expanduser() for path in paths if path]
+
+    @property
+    def _upload(self) -> UploadOptions:
+        return UploadOptions(self.private, self.public, self.force, self.create_pr)
 
     @property
     def _tuning_tokens(self) -> int | None:

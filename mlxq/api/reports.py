@@ -9,10 +9,13 @@ from mlxq.arch.advice import tower_layers
 from mlxq.arch.opening import PROCESSOR, TEMPLATE, TOKENIZER
 from mlxq.arch.result_config import result_config
 from mlxq.engine.layers import parts_of
+from mlxq.formats.cards.card import CARD
+from mlxq.formats.checkpoint_files import with_files
+from mlxq.formats.local_paths import without_local_paths
 from mlxq.formats.recipe import RECIPE
 from mlxq.formats.source import CONFIG, REPORT
 from mlxq.formats.text import json_bytes
-from mlxq.hub.card import CARD, model_card
+from mlxq.hub.card import model_card
 from mlxq.output.files import recipe_bytes
 from mlxq.output.shards import Layout
 from mlxq.plan.plan import Plan
@@ -63,15 +66,15 @@ def model_files(job: Job, plan: Plan) -> dict[str, bytes]:
     """What a loader needs beside the shards."""
     opened = job.opened
     config = result_config(opened.float_config, opened.model.layers, plan)
-    return opened.task.origin.companions() | {CONFIG: json_bytes(config)}
+    return without_local_paths(opened.task.origin.companions() | {CONFIG: json_bytes(config)})
 
 
 def report_files(job: Job, plan: Plan, report: Report) -> dict[str, bytes]:
     opened, options = job.opened, job.options
     name = options.upload_repo or job.output.name
     base_model = options.base_model or opened.folder.repo_id
-    card = model_card(report, name, opened.task.usage, opened.card_metadata, base_model)
-    files = {REPORT: report.to_json(), CARD: card.encode(errors="replace")}
+    card = model_card(report, name, opened.task.usage, opened.inherited, base_model)
+    files = {REPORT: report.to_json(), CARD: card.to_bytes()}
     has_recipe = options.has_budget or options.recipe
     return files | ({RECIPE: recipe_bytes(plan, job.method.name)} if has_recipe else {})
 
@@ -91,5 +94,8 @@ def most_other_bytes(job: Job, plan: Plan) -> int:
     found = {"layers": layers, "errors_from": "sample", "check": check, "verified": verified}
     report = make_report(job, plan, **found, opened=[TOKENIZER, PROCESSOR, TEMPLATE])
     files = model_files(job, plan) | report_files(job, plan, report)
+    layout = Layout(plan.stored())
+    files[layout.index_name] = layout.index()
+    manifest = with_files(job.manifest, [*files, *layout.sizes], files.__getitem__)
     spare = _SPARE_BYTES + _EVALUATION_BYTES * bool(job.options.upload_repo)
-    return sum(map(len, files.values())) + len(Layout(plan.stored()).index()) + spare
+    return sum(map(len, files.values())) + len(manifest.to_bytes()) + spare

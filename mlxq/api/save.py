@@ -18,6 +18,8 @@ from mlxq.arch import config as configs
 from mlxq.arch.config import setting
 from mlxq.arch.result_config import float_config, result_config
 from mlxq.formats.folder import Folder
+from mlxq.formats.local_paths import without_local_paths
+from mlxq.formats.manifest import Lineage, Manifest
 from mlxq.formats.mlx_checkpoint import read_mlx
 from mlxq.formats.source import CONFIG, LAYERS, OWN_SHARDS
 from mlxq.formats.tables import head_name
@@ -26,7 +28,7 @@ from mlxq.nn._modules import is_packed, leaves
 from mlxq.nn._quantizing import record_of
 from mlxq.output.files import write_files
 from mlxq.output.shards import Layout, open_shards
-from mlxq.output.staging import staging
+from mlxq.output.staging import publish, staging
 from mlxq.plan.plan import LayerPlan, Plan, TensorSpec
 from mlxq.plan.precision import stored_dtype
 from mlxq.runtime import OptionError, Progress, Silence, SourceError, is_machine_failure
@@ -82,7 +84,7 @@ def _source_files(model: nn.Module, state: State, opened: OpenModel) -> dict[str
     plan = Plan(None, layers, dtype=dtype).with_commonest_default()
     architecture = opened.architecture
     config = result_config(float_config(architecture, model), leaves(architecture.build()), plan)
-    return opened.source.companions() | {CONFIG: json_bytes(config)}
+    return without_local_paths(opened.source.companions() | {CONFIG: json_bytes(config)})
 
 
 def _as_meant(model: nn.Module, state: State) -> dict[str, LazyTensor]:
@@ -117,7 +119,7 @@ def save(
     specs = {name: TensorSpec(array.shape, array.dtype) for name, array in state.arrays.items()}
     # mlx-lm looks for model*.safetensors, so it refuses what it would run wrongly.
     layout = Layout(specs, OWN_SHARDS) if needs_mlxq(model) else Layout(specs)
-    manifest = {"version": VERSION, "shards": list(layout.sizes), "layers": state.layers}
+    described = {"version": VERSION, "shards": list(layout.sizes), "layers": state.layers}
     with staging(Path(folder).expanduser().absolute(), inputs, overwrite) as stage:
         stage.begin()
         stage.check_space(layout.nbytes)
@@ -127,20 +129,22 @@ def save(
         if state.ranges:
             ranges: dict[str, Any] = {name: np.array(a) for name, a in state.ranges.items()}
             np.savez(stage.checkpoint / _RANGES, **ranges)
-        write_files(stage.checkpoint, files | {LAYERS: json_bytes(manifest)})
+        write_files(stage.checkpoint, files | {LAYERS: json_bytes(described)})
         if opened and not needs_mlxq(model):
             verify_result(opened.task, stage.checkpoint, _as_meant(model, state), Silence())
             verify_opening(opened.task, stage.checkpoint, Progress())
-        stage.publish()
+        # The model may have been trained since it was loaded, so its source does not speak for it.
+        stage.seal(Manifest(Lineage(opened.lineage.repos if opened else (), is_local=True)))
+        publish([stage])
     return stage.output
 
 
 def restore_saved(model: nn.Module, folder: Folder) -> nn.Module:
-    manifest = folder.json(LAYERS)
-    check_version(manifest, VERSION, f"{LAYERS} of {folder}")
+    described = folder.json(LAYERS)
+    check_version(described, VERSION, f"{LAYERS} of {folder}")
     try:
-        shards = [name for name in folder.names if name in manifest["shards"]]
-        if missing := set(manifest["shards"]) - set(shards):
+        shards = [name for name in folder.names if name in described["shards"]]
+        if missing := set(described["shards"]) - set(shards):
             raise SourceError(f"{folder} lacks {min(missing)}; download it again")
         folder.fetch(shards)
         arrays = {k: e.lazy().read() for name in shards for k, e in folder.header(name).items()}
@@ -148,7 +152,7 @@ def restore_saved(model: nn.Module, folder: Folder) -> nn.Module:
         mx.eval(arrays, ranges)
         if any(map(record_of, model.modules())):
             raise ValueError("it is quantized already; pass a freshly built one")
-        return restore(model, State(arrays, manifest["layers"], ranges))
+        return restore(model, State(arrays, described["layers"], ranges))
     except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         if is_machine_failure(error):
             raise

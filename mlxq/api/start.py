@@ -11,7 +11,7 @@ from mlxq.api.open_model import OpenModel
 from mlxq.api.options import ConvertOptions
 from mlxq.api.plans import plan_from_headers, refuse_early, repacks
 from mlxq.output.notebook import FORGETFUL, NotebookFile
-from mlxq.output.staging import check_output
+from mlxq.output.overwriting import check_output
 from mlxq.plan.plan import Plan
 from mlxq.runtime import OptionError, Progress, Silence
 from mlxq.runtime.ranks import Ranks

@@ -1,94 +1,61 @@
-"""Publishing checkpoints, with figures from a proper evaluation."""
+"""Publishing a checkpoint that lies on disk."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from mlxq.api.baseline import stock_rounding
-from mlxq.api.draft import draft_folder
-from mlxq.api.evaluate import open_checkpoints
-from mlxq.api.open_model import OpenModel
+from mlxq.api.card_figures import evaluate_later, open_source_of
+from mlxq.api.evaluate import scoring_data
 from mlxq.api.options import PathLike
-from mlxq.formats.source import REPORT
-from mlxq.hub.upload import check_access, check_folder, repo_name, retry_command, upload_folder
-from mlxq.methods.table import METHODS, PLAIN
-from mlxq.quality.measures import Figures, chief_figures
-from mlxq.quality.report import Report, figure
-from mlxq.runtime import HubError, OptionError, Progress, SourceError, blaming
+from mlxq.api.publishing import Upload, plan_uploads, read_upload, send_uploads
+from mlxq.formats.manifest import Lineage
+from mlxq.hub.download import repo_name
+from mlxq.plan.upload import UploadOptions, UploadPlan
+from mlxq.quality.report import Report
+from mlxq.runtime import OptionError, Progress, Silence
 from mlxq.runtime.long_work import long_work
 from mlxq.tasks.task import Scoring
 
 
-def _differs_from_stock(report: Report) -> bool:
-    method = METHODS.get(report.settings.get("method", ""), PLAIN)
-    return method is not PLAIN or report.distillation is not None
-
-
-def _evaluations(source: OpenModel, reports: Sequence[Report], progress: Progress) -> list[Figures]:
-    folders = [report.output for report in reports if report.output]
-    models = [each.model for each in open_checkpoints(source, folders, progress)]
-    compared = [n for n, report in enumerate(reports) if _differs_from_stock(report)]
-    models += [stock_rounding(source.model, models[n]) for n in compared]
-    with blaming(SourceError, "cannot run the models"):
-        scores = source.task.evaluate(source.model, models, Scoring(progress))
-    for number, stock in zip(compared, scores[len(reports) :], strict=True):
-        scores[number]["stock"] = chief_figures(stock)
-    return [figure(figures) for figures in scores[: len(reports)]]
-
-
-def with_evaluations(
-    source: OpenModel, reports: Sequence[Report], progress: Progress
-) -> list[Report]:
-    """For the sizes of one run. Their folders' reports are changed too."""
-    evaluations, results = _evaluations(source, reports, progress), []
-    named = {x.output.name: own for x, own in zip(reports, evaluations, strict=True) if x.output}
-    for report, own in zip(reports, evaluations, strict=True):
-        assert report.output
-        sizes = [
-            x | {"evaluation": named.get(x["name"], x["evaluation"])} for x in report.sizes or ()
-        ]
-        results.append(replace(report, evaluation=own, sizes=sizes or None))
-        (staged := report.output / f".{REPORT}").write_bytes(results[-1].to_json())
-        staged.replace(report.output / REPORT)
-    return results
-
-
-def _draft_of(report: Report | None, progress: Progress) -> Path | None:
-    """The folder of the checkpoint's draft head, if it has one."""
-    if not (report and report.output and report.settings.get("draft") == "beside"):
-        return None
-    folder = draft_folder(report.output)
-    if not folder.exists():
-        progress.warn(f"The draft head is not uploaded, since {folder} is gone.")
-        return None
-    check_folder(folder)
-    return folder
-
-
-def upload_reported(
-    reports: Sequence[Report], repos: Sequence[str], private: bool, progress: Progress
-) -> list[Report]:
-    """After a failure, the error has the commands for those that were not reached too."""
-    folders, uploaded = [report.output or Path() for report in reports], list[Report]()
-    try:
-        for report, folder, repo in zip(reports, folders, repos, strict=True):
-            url = upload_folder(folder, repo, private, _draft_of(report, progress))
-            uploaded.append(replace(report, url=url))
-    except HubError as error:
-        rest = list(zip(folders, repos, strict=True))[len(uploaded) + 1 :]
-        commands = "".join(f" && {retry_command(*each, private)}" for each in rest)
-        raise HubError(f"{error}{commands}") from error
-    return uploaded
-
-
-def _with_siblings(report: Report, root: Path) -> list[Report]:
-    """The other sizes of its run that still lie beside it."""
-    others = [root.with_name(Path(size["name"]).name) for size in report.sizes or ()]
-    reports = [Report.load(x) for x in others if x != root and (x / REPORT).exists()]
-    return [report, *(other for other in reports if other.sizes == report.sizes)]
+def _also_from(upload: Upload, lineage: Lineage) -> Upload:
+    model = replace(upload.model, lineage=upload.model.lineage.with_repos(lineage.repos))
+    return replace(upload, model=model)
 
 
 @long_work()
+def upload_folder(
+    folder: PathLike,
+    repo_id: str,
+    options: UploadOptions,
+    progress: Progress,
+    *,
+    source: PathLike | None,
+    text: PathLike | None,
+    data: PathLike | None,
+    trust_remote_code: bool,
+    dry_run: bool,
+) -> UploadPlan:
+    """As `upload_model`, but it always returns the plan."""
+    repo_id, root = repo_name(repo_id), Path(folder).expanduser().absolute()
+    scoring = Scoring(progress, scoring_data(text, data))
+    if scoring.data and source is None:
+        raise OptionError("--text and --data need --source, the model to compare with")
+    upload = read_upload(root, repo_id, progress)
+    if source is not None:
+        report = Report.load(root)
+        opened = open_source_of(report, source, trust_remote_code, progress)
+        upload = _also_from(upload, opened.lineage)
+        if not dry_run:
+            plan_uploads([upload], options, Silence(), dry_run=False)
+            evaluate_later(opened, report, scoring)
+            upload = _also_from(read_upload(root, repo_id, Silence()), opened.lineage)
+    elif upload.model.report and not upload.model.report.evaluation:
+        progress.note("The card has no measured figures; --source SOURCE would add them.")
+    if dry_run:
+        return plan_uploads([upload], options, progress, dry_run=True)[0]
+    return send_uploads([upload], options, progress)[0]
+
+
 def upload_model(
     folder: PathLike,
     repo_id: str,
@@ -97,27 +64,36 @@ def upload_model(
     source: PathLike | None = None,
     trust_remote_code: bool = False,
     progress: Progress | None = None,
-) -> str:
-    """Upload a checkpoint folder in one commit, and return the repo's URL.
+    public: bool = False,
+    force: bool = False,
+    create_pr: bool = False,
+    text: PathLike | None = None,
+    data: PathLike | None = None,
+    dry_run: bool = False,
+) -> Any:
+    """Upload a checkpoint in one commit, and return the URL of the repo or the pull request.
 
-    The shards of the checkpoint that it replaces are removed, and no other weights. A card that
-    mlxq wrote is pointed at the repo, and loses the rough figures of its smoke check. A draft
-    head beside the folder goes to a repo with `-mtp` after this one's name.
+    It sends the checkpoint's own files, and deletes only those of the checkpoint that it replaces.
+    Text that a person wrote in the card stays. A draft head beside the folder goes to a repo with
+    `-mtp` after this one's name.
 
     Args:
+        private, public: Without either, a new repo is public only if the source is.
         source: The model that it was converted from. The card then gets a proper evaluation.
+        text, data: What to evaluate on, as for `evaluate_models`.
+        force: Upload a model that its check found badly damaged.
+        create_pr: Open a pull request, and leave the repo's files as they are.
+        dry_run: Change nothing, and return the `UploadPlan` in place of the URL.
     """
-    repo_id, root = repo_name(repo_id), Path(folder).expanduser().absolute()
-    progress = progress or Progress()
-    check_folder(root)
-    report = Report.load(root) if source is not None or (root / REPORT).exists() else None
-    if report and source is not None:
-        if "adapter" in report.settings:
-            raise OptionError(f"{root} holds an adapter, so no --source is what it was made from")
-        check_access(repo_id, private)
-        revision = None if Path(source).expanduser().exists() else report.source_commit
-        opened = OpenModel(source, progress, trust_remote_code, revision)
-        with_evaluations(opened.download(), _with_siblings(report, root), progress)
-    elif report and not report.evaluation:
-        progress.note("The card has no measured figures; --source SOURCE would add them.")
-    return upload_folder(root, repo_id, private, _draft_of(report, progress))
+    plan = upload_folder(
+        folder,
+        repo_id,
+        UploadOptions(private, public, force, create_pr),
+        progress or Progress(),
+        source=source,
+        text=text,
+        data=data,
+        trust_remote_code=trust_remote_code,
+        dry_run=dry_run,
+    )
+    return plan if dry_run else plan.url

@@ -151,6 +151,5 @@ def without_draft_layers(config: Config) -> Config:
 def for_output(config: Config, dtype: mx.Dtype) -> Config:
     config = copy.deepcopy(config)
     for section in (config, *(value for value in config.values() if isinstance(value, dict))):
-        section.pop("_name_or_path", None)
         section |= {key: dtype_name(dtype) for key in ("dtype", "torch_dtype") if key in section}
     return config

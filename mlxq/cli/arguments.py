@@ -43,6 +43,16 @@ def _model_access(parser: Any, runs_code: bool = True) -> None:
         _switch(parser, "--trust-remote-code", help="let the model's own Python files run")
 
 
+def _publishing(parser: Any) -> None:
+    _switch(parser, "--private", help="keep the upload private, whatever its source is")
+    _switch(parser, "--public", help="make it public (default: only if its source is)")
+    _switch(parser, "--create-pr", help="open a pull request")
+    _switch(parser, "--force", help="upload a model that its check found badly damaged")
+    add = parser.add_argument
+    add("--text", metavar="FILE", help="what to score on for the card (default: built-in text)")
+    add("--data", metavar="PATH", help="the same for a folder of pictures or audio, or queries")
+
+
 def _convert(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", nargs="?", metavar="SOURCE", help=_MODEL)
     parser.add_argument("--hf-path", "--model", metavar="SOURCE", help="the same, as a flag")
@@ -94,8 +104,10 @@ def _convert(parser: argparse.ArgumentParser) -> None:
     _switch(group, "--exact-errors", help="measure layer errors on all rows, not on a sample")
     _switch(group, "--verbose", "-v", help="print every layer and every dropped tensor")
     add("--base-model", metavar="ID", help="the Hub id that the card names, for a local source")
-    add("--upload-repo", metavar="ID", help="upload the result to this Hub repo")
-    _switch(group, "--private", help="create that repo as private")
+
+    group = parser.add_argument_group("upload")
+    group.add_argument("--upload-repo", metavar="ID", help="upload the result to this Hub repo")
+    _publishing(group)
 
 
 def _evaluate(parser: argparse.ArgumentParser) -> None:
@@ -132,7 +144,8 @@ def _generate(parser: argparse.ArgumentParser) -> None:
 def _upload(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="a checkpoint")
     parser.add_argument("repo_id", metavar="REPO_ID", help="such as you/model-4bit")
-    _switch(parser, "--private", help="create the repo as private")
+    _switch(parser, "--dry-run", help="print what would change and who could see it")
+    _publishing(parser)
     parser.add_argument("--source", help="the model that it came from, to evaluate it for the card")
     _switch(parser, "--trust-remote-code", help="let that model's own Python files run")
 

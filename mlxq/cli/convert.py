@@ -11,6 +11,7 @@ from typing import Any
 from mlxq.api.convert import convert_model
 from mlxq.api.fit import sum_text
 from mlxq.cli.terminal import TerminalProgress, number, print_table
+from mlxq.cli.upload import print_how_to_open, print_plan
 from mlxq.methods.table import METHODS, PLAIN
 from mlxq.quality.measures import check_text, chief_figures, extent
 from mlxq.quality.report import LayerReport, Report
@@ -35,7 +36,7 @@ def _print_layers(layers: list[LayerReport]) -> None:
     print_table(headings, rows, text_columns=2)
 
 
-def _print_plan(report: Report) -> None:
+def _print_schemes(report: Report) -> None:
     groups = defaultdict(list)
     for layer in report.layers:
         groups[layer.scheme, layer.reason].append(layer.path)
@@ -53,7 +54,7 @@ def _command_to_try(report: Report, source: str, trusted: bool) -> str:
 
 def _print_report(report: Report, dry_run: bool, verbose: bool, command: str) -> None:
     if dry_run or any(layer.reason for layer in report.layers):
-        _print_plan(report)
+        _print_schemes(report)
         print()
     rows = "a sample of rows" if report.errors_from == "sample" else "all rows"
     if layers := report.layers if verbose else report.worst_layers():
@@ -101,6 +102,9 @@ def _print_report(report: Report, dry_run: bool, verbose: bool, command: str) ->
         lines["Uploaded"] = report.url
     for label, text in lines.items():
         print(f"{label + ':':<11}{text}")
+    if dry_run and report.upload:
+        print()
+        print_plan(report.upload)
 
 
 def run(
@@ -119,8 +123,11 @@ def run(
     source = sources.pop()
     result = convert_model(source, progress=progress, distributed=True, **options)
     progress.finish()
-    for place, report in enumerate(result if isinstance(result, list) else [result]):
+    reports = result if isinstance(result, list) else [result]
+    for place, report in enumerate(reports):
         if report.output:
             print(end="\n" * bool(place))
             command = _command_to_try(report, source, options["trust_remote_code"])
             _print_report(report, options["dry_run"], verbose, command)
+    if not options["dry_run"]:
+        print_how_to_open([report.upload for report in reports if report.upload])

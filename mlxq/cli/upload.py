@@ -1,12 +1,50 @@
-"""`mlxq upload`."""
+"""`mlxq upload`, and how any command shows an upload."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from mlxq.api.upload import upload_model
+from mlxq.api.upload import upload_folder
 from mlxq.cli.terminal import TerminalProgress
+from mlxq.plan.upload import UploadOptions, UploadPlan
 
 
-def run(progress: TerminalProgress, **options: Any) -> None:
-    url = upload_model(progress=progress, **options)
+def print_plan(plan: UploadPlan) -> None:
+    state = "new" if plan.is_new else f"at commit {plan.parent_commit}"
+    lines = {
+        "Repo": f"{plan.repo_id}, {state}" + (", by a pull request" if plan.create_pr else ""),
+        "Access": f"{plan.visibility}, since {plan.reason}",
+        "Add": ", ".join(plan.added) or "nothing",
+        "Replace": ", ".join(plan.replaced) or "nothing",
+        "Delete": ", ".join(plan.deleted) or "nothing",
+    }
+    for label, text in lines.items():
+        print(f"{label + ':':<11}{text}")
+    if plan.draft:
+        print()
+        print_plan(plan.draft)
+
+
+def print_how_to_open(plans: Sequence[UploadPlan]) -> None:
+    """End with the command that opens the new repos that are private only to be safe."""
+    if commands := [plan.command_to_open for plan in plans if plan.command_to_open]:
+        print("The upload is private. To make it public, run:", " && ".join(commands))
+
+
+def run(
+    progress: TerminalProgress,
+    private: bool,
+    public: bool,
+    force: bool,
+    create_pr: bool,
+    dry_run: bool,
+    **arguments: Any,
+) -> None:
+    options = UploadOptions(private, public, force, create_pr)
+    plan = upload_folder(options=options, progress=progress, dry_run=dry_run, **arguments)
     progress.finish()
-    print(url)
+    if dry_run:
+        print_plan(plan)
+        print("Dry run:   nothing was changed")
+    else:
+        print(plan.url)
+        print_how_to_open([plan])

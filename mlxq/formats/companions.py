@@ -40,7 +40,7 @@ def is_companion(name: str) -> bool:
     return matches(name, patterns) and not name.endswith((".py", ".safetensors"))
 
 
-def _code_files(folder: Folder, config: dict[str, Any]) -> set[str]:
+def code_files(folder: Folder, config: dict[str, Any]) -> set[str]:
     """The Python files that the configs point to, and those that they import. None is run."""
     configs = [config, *(folder.json(name) for name in _CODE_CONFIGS if name in folder.names)]
     pointers = str([each.get("auto_map") for each in configs])
@@ -56,7 +56,7 @@ def _code_files(folder: Folder, config: dict[str, Any]) -> set[str]:
 
 
 def companion_files(folder: Folder, config: dict[str, Any]) -> list[str]:
-    return sorted({*filter(is_companion, folder.names), *_code_files(folder, config)})
+    return sorted({*filter(is_companion, folder.names), *code_files(folder, config)})
 
 
 def read_companion(folder: Folder, name: str) -> bytes:

@@ -29,11 +29,16 @@ class Folder:
         return self.repo_id or str(self.root)
 
     @property
+    def cached_repo_id(self) -> str | None:
+        """The repo of which this is a snapshot in the Hub client's cache, if it is one."""
+        entry = self.root.parent.parent.name
+        is_snapshot = self.root.parent.name == "snapshots" and entry.startswith("models--")
+        return entry.removeprefix("models--").replace("--", "/") if is_snapshot else None
+
+    @property
     def name(self) -> str:
         """The model's name, without any of the path that leads to it."""
-        if self.root.parent.name == "snapshots" and "--" in self.root.parent.parent.name:
-            return self.root.parent.parent.name.rpartition("--")[2]
-        return self.root.name
+        return (self.cached_repo_id or self.root.name).rpartition("/")[2]
 
     @cached_property
     def names(self) -> list[str]:

@@ -15,16 +15,16 @@ DENSE_MODULE = re.compile(r"\d+_Dense[/.]")
 _NUMBERED = re.compile(r"(.*?)(\d+)([-_]of[-_])(\d+)\.safetensors")
 
 
-def _weight_map(folder: Folder) -> dict[str, str]:
+def weight_map(folder: Folder) -> dict[str, str]:
     if INDEX not in folder.names:
         return {}
-    weight_map = folder.json(INDEX).get("weight_map")
-    if not isinstance(weight_map, dict) or not all(isinstance(f, str) for f in weight_map.values()):
+    index = folder.json(INDEX).get("weight_map")
+    if not isinstance(index, dict) or not all(isinstance(name, str) for name in index.values()):
         raise SourceError(f"{INDEX} of {folder} has no valid weight_map; download it again")
-    for name in set(weight_map.values()):
+    for name in set(index.values()):
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise SourceError(f"{INDEX} of {folder} names {name!r}, which is outside the folder")
-    return weight_map
+    return index
 
 
 def _sets(names: list[str]) -> list[list[str]]:
@@ -60,7 +60,7 @@ def weight_files(folder: Folder, progress: Progress) -> list[str]:
     top = [n for n in folder.names if n.endswith(".safetensors") and "/" not in n]
     top = [n for n in top if not holds_statistics(folder.root / n)]
     usual = [n for n in top if not n.startswith(("consolidated", "adapter"))]
-    indexed = sorted(set(_weight_map(folder).values()))
+    indexed = sorted(set(weight_map(folder).values()))
     sets = _sets(usual or top)
     if folder.chosen:
         sets = [next((s for s in (indexed, *sets) if folder.chosen in s), [folder.chosen])]
@@ -96,23 +96,23 @@ def module_files(folder: Folder) -> list[str]:
 def is_counted(folder: Folder, files: list[str]) -> bool:
     """Whether their names or an index show that these files are all of the set."""
     named = files == [SINGLE] or all(map(_NUMBERED.fullmatch, files))
-    return named or set(_weight_map(folder).values()) == set(files)
+    return named or set(weight_map(folder).values()) == set(files)
 
 
 def read_entries(folder: Folder, files: list[str], progress: Progress) -> dict[str, Entry]:
     """Every tensor of the files. Their headers count, whatever the index says."""
     entries: dict[str, Entry] = {}
     file_of: dict[str, str] = {}
-    weight_map = _weight_map(folder)
+    index = weight_map(folder)
     for file in files:
         for name, entry in folder.header(file).items():
-            if name in entries and weight_map.get(name) not in (file, file_of[name]):
+            if name in entries and index.get(name) not in (file, file_of[name]):
                 raise SourceError(
                     f"{name} is in both {file_of[name]} and {file} of {folder}; "
                     "remove the file that does not belong"
                 )
-            if name not in entries or weight_map[name] == file:
+            if name not in entries or index[name] == file:
                 entries[name], file_of[name] = entry, file
-    if set(weight_map.values()) == set(files) and weight_map != file_of:
+    if set(index.values()) == set(files) and index != file_of:
         progress.warn(f"{INDEX} is stale: it disagrees with the shards, whose own headers count.")
     return entries

@@ -7,58 +7,23 @@ from typing import Any
 
 import yaml
 
-from mlxq.formats.folder import Folder
-from mlxq.formats.source import REPORT, Source
-from mlxq.formats.text import read_text
-from mlxq.hub.card_quality import quality_section
+from mlxq.formats.cards.card import Card
+from mlxq.formats.cards.merging import with_edits
+from mlxq.formats.source import REPORT
+from mlxq.hub.card_quality import Links, quality_section, with_public_quality
 from mlxq.hub.markdown import literal, macs_for, table
-from mlxq.quality.report import Report
-from mlxq.runtime import Progress, SourceError, size_text
+from mlxq.hub.source_card import Inherited
+from mlxq.quality.report import Report, with_placeholders
+from mlxq.runtime import size_text
 from mlxq.tasks.task import Task
 
-CARD = "README.md"
-_KEPT = ("license", "license_name", "license_link", "language", "tags", "pipeline_tag")
 # The source's repo may hold these formats. The checkpoint does not.
 _OTHER_FORMATS = {"onnx", "transformers.js", "openvino", "gguf", "pytorch", "tf", "jax"}
 _BEYOND_TEXT = re.compile("image|vis(ion|ual)|video|audio|speech|modal|any-to|vlm", re.IGNORECASE)
-_MAX_FRONT_MATTER = 1_000_000
 _MODEL_LINE = re.compile(r'^MODEL = ".*"$', re.MULTILINE)
 
 
-def _is_text(value: Any) -> bool:
-    items = value if isinstance(value, list) else [value]
-    return bool(value) and all(isinstance(x, str) and x not in ("null", "~") for x in items)
-
-
-def source_metadata(source: Source, progress: Progress) -> dict[str, Any]:
-    """What carries over from the source's own card."""
-    stated = {key: value for key, value in source.stated_metadata.items() if _is_text(value)}
-    return stated | (_card_metadata(source.folder, progress) if source.owns_folder else {})
-
-
-def _card_metadata(folder: Folder, progress: Progress) -> dict[str, Any]:
-    if CARD not in folder.names:
-        return {}
-    too_large = SourceError(f"its metadata is over the limit of {size_text(_MAX_FRONT_MATTER)}")
-    try:
-        found = re.match(r"\s*---[ \t]*\n(.*?)\n---", read_text(folder.path(CARD)), re.DOTALL)
-        if found and len(found[1]) > _MAX_FRONT_MATTER:
-            raise too_large
-        # BaseLoader keeps every value a string: to the others, the language `no` is False.
-        data = yaml.load(found[1], yaml.BaseLoader) if found else None
-        kept = {k: data[k] for k in _KEPT if isinstance(data, dict) and _is_text(data.get(k))}
-        # An alias repeats a value of any length for a few bytes.
-        texts = (text for x in kept.values() for text in ([x] if isinstance(x, str) else x))
-        if sum(map(len, texts)) > _MAX_FRONT_MATTER:
-            raise too_large
-    except (SourceError, yaml.YAMLError, RecursionError) as error:
-        cause = " ".join(str(error).split())
-        progress.warn(f"The source's README.md is unreadable, so the card has no licence: {cause}")
-        return {}
-    return kept
-
-
-def with_model_name(card: str, name: str) -> str:
+def _with_model_name(card: str, name: str) -> str:
     """The card with its usage snippet loading `name`."""
     return _MODEL_LINE.sub(lambda _: f"MODEL = {json.dumps(name)}", card, count=1)
 
@@ -88,23 +53,23 @@ def _draft(report: Report) -> list[str]:
     ]
 
 
-def _front_matter(data: dict[str, Any]) -> str:
-    return f"---\n{yaml.safe_dump(data, sort_keys=False).rstrip()}\n---"
+def _front_matter(data: dict[str, Any], inherited: Inherited) -> str:
+    return f"---\n{yaml.safe_dump(data, sort_keys=False)}{''.join(inherited.terms.values())}---"
 
 
-def draft_card(source: str, inherited: dict[str, Any]) -> str:
+def draft_card(source: str, inherited: Inherited) -> Card:
     """The card of a draft head's own folder."""
-    licence = {key: value for key, value in inherited.items() if key.startswith("license")}
+    licence = {k: value for k, value in inherited.metadata.items() if k.startswith("license")}
     paragraphs = [
-        _front_matter(licence | {"library_name": "mlx", "tags": ["mlx", "mlxq"]}),
+        _front_matter(licence | {"library_name": "mlx", "tags": ["mlx", "mlxq"]}, inherited),
         f"# The draft head of {literal(source)}",
         "Converted for MLX with mlxq. It writes no text alone: give it to mlx-vlm as "
-        "`--draft-model`, beside the model that has this name without `-mtp`.\n",
+        "`--draft-model`, beside the model that has this name without `-mtp`.",
     ]
-    return "\n\n".join(paragraphs)
+    return Card.signed("\n\n".join(paragraphs))
 
 
-def _metadata(report: Report, inherited: dict[str, Any], base_model: str | None) -> dict[str, Any]:
+def _metadata(report: Report, inherited: dict[str, Any]) -> dict[str, Any]:
     tags = inherited.get("tags", [])
     tags = [*([tags] if isinstance(tags, str) else tags), "mlx", "mlxq"]
     tags = [tag for tag in dict.fromkeys(tags) if tag.lower() not in _OTHER_FORMATS]
@@ -114,34 +79,64 @@ def _metadata(report: Report, inherited: dict[str, Any], base_model: str | None)
         data["tags"] = [tag for tag in tags if not _BEYOND_TEXT.search(tag)]
         if _BEYOND_TEXT.search(str(data.get("pipeline_tag"))):
             data["pipeline_tag"] = report.task
-    if base_model:
-        data["base_model"] = base_model
-    if report.layers_quantized:
-        data["base_model_relation"] = "quantized"
     return data
 
 
+def _setting_line(key: str, value: object) -> str:
+    return f"- {key}: {literal(value)}"
+
+
 def model_card(
-    report: Report, name: str, usage: str, inherited: dict[str, Any], base_model: str | None
-) -> str:
+    report: Report, name: str, usage: str, inherited: Inherited, base_model: str | None
+) -> Card:
     """`name` is what the usage snippet loads: the Hub id to be, or the folder's name."""
-    commit = f" at commit {literal(report.source_commit)}" if report.source_commit else ""
+    metadata, origin = _metadata(report, inherited.metadata), literal(base_model or report.source)
+    is_tuned = base_model is not None and base_model.lower() in inherited.tuned_from
+    has_adapter = "adapter" in report.settings
+    if base_model:
+        metadata["base_model"] = base_model
+    if base_model and (is_tuned or has_adapter):
+        metadata["base_model_relation"] = "finetune"
+    elif base_model and report.layers_quantized:
+        metadata["base_model_relation"] = "quantized"
+    if is_tuned:
+        origin = f"{literal(report.source)}, a fine-tune of {origin}"
+    if report.source_commit:
+        origin += f" at commit {literal(report.source_commit)}"
+    if has_adapter:
+        origin += ", with a fine-tuned adapter merged in"
     schemes = Counter(layer.scheme for layer in report.layers)
-    recipe = [f"- {key}: {literal(value)}" for key, value in report.settings.items()]
+    recipe = [_setting_line(key, value) for key, value in report.settings.items()]
     counts = ", ".join(f"{n} layers {scheme}" for scheme, n in schemes.most_common())
     paragraphs = [
-        _front_matter(_metadata(report, inherited, base_model)),
-        f"# {literal(name.rpartition('/')[2])}",
-        f"{literal(base_model or report.source)}{commit}, converted for MLX with mlxq: "
+        _front_matter(metadata, inherited),
+        f"# {literal(report.source.rpartition('/')[2])} for MLX",
+        f"{origin}, converted for MLX with mlxq: "
         f"{size_text(report.output_bytes)}, {report.bits_per_weight:.2f} bits per weight.",
         "## Recipe",
         "\n".join([*recipe, f"- schemes (bits/group): {counts}"]),
         "## Memory",
         _memory(report),
         "## Quality",
-        quality_section(report, name, public=False),
+        quality_section(report),
         f"`{REPORT}` has the figures for each layer.",
         *_draft(report),
-        f"## Use\n\n```python\n{with_model_name(usage, name)}\n```\n",
+        f"## Use\n\n```python\n{_with_model_name(usage, name)}\n```",
     ]
-    return "\n\n".join(paragraphs)
+    return Card.signed("\n\n".join(paragraphs))
+
+
+def _as_written_today(text: str, report: Report) -> str:
+    """mlxq 0.1.0 named the user's files on a card, and took a merged adapter for its base."""
+    for key, value in with_placeholders(report.settings).items():
+        text = text.replace(_setting_line(key, report.settings[key]), _setting_line(key, value))
+    if "adapter" in report.settings:
+        text = text.replace("base_model_relation: quantized", "base_model_relation: finetune")
+    return text
+
+
+def card_for_repo(card: Card, report: Report, repo_id: str, links: Links) -> Card:
+    """Point mlxq's part of a card at a repo, and give it the figures that are fit to publish."""
+    text = _as_written_today(card.generated_part().text, report)
+    text = with_public_quality(_with_model_name(text, repo_id), report, links)
+    return with_edits(Card.signed(text), card)

@@ -2,13 +2,12 @@
 
 import io
 import re
-from typing import Any
 from urllib.parse import quote
 
 from huggingface_hub import constants
 
 from mlxq.hub.markdown import literal, macs_for, table
-from mlxq.quality.measures import Figures, check_text, chief_loss, extent, inputs_of
+from mlxq.quality.measures import Figures, check_text, chief_loss, extent, has_loss, inputs_of
 from mlxq.quality.plots import Point, plot_loss_against_size
 from mlxq.quality.report import Report
 from mlxq.runtime import size_text
@@ -16,30 +15,28 @@ from mlxq.runtime import size_text
 PLOT = "mlxq_sizes.png"
 _OPEN, _CLOSE = "<!-- mlxq writes what follows -->", "<!-- up to here -->"
 _SECTION = re.compile(f"^{_OPEN}$.*?^{_CLOSE}$", re.MULTILINE | re.DOTALL)
-_SIZE = re.compile(r"-\d+bit$")
 _STOCK = "stock rounding"
+# The name of each size that is on the Hub, and its repo.
+Links = dict[str, str]
 
 
 def _loss_text(figures: Figures | None) -> str:
-    if not _has_loss(figures):
+    if not has_loss(figures):
         return "-"
     assert figures
     _, loss, error = chief_loss(figures)
     return f"{loss:.3g}" + (f" ± {error:.2g}" if error is not None else "")
 
 
-def _has_loss(figures: Figures | None) -> bool:
-    return bool(figures) and next(iter((figures or {}).values())) is not None
-
-
 def _evaluation(figures: Figures) -> list[str]:
-    if not _has_loss(figures):
+    if not has_loss(figures):
         return ["- **The evaluation gave figures that are not finite.**"]
     measure, stock = chief_loss(figures)[0].replace("KL", "KL divergence"), figures.get("stock")
     beside = f", where {_STOCK} to the same size gives {_loss_text(stock)}" * bool(stock)
+    data = "the publisher's own data" if "data" in figures else "built-in data"
     lines = [
         f"- {measure}, with its standard error: {_loss_text(figures)}{beside}. "
-        f"Measured as by `mlxq evaluate`, on {extent(figures)} of built-in data."
+        f"Measured as by `mlxq evaluate`, on {extent(figures)} of {data}."
     ]
     if parts := [f"{k} {x:.3g}" for k, x in figures.get("by_domain", {}).items() if x is not None]:
         lines.append(f"- By domain: {', '.join(parts)}")
@@ -86,25 +83,23 @@ def _compared(report: Report, public: bool) -> tuple[str, list[Figures | None]]:
     """The figures of each size, all of one kind."""
     sizes = report.sizes or []
     key = "evaluation" if public or any(size["evaluation"] for size in sizes) else "check"
-    return key, [size[key] if _has_loss(size[key]) else None for size in sizes]
+    return key, [size[key] if has_loss(size[key]) else None for size in sizes]
 
 
-def _link(size: dict[str, Any], name: str, public: bool) -> str:
-    """On the Hub, the sizes are taken to differ only in the ends of their names."""
-    if not public:
-        return f"[{literal(size['name'])}](../{quote(size['name'])})"
-    if not _SIZE.search(name):
-        return literal(size["name"])
-    repo = f"{_SIZE.sub('', name)}-{size['name'].rpartition('-')[2]}"
-    return f"[{literal(repo)}]({constants.ENDPOINT}/{quote(repo)})"
+def _link(name: str, links: Links | None) -> str:
+    if links is None:
+        return f"[{literal(name)}](../{quote(name)})"
+    if name not in links:
+        return literal(name)
+    return f"[{literal(links[name])}]({constants.ENDPOINT}/{quote(links[name])})"
 
 
-def _sizes(report: Report, name: str, public: bool) -> list[str]:
+def _sizes(report: Report, links: Links | None) -> list[str]:
     if not (sizes := report.sizes):
         return []
-    kind, figures = _compared(report, public)
+    kind, figures = _compared(report, public=links is not None)
     columns = {
-        "model": [_link(size, name, public) for size in sizes],
+        "model": [_link(size["name"], links) for size in sizes],
         "size": [size_text(size["bytes"]) for size in sizes],
         "bits per weight": [f"{size['bpw']:.2f}" for size in sizes],
     }
@@ -127,20 +122,18 @@ def sizes_plot(report: Report, public: bool) -> bytes | None:
     if not measured:
         return None
     points = [Point("mlxq", size["bpw"], *chief_loss(x)[1:]) for size, x in measured]
-    stock = [(size, x["stock"]) for size, x in measured if _has_loss(x.get("stock"))]
+    stock = [(size, x["stock"]) for size, x in measured if has_loss(x.get("stock"))]
     points += [Point(_STOCK, size["bpw"], *chief_loss(x)[1:]) for size, x in stock]
     title = report.source.rpartition("/")[2] + " (smoke check)" * (kind == "check")
     plot_loss_against_size(points, chief_loss(measured[0][1])[0], title, picture := io.BytesIO())
     return picture.getvalue()
 
 
-def quality_section(report: Report, name: str, public: bool) -> str:
-    """`name` is the checkpoint's repo, or else its folder."""
-    return "\n\n".join(
-        [_OPEN, "\n".join(_findings(report, public)), *_sizes(report, name, public), _CLOSE]
-    )
+def quality_section(report: Report, links: Links | None = None) -> str:
+    """Return the section for a folder or, with `links`, for the Hub."""
+    findings = "\n".join(_findings(report, public=links is not None))
+    return "\n\n".join([_OPEN, findings, *_sizes(report, links), _CLOSE])
 
 
-def for_the_hub(card: str, report: Report, repo_id: str) -> str:
-    """Whatever its author has written around that section stays."""
-    return _SECTION.sub(lambda _: quality_section(report, repo_id, public=True), card, count=1)
+def with_public_quality(text: str, report: Report, links: Links) -> str:
+    return _SECTION.sub(lambda _: quality_section(report, links), text, count=1)

@@ -131,6 +131,14 @@ def hub_address(text: str) -> re.Match[str] | None:
     return None if text.startswith(".") else _WITHIN_REPO.fullmatch(text.rstrip("/"))
 
 
+def repo_name(text: str) -> str:
+    """Return the id of a repo that is given by its id or its URL."""
+    address = hub_address(text)
+    if not address or address["revision"] or address["file"]:
+        raise OptionError(f"{text!r} is not a Hub id such as org/name")
+    return address["repo"]
+
+
 def locate(source: str | os.PathLike[str], revision: str | None = None) -> Folder:
     """A folder, a file in one, a Hub id or a Hub URL."""
     text = os.fspath(source)

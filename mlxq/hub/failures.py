@@ -8,7 +8,12 @@ from huggingface_hub import constants, errors, get_session
 
 from mlxq.runtime import HubError, MlxqError, replaced
 
-_LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+CHANGED = "the repo has changed since the upload was planned, and is left as it is"
+
+
+class RequestFailed(HubError):
+    """Something that may pass, unlike a refusal of mlxq's own: the same upload is worth a retry."""
 
 
 def status_of(error: BaseException | None) -> int | None:
@@ -25,11 +30,11 @@ def _cause(error: BaseException, repo_id: str) -> str:
     error = beneath(error) or error
     status, detail = status_of(error), " ".join(str(error).split())[:300]
     if isinstance(error, errors.GatedRepoError):
-        return f"it is gated; accept its terms at https://huggingface.co/{repo_id}, and {_LOG_IN}"
+        return f"it is gated; accept its terms at https://huggingface.co/{repo_id}, and {LOG_IN}"
     if isinstance(error, errors.RevisionNotFoundError):
         return "it has no such revision"
     if isinstance(error, errors.RepositoryNotFoundError):
-        return f"the repo was not found ({status}); check the name, or if it is private, {_LOG_IN}"
+        return f"the repo was not found ({status}); check the name, or if it is private, {LOG_IN}"
     if isinstance(error, errors.OfflineModeIsEnabled):
         return "HF_HUB_OFFLINE is set, and it is not in the cache"
     if status is None:
@@ -37,9 +42,11 @@ def _cause(error: BaseException, repo_id: str) -> str:
             return detail
         return f"the connection to the Hub failed ({detail}); check the network"
     advice = {
-        401: f"the Hub rejected the token (401); {_LOG_IN}",
+        401: f"the Hub rejected the token (401); {LOG_IN}",
         403: "the Hub denied access (403); use a token with permission for this repo",
         404: "the Hub answered not found (404); check the name",
+        409: CHANGED,
+        412: CHANGED,
         429: "the Hub is limiting requests (429); try again later",
     }
     later = f"the Hub had a server error ({status}); try again later"
@@ -74,4 +81,4 @@ def hub_request(action: str, repo_id: str, afterwards: str = "") -> Iterator[Non
     except Exception as error:  # The client passes on those of its HTTP library, and of Xet.
         reason = error.__cause__ if type(error) is RuntimeError and error.__cause__ else error
         cause = _cause(reason, repo_id)
-        raise HubError(f"cannot {action} {repo_id}: {cause}{afterwards}") from error
+        raise RequestFailed(f"cannot {action} {repo_id}: {cause}{afterwards}") from error

@@ -1,162 +1,142 @@
-"""Publishing a checkpoint on the Hub."""
+"""Carrying out the plan of an upload."""
 
-import fnmatch
-import glob
-import re
-import shlex
-import tempfile
-from contextlib import suppress
-from pathlib import Path
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Literal
 
-from huggingface_hub import HfApi, get_token
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants
 from huggingface_hub.utils import disable_progress_bars
 
-from mlxq.arch.drafter import DRAFT_SUFFIX
+from mlxq.formats.cards.card import CARD
+from mlxq.formats.cards.uploads import UPLOADS, read_sent_cards, sent_cards_bytes
 from mlxq.formats.folder import Folder
-from mlxq.formats.shards import INDEX
-from mlxq.formats.source import REPORT, Source
-from mlxq.formats.text import read_json_object, read_text
-from mlxq.hub.card import CARD, with_model_name
-from mlxq.hub.card_quality import PLOT, for_the_hub, sizes_plot
-from mlxq.hub.download import hub_address
-from mlxq.hub.failures import hub_request, status_of
-from mlxq.quality.report import Report
-from mlxq.runtime import HubError, OptionError, Progress, SourceError, some_of
+from mlxq.hub.card_quality import PLOT
+from mlxq.hub.failures import CHANGED, RequestFailed, hub_request, status_of
+from mlxq.hub.outgoing import content_bytes
+from mlxq.hub.planning import Commit
+from mlxq.hub.repo import Repo, Repos
+from mlxq.output.files import write_whole
+from mlxq.plan.upload import UploadPlan, Visibility
+from mlxq.runtime import HubError, OutputError, Progress
 
-_OWN_FILE = re.compile(
-    r"(mlxq_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|"
-    r"mlxq_(report\.json|recipe\.toml|layers\.json|ranges\.npz|sizes\.png)"
-)
-
-
-def repo_name(text: str) -> str:
-    address = hub_address(text)
-    if not address or address["revision"] or address["file"]:
-        raise OptionError(f"{text!r} is not a Hub id such as org/name")
-    return address["repo"]
+_GATES: dict[Visibility, Literal["auto", "manual"]] = {
+    Visibility.GATED: "auto",
+    Visibility.GATED_MANUALLY: "manual",
+}
 
 
-def _require_token(repo_id: str, afterwards: str = "") -> None:
-    if not get_token():
-        raise HubError(
-            f"cannot upload to {repo_id} without a token; log in with `hf auth login` or set "
-            f"HF_TOKEN{afterwards}"
-        )
-
-
-def _is_public(api: HfApi, repo_id: str) -> bool:
+def _remove_if_empty(repo_id: str, repos: Repos, progress: Progress) -> None:
     try:
-        return api.model_info(repo_id).private is False
-    except HfHubHTTPError as error:
-        if status_of(error) != 404:
-            raise
-        return False
+        if (repo := repos.find(repo_id)) and not repo.all_names:
+            with hub_request("delete", repo_id):
+                HfApi().delete_repo(repo_id, missing_ok=True)
+    except HubError as error:
+        progress.warn(f"An empty repo may be left: {error}.")
 
 
-def _refuse_if_public(api: HfApi, repo_id: str) -> None:
-    """Creating a repo that exists changes nothing, so `private` alone would not protect it."""
-    if _is_public(api, repo_id):
-        raise HubError(f"{repo_id} exists and is public; make it private, or drop --private")
+@contextmanager
+def _created(plan: UploadPlan, repos: Repos, progress: Progress) -> Iterator[None]:
+    """Create the plan's repo, and remove it again if a failure leaves it empty."""
+    try:
+        with hub_request("create", plan.repo_id):
+            # A gate is a setting of a repo that exists, so a gated one starts as private.
+            HfApi().create_repo(plan.repo_id, private=plan.visibility != Visibility.PUBLIC)
+    except BaseException as error:
+        if status_of(error.__cause__) is None:  # Without an answer, it may have been made.
+            _remove_if_empty(plan.repo_id, repos, progress)
+        raise
+    try:
+        yield
+    except BaseException:
+        _remove_if_empty(plan.repo_id, repos, progress)
+        raise
 
 
-def check_access(repo_id: str, private: bool) -> None:
-    """Fail now, and not after a long conversion."""
-    _require_token(repo_id)
-    api = HfApi()
-    with hub_request("upload to", repo_id):
-        try:
-            account = api.whoami()
-        except HfHubHTTPError as error:
-            if status_of(error) != 404:
-                raise
-            account = {}
-        token = account.get("auth", {}).get("accessToken", {})
-        if token.get("role") == "read":
-            raise HubError(f"cannot upload to {repo_id}: the token is read-only; use a write token")
-        # Only the Hub knows what a narrower token, or anyone in another namespace, may write.
-        if token.get("role") != "write" or repo_id.rpartition("/")[0] not in ("", account["name"]):
-            api.create_repo(repo_id, private=private, exist_ok=True)
-        if private:
-            _refuse_if_public(api, repo_id)
+def _set_visibility(plan: UploadPlan) -> None:
+    with hub_request("change the visibility of", plan.repo_id):
+        HfApi().update_repo_settings(plan.repo_id, private=False, gated=_GATES.get(plan.visibility))
 
 
-def _replaced_files(api: HfApi, repo_id: str, root: Path) -> list[str]:
-    """The repo's earlier checkpoint: its shards, by their usual names or by its index."""
-    top = [name for name in api.list_repo_files(repo_id) if "/" not in name]
-    indexed = set()
-    if INDEX in top:
-        with (
-            suppress(SourceError, LookupError, AttributeError, TypeError),
-            tempfile.TemporaryDirectory() as folder,
-        ):
-            with disable_progress_bars():
-                index = api.hf_hub_download(repo_id, INDEX, cache_dir=folder)
-            indexed = set(read_json_object(Path(index))["weight_map"].values())
-    shards = {name for name in indexed if name.endswith(".safetensors")}
-    replaced = [name for name in top if _OWN_FILE.fullmatch(name) or name in shards]
-    loaded = fnmatch.filter(top, "model*.safetensors")
-    if strays := [name for name in loaded if name not in replaced and not (root / name).exists()]:
-        Progress().warn(
-            f"{repo_id} also holds {some_of(strays)}, which mlx-lm will load together with this "
-            "checkpoint; rename or remove that."
-        )
-    return replaced
+def _as_planned(commit: Commit, repos: Repos) -> Repo:
+    """Return the repo as it is now, unless it has changed since the plan was made."""
+    plan, then = commit.plan, commit.repo
+    now = repos.find(plan.repo_id)
+    if now and then and (now.commit, now.visibility) == (then.commit, then.visibility):
+        return now
+    if now and not then and now.visibility <= plan.visibility:
+        return now
+    raise RequestFailed(f"cannot upload to {plan.repo_id}: {CHANGED}")
 
 
-def retry_command(root: Path, repo_id: str, private: bool) -> str:
-    return shlex.join(["python", "-m", "mlxq.upload", str(root), repo_id, *["--private"] * private])
-
-
-def check_folder(root: Path) -> None:
-    """Never publish a missing or truncated shard."""
-    if not root.is_dir():
-        raise SourceError(f"{root} is not a folder")
-    Source(Folder(root), Progress()).tensors()
-
-
-def _ready_card(root: Path, repo_id: str) -> None:
-    """Point a card that mlxq wrote at the repo, and give it the figures that are fit to publish."""
-    if not ((root / REPORT).exists() and (root / CARD).exists()):
+@contextmanager
+def _client_bars() -> Iterator[None]:
+    """The client draws its bars into a log too, and leaves a bar's line open on a failure."""
+    if not sys.stderr.isatty():
+        with disable_progress_bars():
+            yield
         return
-    card, report = read_text(root / CARD), Report.load(root)
-    if (ready := for_the_hub(with_model_name(card, repo_id), report, repo_id)) != card:
-        (root / CARD).write_text(ready, "utf-8")
-    if plot := sizes_plot(report, public=True):
-        (root / PLOT).write_bytes(plot)
-    elif PLOT not in ready:
-        (root / PLOT).unlink(missing_ok=True)
+    try:
+        yield
+    except BaseException:
+        print(file=sys.stderr)
+        raise
 
 
-def _commit(api: HfApi, root: Path, repo_id: str, private: bool) -> tuple[str, str]:
-    """Returns the repo's full id and its URL."""
-    url = api.create_repo(repo_id, private=private, exist_ok=True)
-    full_id = repo_id if "/" in repo_id else url.repo_id
-    if private:
-        _refuse_if_public(api, full_id)
-    _ready_card(root, full_id)
-    api.upload_folder(
-        repo_id=full_id,
-        folder_path=root,
-        commit_message="Upload with mlxq",
-        ignore_patterns=[".*", "*/.*"],
-        delete_patterns=list(map(glob.escape, _replaced_files(api, full_id, root))),
-    )
-    return full_id, str(url)
+def _send(commit: Commit, repos: Repos) -> str:
+    """A repo is closed before it gets the files, and opened after."""
+    plan, repo = commit.plan, _as_planned(commit, repos)
+    if plan.visibility < repo.visibility:
+        _set_visibility(plan)
+    with hub_request("upload to", plan.repo_id), _client_bars():
+        additions = [CommitOperationAdd(name, content) for name, content in commit.files.items()]
+        deletions = [CommitOperationDelete(name, is_folder=False) for name in plan.deleted]
+        result = HfApi().create_commit(
+            plan.repo_id,
+            [*additions, *deletions],
+            commit_message="Upload with mlxq",
+            parent_commit=repo.commit,
+            create_pr=plan.create_pr,
+        )
+    if plan.visibility > repo.visibility:
+        _set_visibility(plan)
+    return result.pr_url or f"{constants.ENDPOINT}/{plan.repo_id}"
 
 
-def upload_folder(root: Path, repo_id: str, private: bool, draft: Path | None) -> str:
-    """Upload a checkpoint in one commit, and its `draft` head in another. Returns the repo's URL.
+def _record_in_folder(commit: Commit) -> None:
+    """Give the folder the card and the plot that were sent, and note the card for the next time."""
+    folder, card, plan = commit.outgoing.folder, commit.own_card, commit.plan
+    if card is None or Folder(folder).cached_repo_id:
+        return
+    if card != commit.outgoing.card:
+        write_whole(folder / CARD, card.to_bytes())
+    if commit.outgoing.report and PLOT in commit.files:
+        write_whole(folder / PLOT, content_bytes(commit.files[PLOT]))
+    elif commit.outgoing.report and PLOT not in card.text:
+        with suppress(OSError):
+            (folder / PLOT).unlink()
+    before = read_sent_cards(folder)
+    sent = {repo_id: text for repo_id, text in before.items() if repo_id != plan.repo_id}
+    if card.has_personal_text and not plan.create_pr:  # A pull request may never be merged.
+        sent[plan.repo_id] = card.text
+    if sent != before:
+        write_whole(folder / UPLOADS, sent_cards_bytes(sent))
 
-    The head goes to a repo of its own, which is private if the model's is.
+
+def carry_out(commit: Commit, repos: Repos, progress: Progress) -> str:
+    """Make the commit on top of the one that it was planned on, and return its repo's URL.
+
+    For a pull request, the URL is the request's.
     """
-    command = retry_command(root, repo_id, private)
-    retry = f". The checkpoint is kept; to retry, run: {command}"
-    _require_token(repo_id, retry)
-    api = HfApi()
-    with hub_request("upload to", repo_id, retry):
-        full_id, url = _commit(api, root, repo_id, private)
-    if draft:
-        with hub_request("upload to", full_id + DRAFT_SUFFIX, retry):
-            _commit(api, draft, full_id + DRAFT_SUFFIX, not _is_public(api, full_id))
+    if commit.repo:
+        url = _send(commit, repos)
+    else:
+        with _created(commit.plan, repos, progress):
+            url = _send(commit, repos)
+    try:
+        _record_in_folder(commit)
+    except OutputError as error:
+        progress.warn(
+            f"The upload is done, but the folder's card is not brought up to date: {error}."
+        )
     return url

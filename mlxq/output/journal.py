@@ -10,6 +10,7 @@ from pathlib import Path
 from mlxq.output.files import flush, put_in_place
 from mlxq.output.shards import shards_in
 from mlxq.output.staging import JOURNAL, Stage
+from mlxq.output.swapping import CHECKPOINT
 from mlxq.runtime import Progress
 
 VERSION = 1
@@ -67,7 +68,7 @@ def _take_up(
     why = ""
     for folder in stage.earlier_work():
         earlier, *names = _read(folder / JOURNAL) or [None]
-        found = {file.name: file.stat().st_size for file in shards_in(folder / "checkpoint")}
+        found = {file.name: file.stat().st_size for file in shards_in(folder / CHECKPOINT)}
         if earlier == header and found == shard_sizes:
             stage.work = folder
             return set(names), ""

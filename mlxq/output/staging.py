@@ -6,52 +6,25 @@
     checkpoint/      what becomes NAME
     replaced/        the earlier NAME, for the instant between two renames
     job-2/, job-3/   the last three again, for each job that found another's work here
+    swapping.json    the folders that are being renamed together
 """
 
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
-from mlxq.formats.companions import is_companion
-from mlxq.formats.folder import Folder
-from mlxq.formats.source import CONFIG, LAYERS, REPORT
+from mlxq.formats.checkpoint_files import with_files
+from mlxq.formats.manifest import MANIFEST, Manifest
 from mlxq.output.files import flush
-from mlxq.runtime import OutputError, size_text, some_of
+from mlxq.output.overwriting import carry_card, check_output, files_within
+from mlxq.output.swapping import CHECKPOINT, REPLACED, Swap, recover, root_for, swap_together
+from mlxq.runtime import OutputError, size_text
 
 JOURNAL = "journal.jsonl"
-_OWN_ENDINGS = (".safetensors", ".safetensors.index.json", CONFIG, "README.md")
-
-
-def _foreign_files(output: Path) -> list[str]:
-    """What speaks against `output` being a checkpoint and nothing more."""
-    names = Folder(output).names + [f"{e.name}/" for e in output.glob(".*") if e.is_dir()]
-    if not {CONFIG, LAYERS} & {*names} or not any(name.endswith(".safetensors") for name in names):
-        return [entry.name for entry in output.iterdir() if not entry.name.startswith("._")]
-    written_here = REPORT in names or LAYERS in names
-    rest = [name for name in names if not is_companion(name) and name != ".cache/"]
-    return [n for n in rest if "/" in n or not (written_here or n.endswith(_OWN_ENDINGS))]
-
-
-def check_output(output: Path, inputs: list[Path], overwrite: bool) -> None:
-    """Refuse an output that would destroy something. `inputs` are what the job reads."""
-    if not output.exists():
-        return
-    for path in (each.resolve() for each in inputs):
-        if any(folder.exists() and folder.samefile(output) for folder in (path, *path.parents)):
-            raise OutputError(f"{output} is or holds the source {path}; choose another output")
-    if not output.is_dir():
-        raise OutputError(f"{output} already exists and is not a folder; choose another output")
-    if not overwrite:
-        raise OutputError(f"{output} already exists; choose another output, or pass --overwrite")
-    if foreign := _foreign_files(output):
-        raise OutputError(
-            f"--overwrite replaces only a checkpoint folder, and {output} holds "
-            f"{some_of(foreign)}; move that away or choose another output"
-        )
 
 
 def _has_finished_work(folder: Path) -> bool:
@@ -60,15 +33,19 @@ def _has_finished_work(folder: Path) -> bool:
 
 
 def _disk_bytes(folder: Path) -> int:
-    return sum(512 * file.stat().st_blocks for file in folder.glob("checkpoint/[!.]*"))
+    return sum(512 * file.stat().st_blocks for file in (folder / CHECKPOINT).glob("[!.]*"))
 
 
 class Stage:
-    """Made by `staging`. `work` is the folder of this run's job, once that is known."""
+    """Made by `staging`. `work` is the folder of this run's job, once that is known.
 
-    def __init__(self, output: Path, inputs: list[Path], overwrite: bool) -> None:
+    One that `removes` its output stages nothing in its place.
+    """
+
+    def __init__(self, output: Path, inputs: list[Path], overwrite: bool, removes: bool) -> None:
         self.output, self._inputs, self._overwrite = output, inputs, overwrite
-        self.root = output.with_name(f".{output.name}.mlxq")
+        self.removes = removes
+        self.root = root_for(output)
         self.scratch = self.root / "scratch"
         self.work: Path | None = None
 
@@ -78,7 +55,7 @@ class Stage:
 
     @property
     def checkpoint(self) -> Path:
-        return self.file("checkpoint")
+        return self.file(CHECKPOINT)
 
     def _jobs(self) -> list[Path]:
         return [self.root, *sorted(self.root.glob("job-*"))]
@@ -98,7 +75,7 @@ class Stage:
         for entry in job.glob("[!.]*"):
             if entry.is_file():
                 entry.unlink()
-        shutil.rmtree(job / "checkpoint" if job == self.root else job, ignore_errors=True)
+        shutil.rmtree(job / CHECKPOINT if job == self.root else job, ignore_errors=True)
 
     @contextmanager
     def discarded_on(self, kind: type[Exception]) -> Iterator[None]:
@@ -110,7 +87,7 @@ class Stage:
             raise
 
     def check_output(self) -> None:
-        check_output(self.output, self._inputs, self._overwrite)
+        check_output(self.output, self._inputs, self._overwrite, keeps_card=not self.removes)
 
     def missing(self, needed: int) -> int:
         """Of the bytes that the whole checkpoint needs, those that are not on disk yet."""
@@ -129,31 +106,46 @@ class Stage:
                 f"{size_text(free)} is free; make room{held} or choose another output"
             )
 
-    def store(self) -> None:
-        """Without this, a power cut could leave the new name on files that were never stored."""
+    def seal(self, manifest: Manifest) -> None:
+        """List the finished checkpoint's files in its manifest, and see them onto the disk."""
+        names = [name for name in files_within(self.checkpoint) if not name.startswith(".")]
+        listed = with_files(manifest, names, lambda name: (self.checkpoint / name).read_bytes())
+        (self.checkpoint / MANIFEST).write_bytes(listed.to_bytes())
+        # Without this, a power cut could leave the new name on files that were never stored.
         for path in [*self.checkpoint.rglob("[!.]*"), self.checkpoint]:
             flush(path)
 
-    def publish(self) -> None:
-        self.store()
-        self.check_output()
-        if self.output.exists():
-            self.output.rename(self.file("replaced"))
-        self.checkpoint.rename(self.output)
-        flush(self.output.parent)
+    def swap(self) -> Swap:
+        assert self.work or self.removes, "a job must begin or resume first"
+        return Swap(self.output, self.work or self.root, self.removes)
+
+    def forget_jobs(self) -> None:
         for job in self._jobs():
             (job / JOURNAL).unlink(missing_ok=True)
 
     def tidy(self) -> None:
-        """Undo a replacement that was cut off half way, and drop what is of no further use."""
+        """Settle a replacement that was cut off half way, and drop what is of no further use."""
+        recover(self.output)
         for job in self._jobs():
-            replaced, is_staged = job / "replaced", (job / "checkpoint").exists()
-            if replaced.exists() and is_staged and not self.output.exists():
-                replaced.rename(self.output)
-            shutil.rmtree(replaced, ignore_errors=True)
+            is_staged = (job / CHECKPOINT).exists()
+            if is_staged:  # mlxq 0.1.0 kept no record of its swap.
+                Swap(self.output, job).put_back()
+            shutil.rmtree(job / REPLACED, ignore_errors=True)
             if not (is_staged and _has_finished_work(job)):
                 self._clear(job)
         shutil.rmtree(self.scratch, ignore_errors=True)
+
+
+def publish(stages: Sequence[Stage]) -> None:
+    """Give every sealed stage its output's place, or leave all the outputs as they are."""
+    for stage in stages:
+        stage.check_output()
+    for stage in stages:
+        if not stage.removes:
+            carry_card(stage.output, stage.checkpoint)
+    swap_together([stage.swap() for stage in stages])
+    for stage in stages:
+        stage.forget_jobs()
 
 
 @contextmanager
@@ -177,11 +169,14 @@ def _locked(stage: Stage) -> Iterator[None]:
 
 
 @contextmanager
-def staging(output: Path, inputs: list[Path], overwrite: bool) -> Iterator[Stage]:
+def staging(
+    output: Path, inputs: list[Path], overwrite: bool, removes: bool = False
+) -> Iterator[Stage]:
     """However the run ends, finished work stays to be resumed, and nothing else does."""
-    stage = Stage(output.resolve(), inputs, overwrite)
+    stage = Stage(output.resolve(), inputs, overwrite, removes)
     try:
-        stage.check_output()
+        if not stage.root.exists():  # Or else the output may be of a swap that is to be finished.
+            stage.check_output()
         with _locked(stage):
             try:
                 stage.tidy()

@@ -57,6 +57,11 @@ def check_text(check: Figures) -> str:
     return ", ".join(f"{heading(key)} {shown(key, check[key])}" for key in own)
 
 
+def has_loss(figures: Figures | None) -> bool:
+    """Whether there are figures, with a first one that was finite."""
+    return next(iter((figures or {}).values()), None) is not None
+
+
 def chief_loss(figures: Figures) -> tuple[str, float, float | None]:
     """The first figure as a loss: its name, its value and its standard error."""
     key, value = next(iter(figures.items()))

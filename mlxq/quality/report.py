@@ -14,11 +14,15 @@ from mlxq.formats.source import REPORT
 from mlxq.formats.text import check_version, json_bytes, read_json_object
 from mlxq.plan.memory import Fit
 from mlxq.plan.plan import Plan
+from mlxq.plan.upload import UploadPlan
 from mlxq.quality.layers import LayerError
+from mlxq.quality.measures import has_loss
 from mlxq.runtime import SourceError
 from mlxq.tensor.dtypes import dtype_name
 
 VERSION = 4
+# What stands in a checkpoint's files for the name of a file or folder of the user's.
+PLACEHOLDER = "<local>"
 _ERRORS = ("mse", "rmse", "max_error", "sqnr_db")
 
 
@@ -55,6 +59,14 @@ def figure(value: Any, digits: int = 5) -> Any:
     if not isinstance(value, float):
         return value
     return float(f"{value:.{digits}g}") if math.isfinite(value) else None
+
+
+def with_placeholders(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings without the names of local files. An adapter's Hub id stays."""
+    names = {
+        key: str(settings[key]) for key in ("recipe", "calibration", "adapter") if key in settings
+    }
+    return settings | {key: PLACEHOLDER for key, name in names.items() if "/" not in name}
 
 
 def layer_reports(plan: Plan, errors: dict[str, LayerError]) -> list[LayerReport]:
@@ -101,12 +113,13 @@ class Report:
         verified: How many tensors of the `source` and of the `result` that library confirmed. The
             source's is None where it cannot read the source. Version 1 has neither field.
         output: Where the checkpoint is; None on a rank that only helped. Like `notes`,
-            `warnings`, `url` and `command`, it is not saved.
+            `warnings`, `url`, `upload` and `command`, it is not saved.
+        upload: What `upload_repo` did to its repo or, in a dry run, would do.
         command: The command of mlxq's that the checkpoint is best tried with.
         fit: The sum behind `--fit`. Like the next three, it is new in version 3.
         memory: The `bytes` that the model is predicted to take at each of a few `context`s.
         evaluation: The figures of `evaluate`, from an upload. Its `stock` has those of stock
-            rounding to the same schemes.
+            rounding to the same schemes, and `data` is there if the data was the user's own.
         sizes: For each size of one run: its `name`, `bytes`, `bpw`, `memory`, `check` and
             `evaluation`.
         opened: What the library's public `load` opened beside the model: the `tokenizer`, the
@@ -139,6 +152,7 @@ class Report:
     evaluation: dict[str, Any] | None = None
     sizes: list[dict[str, Any]] | None = None
     opened: list[str] | None = None
+    upload: UploadPlan | None = None
 
     @property
     def bits_per_weight(self) -> float:
@@ -160,6 +174,12 @@ class Report:
     def mean_sqnr_db(self) -> float | None:
         figures = [layer.sqnr_db for layer in self.layers if layer.sqnr_db is not None]
         return fmean(figures) if figures else None
+
+    @property
+    def is_damaged(self) -> bool:
+        """Whether the smoke check says so, or an evaluation's chief figure is not finite."""
+        is_infinite = bool(self.evaluation) and not has_loss(self.evaluation)
+        return is_infinite or bool(self.check and self.check["damaged"])
 
     @property
     def opened_text(self) -> str:
@@ -194,6 +214,6 @@ class Report:
             raise SourceError(f"{path} is not a report of mlxq's: {error}") from None
 
 
-_UNSAVED = ("output", "url", "notes", "warnings", "command")
+_UNSAVED = ("output", "url", "notes", "warnings", "command", "upload")
 _TOTALS = ["bits_per_weight", "compression_ratio", "layers_quantized", "layers_kept"]
 _TOTALS += ["mean_sqnr_db"]

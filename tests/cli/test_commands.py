@@ -2,7 +2,6 @@ import json
 import re
 import resource
 import shlex
-import signal
 import subprocess
 import sys
 
@@ -12,23 +11,10 @@ import numpy as np
 import pytest
 
 from mlxq import convert_model
-from mlxq.cli.main import main
 from mlxq.quality.plots import Point, plot_loss_against_size
 from mlxq.tasks.text import windows as texts
 from tests.support.commands import error_line, python
 from tests.support.models import assert_same_tensors, stock_kl
-
-
-@pytest.fixture
-def run(capsys):
-    def run(*arguments, status=0):
-        handler = signal.getsignal(signal.SIGTERM)
-        assert main([*map(str, arguments)]) == status
-        signal.signal(signal.SIGTERM, handler)
-        printed = capsys.readouterr()
-        return printed.err if status else printed.out
-
-    return run
 
 
 def test_the_main_job_and_the_command_that_it_suggests(llama, tmp_path):

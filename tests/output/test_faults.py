@@ -95,7 +95,7 @@ def test_outputs_that_would_destroy_something(llama, tmp_path, out):
     (out / "thesis.txt").write_text("mine")
     with pytest.raises(OutputError, match="already exists"):
         convert_model(llama, out)
-    with pytest.raises(OutputError, match=r"only a checkpoint folder.*thesis\.txt"):
+    with pytest.raises(OutputError, match=r"only what a conversion wrote.*thesis\.txt"):
         convert_model(llama, out, overwrite=True)
     assert (out / "thesis.txt").read_text() == "mine"
 

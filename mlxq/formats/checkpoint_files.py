@@ -1,0 +1,121 @@
+"""Which files of a folder or a repo are its checkpoint.
+
+An upload sends these and deletes these, and `--overwrite` removes these. Nothing else is touched.
+"""
+
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+
+from mlxq.formats.cards.card import CARD
+from mlxq.formats.companions import (
+    LICENCE_PATTERNS,
+    TOKENIZER_PATTERNS,
+    code_files,
+    has_vocabulary,
+    matches,
+)
+from mlxq.formats.folder import Folder
+from mlxq.formats.manifest import Manifest, checksum, read_manifest
+from mlxq.formats.shards import module_files, weight_map
+from mlxq.formats.source import CONFIG, LAYERS, REPORT
+from mlxq.runtime import SourceError
+
+# Names that no other program uses. An upload may add the plot to a checkpoint.
+_MLXQ_FILE = re.compile(
+    r"mlxq_(manifest\.json|report\.json|recipe\.toml|layers\.json|ranges\.npz|sizes\.png)"
+)
+_SHARD = re.compile(r"(mlxq_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+# What a loader reads wherever it finds it.
+_LOADER_FILE = re.compile(
+    r"(generation_|tokenizer_|(video_)?(pre)?processor_|sentence_\w+_)?config\.json|"
+    r"(tokenizer|tekken|vocab|added_tokens|special_tokens_map|normalizer|modules)\.json|"
+    r"(tokenizer|spiece|spm|sentencepiece\.bpe)\.model(\.v\w+)?|(vocab|merges)\.txt|"
+    r"(additional_chat_templates/[^/]+|chat_template)\.jinja|chat_template\.json|"
+    r"config_sentence_transformers\.json|\d+_(Pooling|Dense)/config\.json"
+)
+_LICENCE = re.compile(
+    r"((model[-_])?licen[cs]e|notice|copying|use_policy|third_party_notices)(\.md|\.txt)?",
+    re.IGNORECASE,
+)
+
+
+def is_mlxq_file(name: str) -> bool:
+    return bool(_MLXQ_FILE.fullmatch(name))
+
+
+def is_loader_file(name: str) -> bool:
+    return bool(_LOADER_FILE.fullmatch(name))
+
+
+def is_licence(name: str) -> bool:
+    return bool(_LICENCE.fullmatch(name))
+
+
+def _config(folder: Folder) -> dict:
+    with suppress(SourceError):
+        return folder.json(CONFIG) if CONFIG in folder.names else {}
+    return {}
+
+
+def shards_of(folder: Folder) -> set[str]:
+    """The index, and the weight files at the top that it lists or that have the usual names."""
+    indexed: set[str] = set()
+    with suppress(SourceError):
+        indexed = {name for name in weight_map(folder).values() if name.endswith(".safetensors")}
+    top = [name for name in folder.names if "/" not in name]
+    return {name for name in top if name in indexed or _SHARD.fullmatch(name)}
+
+
+def _files_by_name(folder: Folder) -> set[str]:
+    """The checkpoint of a folder that has no manifest."""
+    files = {x for x in folder.names if is_loader_file(x) or is_licence(x) or x == CARD}
+    # Some tokenizers have a file of their own name, as qwen.tiktoken.
+    if "tokenizer_config.json" in files and not has_vocabulary(files):
+        files |= {x for x in folder.names if "/" not in x and matches(x, TOKENIZER_PATTERNS)}
+    with suppress(SourceError):
+        files |= code_files(folder, _config(folder))
+    return files | shards_of(folder) | set(module_files(folder))
+
+
+def written_files(folder: Folder) -> set[str]:
+    """The files that the conversion wrote, less any licence that a person has changed since."""
+    own = set(filter(is_mlxq_file, folder.names))
+    manifest = read_manifest(folder)
+    if manifest is None:
+        return own | _files_by_name(folder)
+    files = own | set(manifest.files).intersection(folder.names)
+    for name in files & manifest.licences.keys():
+        if checksum(folder.path(name).read_bytes()) != manifest.licences[name]:
+            files.remove(name)
+    return files
+
+
+def checkpoint_files(folder: Folder) -> set[str]:
+    """The written files, and any card, licence or loader's file that a person has put with them."""
+    manifest = read_manifest(folder)
+    licences = manifest.licences if manifest else {}
+    added = {
+        x for x in folder.names if is_loader_file(x) or is_licence(x) or x in (CARD, *licences)
+    }
+    return written_files(folder) | added
+
+
+def with_files(manifest: Manifest, names: Iterable[str], read: Callable[[str], bytes]) -> Manifest:
+    """Return the manifest of a checkpoint of these files. Only its licences are read."""
+    files = tuple(names)
+    licences = {name: checksum(read(name)) for name in files if matches(name, LICENCE_PATTERNS)}
+    return replace(manifest, files=files, licences=licences)
+
+
+def is_converted(folder: Folder) -> bool:
+    """Whether its weights are quantized for MLX, or are floats that mlxq wrote."""
+    if "quantization" in _config(folder) or LAYERS in folder.names:
+        return True
+    # A report of quantized layers beside floats is left from weights that have been replaced.
+    if REPORT in folder.names:
+        with suppress(SourceError):
+            return folder.json(REPORT).get("layers_quantized") == 0
+    manifest = read_manifest(folder)
+    return bool(manifest and manifest.is_draft_head)

@@ -1,0 +1,139 @@
+"""Planning an upload, from the checkpoint's files, the repo's state and the sources' visibility.
+
+All that an upload refuses is refused here. Nothing here changes anything.
+"""
+
+from dataclasses import dataclass, replace
+
+from mlxq.formats.cards.card import CARD, Card
+from mlxq.formats.cards.merging import with_edits
+from mlxq.formats.cards.uploads import read_sent_cards
+from mlxq.hub.account import Account
+from mlxq.hub.card import card_for_repo
+from mlxq.hub.card_quality import PLOT, sizes_plot
+from mlxq.hub.outgoing import Content, Outgoing
+from mlxq.hub.replacing import deleted_files, personal_licences
+from mlxq.hub.repo import Repo, Repos
+from mlxq.hub.siblings import sibling_repos
+from mlxq.hub.visibility import PRIVATE, Sources, choose_visibility, look_up_sources
+from mlxq.plan.upload import UploadOptions, UploadPlan, Visibility
+from mlxq.runtime import HubError, Progress, some_of
+
+
+@dataclass(frozen=True)
+class Commit:
+    """A plan, with all that carrying it out needs.
+
+    Attributes:
+        repo: As it was when the plan was made. None if it is to be created.
+        files: The content of each file that is sent.
+        own_card: The card for the checkpoint's folder: that of the repo, less the Hub's own text.
+    """
+
+    plan: UploadPlan
+    outgoing: Outgoing
+    repo: Repo | None
+    files: dict[str, Content]
+    own_card: Card | None
+
+
+@dataclass(frozen=True)
+class Planner:
+    account: Account
+    repos: Repos
+    options: UploadOptions
+    progress: Progress
+
+    def _refuse_damaged(self, outgoing: Outgoing) -> None:
+        if outgoing.report and outgoing.report.is_damaged and not self.options.force:
+            raise HubError(
+                f"{outgoing.folder} is not uploaded, since its own check found it badly damaged; "
+                "convert with more bits or a better --method, or upload it with --force"
+            )
+
+    def _check_target(self, repo_id: str, repo: Repo | None, sources: Sources) -> None:
+        if repo_id.lower() in sources.ids or (repo and repo.repo_id.lower() in sources.ids):
+            raise HubError(
+                f"{repo_id} is a source of this checkpoint, and is never replaced; choose another "
+                "repo"
+            )
+        if not self.options.create_pr:
+            self.account.check_may_write(repo_id, exists=repo is not None)
+        elif repo is None:
+            raise HubError(f"{repo_id} does not exist, so it takes no pull request")
+
+    def _own_card(self, outgoing: Outgoing, repo_id: str, visibility: Visibility) -> Card | None:
+        card, report = outgoing.card, outgoing.report
+        if not (card and card.generated.lines and report):
+            return card
+        links = sibling_repos(report, repo_id, visibility, self.repos)
+        return card_for_repo(card, report, repo_id, links)
+
+    def _card_on_hub(
+        self, outgoing: Outgoing, own_card: Card | None, repo: Repo | None, sources: Sources
+    ) -> Card:
+        """Add what a person has written on the Hub, and the terms of gated sources."""
+        card = own_card or Card({}, [])
+        if repo and (edited := repo.card()):
+            sent = read_sent_cards(outgoing.folder).get(repo.repo_id) if own_card else None
+            card = with_edits(card, edited, Card.parse(sent) if sent else None)
+        terms = {key: text for key, text in sources.terms.items() if key not in card.entries}
+        return replace(card, entries=card.entries | terms)
+
+    def _files(self, outgoing: Outgoing, card: Card, repo: Repo | None) -> dict[str, Content]:
+        files = dict(outgoing.files)
+        if outgoing.report:
+            files.pop(PLOT, None)  # On disk it shows the rough figures of the smoke check.
+            if plot := sizes_plot(outgoing.report, public=True):
+                files[PLOT] = plot
+        if card.text or (repo and CARD in repo.names):
+            files[CARD] = card.to_bytes()
+        return files
+
+    def _keep_personal_licences(self, repo: Repo, files: dict[str, Content]) -> None:
+        for name in personal_licences(repo, files):
+            del files[name]
+            self.progress.warn(f"{repo} keeps its own {name}, which differs from the checkpoint's.")
+
+    def commit(self, outgoing: Outgoing, repo_id: str, model: Visibility | None = None) -> Commit:
+        """Plan the upload of one folder. For a draft head, `model` is its model's visibility."""
+        self._refuse_damaged(outgoing)
+        repo = self.repos.find(repo_id := self.account.full_id(repo_id))
+        sources = look_up_sources(outgoing.lineage, outgoing.card, self.repos)
+        self._check_target(repo_id, repo, sources)
+        repo_id = repo.repo_id if repo else repo_id
+        access = choose_visibility(repo, sources, self.options, model)
+
+        own_card = self._own_card(outgoing, repo_id, access.visibility)
+        files = self._files(outgoing, self._card_on_hub(outgoing, own_card, repo, sources), repo)
+        deleted = deleted_files(repo, files) if repo else []
+        if repo and repo.visibility != access.visibility:
+            _refuse_changing_for_others(repo, {*files, *deleted}, access.visibility)
+        if repo:
+            self._keep_personal_licences(repo, files)
+
+        held = set(repo.names if repo else ())
+        is_cautious = not repo and not self.options.private and access.visibility == PRIVATE
+        opening = replace(self.options, private=False, public=True)
+        plan = UploadPlan(
+            repo_id=repo_id,
+            is_new=repo is None,
+            parent_commit=repo.commit if repo else None,
+            visibility=access.visibility,
+            reason=access.reason,
+            added=tuple(sorted(files.keys() - held)),
+            replaced=tuple(sorted(files.keys() & held)),
+            deleted=tuple(deleted),
+            create_pr=self.options.create_pr,
+            command_to_open=opening.command(outgoing.folder, repo_id) if is_cautious else None,
+        )
+        return Commit(plan, outgoing, repo, files, own_card)
+
+
+def _refuse_changing_for_others(repo: Repo, changed: set[str], wanted: Visibility) -> None:
+    """`--public` speaks for the checkpoint, and not for whatever else its repo holds."""
+    if others := [name for name in repo.all_names if name not in changed]:
+        raise HubError(
+            f"{repo} is {repo.visibility} and also holds {some_of(others)}, so mlxq does not make "
+            f"it {wanted}; do that in the repo's settings on the Hub, or choose another repo"
+        )

@@ -1,0 +1,75 @@
+"""Which of a repo's files an upload may delete or write over."""
+
+import fnmatch
+from collections.abc import Collection, Mapping
+
+from mlxq.formats.cards.card import CARD
+from mlxq.formats.checkpoint_files import (
+    is_converted,
+    is_loader_file,
+    is_mlxq_file,
+    shards_of,
+    written_files,
+)
+from mlxq.formats.companions import LICENCE_PATTERNS, matches
+from mlxq.formats.manifest import MANIFEST
+from mlxq.formats.source import CONFIG
+from mlxq.hub.outgoing import Content, content_bytes
+from mlxq.hub.repo import Repo
+from mlxq.runtime import HubError, some_of
+
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".h5", ".msgpack", ".onnx")
+
+
+def _is_licence(name: str) -> bool:
+    return matches(name, LICENCE_PATTERNS)
+
+
+def _refuse_original_weights(repo: Repo, sent: Collection[str]) -> None:
+    """Weights are lost too when their config is, so any that lie beside one count."""
+    weights = [name for name in repo.names if name.endswith(_WEIGHTS)]
+    described = [name for name in weights if "/" not in name] if CONFIG in repo.names else []
+    at_risk = sorted({*described, *shards_of(repo), *(name for name in weights if name in sent)})
+    if at_risk and not is_converted(repo):
+        raise HubError(
+            f"{repo} holds weights that are neither quantized for MLX nor mlxq's own "
+            f"({some_of(at_risk)}), and may be the source; they are never replaced, so choose "
+            "another repo"
+        )
+
+
+def _old_checkpoint(repo: Repo) -> set[str]:
+    """A licence counts only where a manifest shows that a conversion put it there."""
+    shards = shards_of(repo)
+    if MANIFEST in repo.names:
+        return shards | written_files(repo)
+    if shards:
+        return {name for name in written_files(repo) if not _is_licence(name)}
+    return set(filter(is_mlxq_file, repo.names))
+
+
+def deleted_files(repo: Repo, sent: Collection[str]) -> list[str]:
+    """Return what is left of the checkpoint that the `sent` files replace.
+
+    Raises:
+        HubError: The repo holds a model that is not to be replaced, or a file that is not mlxq's
+            to delete and that loaders would mix into the new checkpoint.
+    """
+    _refuse_original_weights(repo, sent)
+    deleted = _old_checkpoint(repo) - {*sent, CARD}
+    staying = [name for name in repo.names if name not in sent and name not in deleted]
+    shards = [name for name in fnmatch.filter(staying, "model*.safetensors") if "/" not in name]
+    if mixed_in := [*filter(is_loader_file, staying), *shards]:
+        raise HubError(
+            f"{repo} holds {some_of(mixed_in)}, which no conversion put there and which loaders "
+            "would use with this checkpoint; delete or rename that on the Hub, or copy a config "
+            "or template into the checkpoint's folder to keep it"
+        )
+    return sorted(deleted)
+
+
+def personal_licences(repo: Repo, files: Mapping[str, Content]) -> list[str]:
+    """Return the licence files of which the repo has another text that no conversion wrote."""
+    shared = {name for name in files if _is_licence(name) and name in repo.names}
+    foreign = sorted(shared - _old_checkpoint(repo))
+    return [x for x in foreign if repo.path(x).read_bytes() != content_bytes(files[x])]

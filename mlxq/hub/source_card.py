@@ -1,0 +1,58 @@
+"""What the card of a result takes over from the card of its source."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from mlxq.formats.cards.card import CARD, Card
+from mlxq.formats.source import Source
+from mlxq.runtime import Progress, SourceError, size_text
+
+_KEPT = ("license", "license_name", "license_link", "language", "tags", "pipeline_tag")
+_MOST_METADATA = 1_000_000
+
+
+@dataclass(frozen=True)
+class Inherited:
+    """What a source says of itself.
+
+    Attributes:
+        metadata: The values that hold for its result too.
+        terms: The entries that state a gated repo's terms, as they were typed.
+        tuned_from: The models that it is a fine-tune or a merge of, in lower case.
+    """
+
+    metadata: dict[str, Any] = field(default_factory=dict)
+    terms: dict[str, str] = field(default_factory=dict)
+    tuned_from: tuple[str, ...] = ()
+
+
+def _is_text(value: Any) -> bool:
+    items = value if isinstance(value, list) else [value]
+    return bool(value) and all(isinstance(x, str) and x not in ("null", "~") for x in items)
+
+
+def gating_terms(card: Card) -> dict[str, str]:
+    """Return the entries that state a gated repo's terms, but for any that cannot stand alone."""
+    keys = [key for key in card.entries if key.startswith("extra_gated_")]
+    return {key: card.entries[key] for key in keys if card.value(key) is not None}
+
+
+def _from_card(card: Card) -> Inherited:
+    metadata = {key: value for key in _KEPT if _is_text(value := card.value(key))}
+    # An alias repeats a value of any length for a few bytes.
+    if sum(len(text) for key in metadata for text in card.texts(key)) > _MOST_METADATA:
+        raise SourceError(f"its metadata is over the limit of {size_text(_MOST_METADATA)}")
+    bases = [] if card.value("base_model_relation") == "quantized" else card.texts("base_model")
+    return Inherited(metadata, gating_terms(card), tuple(base.lower() for base in bases))
+
+
+def read_inherited(source: Source, progress: Progress) -> Inherited:
+    stated = {key: value for key, value in source.stated_metadata.items() if _is_text(value)}
+    if not source.owns_folder or CARD not in source.folder.names:
+        return Inherited(stated)
+    try:
+        own = _from_card(Card.read(source.folder.path(CARD)))
+    except SourceError as error:
+        progress.warn(f"The source's README.md is unreadable, so the card has no licence: {error}")
+        return Inherited(stated)
+    return Inherited(stated | own.metadata, own.terms, own.tuned_from)
