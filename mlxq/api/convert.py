@@ -107,6 +107,7 @@ def _dry_run(jobs: Sequence[Job], clock: Clock) -> list[Report]:
 def _run(jobs: Sequence[Job], clock: Clock) -> list[Report]:
     if jobs[0].options.dry_run:
         return _dry_run(jobs, clock)
+    _ = jobs[0].manifest  # A source's own manifest that cannot be read is refused now.
     uploads = jobs[0].options.upload_repo and jobs[0].ranks.leads
     if uploads:
         plan_before_converting(jobs, Silence())

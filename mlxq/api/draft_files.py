@@ -24,6 +24,7 @@ from mlxq.methods.method import Workplace
 from mlxq.methods.statistics import Statistics
 from mlxq.methods.table import PLAIN, USUAL
 from mlxq.output.files import write_files
+from mlxq.output.overwriting import check_output
 from mlxq.output.shards import Layout, open_shards
 from mlxq.output.staging import Stage, staging
 from mlxq.output.swapping import root_for
@@ -44,6 +45,12 @@ def _has_stale_head(job: Job) -> bool:
             return manifest.is_draft_head
         return Report.load(job.output).settings.get("draft") == "beside"
     return False
+
+
+def check_beside(job: Job, plan: Plan) -> None:
+    """Refuse what `stage_beside` would."""
+    if job.ranks.leads and (plan.draft or _has_stale_head(job)):
+        check_output(job.draft_folder, [], job.options.overwrite, keeps_card=bool(plan.draft))
 
 
 @contextmanager

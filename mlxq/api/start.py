@@ -6,14 +6,14 @@ from pathlib import Path
 
 from mlxq.api.budget import check_budget
 from mlxq.api.draft import draft_folder, find_draft
+from mlxq.api.draft_files import check_beside
 from mlxq.api.job import Job
 from mlxq.api.open_model import OpenModel
 from mlxq.api.options import ConvertOptions
 from mlxq.api.plans import plan_from_headers, refuse_early, repacks
 from mlxq.output.notebook import FORGETFUL, NotebookFile
-from mlxq.output.overwriting import check_output
 from mlxq.plan.plan import Plan
-from mlxq.runtime import OptionError, Progress, Silence
+from mlxq.runtime import OptionError, Progress, Silence, SourceError
 from mlxq.runtime.ranks import Ranks
 
 
@@ -50,6 +50,11 @@ def make_jobs(
     sampling = asked._sampling(lambda: opened.bind().model, progress, ranks)
     samples = opened.task.samples(replace(sampling, notebook=notebook, streams=streams))
     notebook.check_calibration(samples.given)
+    if asked.distill and samples.too_few_for_tuning():
+        raise SourceError(
+            f"{asked.calibration} holds too little for --distill, which tunes on one part and "
+            "checks on another; give more, or leave --calibration out"
+        )
     shared = samples, ranks, progress, asked._method, notebook
     return [Job(opened, options, output, *shared) for options, output in sizes]
 
@@ -65,7 +70,5 @@ def download(jobs: Sequence[Job]) -> None:
     opened = jobs[0].opened
     twin = None if opened.source.is_downloaded else opened.twin()
     for job in jobs if twin else ():
-        _, plan = first_plan(replace(job, opened=twin or opened, progress=Silence()))
-        if plan.draft and job.ranks.leads:
-            check_output(job.draft_folder, [], job.options.overwrite)
+        check_beside(*first_plan(replace(job, opened=twin or opened, progress=Silence())))
     opened.download()

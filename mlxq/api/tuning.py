@@ -54,11 +54,6 @@ def check_tuning(job: Job, plan: Plan) -> None:
             f"--distill needs about {size_text(needed)} of memory for this model, and "
             f"{size_text(room)} can be used; raise --group-size, or drop it"
         )
-    if job.samples.too_few_for_tuning():
-        raise SourceError(
-            f"{job.options.calibration} holds too little for --distill, which tunes on one part "
-            "and checks on another; give more, or leave --calibration out"
-        )
     model, batch = job.opened.model, job.opened.task.example(_TRIAL_TOKENS)
     with blaming(SourceError, "--distill needs gradients, which MLX cannot take of this model"):
         Backward(model, batch)(batch, mx.ones_like, Wanted(plan.quantized, lambda _: None, {}))

@@ -44,11 +44,12 @@ class Planner:
     options: UploadOptions
     progress: Progress
 
-    def _refuse_damaged(self, outgoing: Outgoing) -> None:
+    def _refuse_damaged(self, outgoing: Outgoing, repo_id: str) -> None:
         if outgoing.report and outgoing.report.is_damaged and not self.options.force:
+            command = replace(self.options, force=True).command(outgoing.folder, repo_id)
             raise HubError(
                 f"{outgoing.folder} is not uploaded, since its own check found it badly damaged; "
-                "convert with more bits or a better --method, or upload it with --force"
+                f"convert with more bits or a better --method or, to insist, run: {command}"
             )
 
     def _check_target(self, repo_id: str, repo: Repo | None, sources: Sources) -> None:
@@ -97,7 +98,7 @@ class Planner:
 
     def commit(self, outgoing: Outgoing, repo_id: str, model: Visibility | None = None) -> Commit:
         """Plan the upload of one folder. For a draft head, `model` is its model's visibility."""
-        self._refuse_damaged(outgoing)
+        self._refuse_damaged(outgoing, repo_id)
         repo = self.repos.find(repo_id := self.account.full_id(repo_id))
         sources = look_up_sources(outgoing.lineage, outgoing.card, self.repos)
         self._check_target(repo_id, repo, sources)

@@ -3,12 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from mlxq.formats.cards.card import CARD, Card
+from mlxq.formats.cards.card import CARD, MAX_METADATA, Card
 from mlxq.formats.source import Source
 from mlxq.runtime import Progress, SourceError, size_text
 
 _KEPT = ("license", "license_name", "license_link", "language", "tags", "pipeline_tag")
-_MOST_METADATA = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -34,14 +33,14 @@ def _is_text(value: Any) -> bool:
 def gating_terms(card: Card) -> dict[str, str]:
     """Return the entries that state a gated repo's terms, but for any that cannot stand alone."""
     keys = [key for key in card.entries if key.startswith("extra_gated_")]
-    return {key: card.entries[key] for key in keys if card.value(key) is not None}
+    return {key: card.entries[key] for key in keys if Card({key: card.entries[key]}, []).value(key)}
 
 
 def _from_card(card: Card) -> Inherited:
     metadata = {key: value for key in _KEPT if _is_text(value := card.value(key))}
     # An alias repeats a value of any length for a few bytes.
-    if sum(len(text) for key in metadata for text in card.texts(key)) > _MOST_METADATA:
-        raise SourceError(f"its metadata is over the limit of {size_text(_MOST_METADATA)}")
+    if sum(len(text) for key in metadata for text in card.texts(key)) > MAX_METADATA:
+        raise SourceError(f"its metadata is over the limit of {size_text(MAX_METADATA)}")
     bases = [] if card.value("base_model_relation") == "quantized" else card.texts("base_model")
     return Inherited(metadata, gating_terms(card), tuple(base.lower() for base in bases))
 

@@ -64,3 +64,20 @@ def test_a_card_is_read_and_written_unchanged(text):
 def test_metadata_that_is_not_yaml_is_refused():
     with pytest.raises(SourceError, match="not valid YAML"):
         Card.parse("---\ntags: [a\n---\nText")
+
+
+@pytest.mark.parametrize(
+    ("start", "languages"),
+    [
+        ("---\n{}\n---\n", []),
+        ('---\n{"language": [no, en], base_model: old/model}\n---\n', ["no", "en"]),
+        ("---\n  language: no\n---\n", ["no"]),
+        ("---\nx: &both [no, en]\nlanguage: *both\n---\n", ["no", "en"]),
+        ("---\nText between rules.\n---\n", []),
+    ],
+)
+def test_metadata_in_any_style_is_kept(start, languages):
+    new = Card.signed("---\nbase_model: new/model\n---\n\n# Title")
+    card = Card.parse(with_edits(new, Card.parse(f"{start}\nMine.")).text)
+    assert (card.texts("language"), card.value("base_model")) == (languages, "new/model")
+    assert card.text.endswith("Mine.") and ("between rules" in card.text) == ("rules" in start)

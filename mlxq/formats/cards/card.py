@@ -7,18 +7,20 @@ Whatever the signature does not list was written by a person.
 import hashlib
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
+from functools import cached_property
 from pathlib import Path
 
 import yaml
 
 from mlxq.formats.cards.unsigned import GENERATED_KEYS, generated_lines
 from mlxq.formats.text import read_text
-from mlxq.runtime import SourceError
+from mlxq.runtime import SourceError, size_text
 
 CARD = "README.md"
-MAX_CARD_BYTES = 2_000_000
+MAX_METADATA = 1_000_000
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*(?:\n|\Z)", re.DOTALL | re.MULTILINE)
 _SIGNATURE = re.compile(r"<!-- mlxq wrote these parts \(1\): ([0-9a-f ]*)/([0-9a-f ]*) -->")
 # The fingerprint of every signature, so that one takes the place of another.
@@ -85,17 +87,38 @@ def _split_lines(body: str) -> list[Line]:
     return lines
 
 
-def _split_entries(front_matter: str) -> dict[str, str]:
-    """Return each top-level key with its lines as they were typed, comments included."""
-    root = yaml.compose(front_matter, yaml.BaseLoader)
-    if root is None:
-        return {}
-    if not isinstance(root, yaml.MappingNode) or root.flow_style:
-        raise yaml.YAMLError("it needs one `key: value` on each line")
+def _split_entries(front_matter: str) -> dict[str, str] | None:
+    """Return each top-level key with its lines as they were typed, comments included.
+
+    None means that this is no metadata, but text between two rules.
+    """
+    root = yaml.compose(front_matter, yaml.SafeLoader)
+    if not isinstance(root, yaml.MappingNode):
+        return None if front_matter.strip() else {}
+    if root.flow_style or root.start_mark.column:  # Its lines could not stand beside others.
+        pairs = {
+            str(key.value): yaml.MappingNode(root.tag, [(key, x)], flow_style=False)
+            for key, x in root.value
+        }
+        return {key: yaml.serialize(pair) for key, pair in pairs.items()}
     keys = [key for key, _ in root.value]
     starts = [0, *(key.start_mark.index - key.start_mark.column for key in keys[1:])]
     ends = [*starts[1:], len(front_matter)]
     return {str(k.value): front_matter[a:b] for k, a, b in zip(keys, starts, ends, strict=True)}
+
+
+def _split(text: str, where: object) -> tuple[dict[str, str], list[Line]]:
+    if not (front_matter := _FRONT_MATTER.match(text)):
+        return {}, _split_lines(text)
+    if len(front_matter[1]) > MAX_METADATA:
+        raise SourceError(f"the metadata of {where} is over the limit of {size_text(MAX_METADATA)}")
+    try:
+        entries = _split_entries(front_matter[1])
+    except (yaml.YAMLError, RecursionError) as error:
+        cause = " ".join(str(error).split())
+        raise SourceError(f"the metadata of {where} is not valid YAML: {cause}") from None
+    body = text if entries is None else text[front_matter.end() :]
+    return entries or {}, _split_lines(body)
 
 
 @dataclass(frozen=True)
@@ -116,13 +139,7 @@ class Card:
     @classmethod
     def parse(cls, text: str, where: object = CARD) -> "Card":
         """Raises SourceError if its metadata is not YAML."""
-        front_matter = _FRONT_MATTER.match(text)
-        try:
-            entries = _split_entries(front_matter[1]) if front_matter else {}
-        except (yaml.YAMLError, RecursionError) as error:
-            cause = " ".join(str(error).split())
-            raise SourceError(f"the metadata of {where} is not valid YAML: {cause}") from None
-        lines = _split_lines(text[front_matter.end() :] if front_matter else text)
+        entries, lines = _split(text, where)
         signatures = filter(None, (_SIGNATURE.fullmatch(line.text.strip()) for line in lines))
         if signature := next(signatures, None):
             of_entries, of_lines = (tuple(group.split()) for group in signature.groups())
@@ -138,7 +155,7 @@ class Card:
 
     @classmethod
     def read(cls, path: Path, where: object = None) -> "Card":
-        return cls.parse(read_text(path, MAX_CARD_BYTES), where or path)
+        return cls.parse(read_text(path), where or path)
 
     @classmethod
     def signed(cls, text: str) -> "Card":
@@ -161,12 +178,15 @@ class Card:
         entries = tuple(map(_fingerprint, self.entries.values()))
         return Fingerprints(entries, tuple(line.fingerprint for line in self.lines))
 
+    @cached_property
+    def _metadata(self) -> dict[str, object]:
+        # BaseLoader keeps every value a string: to the others, the language `no` is False.
+        with suppress(yaml.YAMLError, RecursionError):
+            return yaml.load("".join(self.entries.values()), yaml.BaseLoader) or {}
+        return {}
+
     def value(self, key: str) -> object:
-        """Return an entry's value, or None. Every scalar is a string: `no` is a language."""
-        try:
-            return yaml.load(self.entries[key], yaml.BaseLoader)[key]
-        except (KeyError, yaml.YAMLError, RecursionError):
-            return None
+        return self._metadata.get(key)
 
     def texts(self, key: str) -> list[str]:
         """Return an entry that is one string, or a list of them, as a list."""

@@ -8,6 +8,7 @@ from difflib import SequenceMatcher
 import yaml
 
 from mlxq.formats.cards.card import Card, Fingerprints, Line, places_in
+from mlxq.formats.cards.unsigned import GENERATED_KEYS
 
 
 def _merged_lines(new: list[Line], base: Sequence[str], edited: list[Line]) -> list[Line]:
@@ -40,6 +41,11 @@ def _joined_tags(*cards: Card) -> str:
     return yaml.safe_dump({"tags": list(tags)})
 
 
+def _may_be_a_converters(key: str, card: Card) -> bool:
+    """Without a signature, such an entry is taken to describe the earlier checkpoint."""
+    return card.is_unsigned or (not card.generated.lines and key in GENERATED_KEYS)
+
+
 def _merged_entries(new: Card, base: Fingerprints, edited: Card) -> dict[str, str]:
     """An entry that the person added, changed or removed stays so."""
     merged = {}
@@ -50,8 +56,7 @@ def _merged_entries(new: Card, base: Fingerprints, edited: Card) -> dict[str, st
         is_news = ours is not None and not base.has_entry(ours)
         if is_edited and is_news and key == "tags":
             merged[key] = _joined_tags(new, edited)
-        # In an unsigned card, an entry that mlxq writes too cannot be told from its own.
-        elif is_edited and not (edited.is_unsigned and ours):
+        elif is_edited and not (ours and _may_be_a_converters(key, edited)):
             merged[key] = entry
         elif ours and (theirs or is_news):
             merged[key] = ours
