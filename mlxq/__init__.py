@@ -13,7 +13,7 @@ _HOMES = {
     "api.convert": ("convert_model",),
     "api.evaluate": ("Evaluation", "evaluate_models"),
     "api.load": ("load",),
-    "api.options": ("ConvertOptions",),
+    "pipeline.options": ("ConvertOptions",),
     "api.quantize": ("quantize_model", "quantized_tensors"),
     "api.save": ("save",),
     "api.upload": ("upload_model",),
@@ -26,7 +26,7 @@ _HOMES = {
     "plan.config": ("QuantizationConfig",),
     "plan.upload": ("UploadPlan", "Visibility"),
     "quality.report": ("LayerReport", "Report"),
-    "runtime.cpu": ("tune_cpu",),
+    "runtime.cpu.process": ("tune_cpu",),
     "runtime.errors": (
         *("HubError", "MlxqError", "MlxqWarning", "OptionError", "OutputError"),
         *("DeviceError", "QuantizationError", "RankError", "SourceError"),
@@ -50,7 +50,6 @@ if _typing.TYPE_CHECKING:
     from mlxq.api.evaluate import Evaluation as Evaluation
     from mlxq.api.evaluate import evaluate_models as evaluate_models
     from mlxq.api.load import load as load
-    from mlxq.api.options import ConvertOptions as ConvertOptions
     from mlxq.api.quantize import quantize_model as quantize_model
     from mlxq.api.quantize import quantized_tensors as quantized_tensors
     from mlxq.api.save import save as save
@@ -63,12 +62,13 @@ if _typing.TYPE_CHECKING:
     from mlxq.observers.ranges import Observer as Observer
     from mlxq.observers.ranges import PercentileObserver as PercentileObserver
     from mlxq.output.saved_tensors import save_tensors as save_tensors
+    from mlxq.pipeline.options import ConvertOptions as ConvertOptions
     from mlxq.plan.config import QuantizationConfig as QuantizationConfig
     from mlxq.plan.upload import UploadPlan as UploadPlan
     from mlxq.plan.upload import Visibility as Visibility
     from mlxq.quality.report import LayerReport as LayerReport
     from mlxq.quality.report import Report as Report
-    from mlxq.runtime.cpu import tune_cpu as tune_cpu
+    from mlxq.runtime.cpu.process import tune_cpu as tune_cpu
     from mlxq.runtime.errors import DeviceError as DeviceError
     from mlxq.runtime.errors import HubError as HubError
     from mlxq.runtime.errors import MlxqError as MlxqError

@@ -12,7 +12,7 @@ from scripts.measuring import local_copy, print_heading, print_row, run_python
 _USUAL_TOKENS, _USUAL_BYTES = 8192, 6_000_000
 _WRITE_TEXT = """
 import pathlib, sys
-from mlxq.tasks.text.windows import built_in_texts
+from mlxq.calibration.windows import built_in_texts
 text, size = "\\n".join(built_in_texts()).encode(), int(sys.argv[2])
 pathlib.Path(sys.argv[1]).write_bytes(text * (size // len(text)))
 """
@@ -20,9 +20,9 @@ _READ_TEXT = """
 import sys, time
 from pathlib import Path
 from mlxq import Progress
-from mlxq.api.open_model import OpenModel
+from mlxq.pipeline.open_model import OpenModel
 from mlxq.formats.calibration import read_calibration
-from mlxq.tasks.text.windows import document_windows
+from mlxq.calibration.windows import document_windows
 tokenizer, start = OpenModel(sys.argv[1], Progress()).task.tokenizer, time.perf_counter()
 texts = read_calibration(Path(sys.argv[2]), Progress())
 document_windows(texts, tokenizer, int(sys.argv[3]), Progress())

@@ -25,8 +25,8 @@ def main() -> None:
             parameters = json.loads((out / "mlxq_report.json").read_bytes())["parameters"]
         print_row(source.name, parameters, f"{cost.seconds:.1f}", f"{cost.peak_gib:.2f}")
         runs.append((parameters, cost))
-    (few, shallow), (many, deep) = runs
-    growth = (deep.peak_gib - shallow.peak_gib) * 2**30 / (many - few)
+    (short, shallow), (full, deep) = runs
+    growth = (deep.peak_gib - shallow.peak_gib) * 2**30 / (full - short)
     print(
         f"\n{deep.seconds / shallow.seconds:.1f} times the time, and {growth:.2f} bytes of memory "
         "for each added parameter."

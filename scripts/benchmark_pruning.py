@@ -20,13 +20,15 @@ def main() -> None:
     mlxq.tune_cpu()
     import mlx.core as mx
 
-    from mlxq.api.open_model import OpenModel
+    from mlxq.calibration.sets import CalibrationRequest
+    from mlxq.pipeline.open_model import OpenModel
     from mlxq.runtime.progress import Progress
-    from mlxq.tasks.task import Sampling
 
     source = local_copy(arguments.source)
     opened = OpenModel(source, Progress())
-    batch = mx.concatenate(opened.task.samples(Sampling(lambda: opened.model, Progress())).few())
+    batch = mx.concatenate(
+        opened.task.calibration_set(CalibrationRequest(lambda: opened.model, Progress())).short()
+    )
     kinds: dict[str, tuple[Any, Any]] = {
         "30% of weights": (mlxq.prune, 0.3),
         "2:4": (mlxq.prune, "2:4"),

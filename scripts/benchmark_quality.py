@@ -46,14 +46,14 @@ def _cast(source: Path, output: Path, dtype_name: str) -> None:
 
 def _write_calibration(source: Path, file: Path) -> None:
     """The peers get text that the model wrote itself, as `--method gptq` does."""
-    from mlxq.api.open_model import OpenModel
+    from mlxq.calibration.sets import CalibrationRequest
+    from mlxq.pipeline.open_model import OpenModel
     from mlxq.runtime.progress import Progress
-    from mlxq.tasks.task import Sampling
 
     opened = OpenModel(source, Progress())
-    sampling = Sampling(lambda: opened.bind().model, Progress())
+    request = CalibrationRequest(lambda: opened.bind().model, Progress())
     windows = [
-        window for batch in opened.task.samples(sampling).many() for window in batch.tolist()
+        window for batch in opened.task.calibration_set(request).full() for window in batch.tolist()
     ]
     tokenizer = opened.task.preprocessor()
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -110,13 +110,13 @@ def main() -> None:
     print_heading("converter", "flags", "bits per weight", "KL", "top-1", "perplexity")
     points = []
     for (series, flags), r in zip(runs.values(), results, strict=True):
-        figures = (
+        metrics = (
             f"{r.bpw:.2f}",
             f"{r.kl:.3g} ± {r.kl_stderr:.1g}",
             f"{r.top1:.1%}",
             f"{r.ppl:.1f}",
         )
-        print_row(series.partition(",")[0], f"`{flags}`", *figures)
+        print_row(series.partition(",")[0], f"`{flags}`", *metrics)
         points.append(Point(series, r.bpw, r.kl or 0, r.kl_stderr))
     print(f"\nThe source's perplexity is {results[0].source_ppl:.1f}.")
     if arguments.plot:

@@ -80,7 +80,7 @@ def main() -> None:
         seconds = {tool: median(cost.seconds for cost in own) for tool, own in costs.items()}
         peaks = {tool: median(cost.peak_gib for cost in own) for tool, own in costs.items()}
         for tool in tools:
-            ratios = [f"{figures[tool] / figures[tools[0]]:.2f}" for figures in (seconds, peaks)]
+            ratios = [f"{metrics[tool] / metrics[tools[0]]:.2f}" for metrics in (seconds, peaks)]
             print_row(tool, f"{seconds[tool]:.1f}", ratios[0], f"{peaks[tool]:.2f}", ratios[1])
         if arguments.tokens and not arguments.no_stock:
             _print_generation(outputs, arguments.tokens, arguments.repeats)

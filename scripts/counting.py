@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
-
-from mlxq.runtime.patching import replaced
 
 # They only change how an array's memory is read.
 _VIEWS = {"Broadcast", "Slice", "Split", "Transpose", "Reshape", "Flatten", "Unflatten", "View"}
@@ -69,5 +68,5 @@ def counting() -> Iterator[Counts]:
     ]
     with ExitStack() as stack:
         for change in changes:
-            stack.enter_context(replaced(*change))
+            stack.enter_context(patch.object(*change))
         yield counter.counts

@@ -1,4 +1,4 @@
-from mlxq.runtime.cpu import tune_cpu
+from mlxq.runtime.cpu.process import tune_cpu
 
 tune_cpu()
 

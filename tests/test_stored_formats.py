@@ -4,7 +4,7 @@ import mlx.core as mx
 import pytest
 
 import mlxq
-from mlxq.output.notebook import NotebookFile
+from mlxq.calibration.cache import StatisticsFile
 from mlxq.runtime.ranks import ALONE
 from tests.support.commands import ROOT
 from tests.support.nets import mlp
@@ -46,7 +46,7 @@ def test_a_report_of_version_3():
 
 def test_statistics_of_version_1():
     file = ROOT / "tests/data/statistics-1.safetensors"
-    arrays = NotebookFile(file, mlxq.Progress(), ALONE)._arrays
+    arrays = StatisticsFile(file, mlxq.Progress(), ALONE)._arrays
     shapes = [x.shape for name, x in sorted(arrays.items()) if "down_proj" in name]
     assert shapes == [(1, 256), (4, 256)]
 

@@ -1,3 +1,3 @@
-"""The public functions: the stages in order."""
+"""The public functions: their arguments, their documentation, and one call into the pipeline."""
 
 __all__: list[str] = []

@@ -32,7 +32,7 @@ def _drafters() -> Any:
 
 
 def load_stock_drafter(folder: Path) -> nn.Module:
-    """Strictly, and with nothing read yet."""
+    """Load a drafter strictly, with nothing read yet."""
     return _drafters().load_drafter(str(folder), lazy=True)[0]
 
 
@@ -53,13 +53,22 @@ class DraftArchitecture(MultimodalArchitecture):
         super().__init__(config, mlx_vlm().utils.get_model_and_args(config)[0], repair=False)
 
     def _prepared(self, weights: Arrays, whole: Config, is_mlx: bool) -> tuple[Config, Arrays]:
-        """The library's own steps, with these arrays in place of its reading of files."""
-        steps, transform = copy.copy(self._splitter), self._splitter.transform
-        steps.supports_mlx_source = False
-        steps.iter_selected = lambda *_: [(None, list(weights))]
-        steps.load_shard = lambda *_: weights
-        steps.transform = lambda tensors, config, _: transform(tensors, config, is_mlx)
-        return steps.prepare(Path(), source_config=copy.deepcopy(whole))
+        """Take the library's own steps, with these arrays in place of its reading of files."""
+        splitter = self._splitter
+
+        class FromArrays(type(splitter)):  # type: ignore[misc]
+            supports_mlx_source = False
+
+            def iter_selected(self, *_: Any) -> list[tuple[None, list[str]]]:
+                return [(None, list(weights))]
+
+            def load_shard(self, *_: Any) -> Arrays:
+                return weights
+
+            def transform(self, tensors: Arrays, config: Config, _: bool) -> Arrays:
+                return splitter.transform(tensors, config, is_mlx)
+
+        return FromArrays().prepare(Path(), source_config=copy.deepcopy(whole))
 
     def _build(self) -> nn.Module:
         return self._package.Model(self._package.ModelConfig.from_dict(copy.deepcopy(self.config)))
@@ -74,13 +83,13 @@ class DraftArchitecture(MultimodalArchitecture):
 def draft_head(
     config: Config, tensors: Mapping[str, LazyTensor], is_mlx: bool
 ) -> tuple[DraftArchitecture, dict[str, LazyTensor]]:
-    """The drafter, and those of the source's `tensors` that are its."""
+    """Return the drafter, and those of the source's `tensors` that are its."""
     with blaming(SourceError, "mlx-vlm cannot make a drafter of it"):
-        if (splitter := _drafters().get_mtp_splitter(source_config=config)) is None:
+        splitter = _drafters().get_mtp_splitter(source_config=config)
+        if splitter is None:
             raise NoDrafter(f"mlx-vlm has no drafter for {config.get('model_type')}")
-        text = splitter.read_text_config(config)
-        if not (
-            own := {name: t for name, t in tensors.items() if splitter.select_keys(name, text)}
-        ):
+        text_config = splitter.read_text_config(config)
+        head = {name: x for name, x in tensors.items() if splitter.select_keys(name, text_config)}
+        if not head:
             raise NoDrafter("mlx-vlm finds no draft head among its tensors")
-        return DraftArchitecture(splitter, config, own, is_mlx), own
+        return DraftArchitecture(splitter, config, head, is_mlx), head

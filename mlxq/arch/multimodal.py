@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -19,9 +20,19 @@ from mlxq.nn._modules import parameter_shapes
 _PARTS = dict(VisionModel="vision_config", LanguageModel="text_config", AudioModel="audio_config")
 
 
+def _has_package(model_type: str) -> bool:
+    """mlx-vlm would log an error for a type that it lacks, and so set up the root logger."""
+    parents = ("mlx_vlm.models", "mlx_vlm.speculative.drafters")
+    return any(find_spec(f"{parent}.{model_type}") for parent in parents)
+
+
 def vlm_package(config: configs.Config) -> ModuleType | None:
+    """Return mlx-vlm's code for a config, if the library is installed and has any."""
+    library = mlx_vlm()
     try:
-        package = (library := mlx_vlm()) and library.utils.get_model_and_args(config)[0]
+        if library is None or not _has_package(library.utils.get_model_type(config)):
+            return None
+        package, _ = library.utils.get_model_and_args(config)
     except (ValueError, ImportError):
         return None
     return package if hasattr(package, "Model") and hasattr(package, "ModelConfig") else None

@@ -12,7 +12,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from mlxq.arch.advice import tower_layers
-from mlxq.arch.library import auto_tokenizer, mlx_audio, mlx_lm, mlx_vlm, quiet_transformers
+from mlxq.arch.library import auto_tokenizer, mlx_audio, mlx_lm, mlx_vlm
 from mlxq.arch.private import whisper_processor
 from mlxq.nn._modules import leaves
 
@@ -78,8 +78,7 @@ def open_in_mlx_lm(folder: Path, trusted: bool) -> Opened:
 def open_in_mlx_vlm(folder: Path, trusted: bool) -> Opened:
     library, has_processor = mlx_vlm(), _has_processor(folder)
     try:
-        with quiet_transformers():
-            model, processor = library.load(str(folder), lazy=True, trust_remote_code=trusted)
+        model, processor = library.load(str(folder), lazy=True, trust_remote_code=trusted)
     except (OSError, ValueError, TypeError, AttributeError, KeyError, ImportError):
         if has_processor:
             raise
@@ -109,8 +108,7 @@ def open_embedder(folder: Path, trusted: bool) -> Opened:
 
 
 def open_reranker(folder: Path, trusted: bool) -> Opened:
-    with quiet_transformers():
-        mlx_vlm().reranker_loader.load_reranker(folder, lazy=True, trust_remote_code=trusted)
+    mlx_vlm().reranker_loader.load_reranker(folder, lazy=True, trust_remote_code=trusted)
     return Opened([TOKENIZER])
 
 

@@ -1,8 +1,6 @@
 """A source, and the code that the stock libraries have for it. No weights are downloaded."""
 
-import importlib.util
 import re
-import sys
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -11,7 +9,7 @@ import mlx.nn as nn
 
 from mlxq.arch import config as configs
 from mlxq.arch.architecture import Architecture
-from mlxq.arch.library import mlx_lm
+from mlxq.arch.custom_code import run_model_file
 from mlxq.arch.multimodal import MultimodalArchitecture, vlm_package
 from mlxq.arch.private import lm_classes
 from mlxq.arch.unused import TOWER
@@ -28,16 +26,11 @@ _LANGUAGE_TENSOR = re.compile(
 
 
 def _custom_classes(source: Source) -> tuple[type, type]:
-    """The classes of the repo's own `model_file`. This runs its code."""
+    """Return the classes of the repo's own `model_file`. This runs its code."""
     name = source.config["model_file"]
     if name not in source.folder.names:
         raise SourceError(f"{source.folder} lacks its model_file {name!r}")
-    mlx_lm()
-    spec = importlib.util.spec_from_file_location("mlxq_custom_model", source.folder.path(name))
-    if spec is None or spec.loader is None:
-        raise SourceError(f"the model_file {name!r} is not a Python file")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    module = run_model_file(source.folder.path(name))
     return module.Model, module.ModelArgs
 
 

@@ -1,8 +1,5 @@
 """Every private name of the stock libraries that mlxq uses. A test fails when one changes."""
 
-import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import mlx.core as mx
@@ -10,7 +7,6 @@ import mlx.nn as nn
 
 from mlxq.arch.library import mlx_lm
 from mlxq.nn._modules import clone
-from mlxq.runtime import replaced
 
 
 def lm_classes(config: dict[str, Any]) -> tuple[type, type] | None:
@@ -55,19 +51,6 @@ def without_positions(module: nn.Module) -> nn.Module:
     language_model = clone(module.language_model)
     _forget_positions(language_model)
     return clone(module, language_model=language_model)
-
-
-@contextmanager
-def without_metal_kernels() -> Iterator[None]:
-    """Turn off those that mlx-vlm picks wherever there is Metal, even on the CPU's stream."""
-    modules = [x for name, x in list(sys.modules.items()) if name.startswith("mlx_vlm.models.")]
-    with ExitStack() as stack:
-        for module in modules:
-            if vars(module).get("_HAS_METAL"):
-                stack.enter_context(replaced(module, "_HAS_METAL", False))
-                for name in [name for name in vars(module) if name.endswith("_KERNEL")]:
-                    stack.enter_context(replaced(module, name, None))
-        yield
 
 
 def whisper_processor(model: nn.Module) -> Any:

@@ -4,6 +4,7 @@ This is the oracle for mlxq's readers and writers, so it uses neither.
 """
 
 import json
+import tempfile
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +15,9 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
 
-from mlxq.runtime import replaced
-
 # A folder, and whether names and shapes must fit -> the model, with nothing read yet.
 Loader = Callable[[Path, bool], nn.Module]
+_MOST_COPIED_BYTES = 1 << 16
 
 
 def sampled_rows(height: int) -> list[int]:
@@ -43,7 +43,7 @@ class StockWeight:
         return sum(array.nbytes for array in self.arrays)
 
     def values(self, rows: list[int] | None = None) -> mx.array:
-        """All of them, or these rows of each matrix. Either reads the whole tensor."""
+        """Return all of them, or these rows of each matrix. Either reads the whole tensor."""
         mx.eval(arrays := self.arrays)
         if rows is not None:
             arrays = [mx.take(array, mx.array(rows), -2) for array in arrays]
@@ -70,36 +70,54 @@ def _weights(model: nn.Module, apart: Collection[str]) -> dict[str, StockWeight]
 
 
 def stock_weights(load: Loader, folder: Path, apart: Collection[str]) -> dict[str, StockWeight]:
-    """Strictly loaded, and unread. Scales join their weight unless `apart` names them."""
+    """Load strictly, and read nothing. Scales join their weight unless `apart` names them."""
     return _weights(load(folder, True), apart)
 
 
-def _thinned(file: str, arrays: dict[str, mx.array]) -> dict[str, mx.array]:
-    with open(file, "rb") as stream:
-        length = int.from_bytes(stream.read(8), "little")
-        header = json.loads(stream.read(length))
-    thin = {}
-    for name, whole in arrays.items():
-        start = 8 + length + header[name]["data_offsets"][0]
-        stored = np.memmap(file, f"u{whole.itemsize}", "r", start, whole.shape)
-        thin[name] = mx.array(stored[..., sampled_rows(whole.shape[-2]), :]).view(whole.dtype)
-    return thin
+def _write_thinned(original: Path, copy: Path, names: Collection[str]) -> None:
+    """Write a safetensors file in which the tensors `names` have only their `sampled_rows`.
+
+    Other small tensors are copied, since a loader may look at them. Other large ones keep their
+    shapes and are holes in the file, which take no room.
+    """
+    with original.open("rb") as file:
+        start = 8 + int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(start - 8))
+    contents, end = {}, 0
+    for name, entry in header.items():
+        if name == "__metadata__":
+            continue
+        first, last = entry["data_offsets"]
+        size, shape = last - first, entry["shape"]
+        if size and (name in names or size <= _MOST_COPIED_BYTES):
+            stored: np.ndarray = np.memmap(original, np.uint8, "r", start + first, size)
+            if name in names:
+                stored = stored.reshape(*shape[:-1], -1)[..., sampled_rows(shape[-2]), :]
+                shape[-2], size = stored.shape[-2], stored.size
+            contents[end] = stored.tobytes()
+        entry["data_offsets"] = [end, end + size]
+        end += size
+    text = json.dumps(header).encode()
+    with copy.open("wb") as file:
+        start = file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(start + end)
+        for offset, content in contents.items():
+            file.seek(start + offset)
+            file.write(content)
 
 
 def thinned_weights(
     load: Loader, folder: Path, apart: Collection[str], names: Collection[str]
 ) -> dict[str, StockWeight]:
-    """What the loader makes of the files if the tensors `names` have only their `sampled_rows`.
+    """Return what the loader makes of the files if the tensors `names` have only a few rows.
 
     MLX cannot read a part of a tensor, and a stack of experts may be larger than memory.
     """
-    read = mx.load
-
-    def read_thin(file: Any, *args: Any, **kwargs: Any) -> Any:
-        arrays = read(file, *args, **kwargs)
-        if isinstance(file, str) and Path(file).parent == folder:
-            arrays |= _thinned(file, {name: arrays[name] for name in arrays.keys() & names})
-        return arrays
-
-    with replaced(mx, "load", read_thin):
-        return _weights(load(folder, False), apart)
+    with tempfile.TemporaryDirectory() as name:
+        for entry in folder.iterdir():
+            if entry.suffix == ".safetensors" and not entry.name.startswith("."):
+                _write_thinned(entry, Path(name, entry.name), names)
+            else:
+                Path(name, entry.name).symlink_to(entry.absolute())
+        # The arrays keep their files open, and so can be read after the folder is gone.
+        return _weights(load(Path(name), False), apart)

@@ -1,8 +1,9 @@
 """A model's tokenizer, as calibration and evaluation need it."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -34,14 +35,18 @@ def small_files(origin: Origin, architecture: Architecture, what: str) -> Iterat
             raise SourceError(f"the {what} of {where} does not load: {cause}") from error
 
 
-def load_stock_tokenizer(origin: Origin, architecture: Architecture) -> Any:
-    """mlx-lm's tokenizer object."""
+def load_stock_tokenizer(
+    origin: Origin, architecture: Architecture, settings: Mapping[str, Any] | None = None
+) -> Any:
+    """Return mlx-lm's tokenizer object. `settings` are those of its `tokenizer_config`."""
     if not origin.has_tokenizer:
         raise SourceError(f"{origin.source.folder} has no tokenizer")
+    settings = {"trust_remote_code": origin.trusted, **(settings or {})}
+    origin = replace(origin, trusted=True) if settings["trust_remote_code"] else origin
     with small_files(origin, architecture, "tokenizer") as folder:
         stops = mlx_lm().utils.load_config(folder).get("eos_token_id")
-        stops = configs.setting(architecture.config, "eos_token_id") if stops is None else stops
-        settings = {"trust_remote_code": origin.trusted}
+        if stops is None:
+            stops = configs.setting(architecture.config, "eos_token_id")
         return mlx_lm().utils.load_tokenizer(str(folder), settings, eos_token_ids=stops)
 
 

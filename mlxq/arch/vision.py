@@ -7,7 +7,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxq.arch.architecture import Architecture
-from mlxq.arch.library import mlx_vlm, quiet_transformers
+from mlxq.arch.library import mlx_vlm
 from mlxq.arch.origin import Origin
 from mlxq.arch.private import without_positions
 from mlxq.arch.tokenizer import small_files
@@ -15,7 +15,7 @@ from mlxq.runtime import SourceError, blaming
 from mlxq.runtime.streams import evaluated
 
 # The processor's arrays, and `scored`: how many positions at the end predict the answer.
-Sight = dict[str, Any]
+ImageInputs = dict[str, Any]
 
 
 class Processor:
@@ -23,7 +23,7 @@ class Processor:
 
     def __init__(self, origin: Origin, architecture: Architecture, module: nn.Module) -> None:
         utils, self._config = mlx_vlm().utils, module.config
-        with quiet_transformers(), small_files(origin, architecture, "image processor") as folder:
+        with small_files(origin, architecture, "image processor") as folder:
             self._stock = utils.load_processor(folder, False, trust_remote_code=origin.trusted)
             if own := utils.load_image_processor(folder, trust_remote_code=False):
                 self._stock.image_processor = own
@@ -34,7 +34,7 @@ class Processor:
         if getattr(getattr(self._stock, "image_processor", None), "do_image_splitting", False):
             self._stock.image_processor.do_image_splitting = False
 
-    def _inputs(self, text: str, **media: list[Any]) -> Sight:
+    def _inputs(self, text: str, **media: list[Any]) -> ImageInputs:
         utils, config = mlx_vlm().utils, self._config
         return utils.prepare_inputs(
             self._stock,
@@ -44,7 +44,7 @@ class Processor:
             add_special_tokens=utils.should_add_special_tokens(config.model_type, self._stock),
         )
 
-    def sight(self, picture: Any, prompt: str, answer: str = "") -> Sight:
+    def sight(self, picture: Any, prompt: str, answer: str = "") -> ImageInputs:
         with blaming(SourceError, "the model's processor rejects a picture with its prompt"):
             text = mlx_vlm().apply_chat_template(self._stock, self._config, prompt, num_images=1)
             asked = self._inputs(text, images=[picture])
@@ -52,7 +52,7 @@ class Processor:
         added = inputs["input_ids"].shape[1] - asked["input_ids"].shape[1]
         return evaluated({**inputs, "scored": 1 + max(added, 0)})
 
-    def hearing(self, make_sound: Callable[[int], Any], prompt: str) -> Sight:
+    def hearing(self, make_sound: Callable[[int], Any], prompt: str) -> ImageInputs:
         """The inputs for a sound, which `make_sound` gives at the model's own sampling rate."""
         rate = getattr(getattr(self._stock, "feature_extractor", None), "sampling_rate", 16_000)
         with blaming(SourceError, "the model's processor rejects a sound with its prompt"):
@@ -61,7 +61,7 @@ class Processor:
         return evaluated({**inputs, "scored": 1})
 
 
-def _look(module: nn.Module, sight: Sight, cache: Any) -> Any:
+def _look(module: nn.Module, sight: ImageInputs, cache: Any) -> Any:
     rest = {key: value for key, value in sight.items() if key != "scored"}
     tokens, pixels, mask = (
         rest.pop(k, None) for k in ("input_ids", "pixel_values", "attention_mask")
@@ -71,13 +71,13 @@ def _look(module: nn.Module, sight: Sight, cache: Any) -> Any:
     return module.language_model(tokens, cache=cache, **rest)
 
 
-def answer_logits(architecture: Architecture, module: nn.Module, sight: Sight) -> mx.array:
+def answer_logits(architecture: Architecture, module: nn.Module, sight: ImageInputs) -> mx.array:
     output = _look(without_positions(module), sight, architecture.make_cache(module))
     return output.logits[:, -sight["scored"] :]
 
 
 def answer_steps(
-    architecture: Architecture, module: nn.Module, sight: Sight
+    architecture: Architecture, module: nn.Module, sight: ImageInputs
 ) -> Generator[mx.array, mx.array, None]:
     module, cache = without_positions(module), architecture.make_cache(module)
     output = _look(module, sight, cache)

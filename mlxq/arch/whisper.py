@@ -17,7 +17,7 @@ from mlxq.runtime.streams import evaluated
 SAMPLE_RATE = 16_000
 
 
-def read_sound(file: Path, seconds: float) -> mx.array:
+def read_audio(file: Path, seconds: float) -> mx.array:
     """The beginning of a recording, in one channel at `SAMPLE_RATE`."""
     try:
         return mlx_audio().utils.load_audio(str(file), SAMPLE_RATE, duration=seconds)

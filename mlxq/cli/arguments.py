@@ -26,6 +26,10 @@ def _switch(parser: Any, *flags: str, help: str) -> None:
 
 
 def _widths(text: str) -> int | list[int]:
+    if re.fullmatch(r"\s*\d{1,2}\.\d{1,9}\s*", text):
+        raise argparse.ArgumentTypeError(
+            f"a width is a whole number; for a size between two, write --target-bpw {text.strip()}"
+        )
     if not re.fullmatch(r"\s*\d{1,3}(\s*,\s*\d{1,3})*\s*", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a number, or a list such as 3,4,6,8")
     return [int(number) for number in text.split(",")] if "," in text else int(text)

@@ -9,11 +9,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from mlxq.api.convert import convert_model
-from mlxq.api.fit import sum_text
 from mlxq.cli.terminal import TerminalProgress, number, print_table
 from mlxq.cli.upload import print_how_to_open, print_plan
-from mlxq.methods.table import METHODS, PLAIN
-from mlxq.quality.measures import check_text, chief_figures, extent
+from mlxq.methods.table import METHODS, RTN
+from mlxq.quality.metrics import check_text, extent, main_metric
 from mlxq.quality.report import LayerReport, Report
 from mlxq.runtime import OptionError, size_text
 
@@ -71,7 +70,7 @@ def _print_report(report: Report, dry_run: bool, verbose: bool, command: str) ->
         "norms, biases and the like stay float, having no quantized form",
     }
     if report.fit:
-        lines["Memory"] = sum_text(report.fit)
+        lines["Memory"] = str(report.fit)
     if report.dropped:
         lines["Dropped"] = ", ".join(report.dropped if verbose else _grouped(report.dropped))
     if report.mean_sqnr_db is not None:
@@ -81,8 +80,8 @@ def _print_report(report: Report, dry_run: bool, verbose: bool, command: str) ->
         verdict += "; THE SOURCE DOES NOT WORK" * (not check.get("source_works", True))
         scope = f"in a smoke check on {extent(check)}"
         lines["Check"] = f"{check_text(check)} {scope}{verdict}"
-    if figures := report.evaluation:
-        lines["Evaluated"] = f"{check_text(chief_figures(figures))} on {extent(figures)}"
+    if metrics := report.evaluation:
+        lines["Evaluated"] = f"{check_text(main_metric(metrics))} on {extent(metrics)}"
     if verified := report.verified:
         sides = " and ".join(f"{n} tensors of the {side}" for side, n in verified.items() if n)
         loads = f"stock {report.library} loads it strictly, {report.opened_text}"
@@ -90,7 +89,7 @@ def _print_report(report: Report, dry_run: bool, verbose: bool, command: str) ->
     if tuning := report.distillation:
         lines["Distilled"] = f"held-out KL {tuning['kl_before']:.3g} -> {tuning['kl_after']:.3g}"
     if counts := report.layers_by_rank:
-        what = "its rows of " * METHODS.get(report.settings.get("method", ""), PLAIN).sequential
+        what = "its rows of " * METHODS.get(report.settings.get("method", ""), RTN).sequential
         shares = (f"rank {rank} solved {what}{n} layers" for rank, n in enumerate(counts))
         lines["Ranks"] = ", ".join(shares)
     if dry_run:

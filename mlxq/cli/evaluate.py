@@ -4,39 +4,49 @@ from json import dumps
 from pathlib import Path
 from typing import Any
 
-from mlxq.api.evaluate import Evaluation, evaluate_models
 from mlxq.cli.terminal import TerminalProgress, print_table
-from mlxq.quality.measures import COUNTS, SPLITS, chief_loss, extent, heading, shown
-from mlxq.quality.plots import Point, check_picture, plot_loss_against_size
+from mlxq.pipeline.evaluation import Score, evaluate
+from mlxq.quality.metrics import COUNTS, SPLITS, extent, heading, main_loss, shown
+from mlxq.quality.plots import Point, check_plot_path, plot_loss_against_size
 from mlxq.quality.report import figure
+from mlxq.runtime.long_work import long_work
 
 
-def _print_results(results: list[Evaluation]) -> None:
-    rows = [{"name": r.checkpoint, "bpw": r.bpw, **r.figures} for r in results]
-    unshown = ("name", "windows", "length", *COUNTS, *SPLITS)
+def _print_tables(scores: list[Score]) -> None:
+    rows = [{"bpw": score.bpw, **score.metrics} for score in scores]
+    unshown = ("windows", "length", *COUNTS, *SPLITS)
     keys = [key for key, value in rows[0].items() if value is not None and key not in unshown]
-    cells = [[row["name"], *(shown(key, row[key]) for key in keys)] for row in rows]
+    cells = []
+    for score, row in zip(scores, rows, strict=True):
+        cells.append([score.name, *(shown(key, row[key]) for key in keys)])
     print_table(["checkpoint", *map(heading, keys)], cells)
-    print(extent(results[0].figures))
-    for key in (key for key in SPLITS if key in rows[0]):
-        print()
-        cells = [[row["name"], *(shown("kl", x) for x in row[key].values())] for row in rows]
-        print_table([SPLITS[key], *rows[0][key]], cells)
+    print(extent(scores[0].metrics))
+    for key, title in SPLITS.items():
+        if key in scores[0].metrics:
+            cells = [[x.name, *(shown("kl", kl) for kl in x.metrics[key].values())] for x in scores]
+            print()
+            print_table([title, *scores[0].metrics[key]], cells)
+
+
+def _print_json(scores: list[Score]) -> None:
+    for score in scores:
+        row = {"checkpoint": score.name, "bytes": score.bytes, "bpw": score.bpw} | score.metrics
+        print(dumps(figure(row, digits=7)))
 
 
 def run(
     progress: TerminalProgress, source: str, json: bool, plot: Path | None, **options: Any
 ) -> None:
     if plot:
-        check_picture(plot)
-    results = evaluate_models(source, progress=progress, **options)
+        check_plot_path(plot)
+    with long_work():
+        scores = evaluate(source, progress=progress, **options)
     progress.finish()
     if json:
-        for result in results:
-            row = {"checkpoint": result.checkpoint, "bytes": result.bytes, "bpw": result.bpw}
-            print(dumps({key: figure(x, 7) for key, x in (row | result.figures).items()}))
+        _print_json(scores)
     else:
-        _print_results(results)
+        _print_tables(scores)
     if plot:
-        points = [Point(r.checkpoint, r.bpw, *chief_loss(r.figures)[1:]) for r in results]
-        plot_loss_against_size(points, chief_loss(results[0].figures)[0], Path(source).name, plot)
+        points = [Point(score.name, score.bpw, *main_loss(score.metrics)[1:]) for score in scores]
+        loss_name = main_loss(scores[0].metrics)[0]
+        plot_loss_against_size(points, loss_name, Path(source).name, plot)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from mlxq.api.load import generate_text
 from mlxq.cli.terminal import TerminalProgress
+from mlxq.pipeline.loading import generate_text
 from mlxq.runtime import OptionError
 from mlxq.runtime.long_work import long_work
 

@@ -1,6 +1,7 @@
 """The `mlxq` command. Nothing here or in `arguments` loads MLX before the BLAS is chosen."""
 
 import gc
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -12,21 +13,35 @@ from mlxq.cli.arguments import parse
 from mlxq.cli.stopping import INTERRUPTED, exit_after, interrupt_on_signals, was_interrupted
 from mlxq.cli.terminal import TerminalProgress
 from mlxq.runtime import MlxqError, is_out_of_memory
-from mlxq.runtime.cpu import tune_cpu
+from mlxq.runtime.cpu.process import tune_cpu
 from mlxq.runtime.errors import is_disk_full
+
+_CLEAR_LINE = "\r\x1b[K"
 
 
 def _fail(cause: object, status: int) -> int:
     with suppress(OSError):  # The terminal may be gone.
+        if sys.stderr.isatty():  # A bar of the Hub client's may have left its line open.
+            print(end=_CLEAR_LINE, file=sys.stderr)
         print("error:", *str(cause).splitlines(), file=sys.stderr)
     return status
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    slow_blas = sys.platform == "linux" and "mlx.core" not in sys.modules and not tune_cpu()
+def _set_up_process() -> None:
+    """Make the settings for a whole process, which a command may and a library may not."""
     gc.set_threshold(100_000)  # The imports alone make millions of objects that never die.
     os.environ.setdefault("MLX_ENABLE_TF32", "0")  # Hessians need all of float32.
+    # The libraries would remark on arguments that the user did not choose.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    logging.basicConfig(level=logging.ERROR)
+    if not sys.stderr.isatty():  # The Hub client would draw its bars into a log.
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     interrupt_on_signals()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    slow_blas = sys.platform == "linux" and "mlx.core" not in sys.modules and not tune_cpu()
+    _set_up_process()
     try:
         arguments = parse(argv)
         with TerminalProgress() as progress:

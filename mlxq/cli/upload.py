@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mlxq.api.upload import upload_folder
 from mlxq.cli.terminal import TerminalProgress
+from mlxq.pipeline.upload.folder import upload_folder
 from mlxq.plan.upload import UploadOptions, UploadPlan
 
 

@@ -16,13 +16,13 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from mlxq.engine.answering import answer
 from mlxq.engine.differentiable import stream_with_gradients
 from mlxq.engine.gradients import Observe, layer_gradients, with_inputs
+from mlxq.engine.hooks import LayerCall, hooked
 from mlxq.engine.in_place import snapshot
+from mlxq.engine.layer_forward import run_layer
 from mlxq.engine.model import LazyModel
 from mlxq.engine.tape import detached, floats_of, taped, with_floats
-from mlxq.engine.taps import Call, tapped
 from mlxq.nn._modules import deep_copy, for_gradients
 from mlxq.output.files import write_arrays
 from mlxq.runtime.streams import differentiating
@@ -47,7 +47,7 @@ def _blocks(model: LazyModel, batch: Any) -> set[str]:
     numbered = {p: x for p, x in modules if p in holders and p.rpartition(".")[2].isdigit()}
     impure = set()
 
-    def check(call: Call) -> Any:
+    def check(call: LayerCall) -> Any:
         if call.path in model.layers:
             return model.traced(call)
         before, result = _leaves((call.args, call.kwargs)), call.run()
@@ -56,7 +56,7 @@ def _blocks(model: LazyModel, batch: Any) -> set[str]:
             impure.add(call.path)
         return result
 
-    with tapped(model.layers | numbered, check):
+    with hooked(model.layers | numbered, check):
         model.forward(model.module, batch)
     return numbered.keys() - impure
 
@@ -98,9 +98,9 @@ class _Pass:
         write_arrays(file, dict(zip(names, arrays, strict=True)))
         return lambda: list(map(mx.load(str(file)).get, names))
 
-    def _output(self, call: Call) -> Any:
+    def _output(self, call: LayerCall) -> Any:
         if call.path not in self._blocks:
-            answer([own := replace(call)], self._tensors[parameter_name(call.path)])
+            run_layer([own := replace(call)], self._tensors[parameter_name(call.path)])
             return own.result
         outer, self._in_block = self._in_block, True
         try:
@@ -108,7 +108,7 @@ class _Pass:
         finally:
             self._in_block = outer
 
-    def __call__(self, call: Call) -> Any:
+    def __call__(self, call: LayerCall) -> Any:
         inputs, anchor = (call.args, call.kwargs), self._anchor
         if self._in_block and (anchor is None or call.path in self._blocks):
             return self._output(call)
@@ -146,7 +146,7 @@ class _Pass:
         self._gradients |= detached(sums)
         return outputs, found[1 + len(arrays) :]
 
-    def _back(self, call: Call, pulls: list[mx.array], noted: Kept = list) -> list[mx.array]:
+    def _back(self, call: LayerCall, pulls: list[mx.array], noted: Kept = list) -> list[mx.array]:
         if call.path not in self._blocks:
             observe = self._wanted.observe if call.path in self._wanted.layers else None
             [pull], weight = pulls, self._tensors[parameter_name(call.path)]
@@ -196,5 +196,5 @@ class Backward:
         with TemporaryDirectory(dir=self._folder) as name:
             folder = self._folder and Path(name)
             own = _Pass(module, self._blocks, tensors or model.tensors, wanted, folder)
-            with self._stream(), tapped(stops, own):
+            with self._stream(), hooked(stops, own):
                 return own.run(lambda: model.forward(module, batch), pull)

@@ -10,9 +10,9 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxq.engine.hooks import LayerCall, hooked
 from mlxq.engine.model import LazyModel
 from mlxq.engine.tape import floats_of, with_floats
-from mlxq.engine.taps import Call, tapped
 from mlxq.runtime.streams import differentiating
 
 # Each call gives a context in which to run the model.
@@ -28,12 +28,12 @@ def _trace_gradient(model: LazyModel, batch: Any) -> None:
     """Build the graph of the gradient of all that lies between the layers, and evaluate none."""
 
     def forward(anchor: mx.array) -> list[mx.array]:
-        def stand_in(call: Call) -> Any:
+        def stand_in(call: LayerCall) -> Any:
             link = sum((x.sum() for x in floats_of((call.args, call.kwargs))), anchor)
             result = model.traced(call)
             return with_floats(result, [mx.stop_gradient(x) + link for x in floats_of(result)])
 
-        with tapped(model.layers, stand_in):
+        with hooked(model.layers, stand_in):
             return [sum(x.sum() for x in floats_of(model.forward(model.module, batch)))]
 
     with differentiating():

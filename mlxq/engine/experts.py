@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import mlx.core as mx
 import numpy as np
 
-from mlxq.engine.taps import Call
+from mlxq.engine.hooks import LayerCall
 from mlxq.runtime.streams import bulk_elements, evaluated, paced, parallel_map
 from mlxq.tensor.lazy import LazyTensor
 
@@ -20,11 +20,11 @@ class ExpertRun:
 
     experts: slice
     arrays: dict[str, mx.array]
-    calls: list[Call]
+    calls: list[LayerCall]
     tokens: list[slice]
 
 
-def sorted_routes(calls: Sequence[Call], weight: LazyTensor) -> list[np.ndarray]:
+def sorted_routes(calls: Sequence[LayerCall], weight: LazyTensor) -> list[np.ndarray]:
     """The expert of each call's tokens, if the stack is large and all are in order. Else none."""
     if weight.size <= bulk_elements() or not all(call.is_sorted and call.x.size for call in calls):
         return []
@@ -36,7 +36,7 @@ def sorted_routes(calls: Sequence[Call], weight: LazyTensor) -> list[np.ndarray]
 
 
 def expert_runs(
-    calls: Sequence[Call], routes: Sequence[np.ndarray], weight: LazyTensor
+    calls: Sequence[LayerCall], routes: Sequence[np.ndarray], weight: LazyTensor
 ) -> Iterator[ExpertRun]:
     """In float32. Those that get no token are not read."""
     read, (count, height, width) = weight.open(), weight.shape

@@ -7,10 +7,10 @@ from functools import partial
 import mlx.core as mx
 import numpy as np
 
-from mlxq.engine.answering import layer_parts, rows_looked_up
 from mlxq.engine.experts import expert_runs, sorted_routes
+from mlxq.engine.hooks import LayerCall
+from mlxq.engine.layer_forward import layer_parts, rows_looked_up
 from mlxq.engine.tape import detached, floats_of, with_floats
-from mlxq.engine.taps import Call
 from mlxq.tensor.lazy import LazyTensor
 
 
@@ -27,12 +27,12 @@ class RowGradients:
 Observe = Callable[[RowGradients], None]
 
 
-def with_inputs(call: Call, floats: list[mx.array]) -> Call:
+def with_inputs(call: LayerCall, floats: list[mx.array]) -> LayerCall:
     args, kwargs = with_floats((call.args, call.kwargs), floats)
     return replace(call, args=args, kwargs=kwargs)
 
 
-def _of_part(call: Call, arrays: dict[str, mx.array], pull: mx.array) -> list[mx.array]:
+def _of_part(call: LayerCall, arrays: dict[str, mx.array], pull: mx.array) -> list[mx.array]:
     """For the weight, and then for each float input."""
     weight, inputs = arrays["weight"], floats_of((call.args, call.kwargs))
     if call.is_plain:  # MLX's own gradient of the weight comes transposed, and is slow to read.
@@ -49,7 +49,7 @@ def _of_part(call: Call, arrays: dict[str, mx.array], pull: mx.array) -> list[mx
 
 
 def layer_gradients(
-    call: Call, weight: LazyTensor, pull: mx.array, observe: Observe | None
+    call: LayerCall, weight: LazyTensor, pull: mx.array, observe: Observe | None
 ) -> list[mx.array]:
     """The cotangents of the call's float inputs, from that of its output."""
     totals = list(map(mx.zeros_like, floats_of((call.args, call.kwargs))))
@@ -62,7 +62,7 @@ def layer_gradients(
     every_row = np.arange(weight.rows).reshape(weight.shape[:-1])
 
     def back(
-        own: Call, arrays: dict[str, mx.array], pull: mx.array, rows: np.ndarray
+        own: LayerCall, arrays: dict[str, mx.array], pull: mx.array, rows: np.ndarray
     ) -> list[mx.array]:
         gradient, *parts = _of_part(own, arrays, pull)
         if observe:

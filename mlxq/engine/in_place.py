@@ -1,44 +1,61 @@
 """Models that change an array in place, as by `x += y`. Python's object stays, with a new value."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_map
 
-from mlxq.runtime.patching import replaced
-
+# An array's `id`, and how often it has been changed in place.
 Identity = tuple[int, int]
 
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _CHANGING = ("__setitem__", *(f"__i{name}__" for name in _OPERATORS.split()))
+# For each array that is being watched, by its `id`: how often it has been changed.
+_changes: dict[int, int] = {}
 
 
 def snapshot(tree: Any) -> Any:
-    """Later changes of these arrays do not reach it, nor the other way round. Nothing is copied."""
+    """Return new handles of the arrays, which later changes do not reach. No data is copied."""
     return tree_map(lambda x: mx.array(x) if isinstance(x, mx.array) else x, tree)
 
 
 def sparing_batches(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """A batch is run many times, and must be the same each time."""
+    """Wrap a forward pass so that it cannot change its batch, which is run many times."""
     return lambda module, batch: forward(module, snapshot(batch))
 
 
+def _counting(name: str) -> Callable[..., Any]:
+    def change(array: mx.array, *arguments: Any) -> Any:
+        _changes[id(array)] = _changes.get(id(array), 0) + 1
+        return getattr(mx.array, name)(array, *arguments)
+
+    return change
+
+
+_WatchedArray = type(
+    "array", (mx.array,), {"__slots__": (), **{name: _counting(name) for name in _CHANGING}}
+)
+
+
 @contextmanager
-def identities() -> Iterator[Callable[[Any], Identity]]:
-    """Gives an `id` that differs once its array has been changed. MLX itself offers none."""
-    changes: Counter[int] = Counter()
+def identities() -> Iterator[Callable[[mx.array], Identity]]:
+    """Give an `id` that differs once its array has been changed. MLX itself offers none.
 
-    def counted(usual: Callable[..., Any]) -> Callable[..., Any]:
-        def change(array: mx.array, *arguments: Any) -> Any:
-            changes[id(array)] += 1
-            return usual(array, *arguments)
+    Each array that is asked about has a counting subclass until the block ends. No other does.
+    """
+    watched: list[mx.array] = []
 
-        return change
+    def identity(array: mx.array) -> Identity:
+        if type(array) is mx.array:
+            array.__class__ = _WatchedArray
+            watched.append(array)
+        return id(array), _changes.get(id(array), 0)
 
-    with ExitStack() as stack:
-        for name in _CHANGING:
-            stack.enter_context(replaced(mx.array, name, counted(getattr(mx.array, name))))
-        yield lambda array: (id(array), changes[id(array)])
+    try:
+        yield identity
+    finally:
+        for array in watched:
+            array.__class__ = mx.array
+            _changes.pop(id(array), None)

@@ -14,21 +14,21 @@ from typing import Any
 import mlx.core as mx
 from greenlet import getcurrent, greenlet
 
-from mlxq.engine.answering import answer
+from mlxq.engine.hooks import LayerCall, hooked
+from mlxq.engine.layer_forward import run_layer
 from mlxq.engine.model import LazyModel, Schedule
-from mlxq.engine.taps import Call, tapped
 from mlxq.runtime.streams import evaluated, streams
 
 
 class Lockstep:
-    """Iterating gives the calls that wait at one layer. Set each one's `result`, as by `answer`."""
+    """Iterating gives the calls that wait at one layer. `run_layer` gives each its result."""
 
     def __init__(self, model: LazyModel, batches: Sequence[Any], schedule: Schedule) -> None:
         self.schedule = schedule
         self.outputs: list[Any] = [None] * len(batches)
         self._rank = {path: position for position, path in enumerate(schedule.order)}
         self.lanes = [greenlet(partial(model.forward, model.module, b)) for b in batches]
-        self._waiting: dict[int, Call] = {}
+        self._waiting: dict[int, LayerCall] = {}
 
     def _resume(self, number: int, *result: Any) -> None:
         with mx.stream(streams()[number % len(streams())]):
@@ -39,7 +39,7 @@ class Lockstep:
             value.lane = number
             self._waiting[number] = value
 
-    def __iter__(self) -> Iterator[list[Call]]:
+    def __iter__(self) -> Iterator[list[LayerCall]]:
         for number in range(len(self.lanes)):
             self._resume(number)
         while self._waiting:
@@ -72,7 +72,7 @@ def lockstep(
     """
     schedule = schedule or model.schedule(batches)
     run = Lockstep(model, batches, schedule)
-    with model.holding(schedule, as_stored), tapped(model.layers, getcurrent().switch):
+    with model.holding(schedule, as_stored), hooked(model.layers, getcurrent().switch):
         try:
             yield run
         finally:
@@ -85,5 +85,5 @@ def run_streamed(
     """The model's outputs in float32, with one layer in memory at a time."""
     with lockstep(model, batches, schedule) as run:
         for calls in run:
-            answer(calls, model.weight(calls[0].path))
+            run_layer(calls, model.weight(calls[0].path))
         return evaluated(run.outputs)

@@ -16,6 +16,7 @@ from mlxq.nn._modules import for_gradients
 from mlxq.plan.planner import make_plan
 from mlxq.plan.request import Inventory, Request
 from mlxq.runtime import Progress, SourceError, size_text
+from mlxq.runtime.cpu.layouts import store_by_columns
 from mlxq.runtime.memory import usable_memory
 from mlxq.runtime.streams import evaluated, has_gpu, on_cpu, parallel_map, streams
 from mlxq.solvers.search import weighted_search
@@ -71,21 +72,13 @@ def _stored_bytes(model: LazyModel) -> int:
     return sum(tensor.size * tensor.dtype.size for tensor in model.tensors.values())
 
 
-def _by_columns(module: nn.Module) -> nn.Module:
-    """BLAS multiplies a few rows faster by a weight that lies in memory as its transpose."""
-    for layer in module.modules():
-        if type(layer) in (nn.Linear, nn.Embedding):
-            layer.weight = evaluated(mx.contiguous(layer.weight.T).T)
-    return module
-
-
 def _fitting_copy(
     model: LazyModel, inventory: Callable[[], Inventory], progress: Progress
 ) -> nn.Module:
     """Fills the model's own module."""
     room, parameters = usable_memory(), sum(tensor.size for tensor in model.tensors.values())
     if not has_gpu() and 4 * parameters < room:  # Only float32 is fast on a CPU.
-        return _by_columns(materialize(model, mx.float32, packed=()))
+        return store_by_columns(materialize(model, mx.float32, packed=()))
     if _stored_bytes(model) < room:
         return materialize(model)
     for bits in (8, 6, 4, 3):

@@ -11,8 +11,8 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten, tree_map
 
+from mlxq.engine.hooks import LayerCall, hooked
 from mlxq.engine.in_place import identities, sparing_batches
-from mlxq.engine.taps import Call, tapped
 from mlxq.nn._modules import weighted_layers
 from mlxq.runtime import OptionError
 from mlxq.runtime.streams import evaluated
@@ -117,7 +117,7 @@ class LazyModel:
     def weight(self, path: str) -> LazyTensor:
         return self.tensors[parameter_name(path)]
 
-    def traced(self, call: Call) -> Any:
+    def traced(self, call: LayerCall) -> Any:
         """The call's output for a pass that only looks at shapes.
 
         Some models evaluate as they go, which must not fill memory with unloaded weights.
@@ -130,9 +130,9 @@ class LazyModel:
         called: list[str] = []
         counts, repeats = Counter(map(id, batches)), 0
         # The calls are kept, since the id of an array that is gone may come again.
-        by_input: dict[object, list[Call]] = {}
+        by_input: dict[object, list[LayerCall]] = {}
 
-        def record(call: Call) -> Any:
+        def record(call: LayerCall) -> Any:
             called.append(call.path)
             if call.path not in schedule.siblings:
                 given = (x for x in (*call.args, *call.kwargs.values()) if isinstance(x, mx.array))
@@ -144,7 +144,7 @@ class LazyModel:
             schedule.inputs[call.path] += call.multiplies_rows * repeats
             return self.traced(call)
 
-        with identities() as identity, tapped(self.layers, record) as schedule.read_directly:
+        with identities() as identity, hooked(self.layers, record) as schedule.read_directly:
             for key, batch in {id(batch): batch for batch in batches}.items():
                 called.clear()
                 repeats = counts[key]

@@ -2,10 +2,9 @@
 
 import json
 import re
-from pathlib import Path
 from typing import Any
 
-from mlxq.formats.records import cleaned, read_records
+from mlxq.formats.records import TextData, cleaned, name_of, read_records
 from mlxq.runtime import Progress, SourceError
 
 Chat = list[dict[str, Any]]
@@ -116,16 +115,19 @@ def _is_empty(document: Document) -> bool:
     return not any(message["content"].strip() or message.get("tool_calls") for message in document)
 
 
-def read_calibration(path: Path, progress: Progress) -> list[Document]:
+def read_calibration(data: TextData, progress: Progress) -> list[Document]:
+    """Return the texts and chats of the data, less those that are empty."""
+    records = read_records(data, _COLUMNS)
     documents = []
-    for where, record in (records := read_records(path, _COLUMNS)):
+    for where, record in records:
         try:
             document = _document(record)
         except (ValueError, RecursionError):
             raise SourceError(f"{where} {_EXPECTED}") from None
-        documents += [] if _is_empty(document) else [document]
+        if not _is_empty(document):
+            documents.append(document)
     if not documents:
-        raise SourceError(f"{path} holds no text to calibrate on")
+        raise SourceError(f"{name_of(data)} holds no text to calibrate on")
     if empty := len(records) - len(documents):
         progress.note(f"Left out {empty} of {len(records)} calibration records that have no text.")
     return documents

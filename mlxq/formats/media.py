@@ -13,7 +13,7 @@ from mlxq.formats.text import read_text
 from mlxq.runtime import Progress, SourceError, choices, some_of
 from mlxq.tensor.names import natural_key
 
-PICTURES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
+IMAGES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 RECORDINGS = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".webm")
 MAX_FILES = 1_000_000
 

@@ -1,11 +1,10 @@
 """Queries with passages to rank: from a user's records, or cut out of running text."""
 
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlxq.formats.records import read_records
+from mlxq.formats.records import TextData, name_of, read_records
 from mlxq.runtime import SourceError
 
 _QUERIES = ("query", "question", "anchor")
@@ -45,11 +44,11 @@ def _texts(value: Any) -> list[str]:
     return [item.strip() for item in items if isinstance(item, str) and item.strip()]
 
 
-def read_queries(path: Path, most: int) -> list[Query]:
+def read_queries(data: TextData, most: int) -> list[Query]:
     """Records with the same query are joined. A file with no queries is running text."""
     found: dict[str, list[str]] = {}
     running = []
-    for where, record in read_records(path, {"text", *_QUERIES, *_PASSAGES}):
+    for where, record in read_records(data, {"text", *_QUERIES, *_PASSAGES}):
         row = {k.lower(): v for k, v in record.items()} if isinstance(record, dict) else {}
         asked = [text for key in _QUERIES for text in _texts(row.get(key))]
         passages = [text for key in (*_PASSAGES, "text") for text in _texts(row.get(key))]
@@ -61,11 +60,11 @@ def read_queries(path: Path, most: int) -> list[Query]:
             # With both columns, the record only has an empty cell, and is left out.
             raise SourceError(f'{where} needs "text", or a "query" with "passages" or a "passage"')
     if not (found or running):
-        raise SourceError(f"{path} has no records")
+        raise SourceError(f"{name_of(data)} has no records")
     if not found:
         return queries_from_text(" ".join(running), most)
     if running:
-        raise SourceError(f"{path} mixes queries with plain text; keep one of the two")
+        raise SourceError(f"{name_of(data)} mixes queries with plain text; keep one of the two")
     queries = [Query(text, list(dict.fromkeys(passages))) for text, passages in found.items()]
     places = np.linspace(0, len(queries) - 1, min(most, len(queries))).round().astype(int)
     # A query with too few passages to rank also gets those of the next queries.

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from mlxq.runtime import SourceError
 
 # Where it stands, for messages, and its value.
 Record = tuple[str, Any]
+# A file, or the records themselves: strings, chats, or rows as JSON Lines would have them.
+TextData = Path | Sequence[Any]
 _BYTES_FOR_A_ROW = 16
 _SEPARATORS = ",;\t|"
 # No text holds this, so a line that is split at it stays whole.
@@ -25,7 +27,7 @@ def cleaned(value: Any, where: str) -> Any:
     """Return a record's value with None for each NaN, and text for each string of bytes."""
     if isinstance(value, float) and math.isnan(value):
         return None
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [cleaned(item, where) for item in value]
     if isinstance(value, dict):
         # A data set's image or audio column holds a whole file under the key "bytes".
@@ -129,10 +131,19 @@ def _stored_records(path: Path, columns: set[str]) -> Iterable[Record]:
     return [(str(path), "\n".join(line.rstrip() for line in text.split("\n") if line.strip()))]
 
 
-def read_records(path: Path, columns: set[str]) -> list[Record]:
+def name_of(data: TextData) -> str:
+    """Return what messages call this data."""
+    return str(data) if isinstance(data, Path) else "the calibration list"
+
+
+def read_records(data: TextData, columns: set[str]) -> list[Record]:
     """Read a file in the form that its name tells. A file of any other name is one text.
 
     Args:
         columns: The names of the columns that are of any use to the caller.
     """
-    return [(where, cleaned(value, where)) for where, value in _stored_records(path, columns)]
+    if isinstance(data, Path):
+        records = _stored_records(data, columns)
+    else:
+        records = [(f"{name_of(data)}, item {number}", item) for number, item in enumerate(data)]
+    return [(where, cleaned(value, where)) for where, value in records]

@@ -5,7 +5,7 @@ from typing import Any
 from huggingface_hub import HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError
 
-from mlxq.hub.failures import LOG_IN, RequestFailed, hub_request, status_of
+from mlxq.hub.failures import LOG_IN, RequestFailed, hub_request, in_time, status_of
 from mlxq.runtime import HubError
 
 
@@ -17,7 +17,7 @@ class Account:
         self._facts: dict[str, Any] = {}
         with hub_request("upload to", repo_id):
             try:
-                self._facts = HfApi().whoami() if self.has_token else {}
+                self._facts = in_time(HfApi().whoami) if self.has_token else {}
             except HfHubHTTPError as error:
                 if status_of(error) != 404:
                     raise
@@ -56,4 +56,4 @@ class Account:
         is_owner = self._token.get("role") == "write" and namespace == self._facts.get("name")
         if exists and self.has_token and not is_owner:
             with hub_request("upload to", repo_id, ", or open a pull request with --create-pr"):
-                HfApi().auth_check(repo_id, write=True)
+                in_time(lambda: HfApi().auth_check(repo_id, write=True))

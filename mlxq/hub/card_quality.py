@@ -7,7 +7,7 @@ from urllib.parse import quote
 from huggingface_hub import constants
 
 from mlxq.hub.markdown import literal, macs_for, table
-from mlxq.quality.measures import Figures, check_text, chief_loss, extent, has_loss, inputs_of
+from mlxq.quality.metrics import Metrics, check_text, extent, has_loss, inputs_of, main_loss
 from mlxq.quality.plots import Point, plot_loss_against_size
 from mlxq.quality.report import Report
 from mlxq.runtime import size_text
@@ -20,38 +20,38 @@ _STOCK = "stock rounding"
 Links = dict[str, str]
 
 
-def _loss_text(figures: Figures | None) -> str:
-    if not has_loss(figures):
+def _loss_text(metrics: Metrics | None) -> str:
+    if not has_loss(metrics):
         return "-"
-    assert figures
-    _, loss, error = chief_loss(figures)
+    assert metrics
+    _, loss, error = main_loss(metrics)
     return f"{loss:.3g}" + (f" ± {error:.2g}" if error is not None else "")
 
 
-def _evaluation(figures: Figures) -> list[str]:
-    if not has_loss(figures):
+def _evaluation(metrics: Metrics) -> list[str]:
+    if not has_loss(metrics):
         return ["- **The evaluation gave figures that are not finite.**"]
-    measure, stock = chief_loss(figures)[0].replace("KL", "KL divergence"), figures.get("stock")
+    measure, stock = main_loss(metrics)[0].replace("KL", "KL divergence"), metrics.get("stock")
     beside = f", where {_STOCK} to the same size gives {_loss_text(stock)}" * bool(stock)
-    data = "the publisher's own data" if "data" in figures else "built-in data"
+    data = "the publisher's own data" if "data" in metrics else "built-in data"
     lines = [
-        f"- {measure}, with its standard error: {_loss_text(figures)}{beside}. "
-        f"Measured as by `mlxq evaluate`, on {extent(figures)} of {data}."
+        f"- {measure}, with its standard error: {_loss_text(metrics)}{beside}. "
+        f"Measured as by `mlxq evaluate`, on {extent(metrics)} of {data}."
     ]
-    if parts := [f"{k} {x:.3g}" for k, x in figures.get("by_domain", {}).items() if x is not None]:
+    if parts := [f"{k} {x:.3g}" for k, x in metrics.get("by_domain", {}).items() if x is not None]:
         lines.append(f"- By domain: {', '.join(parts)}")
     return lines
 
 
-def _smoke_check(check: Figures, with_figures: bool) -> list[str]:
+def _smoke_check(check: Metrics, with_figures: bool) -> list[str]:
     verdict = "**found this model badly damaged**" if check["damaged"] else "passed"
-    figures = (
+    metrics = (
         f" ({check_text(check).replace('KL ', 'KL divergence ')}). It only catches a broken model, "
         "and its figures cannot be compared with those of a proper evaluation, such as "
         "`mlxq evaluate`'s."
     )
     lines = [
-        f"- Smoke check against the source, on {extent(check)}: {verdict}{figures * with_figures}"
+        f"- Smoke check against the source, on {extent(check)}: {verdict}{metrics * with_figures}"
     ]
     if not check.get("source_works", True):
         lines.append("- **The source itself, as read, predicts text little better than chance.**")
@@ -79,7 +79,7 @@ def _findings(report: Report, public: bool) -> list[str]:
     return lines
 
 
-def _compared(report: Report, public: bool) -> tuple[str, list[Figures | None]]:
+def _compared(report: Report, public: bool) -> tuple[str, list[Metrics | None]]:
     """The figures of each size, all of one kind."""
     sizes = report.sizes or []
     key = "evaluation" if public or any(size["evaluation"] for size in sizes) else "check"
@@ -97,7 +97,7 @@ def _link(name: str, links: Links | None) -> str:
 def _sizes(report: Report, links: Links | None) -> list[str]:
     if not (sizes := report.sizes):
         return []
-    kind, figures = _compared(report, public=links is not None)
+    kind, metrics = _compared(report, public=links is not None)
     columns = {
         "model": [_link(size["name"], links) for size in sizes],
         "size": [size_text(size["bytes"]) for size in sizes],
@@ -106,26 +106,26 @@ def _sizes(report: Report, links: Links | None) -> list[str]:
     if all(size["memory"] for size in sizes):
         needs = [size["memory"][len(size["memory"]) // 2] for size in sizes]
         columns[f"at {needs[0]['context']:,} tokens"] = [macs_for(need["bytes"]) for need in needs]
-    measured, notes = next(filter(None, figures), None), []
+    measured, notes = next(filter(None, metrics), None), []
     if measured:
-        columns[chief_loss(measured)[0]] = [*map(_loss_text, figures)]
+        columns[main_loss(measured)[0]] = [*map(_loss_text, metrics)]
         rough = "These figures are the smoke check's, and rough. An upload measures them properly."
         notes = [*[rough] * (kind == "check"), f"![Loss against size]({PLOT})"]
-    if any(stock := [each and each.get("stock") for each in figures]):
+    if any(stock := [each and each.get("stock") for each in metrics]):
         columns[_STOCK] = [*map(_loss_text, stock)]
     return ["### All sizes", table([*columns], zip(*columns.values(), strict=True)), *notes]
 
 
 def sizes_plot(report: Report, public: bool) -> bytes | None:
-    kind, figures = _compared(report, public)
-    measured = [(size, x) for size, x in zip(report.sizes or [], figures, strict=True) if x]
+    kind, metrics = _compared(report, public)
+    measured = [(size, x) for size, x in zip(report.sizes or [], metrics, strict=True) if x]
     if not measured:
         return None
-    points = [Point("mlxq", size["bpw"], *chief_loss(x)[1:]) for size, x in measured]
+    points = [Point("mlxq", size["bpw"], *main_loss(x)[1:]) for size, x in measured]
     stock = [(size, x["stock"]) for size, x in measured if has_loss(x.get("stock"))]
-    points += [Point(_STOCK, size["bpw"], *chief_loss(x)[1:]) for size, x in stock]
+    points += [Point(_STOCK, size["bpw"], *main_loss(x)[1:]) for size, x in stock]
     title = report.source.rpartition("/")[2] + " (smoke check)" * (kind == "check")
-    plot_loss_against_size(points, chief_loss(measured[0][1])[0], title, picture := io.BytesIO())
+    plot_loss_against_size(points, main_loss(measured[0][1])[0], title, picture := io.BytesIO())
     return picture.getvalue()
 
 

@@ -1,13 +1,14 @@
 """From what the user typed to a folder, downloading only the files that are asked for."""
 
-import glob
 import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import cached_property
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
@@ -20,12 +21,12 @@ from huggingface_hub import (
     hf_hub_url,
     snapshot_download,
 )
-from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_raise_for_status
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, tqdm
 
 from mlxq.formats.folder import Folder
 from mlxq.formats.source import CONFIG
 from mlxq.formats.tensor_files import Entry
-from mlxq.hub.failures import beneath, hub_request, status_of
+from mlxq.hub.failures import beneath, hub_request, in_time, status_of
 from mlxq.runtime import HubError, OptionError, SourceError
 
 _HOST = re.compile(r"hf://|(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/", re.IGNORECASE)
@@ -35,6 +36,14 @@ _WITHIN_REPO = re.compile(
     r"(?:/(?P<file>.+\.(?:safetensors|gguf|json)))?"
 )
 _WEIGHTS = (".safetensors", ".gguf")
+_FILES_AT_ONCE = 8
+
+
+class NoBar(tqdm):
+    """In place of the client's progress bar, for small files."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
 
 
 class HubFolder(Folder):
@@ -49,28 +58,32 @@ class HubFolder(Folder):
         self.commit = self.root.name
 
     def _snapshot(self, revision: str | None) -> Path:
+        """Return the revision's folder in the cache, with the config in it if there is one."""
+        download = partial(snapshot_download, self.repo_id, revision=revision, tqdm_class=NoBar)
         try:
-            return self._download([CONFIG], revision)
+            with hub_request("download", self.repo_id):
+                return Path(in_time(lambda: download(allow_patterns=[CONFIG])))
         except HubError as error:
             if status_of(beneath(error.__cause__)) != 404:
                 raise
         # A mirror's API may name a newer commit than the one whose files it serves.
-        with hub_request("download", self.repo_id), disable_progress_bars():
-            return Path(hf_hub_download(self.repo_id, CONFIG, revision=revision)).parent
+        return self._download(CONFIG, revision).parent
 
-    def _download(self, names: list[str], revision: str | None) -> Path:
-        large = any(name.endswith(_WEIGHTS) for name in names)
-        bars = nullcontext if large else disable_progress_bars
-        with hub_request("download", self.repo_id), bars():
-            patterns = [glob.escape(name) for name in names]
-            return Path(snapshot_download(self.repo_id, revision=revision, allow_patterns=patterns))
+    def _download(self, name: str, revision: str | None) -> Path:
+        bar = None if name.endswith(_WEIGHTS) else NoBar
+        with hub_request("download", self.repo_id):
+            return Path(hf_hub_download(self.repo_id, name, revision=revision, tqdm_class=bar))
+
+    def _listed_sizes(self) -> dict[str, int]:
+        tree = HfApi().list_repo_tree(self.repo_id, revision=self.commit, recursive=True)
+        return {file.path: file.size for file in tree if isinstance(file, RepoFile)}
 
     @cached_property
     def _sizes(self) -> dict[str, int]:
+        """Of every file. Without a network, the cache's files do, if weights are among them."""
         try:
             with hub_request("list the files of", self.repo_id):
-                tree = HfApi().list_repo_tree(self.repo_id, revision=self.commit, recursive=True)
-                return {file.path: file.size for file in tree if isinstance(file, RepoFile)}
+                return in_time(self._listed_sizes)
         except HubError as error:
             cached = Folder(self.root)
             offline = status_of(error.__cause__) is None and self.root.exists()
@@ -86,8 +99,12 @@ class HubFolder(Folder):
         return self._sizes[name]
 
     def fetch(self, names: Iterable[str]) -> None:
-        if missing := [name for name in names if not (self.root / name).exists()]:
-            self._download(missing, self.commit)
+        missing = [name for name in names if not (self.root / name).exists()]
+        pool = ThreadPoolExecutor(_FILES_AT_ONCE)
+        try:
+            list(pool.map(lambda name: self._download(name, self.commit), missing))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
 
     def header(self, name: str) -> dict[str, Entry]:
         if (self.root / name).exists():
@@ -105,10 +122,12 @@ class HubFolder(Folder):
         url = hf_hub_url(self.repo_id, name, revision=self.commit)
         headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + count - 1}"}
         with hub_request(f"read part of {name} in", self.repo_id):
-            response = get_session().get(url, headers=headers)
+            response = get_session().get(
+                url, headers=headers, timeout=3 * constants.HF_HUB_DOWNLOAD_TIMEOUT
+            )
             hf_raise_for_status(response)
         # A server may ignore the range, and send everything.
-        start = offset * (response.status_code != 206)
+        start = 0 if response.status_code == 206 else offset
         return np.frombuffer(response.content, np.uint8)[start : start + count]
 
     @contextmanager
@@ -124,7 +143,7 @@ class HubFolder(Folder):
 
 
 def hub_address(text: str) -> re.Match[str] | None:
-    """The repo, revision and file of a Hub id or URL."""
+    """Return the repo, revision and file of a Hub id or URL."""
     text = text.strip().removeprefix(f"{constants.ENDPOINT}/")
     if host := _HOST.match(text):
         text = re.split("[?#]", text[host.end() :])[0]
@@ -140,7 +159,7 @@ def repo_name(text: str) -> str:
 
 
 def locate(source: str | os.PathLike[str], revision: str | None = None) -> Folder:
-    """A folder, a file in one, a Hub id or a Hub URL."""
+    """Return the folder of a path, of a file's path, of a Hub id or of a Hub URL."""
     text = os.fspath(source)
     path = Path(os.path.abspath(os.path.expanduser(text)))
     if text and os.path.lexists(path):

@@ -1,13 +1,18 @@
 """The Hub client's failures, as one line with the cause and the remedy."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from typing import TypeVar
 
-from huggingface_hub import constants, errors, get_session
+from huggingface_hub import constants, errors
 
-from mlxq.runtime import HubError, MlxqError, replaced
+from mlxq.runtime import HubError, MlxqError
 
+Result = TypeVar("Result")
+
+_SLOWEST_BYTES_A_SECOND = 50_000
 LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 CHANGED = "the repo has changed since the upload was planned, and is left as it is"
 
@@ -53,29 +58,34 @@ def _cause(error: BaseException, repo_id: str) -> str:
     return advice.get(status, later if status >= 500 else f"the Hub refused ({status}): {detail}")
 
 
-def _time_outs() -> AbstractContextManager[None]:
-    """The client sends most requests with none, and makes a new session after some failures."""
-    session_class = type(get_session())
-    send = session_class.send
+def in_time(request: Callable[[], Result], patience: float = 3, sent_bytes: int = 0) -> Result:
+    """Make a request for which the client has no time limit, and give up on it after a while.
 
-    def send_bounded(session: Any, request: Any, **options: Any) -> Any:
-        if session is get_session():
-            # The Hub may think for a while before it answers a commit.
-            is_commit = "/commit/" in request.url.path
-            patience = constants.HF_HUB_DOWNLOAD_TIMEOUT * (12 if is_commit else 3)
-            limits = request.extensions.get("timeout", {})
-            steps = ("connect", "read", "write", "pool")
-            request.extensions["timeout"] = {step: limits.get(step) or patience for step in steps}
-        return send(session, request, **options)
+    Args:
+        patience: In units of the client's own limit for downloads.
+        sent_bytes: A request gets more time for what it sends.
+    """
+    seconds = patience * constants.HF_HUB_DOWNLOAD_TIMEOUT + sent_bytes / _SLOWEST_BYTES_A_SECOND
+    outcome: Future[Result] = Future()
 
-    return replaced(session_class, "send", send_bounded)
+    def make_request() -> None:
+        try:
+            outcome.set_result(request())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    # A daemon, so that a request that is never answered does not keep the process from ending.
+    threading.Thread(target=make_request, name="mlxq-hub", daemon=True).start()
+    if not wait([outcome], seconds).done:
+        raise TimeoutError(f"it timed out after {seconds:.0f} s")
+    return outcome.result()
 
 
 @contextmanager
 def hub_request(action: str, repo_id: str, afterwards: str = "") -> Iterator[None]:
+    """Turn whatever the client raises into one line: "cannot ACTION REPO: the cause"."""
     try:
-        with _time_outs():
-            yield
+        yield
     except MlxqError:
         raise
     except Exception as error:  # The client passes on those of its HTTP library, and of Xet.

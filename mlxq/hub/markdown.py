@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from mlxq.plan.memory import MACS, mac_text, smallest_mac
+from mlxq.memory.macs import MACS, mac_text, smallest_mac
 
 
 def literal(text: object) -> str:

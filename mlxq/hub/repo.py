@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
-from huggingface_hub import HfApi, ModelInfo
+from huggingface_hub import HfApi, ModelInfo, hf_hub_download
 from huggingface_hub.errors import HfHubHTTPError
-from huggingface_hub.utils import disable_progress_bars
 
 from mlxq.formats.cards.card import CARD, Card
 from mlxq.formats.folder import Folder
-from mlxq.hub.failures import hub_request, status_of
+from mlxq.hub.download import NoBar
+from mlxq.hub.failures import hub_request, in_time, status_of
 from mlxq.plan.upload import Visibility
 
 # The Hub answers alike for a repo that is absent and for one that is hidden from this token.
@@ -40,7 +40,7 @@ class Repo(Folder):
     def all_names(self) -> list[str]:
         """Every file but the .gitattributes that each repo starts with."""
         with hub_request("list the files of", self.repo_id):
-            names = HfApi().list_repo_files(self.repo_id, revision=self.commit)
+            names = in_time(lambda: HfApi().list_repo_files(self.repo_id, revision=self.commit))
         return sorted(name for name in names if name != ".gitattributes")
 
     @cached_property
@@ -51,9 +51,10 @@ class Repo(Folder):
         for name in names:
             if (self.root / name).exists():
                 continue
-            with hub_request(f"read {name} of", self.repo_id), disable_progress_bars():
-                api = HfApi()
-                api.hf_hub_download(self.repo_id, name, revision=self.commit, local_dir=self.root)
+            with hub_request(f"read {name} of", self.repo_id):
+                hf_hub_download(
+                    self.repo_id, name, revision=self.commit, local_dir=self.root, tqdm_class=NoBar
+                )
 
     def card(self) -> Card | None:
         if CARD not in self.names:
@@ -71,7 +72,7 @@ class Repos:
         """Return None for a repo that this token cannot see."""
         with hub_request("look up", repo_id):
             try:
-                info = HfApi().model_info(repo_id)
+                info = in_time(lambda: HfApi().model_info(repo_id))
             except HfHubHTTPError as error:
                 if status_of(error) not in _HIDDEN:
                     raise

@@ -1,18 +1,17 @@
 """Carrying out the plan of an upload."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Literal
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants
-from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, constants
 
 from mlxq.formats.cards.card import CARD
 from mlxq.formats.cards.uploads import UPLOADS, read_sent_cards, sent_cards_bytes
 from mlxq.formats.folder import Folder
 from mlxq.hub.card_quality import PLOT
-from mlxq.hub.failures import CHANGED, RequestFailed, hub_request, status_of
+from mlxq.hub.failures import CHANGED, RequestFailed, hub_request, in_time, status_of
 from mlxq.hub.outgoing import content_bytes
 from mlxq.hub.planning import Commit
 from mlxq.hub.repo import Repo, Repos
@@ -20,6 +19,8 @@ from mlxq.output.files import write_whole
 from mlxq.plan.upload import UploadPlan, Visibility
 from mlxq.runtime import HubError, OutputError, Progress
 
+_LARGE_UPLOAD_BYTES = 50_000_000
+_COMMIT_PATIENCE = 12
 _GATES: dict[Visibility, Literal["auto", "manual"]] = {
     Visibility.GATED: "auto",
     Visibility.GATED_MANUALLY: "manual",
@@ -30,7 +31,7 @@ def _remove_if_empty(repo_id: str, repos: Repos, progress: Progress) -> None:
     try:
         if (repo := repos.find(repo_id)) and not repo.all_names:
             with hub_request("delete", repo_id):
-                HfApi().delete_repo(repo_id, missing_ok=True)
+                in_time(lambda: HfApi().delete_repo(repo_id, missing_ok=True))
     except HubError as error:
         progress.warn(f"An empty repo may be left: {error}.")
 
@@ -41,7 +42,8 @@ def _created(plan: UploadPlan, repos: Repos, progress: Progress) -> Iterator[Non
     try:
         with hub_request("create", plan.repo_id):
             # A gate is a setting of a repo that exists, so a gated one starts as private.
-            HfApi().create_repo(plan.repo_id, private=plan.visibility != Visibility.PUBLIC)
+            private = plan.visibility != Visibility.PUBLIC
+            in_time(lambda: HfApi().create_repo(plan.repo_id, private=private))
     except BaseException as error:
         if status_of(error.__cause__) is None:  # Without an answer, it may have been made.
             _remove_if_empty(plan.repo_id, repos, progress)
@@ -55,7 +57,8 @@ def _created(plan: UploadPlan, repos: Repos, progress: Progress) -> Iterator[Non
 
 def _set_visibility(plan: UploadPlan) -> None:
     with hub_request("change the visibility of", plan.repo_id):
-        HfApi().update_repo_settings(plan.repo_id, private=False, gated=_GATES.get(plan.visibility))
+        gated = _GATES.get(plan.visibility)
+        in_time(lambda: HfApi().update_repo_settings(plan.repo_id, private=False, gated=gated))
 
 
 def _as_planned(commit: Commit, repos: Repos) -> Repo:
@@ -69,18 +72,32 @@ def _as_planned(commit: Commit, repos: Repos) -> Repo:
     raise RequestFailed(f"cannot upload to {plan.repo_id}: {CHANGED}")
 
 
-@contextmanager
-def _client_bars() -> Iterator[None]:
-    """The client draws its bars into a log too, and leaves a bar's line open on a failure."""
-    if not sys.stderr.isatty():
-        with disable_progress_bars():
-            yield
-        return
-    try:
-        yield
-    except BaseException:
-        print(file=sys.stderr)
-        raise
+def _commit(commit: Commit, parent: str | None) -> CommitInfo:
+    api, plan = HfApi(), commit.plan
+    additions = [CommitOperationAdd(name, content) for name, content in commit.files.items()]
+    deletions = [CommitOperationDelete(name, is_folder=False) for name in plan.deleted]
+    sizes = [addition.upload_info.size for addition in additions]
+    send_large_files = partial(
+        api.preupload_lfs_files,
+        plan.repo_id,
+        additions,
+        create_pr=plan.create_pr,
+        free_memory=False,
+    )
+    if sum(sizes) > _LARGE_UPLOAD_BYTES:  # No time limit suits it, and Ctrl-C must reach it.
+        send_large_files()
+    else:
+        in_time(send_large_files, sent_bytes=sum(sizes))
+    create_commit = partial(
+        api.create_commit,
+        plan.repo_id,
+        [*additions, *deletions],
+        commit_message="Upload with mlxq",
+        parent_commit=parent,
+        create_pr=plan.create_pr,
+    )
+    # The Hub may think for a while before it answers a commit, which carries the small files.
+    return in_time(create_commit, _COMMIT_PATIENCE, min(sum(sizes), _LARGE_UPLOAD_BYTES))
 
 
 def _send(commit: Commit, repos: Repos) -> str:
@@ -88,16 +105,8 @@ def _send(commit: Commit, repos: Repos) -> str:
     plan, repo = commit.plan, _as_planned(commit, repos)
     if plan.visibility < repo.visibility:
         _set_visibility(plan)
-    with hub_request("upload to", plan.repo_id), _client_bars():
-        additions = [CommitOperationAdd(name, content) for name, content in commit.files.items()]
-        deletions = [CommitOperationDelete(name, is_folder=False) for name in plan.deleted]
-        result = HfApi().create_commit(
-            plan.repo_id,
-            [*additions, *deletions],
-            commit_message="Upload with mlxq",
-            parent_commit=repo.commit,
-            create_pr=plan.create_pr,
-        )
+    with hub_request("upload to", plan.repo_id):
+        result = _commit(commit, repo.commit)
     if plan.visibility > repo.visibility:
         _set_visibility(plan)
     return result.pr_url or f"{constants.ENDPOINT}/{plan.repo_id}"

@@ -1,11 +1,15 @@
-"""Searching each group's grid for the least error, with each column weighted by its input."""
+"""The default method: a search for each group's scale and bias, weighted by the layer's inputs.
+
+It is named after llama.cpp's importance matrix, which weighs each column's error by the mean square
+of its input. `solvers/search.py` has the search.
+"""
 
 from collections.abc import Iterator
 from functools import partial
 
 import mlx.core as mx
 
-from mlxq.methods.method import Piece, Problem, by_rows
+from mlxq.methods.method import Problem, QuantizedRows, by_rows
 from mlxq.runtime.streams import chunk_elements
 from mlxq.solvers.search import Groups, weighted_search
 from mlxq.tensor.quantized import QuantizedTensor
@@ -14,17 +18,20 @@ from mlxq.tensor.quantized import QuantizedTensor
 _LEAST_ELEMENTS = 1 << 20
 
 
-def solve(problem: Problem) -> Iterator[Piece]:
-    """A layer that has no importance, such as an untied embedding, weighs its columns alike."""
-    importance, directions = problem.statistics.importance, problem.statistics.directions
+def solve(problem: Problem) -> Iterator[QuantizedRows]:
+    """Solve the layers. One without statistics, such as an untied embedding, weighs all alike."""
+    statistics = problem.statistics
 
     def search(path: str, start: int, rows: mx.array) -> QuantizedTensor:
-        def grouped(weight: mx.array, size: int, sizes: mx.array) -> Groups:
+        def make_groups(weight: mx.array, size: int, importance: mx.array) -> Groups:
             key = path, start, size, weight.dtype
-            return problem.place.once(key, partial(Groups.of, weight, size, sizes))
+            return problem.context.once(key, partial(Groups.of, weight, size, importance))
 
-        matrix = start // problem.weights[path].shape[-2]
-        sizes = importance[path][matrix] if path in importance else None
-        return weighted_search(rows, problem.schemes[path], sizes, directions.get(path), grouped)
+        importance = None
+        if path in statistics.importance:
+            matrix = start // problem.weights[path].shape[-2]
+            importance = statistics.importance[path][matrix]
+        directions = statistics.directions.get(path)
+        return weighted_search(rows, problem.schemes[path], importance, directions, make_groups)
 
     return by_rows(problem, search, max(chunk_elements(), _LEAST_ELEMENTS))

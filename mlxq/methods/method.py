@@ -1,17 +1,15 @@
-"""What a method is, what it is given, and what it gives."""
+"""The interface of a quantization method: what it is given, and what it yields."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, pairwise
-from operator import call
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
+from mlxq.calibration.statistics import Statistics
 from mlxq.engine.model import LazyModel
-from mlxq.methods.statistics import Statistics
 from mlxq.runtime import Progress
 from mlxq.runtime.ranks import ALONE, Ranks
 from mlxq.runtime.streams import paced, parallel_map
@@ -22,54 +20,64 @@ from mlxq.tensor.shared import Once
 
 
 @dataclass(frozen=True)
-class Piece:
-    """Solved rows of a layer, from row `start` on. A layer's pieces come in order."""
+class QuantizedRows:
+    """Solved rows of the layer at `path`, from row `start` on. A layer's rows come in order."""
 
     path: str
     start: int
     rows: QuantizedTensor
 
+    @property
+    def stop(self) -> int:
+        return self.start + self.rows.shape[0]
+
 
 @dataclass(frozen=True)
-class Workplace:
-    """What a run has at hand.
+class SolveContext:
+    """The resources that a method may use.
 
     Attributes:
-        check_space: It is told how many bytes will go into `scratch`.
-        once: Gives the arrays that a function makes. Runs that go in step make them once for a key.
-        has_time: Far longer work follows, so a method may take a few times as long.
+        scratch: A folder for temporary files.
+        check_space: Takes the bytes that will go into `scratch`, and raises if they do not fit.
+        once: Takes a key and a function. The sizes of a run that go in step share its result.
+        thorough: Far longer work follows, so the method may take a few times as long.
     """
 
     progress: Progress
     ranks: Ranks = ALONE
     scratch: Path | None = None
     check_space: Callable[[int], None] = lambda _: None
-    once: Once = lambda _, make: make()
-    has_time: bool = False
+    once: Once = lambda _, compute: compute()
+    thorough: bool = False
 
 
 @dataclass(frozen=True)
 class Problem:
-    """The layers to solve, by their `schemes`.
+    """The layers that a method is to solve.
 
     Attributes:
-        weights: In the float type that the scales are to have.
-        finished: Layers that are quantized already.
-        shared: Heads whose codes an embedding will have too.
+        weights: Of every quantized layer, in the float type that the scales are to have.
+        schemes: Of the layers to solve.
+        finished: The layers that are quantized already.
+        tied_heads: The heads whose codes an embedding will have too.
     """
 
     model: LazyModel
     weights: Mapping[str, LazyTensor]
     schemes: Mapping[str, Scheme]
     statistics: Statistics
-    place: Workplace
+    context: SolveContext
     finished: Mapping[str, LazyTensor]
-    shared: Collection[str]
+    tied_heads: Collection[str]
+
+
+ScratchBytes = Callable[[LazyModel, Mapping[str, Scheme], Sequence[Any]], int]
+ErrorShares = Callable[[LazyModel, Collection[str], Statistics, Progress], Mapping[str, float]]
 
 
 @dataclass(frozen=True)
 class Method:
-    """A row of `METHODS`.
+    """A row of the table of methods.
 
     Attributes:
         needs: The fields of `Statistics` that it reads: `importance`, `batches`, both or neither.
@@ -77,41 +85,52 @@ class Method:
             Otherwise they are dealt whole layers.
         seconds: About what solving a billion weights takes on two CPU cores.
         loss_db: What it may give up in the weights' own SQNR, for a better output.
+        scratch: Gives the bytes that it keeps on disk for some schemes and batches.
+        error_left: Gives the share of the weighted search's error that it leaves in each layer.
         may_be_worse_than_rounding: It moves weights by more than a step. The smoke check then
             scores rounding too.
-        scratch: The bytes that it keeps on disk for these schemes and batches of these shapes.
-        error_left: The share of the weighted search's error that it leaves in each of these layers.
+        keeps_grids: Weights that lie on a grid already keep it, and do not come to the method.
     """
 
     name: str
-    solve: Callable[[Problem], Iterator[Piece]]
+    solve: Callable[[Problem], Iterator[QuantizedRows]]
     needs: Collection[str] = ()
     sequential: bool = False
     seconds: float = 12
     loss_db: float = 0
-    scratch: Callable[[LazyModel, Mapping[str, Scheme], Sequence[Any]], int] | None = None
-    error_left: (
-        Callable[[LazyModel, Collection[str], Statistics, Progress], Mapping[str, float]] | None
-    ) = None
+    scratch: ScratchBytes | None = None
+    error_left: ErrorShares | None = None
     may_be_worse_than_rounding: bool = False
+    keeps_grids: bool = True
 
 
 def by_rows(
     problem: Problem, solve: Callable[[str, int, mx.array], QuantizedTensor], elements: int
-) -> Iterator[Piece]:
-    """`solve(path, first row, rows)` on every core, for runs of about `elements` weights."""
+) -> Iterator[QuantizedRows]:
+    """Solve every layer in independent runs of rows, on all cores.
 
-    def piece(path: str, read: RowReader, start: int, stop: int) -> Piece:
+    Args:
+        solve: Takes a layer's path, the number of the first row, and the rows.
+        elements: About how many weights a run has.
+    """
+
+    def solve_run(path: str, read: RowReader, start: int, stop: int) -> QuantizedRows:
         rows = solve(path, start, read(start, stop))
         paced((rows.codes, rows.scales, rows.biases))
-        return Piece(path, start, rows)
+        return QuantizedRows(path, start, rows)
 
-    def jobs() -> Iterator[Callable[[], Piece]]:
+    def jobs() -> Iterator[Callable[[], QuantizedRows]]:
         for path in problem.schemes:
-            read = problem.weights[path].open()
-            for span in problem.weights[path].spans(elements):
-                yield partial(piece, path, read, *span)
+            weight = problem.weights[path]
+            read = weight.open()
+            for start, stop in weight.spans(elements):
+                yield partial(solve_run, path, read, start, stop)
 
-    # One piece late, so that a GPU has the next to work on while this one is written.
-    pieces = chain(parallel_map(call, jobs()), [None])
-    return (piece for piece, _ in pairwise(pieces) if piece)
+    # Each run is yielded one late, so that a GPU works on the next while this one is written.
+    waiting = None
+    for solved in parallel_map(lambda job: job(), jobs()):
+        if waiting:
+            yield waiting
+        waiting = solved
+    if waiting:
+        yield waiting

@@ -8,9 +8,9 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxq.arch.advice import take_inventory
+from mlxq.engine.hooks import LayerCall, hooked
 from mlxq.engine.layers import float_layers, output_layer
 from mlxq.engine.model import Forward, LazyModel, evaluating
-from mlxq.engine.taps import Call, tapped
 from mlxq.nn._modules import CONVOLUTIONS, is_hidden, leaves
 from mlxq.nn._quantize import naming
 from mlxq.nn._quantizing import LayerSchemes, record_of
@@ -25,8 +25,10 @@ from mlxq.tasks.task import Task
 from mlxq.tensor.scheme import Scheme
 
 
-def resident_model(module: nn.Module, forward: Forward, convolutions: bool) -> LazyModel:
-    """With just the layers that are still to be quantized."""
+def resident_model(
+    module: nn.Module, forward: Forward, convolutions: bool, progress: Progress
+) -> LazyModel:
+    """Return the module as a lazy model, with just the layers that are still to be quantized."""
     if not isinstance(module, nn.Module):
         raise TypeError(f"the model must be an nn.Module, not a {type(module).__name__}")
     model = LazyModel.of(module, forward)
@@ -37,7 +39,7 @@ def resident_model(module: nn.Module, forward: Forward, convolutions: bool) -> L
         raise OptionError("the model has no layer that can be quantized")
     quantizable = (path for path, x in leaves(module).items() if hasattr(x, "to_quantized"))
     if opaque := [p for p in quantizable if p not in model.layers and not is_hidden(p)]:
-        Progress().warn(f"{some_of(opaque)}: no `weight` matrix to solve; use nn.quantize.")
+        progress.warn(f"{some_of(opaque)}: no `weight` matrix to solve; use nn.quantize.")
     ties = {head: table for head, table in model.ties.items() if {head, table} <= layers.keys()}
     return replace(model, layers=layers, ties=ties)
 
@@ -47,9 +49,10 @@ def plan_module(
     config: QuantizationConfig,
     rules: Sequence[Rule],
     batches: Sequence[Any],
+    progress: Progress,
     task: Task | None = None,
 ) -> Plan:
-    """Warns of each layer that gets something other than what was asked.
+    """Return the plan, and warn of each layer that gets something other than what was asked.
 
     The batches show how the model uses its layers, or else its task's example does.
     """
@@ -66,7 +69,7 @@ def plan_module(
     asked = {rule.reason for rule in rules} | {a.reason for a in advice.values() if not a.binding}
     for (scheme, reason), paths in plan.exceptions().items():
         if reason not in asked:
-            Progress().warn(f"{some_of(paths)}: {scheme or 'left in float'}, since {reason}.")
+            progress.warn(f"{some_of(paths)}: {scheme or 'left in float'}, since {reason}.")
     return plan
 
 
@@ -87,27 +90,35 @@ def _layer_schemes(layer: nn.Module, scheme: Scheme, config: QuantizationConfig)
 
 
 def schemes_and_ranges(
-    model: LazyModel, plan: Plan, batches: Sequence[Any], config: QuantizationConfig
+    model: LazyModel,
+    plan: Plan,
+    batches: Sequence[Any],
+    config: QuantizationConfig,
+    progress: Progress,
 ) -> tuple[dict[str, LayerSchemes], dict[str, mx.array]]:
-    """With static ranges from the batches. An input that none of them showed stays float."""
+    """Return each layer's schemes, and static ranges. An input that no batch showed stays float."""
     schemes = {p: _layer_schemes(model.layers[p], s, config) for p, s in plan.quantized.items()}
     if config.activations != "static" or not batches:
         return schemes, {}
     kind = config.activation_observer
-    observers = {path: fresh_observer(kind) for path, own in schemes.items() if own.inputs}
+    observers = {
+        path: fresh_observer(kind)
+        for path, layer_schemes in schemes.items()
+        if layer_schemes.inputs
+    }
     layers = {path: model.layers[path] for path in observers}
 
-    def observe(call: Call) -> Any:
+    def observe(call: LayerCall) -> Any:
         if not call.is_lookup:
             with naming(call.path, call.layer, "calibrate"):
                 observers[call.path].update(call.x)
         return call.run()
 
-    with evaluating(model.module), tapped(layers, observe):
+    with evaluating(model.module), hooked(layers, observe):
         for batch in batches:
             model.forward(model.module, batch)
     unseen = [path for path, observer in observers.items() if not observer.count]
     if idle := [path for path in unseen if not hasattr(layers[path], "as_linear")]:
-        Progress().warn(f"No batch reached {some_of(idle)}, whose inputs stay float.")
+        progress.warn(f"No batch reached {some_of(idle)}, whose inputs stay float.")
     ranges = {p: mx.array(o.range(schemes[p].inputs)) for p, o in observers.items() if o.count}
     return schemes | {path: replace(schemes[path], inputs=None) for path in unseen}, ranges

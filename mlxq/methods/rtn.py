@@ -1,12 +1,17 @@
-"""Rounding to nearest, as stock MLX does."""
+"""Rounding to nearest (RTN), exactly as `mx.quantize` does it."""
 
 from collections.abc import Iterator
 
-from mlxq.methods.method import Piece, Problem, by_rows
+import mlx.core as mx
+
+from mlxq.methods.method import Problem, QuantizedRows, by_rows
 from mlxq.runtime.streams import bulk_elements
 from mlxq.solvers.nearest import round_to_nearest
+from mlxq.tensor.quantized import QuantizedTensor
 
 
-def solve(problem: Problem) -> Iterator[Piece]:
-    schemes, elements = problem.schemes, bulk_elements()
-    return by_rows(problem, lambda path, _, rows: round_to_nearest(rows, schemes[path]), elements)
+def solve(problem: Problem) -> Iterator[QuantizedRows]:
+    def round_rows(path: str, start: int, rows: mx.array) -> QuantizedTensor:
+        return round_to_nearest(rows, problem.schemes[path])
+
+    return by_rows(problem, round_rows, bulk_elements())

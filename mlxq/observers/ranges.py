@@ -125,11 +125,11 @@ class MinMaxObserver(Observer):
 class MovingAverageObserver(MinMaxObserver):
     """Each update's least and greatest value, averaged with `momentum` on the past."""
 
-    def __init__(self, momentum: float = 0.9, **sampling: int) -> None:
+    def __init__(self, momentum: float = 0.9, **request: int) -> None:
         if not 0 <= momentum < 1:
             raise OptionError("momentum must be at least 0 and less than 1")
         self.momentum = momentum
-        super().__init__(**sampling)
+        super().__init__(**request)
 
     def _see_range(self, low: float, high: float) -> None:
         super()._see_range(low, high)
@@ -144,11 +144,11 @@ class MovingAverageObserver(MinMaxObserver):
 class PercentileObserver(Observer):
     """Clips what lies outside two percentiles."""
 
-    def __init__(self, lower: float = 0.01, upper: float = 99.99, **sampling: int) -> None:
+    def __init__(self, lower: float = 0.01, upper: float = 99.99, **request: int) -> None:
         if not 0 <= lower < upper <= 100:
             raise OptionError("the percentiles must satisfy 0 <= lower < upper <= 100")
         self.lower, self.upper = lower, upper
-        super().__init__(**sampling)
+        super().__init__(**request)
 
     def _range(self, scheme: Scheme) -> tuple[float, float]:
         return self.percentile(self.lower), self.percentile(self.upper)

@@ -77,14 +77,10 @@ class Stage:
                 entry.unlink()
         shutil.rmtree(job / CHECKPOINT if job == self.root else job, ignore_errors=True)
 
-    @contextmanager
-    def discarded_on(self, kind: type[Exception]) -> Iterator[None]:
-        try:
-            yield
-        except kind:
-            if self.work:
-                self._clear(self.work)
-            raise
+    def discard(self) -> None:
+        """Drop the work of this run's job."""
+        if self.work:
+            self._clear(self.work)
 
     def check_output(self) -> None:
         check_output(self.output, self._inputs, self._overwrite, keeps_card=not self.removes)

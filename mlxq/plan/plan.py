@@ -40,6 +40,11 @@ class LayerPlan:
     reason: str = ""
     keeps_codes: bool = False
 
+    @property
+    def rows(self) -> int:
+        """Every axis but the last counts as rows."""
+        return math.prod(self.shape[:-1])
+
     def specs(self, dtype: mx.Dtype) -> dict[str, TensorSpec]:
         """What a checkpoint stores for the weight, where the model's type is `dtype`."""
         if self.scheme is None:

@@ -12,7 +12,7 @@ import numpy as np
 from mlxq.engine.lockstep import run_streamed
 from mlxq.engine.model import LazyModel
 from mlxq.quality.divergence import token_scores
-from mlxq.quality.measures import Figures
+from mlxq.quality.metrics import Metrics
 from mlxq.runtime import Progress
 from mlxq.runtime.streams import evaluated
 
@@ -55,7 +55,7 @@ def greedy_answers(
     return [answer for answers in written for answer in answers]
 
 
-def _summary(scores: list[np.ndarray]) -> Figures:
+def _summary(scores: list[np.ndarray]) -> Metrics:
     kl, same = np.concatenate(scores, 1).astype(np.float64)
     means, count = np.array([each[0].mean() for each in scores], np.float64), len(scores)
     return {
@@ -68,7 +68,7 @@ def _summary(scores: list[np.ndarray]) -> Figures:
 
 def answer_divergences(
     source: LazyModel, checkpoints: Sequence[LazyModel], batches: Sequence[Any], progress: Progress
-) -> list[Figures]:
+) -> list[Metrics]:
     """Each batch gives the logits of one answer. Every answer counts alike, however long."""
     scores: list[list[np.ndarray]] = [[] for _ in checkpoints]
     progress.stage("Comparing answers", len(batches) * (1 + len(checkpoints)))

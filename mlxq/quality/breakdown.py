@@ -7,7 +7,7 @@ import numpy as np
 
 from mlxq.engine.model import LazyModel
 from mlxq.quality.divergence import summary, window_scores
-from mlxq.quality.measures import Figures
+from mlxq.quality.metrics import Metrics
 from mlxq.runtime import Progress
 
 _PARTS_OF_A_WINDOW = 4
@@ -42,7 +42,7 @@ def split_divergences(
     windows: np.ndarray,
     domains: Domains | None,
     progress: Progress,
-) -> list[Figures]:
+) -> list[Metrics]:
     every, results = [*windows, *(domains.extra.values() if domains else ())], []
     for scores in window_scores(source, checkpoints, every, progress):
         own, extra = np.stack(scores[: len(windows)]), scores[len(windows) :]

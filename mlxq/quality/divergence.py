@@ -10,7 +10,7 @@ import numpy as np
 
 from mlxq.engine.lockstep import run_streamed
 from mlxq.engine.model import LazyModel
-from mlxq.quality.measures import Figures
+from mlxq.quality.metrics import Metrics
 from mlxq.runtime import Progress, SourceError
 from mlxq.runtime.streams import as_batches, chunk_elements, evaluated, parallel_map, stream_count
 
@@ -76,8 +76,8 @@ def by_positions(work: Callable[..., mx.array], *outputs: mx.array) -> mx.array:
     return evaluated(mx.concatenate(parts).reshape(*outputs[0].shape[:-1], -1))
 
 
-def kl_jolt(rows: mx.array, signs: mx.array) -> mx.array:
-    """As `Task.jolt`: the KL's curvature is diag(p) - p pᵀ."""
+def kl_fisher_probe(rows: mx.array, signs: mx.array) -> mx.array:
+    """As `Task.fisher_probe`: the KL's curvature is diag(p) - p pᵀ."""
     probs = softmax(rows)
     pushes = mx.sqrt(probs) * signs
     return pushes - probs * pushes.sum(-1, keepdims=True)
@@ -103,7 +103,7 @@ def token_scores(source: mx.array, other: mx.array, window: np.ndarray) -> np.nd
     return np.concatenate(list(parallel_map(score, range(0, len(window), step))), axis=1)
 
 
-def summary(scores: np.ndarray) -> Figures:
+def summary(scores: np.ndarray) -> Metrics:
     kl, same, source_loss, loss = scores.astype(np.float64).transpose(1, 0, 2)
     count, length = kl.shape
     with np.errstate(over="ignore", invalid="ignore"):
@@ -151,5 +151,5 @@ def window_scores(
 
 def divergences(
     source: LazyModel, checkpoints: Sequence[LazyModel], windows: np.ndarray, progress: Progress
-) -> list[Figures]:
+) -> list[Metrics]:
     return [summary(np.stack(x)) for x in window_scores(source, checkpoints, [*windows], progress)]

@@ -12,11 +12,11 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxq.engine.answering import answer
+from mlxq.engine.hooks import LayerCall, hooked
+from mlxq.engine.layer_forward import run_layer
 from mlxq.engine.lockstep import lockstep, run_streamed
 from mlxq.engine.model import LazyModel
 from mlxq.engine.tape import floats_of, with_floats
-from mlxq.engine.taps import Call, tapped
 from mlxq.nn._modules import norms
 from mlxq.quality.divergence import by_positions
 from mlxq.runtime import Progress
@@ -46,7 +46,7 @@ def _peak(tree: Any) -> float:
     return max((float(np.fmax.reduce(x, None, initial=0)) for x in sizes), default=0.0)
 
 
-def _in_own_type(call: Call, weight_type: mx.Dtype) -> Any:
+def _in_own_type(call: LayerCall, weight_type: mx.Dtype) -> Any:
     """The call's result, in the type that its layer would give it."""
     dtype = mx.result_type(weight_type, *floats_of(call.x))
     return with_floats(call.result, [x.astype(dtype) for x in floats_of(call.result)])
@@ -81,22 +81,22 @@ def try_float16(
     """
     peak, peak_path = 0.0, ""
 
-    def observe(call: Call) -> None:
+    def observe(call: LayerCall) -> None:
         nonlocal peak, peak_path
         if (own := _peak([call.x, call.result])) > peak:
             peak, peak_path = own, call.path
 
-    def run_norm(call: Call) -> Any:
+    def run_norm(call: LayerCall) -> Any:
         call.result = call.run()
         observe(call)
         return call.result
 
     lanes = [*batches, *batches] if compare else batches
-    with lockstep(model, lanes, as_stored=True) as run, tapped(norms(model.module), run_norm):
+    with lockstep(model, lanes, as_stored=True) as run, hooked(norms(model.module), run_norm):
         progress.stage("Trying float16", len(run.schedule.order))
         for calls in run:
             weight = model.weight(calls[0].path)
-            answer(calls, weight)
+            run_layer(calls, weight)
             for call in calls:
                 if call.lane < len(batches):
                     call.result = _in_own_type(call, weight.dtype)

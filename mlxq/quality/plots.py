@@ -37,7 +37,7 @@ def _new_figure(height: float = 4.6) -> Any:
     return Figure(figsize=(8.5, height), dpi=110, layout="constrained")
 
 
-def check_picture(path: Path) -> None:
+def check_plot_path(path: Path) -> None:
     """Refuses at once what would only fail after the measuring."""
     if path.suffix[1:].lower() not in _new_figure().canvas.get_supported_filetypes():
         raise OptionError(f"cannot tell a picture format from {path.name!r}; use .png or .svg")
@@ -87,24 +87,24 @@ def _draw_stack(axes: Any, name: str, series: Series) -> None:
         depths = sorted(by_depth)
         style = {"color": f"C{number % 10}", "linestyle": _LINES[number // 10 % len(_LINES)]}
         style |= {"marker": _MARKERS[number % 8] * (not is_deep or len(depths) < 3)}
-        figures = [min(by_depth[depth]) for depth in depths]
-        axes.plot(depths, figures, **style, markersize=4, linewidth=1.2, label=_plain(kind))
+        metrics = [min(by_depth[depth]) for depth in depths]
+        axes.plot(depths, metrics, **style, markersize=4, linewidth=1.2, label=_plain(kind))
     axes.set(xlabel=f"depth in {_plain(name)}", ylabel="dB")
     axes.xaxis.get_major_locator().set_params(integer=True)
 
 
-def _draw_single(axes: Any, figures: dict[str, float]) -> None:
+def _draw_single(axes: Any, metrics: dict[str, float]) -> None:
     """Only the worst, where there are many."""
-    paths = sorted(figures, key=figures.__getitem__)[:_MOST_SINGLE_LAYERS]
+    paths = sorted(metrics, key=metrics.__getitem__)[:_MOST_SINGLE_LAYERS]
     for row, path in enumerate(paths):
-        axes.barh(-row, figures[path], 0.75, color="0.85")
-        axes.annotate(f" {_plain(path)}: {figures[path]:.1f}", (0, -row), va="center", fontsize=8)
+        axes.barh(-row, metrics[path], 0.75, color="0.85")
+        axes.annotate(f" {_plain(path)}: {metrics[path]:.1f}", (0, -row), va="center", fontsize=8)
     axes.set(xlabel="dB, outside the blocks", yticks=[])
 
 
 def plot_layer_errors(report: Report, title: str, path: Path) -> None:
     """A panel for each stack of blocks, with a line over depth for each kind of layer."""
-    check_picture(path)
+    check_plot_path(path)
     measured = [layer for layer in report.layers if layer.sqnr_db is not None]
     if not measured:
         raise OptionError(f"{title} has no measured layer errors to draw")

@@ -12,11 +12,11 @@ from typing import Any
 
 from mlxq.formats.source import REPORT
 from mlxq.formats.text import check_version, json_bytes, read_json_object
-from mlxq.plan.memory import Fit
+from mlxq.memory.fit import Fit
 from mlxq.plan.plan import Plan
 from mlxq.plan.upload import UploadPlan
 from mlxq.quality.layers import LayerError
-from mlxq.quality.measures import has_loss
+from mlxq.quality.metrics import has_loss
 from mlxq.runtime import SourceError
 from mlxq.tensor.dtypes import dtype_name
 
@@ -172,8 +172,8 @@ class Report:
 
     @property
     def mean_sqnr_db(self) -> float | None:
-        figures = [layer.sqnr_db for layer in self.layers if layer.sqnr_db is not None]
-        return fmean(figures) if figures else None
+        metrics = [layer.sqnr_db for layer in self.layers if layer.sqnr_db is not None]
+        return fmean(metrics) if metrics else None
 
     @property
     def is_damaged(self) -> bool:

@@ -13,7 +13,6 @@ from mlxq.runtime.errors import (
     is_machine_failure,
     is_out_of_memory,
 )
-from mlxq.runtime.patching import replaced
 from mlxq.runtime.progress import Progress, Silence
 from mlxq.runtime.wording import choices, size_text, some_of
 

@@ -11,7 +11,7 @@ _PRIOR_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Expected:
+class StageEstimate:
     """A stage's usual time. With a `total`, a stage that states another takes in proportion."""
 
     name: str
@@ -19,14 +19,14 @@ class Expected:
     total: float | None = None
 
 
-class Clock(Relay):
+class TimeEstimator(Relay):
     def __init__(self, receiver: Progress, now: Callable[[], float] = monotonic) -> None:
         super().__init__(receiver)
-        self._now, self._ahead = now, list[Expected]()
+        self._now, self._ahead = now, list[StageEstimate]()
         self._taken = self._usual = _PRIOR_SECONDS
         self._began, self._seconds, self._done, self._total = now(), 0.0, 0.0, 0.0
 
-    def expect(self, stages: Sequence[Expected]) -> None:
+    def expect(self, stages: Sequence[StageEstimate]) -> None:
         """In their order. Any may be left out, and others may come between them."""
         self._ahead = [*stages]
 

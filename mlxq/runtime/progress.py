@@ -1,51 +1,72 @@
 """How long work tells its caller what is going on."""
 
+import logging
 import sys
 import traceback
 import warnings
+from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
 
 from mlxq.runtime.errors import MlxqWarning
 
 _PACKAGE = Path(__file__).parent.parent
+_LOGGER = logging.getLogger("mlxq")
 
 
 class Progress:
-    """Collects notes and warnings. The command line subclasses it to print them and draw bars."""
+    """Receives a job's stages, notes and warnings. Subclass it to show them.
+
+    This class prints nothing. It gives each note to the `mlxq` logger, at level INFO, and issues
+    each warning as an `MlxqWarning`.
+
+    Attributes:
+        notes, warnings: The messages so far.
+
+    Example:
+        >>> class Stages(Progress):
+        ...     def stage(self, name, total):
+        ...         print(name)
+    """
 
     def __init__(self) -> None:
         self.notes: list[str] = []
         self.warnings: list[str] = []
 
     def stage(self, name: str, total: float) -> None:
-        """A new stage begins, with `total` units of work."""
+        """Called when a stage begins, with its name and the units of work that it has."""
 
     def advance(self, amount: float = 1) -> None:
-        """Some of the current stage is done."""
+        """Called when so many more units of the current stage are done."""
 
     def time_left(self, seconds: float) -> None:
-        """A new estimate for all of a conversion."""
+        """Called with each new estimate for all the rest of a conversion."""
 
     def note(self, message: str) -> None:
+        """Record something that the user may want to know."""
         self.notes.append(message)
         self._show_note(message)
 
     def warn(self, message: str) -> None:
+        """Record that the work went on, but not quite as asked, or with a poor result."""
         self.warnings.append(message)
         self._show_warning(message)
 
     def _show_note(self, message: str) -> None:
-        pass
+        _LOGGER.info("%s", message)
 
     def _show_warning(self, message: str) -> None:
+        # The warning points at the first caller outside mlxq.
         files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
-        own = takewhile(lambda file: Path(file).is_relative_to(_PACKAGE), files)
-        warnings.warn(message, MlxqWarning, stacklevel=len([*own]) + 1)
+        within = list(takewhile(lambda file: Path(file).is_relative_to(_PACKAGE), files))
+        warnings.warn(message, MlxqWarning, stacklevel=len(within) + 1)
 
 
 class Silence(Progress):
     """For a second look at what has been reported on already."""
+
+    def _show_note(self, message: str) -> None:
+        pass
 
     def _show_warning(self, message: str) -> None:
         pass
@@ -74,15 +95,21 @@ class Relay(Progress):
             self.warnings.append(message)
             self.receiver.warn(self._label + message)
 
-    def branch(self, label: str) -> "Relay":
-        """One that has the messages so far, and from now on its own."""
-        branch = Relay(self, label)
-        branch.notes, branch.warnings = [*self.notes], [*self.warnings]
-        return branch
-
 
 class WithinStage(Relay):
     """For one of several pieces of work that share a stage."""
 
     def stage(self, name: str, total: float) -> None:
         pass
+
+
+def branches(progress: Progress, names: Sequence[str]) -> list[Progress]:
+    """Return a log for each of a run's results: with the messages so far, and then its own."""
+    if len(names) == 1:
+        return [progress]
+    logs: list[Progress] = []
+    for name in names:
+        log = Relay(progress, label=f"{name}: ")
+        log.notes, log.warnings = list(progress.notes), list(progress.warnings)
+        logs.append(log)
+    return logs

@@ -3,18 +3,15 @@
 import math
 import os
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from functools import cache
 from itertools import cycle
-from queue import SimpleQueue
 from typing import TypeVar
 
 import mlx.core as mx
 import numpy as np
 
+from mlxq.runtime.cpu.workers import core_count, is_worker, map_on_workers
 from mlxq.runtime.errors import OptionError
 
 Item = TypeVar("Item")
@@ -34,15 +31,14 @@ def has_gpu() -> bool:
 
 def on_cpu() -> bool:
     """Whether to work as suits a CPU. The setting lets either way run on any device."""
-    if (way := os.environ.get(WAY) or ("gpu" if has_gpu() else "cpu")) not in ("cpu", "gpu"):
+    way = os.environ.get(WAY) or ("gpu" if has_gpu() else "cpu")
+    if way not in ("cpu", "gpu"):
         raise OptionError(f"{WAY} must be cpu or gpu, not {way!r}")
     return way == "cpu"
 
 
 def stream_count() -> int:
-    if not on_cpu():
-        return 1
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return core_count() if on_cpu() else 1
 
 
 def streams() -> list[mx.Stream]:
@@ -71,57 +67,16 @@ def as_batches(windows: Sequence[list[int] | np.ndarray] | np.ndarray) -> list[m
     return [mx.array(part) for part in parts]
 
 
-def _serve(jobs: SimpleQueue) -> None:
-    _thread.is_worker = True
-    while True:
-        _run(*jobs.get())
-
-
-def _run(future: Future[Result], work: Callable[[Item], Result], item: Item) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(work(item))
-        except BaseException as error:
-            future.set_exception(error)
-
-
-@cache
-def _jobs() -> SimpleQueue:
-    # Not a ThreadPoolExecutor: its threads end while Python shuts down, and MLX aborts the process
-    # when a thread's compile cache is freed that late. These threads never end.
-    jobs: SimpleQueue = SimpleQueue()
-    for _ in range(stream_count()):
-        threading.Thread(target=_serve, args=(jobs,), name="mlxq", daemon=True).start()
-    return jobs
-
-
-def _first(pending: deque[Future[Result]]) -> Result:
-    """It stays pending if the wait is interrupted: MLX aborts an exit while a thread works."""
-    result = pending[0].result()
-    pending.popleft()
-    return result
-
-
 def parallel_map(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`map` on every core of a CPU, in order and only a little ahead of the consumer.
+    """Yield `work` of each item in order, computed on every core of a CPU.
 
     A lazy array belongs to the thread that built it, so `work` must receive and return evaluated
     arrays. With a GPU everything stays on the calling thread.
     """
-    if stream_count() == 1 or hasattr(_thread, "is_worker"):
+    if stream_count() == 1 or is_worker():
         yield from map(work, items)
-        return
-    pending: deque[Future[Result]] = deque()
-    try:
-        for item in items:
-            pending.append(Future())
-            _jobs().put((pending[-1], work, item))
-            if len(pending) > 2 * stream_count():
-                yield _first(pending)
-        while pending:
-            yield _first(pending)
-    finally:
-        wait([future for future in pending if not future.cancel()])
+    else:
+        yield from map_on_workers(work, items)
 
 
 def evaluated(arrays: Result) -> Result:
@@ -140,7 +95,8 @@ def launched(arrays: Result) -> Result:
 @contextmanager
 def differentiating() -> Iterator[None]:
     """Wraps `mx.vjp`, under which MLX allows no evaluation that is not waited for."""
-    before, _thread.is_differentiating = getattr(_thread, "is_differentiating", False), True
+    before = getattr(_thread, "is_differentiating", False)
+    _thread.is_differentiating = True
     try:
         yield
     finally:
@@ -165,7 +121,8 @@ def product(a: mx.array, b: mx.array, shared: Sequence[mx.Stream] = ()) -> mx.ar
     count = math.ceil(len(a) / max(1, _MOST_FLOPS // row_flops))
     if count <= 1 and cores == 1:
         return launched(a @ b)
-    parts, runs = list[mx.array](), even_runs(len(a), cores * math.ceil(count / cores))
+    parts: list[mx.array] = []
+    runs = even_runs(len(a), cores * math.ceil(count / cores))
     for run, stream in zip(runs, cycle(shared or [mx.default_stream(mx.default_device())])):
         if len(parts) >= cores > 1:
             paced(parts[-cores])

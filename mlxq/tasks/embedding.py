@@ -18,11 +18,11 @@ from mlxq.arch.private import without_positions
 from mlxq.engine.lockstep import run_streamed
 from mlxq.engine.model import LazyModel
 from mlxq.formats.shards import DENSE_MODULE
-from mlxq.quality.measures import Figures
+from mlxq.quality.metrics import Metrics
 from mlxq.runtime import Progress, SourceError, blaming, some_of
 from mlxq.runtime.streams import as_batches
 from mlxq.tasks.task import Task
-from mlxq.tasks.text.base import TextTask
+from mlxq.tasks.text import TextTask
 
 _DAMAGED_COSINE = 0.9
 _TOKENS_AT_ONCE = 8192
@@ -46,7 +46,7 @@ print(model(mx.array(batch["input_ids"]), mx.array(batch["attention_mask"])).tex
 
 def _similarities(
     source: LazyModel, checkpoints: Sequence[LazyModel], windows: np.ndarray, progress: Progress
-) -> list[Figures]:
+) -> list[Metrics]:
     count, length = windows.shape
     progress.stage("Comparing embeddings", count * (1 + len(checkpoints)))
 
@@ -62,8 +62,8 @@ def _similarities(
         found = np.array(_cosines(expected, embed(checkpoint)), np.float64)
         stderr = float(found.std(ddof=1) / math.sqrt(count)) if count > 1 else None
         mean = float(found.mean())
-        figures = {"cosine": mean, "cosine_stderr": stderr, "cosine_min": float(found.min())}
-        results.append(figures | {"windows": count, "length": length})
+        metrics = {"cosine": mean, "cosine_stderr": stderr, "cosine_min": float(found.min())}
+        results.append(metrics | {"windows": count, "length": length})
     return results
 
 
@@ -115,13 +115,13 @@ class Embedding(TextTask):
     def forward(self, module: nn.Module, batch: mx.array) -> mx.array:
         return without_positions(module)(batch, attention_mask=mx.ones_like(batch)).text_embeds
 
-    def jolt(self, rows: mx.array, signs: mx.array) -> mx.array:
+    def fisher_probe(self, rows: mx.array, signs: mx.array) -> mx.array:
         """A cosine does not see a change of length."""
         squares = (rows * rows).sum(-1, keepdims=True)
         return (signs - rows * (rows * signs).sum(-1, keepdims=True) / squares) * mx.rsqrt(squares)
 
-    def verdict(self, figures: Figures, source: LazyModel, progress: Progress) -> Figures:
-        return {"cosine": figures["cosine"], "damaged": not figures["cosine"] > _DAMAGED_COSINE}
+    def verdict(self, metrics: Metrics, source: LazyModel, progress: Progress) -> Metrics:
+        return {"cosine": metrics["cosine"], "damaged": not metrics["cosine"] > _DAMAGED_COSINE}
 
 
 TASK = Embedding

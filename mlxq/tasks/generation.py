@@ -9,24 +9,25 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlxq.arch.appetite import find_appetite
+from mlxq.arch.causal_lm import CausalLM
 from mlxq.arch.library import INSTALL_VLM, mlx_vlm
 from mlxq.arch.origin import Origin
-from mlxq.arch.writer import Writer
+from mlxq.calibration.cache import Entry
+from mlxq.calibration.sampler import sample_windows
+from mlxq.calibration.sets import CalibrationRequest, CalibrationSet
+from mlxq.calibration.windows import WINDOW, domains_of, evaluation_text, opening_tokens, spread
 from mlxq.engine.materialize import for_many_steps
 from mlxq.engine.model import LazyModel
 from mlxq.formats.mlx_checkpoint import MLX
-from mlxq.output.notebook import Entry
-from mlxq.plan.memory import Appetite
+from mlxq.memory.footprint import MemoryFootprint
+from mlxq.memory.measuring import measure_footprint
 from mlxq.quality.breakdown import split_divergences
-from mlxq.quality.divergence import DAMAGED_KL, divergences, kl_jolt
-from mlxq.quality.measures import Figures
+from mlxq.quality.divergence import DAMAGED_KL, divergences, kl_fisher_probe
+from mlxq.quality.metrics import Metrics
 from mlxq.runtime import Progress, SourceError, blaming, some_of
 from mlxq.runtime.streams import as_batches
-from mlxq.tasks.task import Samples, Sampling, Scoring, Task
-from mlxq.tasks.text.base import TextSamples, TextTask
-from mlxq.tasks.text.sampler import sample_windows
-from mlxq.tasks.text.windows import WINDOW, domains_of, evaluation_text, opening_tokens, spread
+from mlxq.tasks.task import EvaluationRequest, Task
+from mlxq.tasks.text import TextCalibrationSet, TextTask
 
 # Of the loss that guessing gives. Trained models stay under 0.5.
 _NEAR_CHANCE = 0.75
@@ -55,47 +56,49 @@ prompt = apply_chat_template(processor, model.config, "Why is the sky blue?")
 print(generate(model, processor, prompt, max_tokens=32).text)"""
 
 
-class SampledText(TextSamples):
+class SampledText(TextCalibrationSet):
     """Without a file, the model writes its own."""
 
     task: "Generation"
 
     def _shape(self, tokens: int) -> tuple[int, int]:
         length = min(WINDOW, self.task.context_length, tokens)
-        return max(self.sampling.ranks.size, round(tokens / length)), length
+        return max(self.request.ranks.size, round(tokens / length)), length
 
     def _sample(self, openings: list[list[int]], length: int, seed: list[int]) -> Entry:
         """Each rank writes a share, and gets them all."""
-        task, sampling = self.task, self.sampling
-        ranks, progress = sampling.ranks, sampling.progress
+        task, request = self.task, self.request
+        ranks, progress = request.ranks, request.progress
         with blaming(SourceError, "cannot run the model to sample text; give --calibration FILE"):
-            model = sampling.fresh_model()
+            model = request.fresh_model()
             inventory = partial(task.inventory, model)
             module, run = for_many_steps(
-                model, task.example(), inventory, progress, sampling.streams
+                model, task.example(), inventory, progress, request.streams
             )
-            writer = Writer(task.architecture, module)
+            writer = CausalLM(task.architecture, module)
             generator = np.random.default_rng([*seed, 1 + ranks.rank])
             own = sample_windows(writer, run, ranks.share(openings), length, generator, progress)
         return {"tokens": np.array([x for share in ranks.gather(own) for x in share], np.int32)}
 
     def own_windows(self, tokens: int, purpose: int) -> list[list[int]]:
-        openings, seed = opening_tokens(self.task.tokenizer), [self.sampling.seed, purpose]
+        openings, seed = opening_tokens(self.task.tokenizer), [self.request.seed, purpose]
         count, length = self._shape(tokens)
         order = np.random.default_rng(seed).permutation(len(openings))
         basis = [openings[order[i % len(order)]] for i in range(count)], length, seed
         sample = partial(self._sample, *basis)
-        return self.sampling.notebook.recall("sampled text", basis, sample, True)["tokens"].tolist()
+        return self.request.cache.get_or_compute("sampled text", basis, sample, True)[
+            "tokens"
+        ].tolist()
 
-    def shaped_like_many(self) -> Sequence[mx.array]:
+    def shaped_like_full(self) -> Sequence[mx.array]:
         return (
-            self.many() if self.documents else as_batches(np.zeros(self._shape(self.many_tokens)))
+            self.full() if self.documents else as_batches(np.zeros(self._shape(self.full_tokens)))
         )
 
     def for_sensitivity(self) -> Sequence[mx.array]:
         """Long sequences, since short ones understate what attention needs."""
         opening, batches = self.task.tokenizer.opening, []
-        passages = [window[len(opening) :] for window in spread(self.few_windows, _JOINED**2)]
+        passages = [window[len(opening) :] for window in spread(self.short_windows, _JOINED**2)]
         for first in range(0, _JOINED, 2):
             own = (
                 passages[(first + i * (len(passages) // _JOINED or 1)) % len(passages)]
@@ -109,7 +112,7 @@ class SampledText(TextSamples):
 class Generation(TextTask):
     name, precedence, usage = "text-generation", 40, _USAGE
     command, distills, reads_running_text = "generate", True, True
-    compare, jolt = staticmethod(divergences), staticmethod(kl_jolt)
+    compare, fisher_probe = staticmethod(divergences), staticmethod(kl_fisher_probe)
 
     @classmethod
     def claim(cls, origin: Origin) -> Task | None:
@@ -146,24 +149,26 @@ class Generation(TextTask):
     def forward(self, module: nn.Module, batch: mx.array) -> mx.array:
         return self.architecture.logits(module, batch)
 
-    def samples(self, sampling: Sampling) -> Samples:
-        return SampledText(self, sampling)
+    def calibration_set(self, request: CalibrationRequest) -> CalibrationSet:
+        return SampledText(self, request)
 
     def shared_with(self, other: Task) -> Task | None:
         return self if isinstance(other, Generation) else None
 
-    def evaluate(self, source: LazyModel, others: list[LazyModel], asked: Scoring) -> list[Figures]:
+    def evaluate(
+        self, source: LazyModel, others: list[LazyModel], asked: EvaluationRequest
+    ) -> list[Metrics]:
         windows = self._scored_windows(evaluation_text(asked.data), asked.windows, asked.length)
         domains = None if asked.data else domains_of(windows, self.tokenizer)
         return split_divergences(source, others, windows, domains, asked.progress)
 
-    def appetite(self, dtype: mx.Dtype) -> Appetite:
+    def footprint(self, dtype: mx.Dtype) -> MemoryFootprint:
         with blaming(SourceError, f"cannot work out the memory that {self.architecture} takes"):
-            return find_appetite(self.architecture, dtype)
+            return measure_footprint(self.architecture, dtype)
 
-    def verdict(self, figures: Figures, source: LazyModel, progress: Progress) -> Figures:
+    def verdict(self, metrics: Metrics, source: LazyModel, progress: Progress) -> Metrics:
         vocabulary = max(source.weight(p).shape[-2] for p in source.embeddings or source.layers)
-        perplexity = figures["source_ppl"]
+        perplexity = metrics["source_ppl"]
         if not (works := math.log(perplexity) < _NEAR_CHANCE * math.log(vocabulary)):
             progress.warn(
                 f"THE SOURCE, AS READ, DOES NOT WORK: its perplexity on ordinary text is "
@@ -171,11 +176,11 @@ class Generation(TextTask):
                 f"or its config, weights or tokenizer are not what {self.library} "
                 "expects. The result is no better."
             )
-        check = {key: figures[key] for key in ("kl", "top1", "source_ppl")}
-        return check | {"source_works": works, "damaged": not figures["kl"] < DAMAGED_KL}
+        check = {key: metrics[key] for key in ("kl", "top1", "source_ppl")}
+        return check | {"source_works": works, "damaged": not metrics["kl"] < DAMAGED_KL}
 
-    def writer(self, load: Callable[[], nn.Module]) -> Writer:
-        return Writer(self.architecture, load())
+    def causal_lm(self, load: Callable[[], nn.Module]) -> CausalLM:
+        return CausalLM(self.architecture, load())
 
 
 TASK = Generation

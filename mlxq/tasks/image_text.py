@@ -14,20 +14,21 @@ import mlx.nn as nn
 
 from mlxq.arch.advice import take_inventory, tower_layers
 from mlxq.arch.origin import Origin
-from mlxq.arch.vision import Processor, Sight, answer_logits, answer_steps
+from mlxq.arch.vision import ImageInputs, Processor, answer_logits, answer_steps
+from mlxq.calibration.audio import babble_clips
+from mlxq.calibration.disk_batches import DiskBatches
+from mlxq.calibration.images import ImageExample, drawn_images, open_image
+from mlxq.calibration.sets import CalibrationRequest, CalibrationSet
 from mlxq.engine.model import LazyModel
-from mlxq.formats.media import PICTURES, is_media, read_media
+from mlxq.formats.media import IMAGES, is_media, read_media
 from mlxq.nn._modules import weighted_layers
 from mlxq.plan.request import Inventory
 from mlxq.quality.answers import answer_divergences, greedy_answers
 from mlxq.quality.divergence import DAMAGED_KL
-from mlxq.quality.measures import Figures
+from mlxq.quality.metrics import Metrics
 from mlxq.runtime import Progress, SourceError, blaming
 from mlxq.tasks.generation import Generation, SampledText
-from mlxq.tasks.media.pictures import Picture, drawn_pictures, open_picture
-from mlxq.tasks.media.sounds import babbled_sounds
-from mlxq.tasks.task import Samples, Sampling, Scoring, Task
-from mlxq.tensor.disk_batches import DiskBatches
+from mlxq.tasks.task import EvaluationRequest, Task
 
 # How many built-in pictures, and their seed.
 _FOR_CALIBRATION, _FOR_SCORING, _FOR_THE_CHECK = (10, 0), (5, 1), (2, 1)
@@ -51,40 +52,40 @@ class _TextAndPictures(SampledText):
 
     task: "ImageText"
 
-    def __init__(self, task: "ImageText", sampling: Sampling) -> None:
-        folder = sampling.path if sampling.path and is_media(sampling.path, PICTURES) else None
-        super().__init__(task, replace(sampling, path=None) if folder else sampling)
-        self._sights: Sequence[Sight] = []
+    def __init__(self, task: "ImageText", request: CalibrationRequest) -> None:
+        folder = request.path if request.path and is_media(request.path, IMAGES) else None
+        super().__init__(task, replace(request, data=None) if folder else request)
+        self._sights: Sequence[ImageInputs] = []
         if folder:
-            self.given = files = read_media(folder, PICTURES, sampling.files, sampling.progress)
-            self._sights = DiskBatches(task.sight(open_picture(file)) for file in files)
+            self.given = files = read_media(folder, IMAGES, request.file_count, request.progress)
+            self._sights = DiskBatches(task.sight(open_image(file)) for file in files)
 
-    def reaching(self, paths: Collection[str]) -> Samples:
-        if self._sights or not self.task.needs_pictures(paths):
+    def reaching(self, paths: Collection[str]) -> CalibrationSet:
+        if self._sights or not self.task.needs_images(paths):
             return self
         if not self.task.sees:
-            if self.sampling.calibrates:
-                self.sampling.progress.warn(f"Its tower is not calibrated: {self.task.blindness}.")
+            if self.request.calibrates:
+                self.request.progress.warn(f"Its tower is not calibrated: {self.task.blindness}.")
             return self
-        (samples := copy.copy(self))._sights = self.task.sights(drawn_pictures(*_FOR_CALIBRATION))
+        (samples := copy.copy(self))._sights = self.task.sights(drawn_images(*_FOR_CALIBRATION))
         return samples
 
-    def few(self) -> Sequence[Any]:
+    def short(self) -> Sequence[Any]:
         if not self._sights:
-            return super().few()
-        return DiskBatches(chain(super().few(), self._sights))
+            return super().short()
+        return DiskBatches(chain(super().short(), self._sights))
 
-    def many(self) -> Sequence[Any]:
-        return [*super().many(), *self._sights]
+    def full(self) -> Sequence[Any]:
+        return [*super().full(), *self._sights]
 
     def for_sensitivity(self) -> Sequence[Any]:
         return [*super().for_sensitivity(), *self._sights[:2]]
 
-    def shaped_like_many(self) -> Sequence[Any]:
-        return self.many() if self.documents else [*super().shaped_like_many(), *self._sights]
+    def shaped_like_full(self) -> Sequence[Any]:
+        return self.full() if self.documents else [*super().shaped_like_full(), *self._sights]
 
 
-def _pooled(text: Figures, pictures: Figures) -> Figures:
+def _pooled(text: Metrics, pictures: Metrics) -> Metrics:
     """Text and pictures count alike."""
     both = {key: (text[key] + pictures[key]) / 2 for key in ("kl", "top1")}
     if text.get("kl_stderr"):
@@ -103,26 +104,26 @@ class ImageText(Generation):
         if origin.text_only or (origin.mlx_lm and not origin.has_tower) or not origin.mlx_vlm:
             return None
         task = cls(origin, origin.mlx_vlm)
-        return task if task.needs_pictures(weighted_layers(origin.vlm_module)) else None
+        return task if task.needs_images(weighted_layers(origin.vlm_module)) else None
 
-    def needs_pictures(self, paths: Collection[str]) -> bool:
+    def needs_images(self, paths: Collection[str]) -> bool:
         return bool(tower_layers(self.origin.vlm_module, paths))
 
     @cached_property
     def _processor(self) -> Processor:
         return Processor(self.origin, self.architecture, self.origin.vlm_module)
 
-    def sight(self, picture: Picture) -> Sight:
+    def sight(self, picture: ImageExample) -> ImageInputs:
         return self._processor.sight(picture.image, picture.prompt, picture.answer)
 
-    def sights(self, pictures: Sequence[Picture]) -> list[Sight]:
+    def sights(self, pictures: Sequence[ImageExample]) -> list[ImageInputs]:
         return [self.sight(picture) for picture in pictures]
 
     @cached_property
-    def _example_sight(self) -> list[Sight]:
-        return self.sights(drawn_pictures(1, 0))
+    def _example_sight(self) -> list[ImageInputs]:
+        return self.sights(drawn_images(1, 0))
 
-    def _trace(self, batches: Sequence[Sight]) -> None:
+    def _trace(self, batches: Sequence[ImageInputs]) -> None:
         """Run the model's code on shapes alone."""
         module = self.architecture.build()
         module.apply(mx.zeros_like)
@@ -139,11 +140,11 @@ class ImageText(Generation):
         return ""
 
     @cached_property
-    def _example_sound(self) -> list[Sight]:
+    def _example_sound(self) -> list[ImageInputs]:
         """Empty if the model takes no sound, or none can be given to it."""
 
         def babble(rate: int) -> Any:
-            return babbled_sounds(1, 0, rate)[0][: _SOUND_SECONDS * rate]
+            return babble_clips(1, 0, rate)[0][: _SOUND_SECONDS * rate]
 
         if not any("audio" in path for path in weighted_layers(self.origin.vlm_module)):
             return []
@@ -162,13 +163,13 @@ class ImageText(Generation):
             return answer_logits(self.architecture, module, batch)
         return super().forward(module, batch)
 
-    def examples(self, figures: Figures) -> list[Any]:
-        return super().examples(figures) + (self._example_sight if "pictures" in figures else [])
+    def examples(self, metrics: Metrics) -> list[Any]:
+        return super().examples(metrics) + (self._example_sight if "pictures" in metrics else [])
 
     def trial_batches(self) -> list[Any]:
         batches = super().trial_batches()
         if self.sees:
-            [picture] = drawn_pictures(1, 0)
+            [picture] = drawn_images(1, 0)
             batches += self.sights([replace(picture, image=picture.image.resize(_TRIAL_PIXELS))])
         return batches + self._example_sound
 
@@ -178,12 +179,12 @@ class ImageText(Generation):
             return take_inventory(model, [self.example(), *self._example_sight])
         return super().inventory(model)
 
-    def samples(self, sampling: Sampling) -> Samples:
-        return _TextAndPictures(self, sampling)
+    def calibration_set(self, request: CalibrationRequest) -> CalibrationSet:
+        return _TextAndPictures(self, request)
 
     def _with_answers(
-        self, source: LazyModel, pictures: list[Picture], asked: Scoring
-    ) -> list[Sight]:
+        self, source: LazyModel, pictures: list[ImageExample], asked: EvaluationRequest
+    ) -> list[ImageInputs]:
         tokenizer, stated = self._processor.tokenizer, self.architecture.stop_tokens()
         stops = {tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])}
         steps, most = partial(answer_steps, self.architecture), asked.length or _ANSWER_TOKENS
@@ -196,33 +197,35 @@ class ImageText(Generation):
             return self
         return Generation(self.origin, self.architecture).shared_with(other)
 
-    def evaluate(self, source: LazyModel, others: list[LazyModel], asked: Scoring) -> list[Figures]:
+    def evaluate(
+        self, source: LazyModel, others: list[LazyModel], asked: EvaluationRequest
+    ) -> list[Metrics]:
         """On the pictures or the text that is given, or else on built-in ones of both."""
         progress = asked.progress
-        if asked.data and is_media(asked.data, PICTURES):
-            files = read_media(asked.data, PICTURES, asked.windows or _SCORED_FILES, progress)
-            sights = self._with_answers(source, [open_picture(file) for file in files], asked)
+        if asked.data and is_media(asked.data, IMAGES):
+            files = read_media(asked.data, IMAGES, asked.windows or _SCORED_FILES, progress)
+            sights = self._with_answers(source, [open_image(file) for file in files], asked)
             found = answer_divergences(source, others, sights, progress)
-            return [figures | {"pictures": len(files)} for figures in found]
+            return [metrics | {"pictures": len(files)} for metrics in found]
         on_text = super().evaluate(source, others, asked)
         if asked.data or not self.sees:
             return on_text
-        sights = self.sights(drawn_pictures(*_FOR_SCORING))
+        sights = self.sights(drawn_images(*_FOR_SCORING))
         return list(map(_pooled, on_text, answer_divergences(source, others, sights, progress)))
 
     def smoke_check(
         self, source: LazyModel, results: list[LazyModel], progress: Progress
-    ) -> list[Figures]:
+    ) -> list[Metrics]:
         checks = super().smoke_check(source, results, progress)
         quantized = [[path for path in x.layers if x.weight(path).encoding] for x in results]
-        seeing = [number for number, paths in enumerate(quantized) if self.needs_pictures(paths)]
+        seeing = [number for number, paths in enumerate(quantized) if self.needs_images(paths)]
         if not (seeing and self.sees):
             return checks
-        sights = self.sights(drawn_pictures(*_FOR_THE_CHECK))
+        sights = self.sights(drawn_images(*_FOR_THE_CHECK))
         found = answer_divergences(source, [results[n] for n in seeing], sights, progress)
-        for number, figures in zip(seeing, found, strict=True):
-            damaged = checks[number]["damaged"] or not figures["kl"] < DAMAGED_KL
-            checks[number] = _pooled(checks[number], figures) | {"damaged": damaged}
+        for number, metrics in zip(seeing, found, strict=True):
+            damaged = checks[number]["damaged"] or not metrics["kl"] < DAMAGED_KL
+            checks[number] = _pooled(checks[number], metrics) | {"damaged": damaged}
         return checks
 
 

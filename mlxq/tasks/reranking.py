@@ -13,14 +13,15 @@ import numpy as np
 from mlxq.arch.encoders import RerankerArchitecture, reranker_of
 from mlxq.arch.origin import Origin
 from mlxq.arch.tokenizer import load_pair_tokenizer
+from mlxq.calibration.sets import CalibrationRequest, CalibrationSet
+from mlxq.calibration.windows import built_in_texts, evaluation_text, spread
 from mlxq.engine.lockstep import run_streamed
 from mlxq.engine.model import LazyModel
 from mlxq.formats.queries import Query, queries_from_text, read_queries
 from mlxq.plan.request import Advice, Inventory
-from mlxq.quality.measures import Figures
+from mlxq.quality.metrics import Metrics
 from mlxq.runtime import Progress, SourceError
-from mlxq.tasks.task import Samples, Sampling, Scoring, Task
-from mlxq.tasks.text.windows import built_in_texts, evaluation_text, spread
+from mlxq.tasks.task import EvaluationRequest, Task
 
 Pair = dict[str, mx.array]
 
@@ -46,7 +47,7 @@ def _kendall_tau(first: np.ndarray, second: np.ndarray) -> float:
     return float((orders[0] * orders[1]).sum() / max(np.abs(orders[0]).sum(), 1))
 
 
-def _agreement(expected: list[np.ndarray], found: list[np.ndarray]) -> Figures:
+def _agreement(expected: list[np.ndarray], found: list[np.ndarray]) -> Metrics:
     pairs = list(zip(expected, found, strict=True))
     taus, count = np.array([_kendall_tau(*pair) for pair in pairs]), len(pairs)
     # A shift of all the scores of a query changes no ranking.
@@ -60,13 +61,13 @@ def _agreement(expected: list[np.ndarray], found: list[np.ndarray]) -> Figures:
     }
 
 
-class _Pairs(Samples):
-    def __init__(self, task: "Reranking", sampling: Sampling) -> None:
-        self._task, self._tokens = task, sampling.tokens or _CALIBRATION_TOKENS
+class _Pairs(CalibrationSet):
+    def __init__(self, task: "Reranking", request: CalibrationRequest) -> None:
+        self._task, self._tokens = task, request.tokens or _CALIBRATION_TOKENS
         # Enough even if every pair is short.
         self._most = math.ceil(self._tokens / 64)
         self.given: list[Query] | None = (
-            read_queries(sampling.path, self._most) if sampling.path else None
+            None if request.data is None else read_queries(request.data, self._most)
         )
 
     @cached_property
@@ -76,7 +77,7 @@ class _Pairs(Samples):
         usual = np.mean([pair["input_ids"].size for pair in pairs])
         return spread(pairs, math.ceil(self._tokens / usual))
 
-    def few(self) -> Sequence[Pair]:
+    def short(self) -> Sequence[Pair]:
         return self._pairs
 
     def for_sensitivity(self) -> Sequence[Pair]:
@@ -123,12 +124,12 @@ class Reranking(Task):
         query = queries_from_text(" ".join(built_in_texts()), _CHECKED_QUERIES)[0]
         return self.pairs(query, _PAIR_TOKENS)
 
-    def samples(self, sampling: Sampling) -> Samples:
-        return _Pairs(self, sampling)
+    def calibration_set(self, request: CalibrationRequest) -> CalibrationSet:
+        return _Pairs(self, request)
 
     def _compare(
         self, models: list[LazyModel], queries: list[Query], length: int, progress: Progress
-    ) -> list[Figures]:
+    ) -> list[Metrics]:
         """Each of the other models with the first."""
         if not (groups := [self.pairs(query, length) for query in queries if query.passages[1:]]):
             raise SourceError("there is nothing to rank; give a query with two passages or more")
@@ -146,7 +147,9 @@ class Reranking(Task):
         counts = {"queries": len(groups), "windows": len(pairs), "length": tokens // len(pairs)}
         return [_agreement(expected, scores(model)) | counts for model in models[1:]]
 
-    def evaluate(self, source: LazyModel, others: list[LazyModel], asked: Scoring) -> list[Figures]:
+    def evaluate(
+        self, source: LazyModel, others: list[LazyModel], asked: EvaluationRequest
+    ) -> list[Metrics]:
         most = asked.windows or _SCORED_QUERIES
         given = asked.data and read_queries(asked.data, most)
         queries = given or queries_from_text(evaluation_text(), most)
@@ -156,14 +159,14 @@ class Reranking(Task):
 
     def smoke_check(
         self, source: LazyModel, results: list[LazyModel], progress: Progress
-    ) -> list[Figures]:
+    ) -> list[Metrics]:
         queries, checks = queries_from_text(evaluation_text(), _CHECKED_QUERIES), []
-        for figures in self._compare([source, *results], queries, _PAIR_TOKENS, progress):
-            check = {key: figures[key] for key in ("tau", "score_error", "queries")}
-            is_close = figures["score_error"] < _DAMAGED_ERROR * figures["source_spread"]
+        for metrics in self._compare([source, *results], queries, _PAIR_TOKENS, progress):
+            check = {key: metrics[key] for key in ("tau", "score_error", "queries")}
+            is_close = metrics["score_error"] < _DAMAGED_ERROR * metrics["source_spread"]
             damaged = not (is_close and check["tau"] > _DAMAGED_TAU)
             checks.append(
-                check | {"tokens": figures["windows"] * figures["length"], "damaged": damaged}
+                check | {"tokens": metrics["windows"] * metrics["length"], "damaged": damaged}
             )
         return checks
 

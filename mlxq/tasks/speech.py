@@ -13,19 +13,20 @@ import mlx.nn as nn
 from mlxq.arch.library import INSTALL_AUDIO, mlx_audio
 from mlxq.arch.origin import Origin
 from mlxq.arch.tokenizer import load_stock_tokenizer, small_files
-from mlxq.arch.whisper import SAMPLE_RATE, WhisperArchitecture, read_sound
+from mlxq.arch.whisper import SAMPLE_RATE, WhisperArchitecture, read_audio
+from mlxq.calibration.audio import babble_clips
+from mlxq.calibration.disk_batches import DiskBatches
+from mlxq.calibration.sets import CalibrationRequest, CalibrationSet
+from mlxq.calibration.windows import built_in_texts, evaluation_text, spread
 from mlxq.engine.lockstep import run_streamed
 from mlxq.engine.model import LazyModel
 from mlxq.formats.media import RECORDINGS, MediaFile, read_media
 from mlxq.quality.answers import answer_divergences, greedy_answers
-from mlxq.quality.divergence import DAMAGED_KL, kl_jolt, spread_windows
-from mlxq.quality.measures import Figures
+from mlxq.quality.divergence import DAMAGED_KL, kl_fisher_probe, spread_windows
+from mlxq.quality.metrics import Metrics
 from mlxq.runtime import OptionError, Progress, SourceError
 from mlxq.runtime.streams import evaluated
-from mlxq.tasks.media.sounds import babbled_sounds
-from mlxq.tasks.task import Samples, Sampling, Scoring, Task
-from mlxq.tasks.text.windows import built_in_texts, evaluation_text, spread
-from mlxq.tensor.disk_batches import DiskBatches
+from mlxq.tasks.task import EvaluationRequest, Task
 from mlxq.tensor.scheme import Scheme
 
 # A spectrogram, and the tokens that the decoder is given.
@@ -46,24 +47,26 @@ for recording in recordings:
     print(model.generate(recording).text)"""
 
 
-class _Recordings(Samples):
+class _Recordings(CalibrationSet):
     """The user's, each with the source's own transcript. Or else built-in babble."""
 
-    def __init__(self, task: "Speech", sampling: Sampling) -> None:
-        self._task, self._sampling = task, sampling
+    def __init__(self, task: "Speech", request: CalibrationRequest) -> None:
+        self._task, self._request = task, request
         self._heard: Sequence[mx.array] = []
-        if path := sampling.path:
-            self.given, self._heard = task.listen(path, sampling.files, sampling.progress)
+        if request.data is not None and request.path is None:
+            raise OptionError("a speech model is calibrated on recordings; give their folder")
+        if path := request.path:
+            self.given, self._heard = task.listen(path, request.file_count, request.progress)
 
     @cached_property
     def _clips(self) -> Sequence[Clip]:
-        task, progress = self._task, self._sampling.progress
+        task, progress = self._task, self._request.progress
         if self._heard:
-            return task.transcribed(self._sampling.fresh_model(), self._heard, progress)
+            return task.transcribed(self._request.fresh_model(), self._heard, progress)
         progress.note("Calibrating on built-in babble; --calibration FOLDER of speech does better.")
         return task.built_in_clips(" ".join(built_in_texts()), _BUILT_IN_CLIPS, seed=0)
 
-    def few(self) -> Sequence[Clip]:
+    def short(self) -> Sequence[Clip]:
         return self._clips
 
     def for_sensitivity(self) -> Sequence[Clip]:
@@ -73,7 +76,7 @@ class _Recordings(Samples):
 class Speech(Task):
     name, precedence, usage = "automatic-speech-recognition", 10, _USAGE
     architecture: WhisperArchitecture
-    jolt = staticmethod(kl_jolt)
+    fisher_probe = staticmethod(kl_fisher_probe)
 
     @classmethod
     def claim(cls, origin: Origin) -> Task | None:
@@ -115,7 +118,7 @@ class Speech(Task):
     def _spectrograms(self, files: list[MediaFile], clips_each: int) -> Iterator[mx.array]:
         size = self.architecture.clip_samples
         for file in files:
-            sound = read_sound(file.path, clips_each * size / SAMPLE_RATE)
+            sound = read_audio(file.path, clips_each * size / SAMPLE_RATE)
             if len(sound) < _SHORTEST_CLIP or not mx.isfinite(sound).all():
                 raise SourceError(f"{file.path} holds no usable sound; remove it")
             for start in range(0, len(sound) - _SHORTEST_CLIP + 1, size):
@@ -164,17 +167,19 @@ class Speech(Task):
         windows = spread_windows(tokens, count, self._most_tokens(_BUILT_IN_TOKENS)).tolist()
         return [
             (self.architecture.spectrogram(mx.array(sound)), mx.array([self._opening + window]))
-            for sound, window in zip(babbled_sounds(count, seed, SAMPLE_RATE), windows, strict=True)
+            for sound, window in zip(babble_clips(count, seed, SAMPLE_RATE), windows, strict=True)
         ]
 
     def trial_batches(self) -> list[Any]:
         [(sound, tokens)] = self.built_in_clips(" ".join(built_in_texts()), 1, seed=0)
         return [(sound.astype(mx.float16), tokens)]  # As mlx-audio's `generate` gives it.
 
-    def samples(self, sampling: Sampling) -> Samples:
-        return _Recordings(self, sampling)
+    def calibration_set(self, request: CalibrationRequest) -> CalibrationSet:
+        return _Recordings(self, request)
 
-    def evaluate(self, source: LazyModel, others: list[LazyModel], asked: Scoring) -> list[Figures]:
+    def evaluate(
+        self, source: LazyModel, others: list[LazyModel], asked: EvaluationRequest
+    ) -> list[Metrics]:
         if asked.data:
             _, heard = self.listen(asked.data, asked.windows or _SCORED_CLIPS, asked.progress)
             clips = self.transcribed(source, heard, asked.progress, asked.length)
@@ -182,11 +187,11 @@ class Speech(Task):
             asked.progress.note("Scoring on built-in babble; --data FOLDER of speech says more.")
             clips = self.built_in_clips(evaluation_text(), asked.windows or _BUILT_IN_CLIPS, seed=1)
         found = answer_divergences(source, others, clips, asked.progress)
-        return [figures | {"clips": len(clips)} for figures in found]
+        return [metrics | {"clips": len(clips)} for metrics in found]
 
     def smoke_check(
         self, source: LazyModel, results: list[LazyModel], progress: Progress
-    ) -> list[Figures]:
+    ) -> list[Metrics]:
         clips = self.built_in_clips(evaluation_text(), _CHECKED_CLIPS, seed=1)
         counts = {"tokens": sum(tokens.size for _, tokens in clips), "clips": len(clips)}
         return [

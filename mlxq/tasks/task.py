@@ -1,6 +1,6 @@
 """All that depends on the kind of model. No other code asks what kind a model is."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,93 +11,27 @@ import mlx.nn as nn
 
 from mlxq.arch.advice import take_inventory
 from mlxq.arch.architecture import Architecture
+from mlxq.arch.causal_lm import CausalLM
 from mlxq.arch.opening import Opened
 from mlxq.arch.origin import Origin
 from mlxq.arch.tokenizer import load_stock_tokenizer
-from mlxq.arch.writer import Writer
+from mlxq.calibration.sets import CalibrationRequest, CalibrationSet
 from mlxq.engine.model import LazyModel
-from mlxq.engine.passes import MEDIA_TOKENS
-from mlxq.output.notebook import FORGETFUL, Notebook
-from mlxq.plan.memory import Appetite
+from mlxq.memory.footprint import MemoryFootprint
 from mlxq.plan.request import Inventory
-from mlxq.quality.measures import Figures
+from mlxq.quality.metrics import Metrics
 from mlxq.runtime import OptionError, Progress, SourceError, blaming
-from mlxq.runtime.ranks import ALONE, Ranks
 from mlxq.tensor.scheme import Scheme
 
 
 @dataclass(frozen=True)
-class Sampling:
-    """Which inputs to calibrate on: the user's `path`, or else the task's own.
-
-    `many` says that `Samples.many` will be asked for. `fresh_model` gives a copy to fill,
-    which a run that `streams` must leave empty.
-    """
-
-    fresh_model: Callable[[], LazyModel]
-    progress: Progress
-    path: Path | None = None
-    tokens: int | None = None
-    tuning_tokens: int | None = None
-    seed: int = 0
-    many: bool = False
-    ranks: Ranks = ALONE
-    calibrates: bool = True
-    notebook: Notebook = FORGETFUL
-    streams: bool = False
-
-    @property
-    def files(self) -> int:
-        """How many pictures or clips of sound to take."""
-        return max(1, self.tokens // MEDIA_TOKENS) if self.tokens else 32 if self.many else 16
-
-
-@dataclass(frozen=True)
-class Scoring:
+class EvaluationRequest:
     """What to score on: the user's `data`, or else the task's own. None leaves a size to it."""
 
     progress: Progress
     data: Path | None = None
     windows: int | None = None
     length: int | None = None
-
-
-class Samples:
-    """Batches to calibrate on. These serve every purpose; a task may have others for each.
-
-    Attributes:
-        given: What was read of the user's files, if any. A change in it starts a job afresh.
-    """
-
-    given: object = None
-
-    def __init__(self, batches: Sequence[Any]) -> None:
-        self._batches = batches
-
-    def reaching(self, paths: Collection[str]) -> "Samples":
-        """With whatever else it takes to show these layers their inputs."""
-        return self
-
-    def few(self) -> Sequence[Any]:
-        """Enough for the size of each input column."""
-        return self._batches
-
-    def many(self) -> Sequence[Any]:
-        """Enough for the correlations between columns."""
-        return self.few()
-
-    def shaped_like_many(self) -> Sequence[Any]:
-        return self.many()
-
-    def for_sensitivity(self) -> Sequence[Any]:
-        return self.few()
-
-    def too_few_for_tuning(self) -> bool:
-        """Whether the user's files give one batch, which leaves none to hold out. It is quick."""
-        return False
-
-    def for_tuning(self) -> Sequence[Any]:
-        return self.many()
 
 
 class Task:
@@ -140,10 +74,11 @@ class Task:
         """Open a checkpoint that has a tokenizer, as the card's `usage` does."""
         return self.architecture.open_as_user(folder, self.origin.trusted)
 
-    def preprocessor(self) -> Any:
-        """What `mlxq.load` returns beside the model."""
-        origin = self.origin
-        return load_stock_tokenizer(origin, self.architecture) if origin.has_tokenizer else None
+    def preprocessor(self, settings: Mapping[str, Any] | None = None) -> Any:
+        """Return what `mlxq.load` gives beside the model. `settings` go to transformers."""
+        if not self.origin.has_tokenizer:
+            return None
+        return load_stock_tokenizer(self.origin, self.architecture, settings)
 
     def make_ready(self, module: nn.Module) -> None:
         """What the stock loader does to a model after filling it."""
@@ -166,9 +101,9 @@ class Task:
         """A small batch, whose values do not matter."""
         raise self._unable("run")
 
-    def examples(self, figures: Figures) -> list[Any]:
+    def examples(self, metrics: Metrics) -> list[Any]:
         """Batches that reach the layers which these figures cover."""
-        return [self.example(figures.get("length", 48))]
+        return [self.example(metrics.get("length", 48))]
 
     def trial_batches(self) -> list[Any]:
         """A little ordinary input of every kind that the model takes, to try float16 on."""
@@ -183,13 +118,13 @@ class Task:
             return take_inventory(model, [self.example()])
         return take_inventory(model, [])
 
-    def samples(self, sampling: Sampling) -> Samples:
+    def calibration_set(self, request: CalibrationRequest) -> CalibrationSet:
         """Reads the user's files at once, so that a bad one is refused before any download."""
-        if sampling.path:
+        if request.data is not None:
             raise self._unable("calibrate")
-        return Samples([None])
+        return CalibrationSet([None])
 
-    def jolt(self, rows: mx.array, signs: mx.array) -> mx.array:
+    def fisher_probe(self, rows: mx.array, signs: mx.array) -> mx.array:
         """Random `signs`, mixed so that their covariance is the curvature of the task's loss at
         these rows of the output. For a squared error they are right as they are."""
         return signs
@@ -198,20 +133,22 @@ class Task:
         """The task on which a model of this kind and one of the other can be compared."""
         return self if type(other).forward is type(self).forward else None
 
-    def evaluate(self, source: LazyModel, others: list[LazyModel], asked: Scoring) -> list[Figures]:
+    def evaluate(
+        self, source: LazyModel, others: list[LazyModel], asked: EvaluationRequest
+    ) -> list[Metrics]:
         """For each of `others`: the chief figure first, and `windows` and `length` too."""
         raise self._unable("score")
 
     def smoke_check(
         self, source: LazyModel, results: list[LazyModel], progress: Progress
-    ) -> list[Figures]:
+    ) -> list[Metrics]:
         """For each result: a few figures, the chief one first, with `tokens` and `damaged`."""
         raise self._unable("score")
 
-    def appetite(self, dtype: mx.Dtype) -> Appetite | None:
+    def footprint(self, dtype: mx.Dtype) -> MemoryFootprint | None:
         """For a model that keeps a cache of its context."""
         return None
 
-    def writer(self, load: Callable[[], nn.Module]) -> Writer:
+    def causal_lm(self, load: Callable[[], nn.Module]) -> CausalLM:
         folder = self.origin.source.folder
         raise OptionError(f"{folder} writes no text; its README.md shows how to use it")

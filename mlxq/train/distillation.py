@@ -19,7 +19,7 @@ from mlxq.runtime import OptionError, Progress
 from mlxq.runtime.long_work import long_work
 from mlxq.runtime.ranks import ALONE, Ranks
 from mlxq.runtime.streams import evaluated, parallel_map
-from mlxq.train.knobs import Arrays
+from mlxq.train.parameters import Arrays
 from mlxq.train.state import Distillation, State
 from mlxq.train.students import Student, student_of
 

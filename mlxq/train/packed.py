@@ -18,7 +18,7 @@ from mlxq.runtime.streams import evaluated, parallel_map
 from mlxq.solvers.search import reciprocal
 from mlxq.tensor.lazy import LazyTensor, stored_codes
 from mlxq.tensor.names import parameter_name
-from mlxq.train.knobs import Arrays, Grid, Knobs, tuned_floats
+from mlxq.train.parameters import Arrays, Grid, TrainableParams, tuned_floats
 from mlxq.train.students import Pull
 
 # Adam's noise is a random walk, so in a long run the rate falls with the root of the steps.
@@ -54,7 +54,7 @@ class PackedStudent:
                 grid = grids[path] = Grid(f"{path}.scales", f"{path}.biases", scheme)
                 codes = stored_codes(weight, 0, weight.rows)
                 original |= evaluated({grid.scales: codes.scales, grid.biases: codes.biases})
-        self._knobs = Knobs(original, grids)
+        self._knobs = TrainableParams(original, grids)
         self.start = self._knobs.start
 
     def learning_rate(self, steps: int) -> float:

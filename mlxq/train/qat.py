@@ -14,7 +14,7 @@ from mlxq.nn._quantize import naming
 from mlxq.nn._quantizing import FakeQuantizedLayer
 from mlxq.observers.ranges import fresh_observer
 from mlxq.plan.config import QuantizationConfig
-from mlxq.runtime import OptionError
+from mlxq.runtime import OptionError, Progress
 from mlxq.runtime.long_work import long_work
 
 
@@ -28,25 +28,51 @@ def prepare_qat(
 ) -> nn.Module:
     """Make the model compute with quantized values while its float parameters stay trainable.
 
-    Static input ranges start from `calibration` or else from the first batch, and follow a moving
-    average in training mode. Changes the model in place, and returns it.
+    This is quantization-aware training with the straight-through estimator, as in Jacob et al.,
+    2017 (arXiv:1712.05877).
+
+    Args:
+        model: Any module. It is changed in place.
+        config: The schemes of weights, biases and activations. By default `QuantizationConfig()`.
+        calibration: Batches from which static input ranges start. Without them they start from the
+            first batch. In training mode they follow a moving average.
+        forward: Takes the model and a batch, where a plain call will not do.
+
+    Returns:
+        The same module.
+
+    Raises:
+        OptionError: The model has no layer that can be quantized.
     """
-    config = config or QuantizationConfig()
-    lazy, static = resident_model(model, forward, convolutions=True), config.activations == "static"
+    config, progress = config or QuantizationConfig(), Progress()
+    lazy = resident_model(model, forward, convolutions=True, progress=progress)
     batches = [] if calibration is None else listed_batches(calibration)
-    plan = plan_module(lazy, config, config._rules(), batches)
-    schemes, ranges = schemes_and_ranges(lazy, plan, batches, config)
-    for path, own in schemes.items():
-        ends = ranges.get(path, mx.zeros(2)) if static and own.inputs else None
-        layer = lazy.layers[path]
-        observer = fresh_observer(config.observer)
-        replace_in_place(layer, FakeQuantizedLayer(bare(layer), own, observer, ends))
+    plan = plan_module(lazy, config, config._rules(), batches, progress)
+    schemes, ranges = schemes_and_ranges(lazy, plan, batches, config, progress)
+    for path, layer_schemes in schemes.items():
+        input_range = None
+        if config.activations == "static" and layer_schemes.inputs:
+            input_range = ranges.get(path, mx.zeros(2))
+        layer, observer = lazy.layers[path], fresh_observer(config.observer)
+        replace_in_place(
+            layer, FakeQuantizedLayer(bare(layer), layer_schemes, observer, input_range)
+        )
     return model
 
 
 @long_work()
 def convert_qat(model: nn.Module) -> nn.Module:
-    """Pack a prepared model's weights, in place. It gives the outputs that it gave in training."""
+    """Pack a prepared model's weights, in place. It gives the outputs that it gave in training.
+
+    Args:
+        model: A module from `prepare_qat`.
+
+    Returns:
+        The same module.
+
+    Raises:
+        OptionError: The model has no prepared layer.
+    """
     prepared = {p: x for p, x in leaves(model).items() if isinstance(x, FakeQuantizedLayer)}
     if not prepared:
         raise OptionError("the model has no layer from prepare_qat")

@@ -10,7 +10,7 @@ from mlx.utils import tree_flatten, tree_unflatten
 
 from mlxq.formats.text import check_version
 from mlxq.output.files import write_arrays
-from mlxq.train.knobs import Arrays
+from mlxq.train.parameters import Arrays
 
 VERSION = 1
 

@@ -18,7 +18,7 @@ from mlxq.runtime.streams import evaluated, has_gpu, streams
 from mlxq.tensor.names import parameter_name
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
-from mlxq.train.knobs import Arrays, Grid, Knobs, tuned_floats
+from mlxq.train.parameters import Arrays, Grid, TrainableParams, tuned_floats
 
 # (the student's logits, the teacher's) -> the loss's gradient for the student's, row by row
 Pull = Callable[[mx.array, mx.array], mx.array]
@@ -119,7 +119,7 @@ class QuantizedStudent(FloatStudent):
             scales, biases = (parameter_name(path, prefix + k) for k in ("scales", "biases"))
             grids[path] = Grid(scales, biases, tensor.scheme)
             original |= {scales: tensor.scales, biases: tensor.biases}
-        self._knobs = Knobs(original, grids)
+        self._knobs = TrainableParams(original, grids)
         self.start = self._knobs.start
 
     def learning_rate(self, steps: int) -> float:

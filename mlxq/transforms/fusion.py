@@ -11,9 +11,9 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
+from mlxq.engine.hooks import LayerCall, hooked
 from mlxq.engine.in_place import Identity, identities, sparing_batches
 from mlxq.engine.model import Forward, LazyModel, call_model, evaluating, listed_batches
-from mlxq.engine.taps import Call, tapped
 from mlxq.formats.adapters.adapter import Adapter
 from mlxq.formats.folder import Folder
 from mlxq.nn._modules import CONVOLUTIONS, become, leaves
@@ -44,23 +44,23 @@ def _neighbours(model: nn.Module) -> list[Pair]:
 def _traced(model: nn.Module, example: Any, forward: Forward) -> list[Pair]:
     """Pairs where the norm, and nothing else, reads the layer's output."""
     layers = {p: x for p, x in leaves(model).items() if isinstance(x, (*_AFFINE, nn.BatchNorm))}
-    calls: list[Call] = []
-    read, made = dict[Call, Identity](), dict[Call, Identity]()
+    calls: list[LayerCall] = []
+    read, made = dict[LayerCall, Identity](), dict[LayerCall, Identity]()
 
-    def record(call: Call) -> Any:
+    def record(call: LayerCall) -> Any:
         calls.append(call)
         call.result = call.run()
         read[call], made[call] = identity(call.x), identity(call.result)
         return call.result
 
-    def has_other_readers(maker: Call, norm: Call) -> bool:
+    def has_other_readers(maker: LayerCall, norm: LayerCall) -> bool:
         # With the layer's output spoilt and the norm's intact, only another reader can tell.
         results = {maker.path: maker.result * mx.nan, norm.path: norm.result}
-        with tapped({path: layers[path] for path in results}, lambda call: results[call.path]):
+        with hooked({path: layers[path] for path in results}, lambda call: results[call.path]):
             outputs = tree_flatten([forward(model, example)])
         return any(mx.isnan(x).any() for _, x in outputs if isinstance(x, mx.array))
 
-    with identities() as identity, tapped(layers, record):
+    with identities() as identity, hooked(layers, record):
         forward(model, example)
     uses = Counter(call.path for call in calls)
     once = [call for call in calls if uses[call.path] == 1]

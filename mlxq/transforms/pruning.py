@@ -8,9 +8,9 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlxq.calibration.statistics import probe
 from mlxq.engine.layers import float_layers, output_layer
 from mlxq.engine.model import Forward, LazyModel, call_model, evaluating, listed_batches
-from mlxq.methods.statistics import probe
 from mlxq.nn._modules import CONVOLUTIONS
 from mlxq.plan.rules import Rule
 from mlxq.runtime import OptionError, Progress

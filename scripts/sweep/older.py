@@ -75,7 +75,7 @@ class OlderRelease:
 
 
 def _serve() -> None:
-    from mlxq.runtime.cpu import tune_cpu
+    from mlxq.runtime.cpu.process import tune_cpu
 
     tune_cpu()
     from mlx_lm.utils import _get_classes, load_config

@@ -67,7 +67,7 @@ def test_nor_does_gptq_hold_them_while_it_samples_or_solves(tmp_path):
 
 
 def test_what_it_cannot_do_is_refused(llama, out):
-    with pytest.raises(mlxq.OptionError, match="distill needs convert_model"):
+    with pytest.raises(mlxq.OptionError, match="load has no option distill="):
         mlxq.load(llama, bits=4, distill=True)
     with pytest.raises(mlxq.OptionError, match="quantize_model"):
         mlxq.load(llama, load_model(llama)[0], bits=4)

@@ -8,8 +8,8 @@ from mlx.utils import tree_flatten
 import mlxq
 import mlxq.nn as nn
 from mlxq import MlxqWarning, OptionError, QuantizationConfig, QuantizationError, quantize_model
-from mlxq.methods import gptq
-from mlxq.observers import moments
+from mlxq.methods.gptq import hessian
+from mlxq.methods.gptq import sequential as gptq
 from tests.support.models import TOKENS, assert_same_tensors, relative_error
 from tests.support.nets import ConvNet, images, mlp, task, train
 
@@ -70,7 +70,7 @@ def test_gptq_on_a_reused_layer_leaves_the_training_mode_alone():
 @pytest.mark.parametrize("strip_rows", [64, 5])
 @pytest.mark.parametrize("memory", [1 << 40, 1])
 def test_every_batch_counts_even_when_the_activations_do_not_fit(memory, strip_rows, monkeypatch):
-    monkeypatch.setattr(moments, "_LEAST_STRIP_ROWS", strip_rows)
+    monkeypatch.setattr(hessian, "_LEAST_STRIP_ROWS", strip_rows)
     monkeypatch.setattr(gptq, "usable_memory", lambda: memory)
     model, x = mlp(64, 64, 8), task(400)[0]
     assert error_after(

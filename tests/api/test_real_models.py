@@ -14,8 +14,8 @@ from mlx_vlm.embedding_loader import load_embedding_model
 
 import mlxq
 from mlxq import convert_model, evaluate_models
-from mlxq.api import study
-from mlxq.methods.statistics import Statistics
+from mlxq.calibration.statistics import Statistics
+from mlxq.pipeline import calibrate
 from scripts.measuring import local_copy
 from tests.support.commands import python
 from tests.support.models import UNTRAINED, change_tensors, config_of, tensors_of
@@ -96,7 +96,7 @@ def test_gptq_beats_the_default_and_the_default_needs_its_importance(tmp_path, m
         convert_model(SMOL, tmp_path / "gptq", **gptq, **asked).output,
         convert_model(SMOL, tmp_path / "imatrix", **asked).output,
     ]
-    monkeypatch.setattr(study, "gather_statistics", lambda *_: Statistics())
+    monkeypatch.setattr(calibrate, "gather_statistics", lambda *_: Statistics())
     folders.append(convert_model(SMOL, tmp_path / "unweighted", **asked).output)
     scores = evaluate_models(SMOL, folders, text=unseen, windows=16, length=96)
     gptq, imatrix, unweighted = (score.kl for score in scores)
@@ -107,7 +107,7 @@ def test_a_reranker(tmp_path):
     repo = "cross-encoder/ms-marco-MiniLM-L6-v2"
     reports = [convert_model(repo, tmp_path / str(n), n, method="rtn", check=True) for n in (8, 2)]
     assert [report.check["damaged"] for report in reports] == [False, True]
-    eight, two = (r.figures for r in evaluate_models(repo, [r.output for r in reports], windows=6))
+    eight, two = (vars(r) for r in evaluate_models(repo, [r.output for r in reports], windows=6))
     assert eight["tau"] > 0.97 > two["tau"] and eight["score_error"] < 0.05
     relevant, other = map(float, re.findall(r"-?\d+\.\d+", run_card_snippet(reports[0].output)))
     assert relevant > other + 2

@@ -5,8 +5,8 @@ import pytest
 from mlx_vlm.models import glm_moe_dsa
 
 from mlxq import SourceError, convert_model
-from mlxq.api.open_model import OpenModel
 from mlxq.formats import tensor_files
+from mlxq.pipeline.open_model import OpenModel
 from mlxq.runtime import Silence
 from tests.support.models import (
     FAMILIES,

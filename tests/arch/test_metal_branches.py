@@ -15,15 +15,15 @@ from mlx_vlm.models import rope_utils
 
 import mlxq
 from mlxq import Progress, convert_model
-from mlxq.api.open_model import OpenModel
+from mlxq.calibration.sets import CalibrationRequest
 from mlxq.engine.backward import Backward, Wanted
 from mlxq.engine.differentiable import gradient_on_any_stream
 from mlxq.engine.lockstep import run_streamed
 from mlxq.engine.model import LazyModel
-from mlxq.tasks.task import Sampling
+from mlxq.pipeline.open_model import OpenModel
 from scripts.sweep.sources import sources
 from tests.support.models import TOKENS, other_warnings, relative_error
-from tests.tasks.test_pictures import write_seeing
+from tests.tasks.test_images import write_seeing
 
 
 def _from_positions(_, __, pairing):
@@ -68,9 +68,15 @@ def source(request, tmp_path_factory):
     return next(sources(f"mlx_vlm:{request.param}", work))[1]
 
 
-def test_the_memory_is_that_of_any_other_device(source, request):
+def test_the_memory_is_that_of_any_other_device(source, request, monkeypatch):
     expected = convert_model(source, fit="8GB", dry_run=True)
     request.getfixturevalue("on_metal")
+
+    def on_the_cpus_stream(*_):
+        raise ValueError("[metal_kernel] Only supports the GPU.")
+
+    for kernel in ("_mrope_apply_kernel", "_rotary_apply_kernel"):
+        monkeypatch.setattr(rope_utils, kernel, on_the_cpus_stream)
     found = convert_model(source, fit="8GB", dry_run=True)
     assert found.memory and (found.memory, found.fit) == (expected.memory, expected.fit)
 
@@ -88,7 +94,9 @@ def test_batches_of_several_sizes_have_their_own_positions(source, on_metal):
     batches = [mx.tile(TOKENS[:, :20], (3, 1)), mx.tile(TOKENS, (2, 1))]
     for batch, output in zip(batches, run_streamed(opened.model, batches), strict=True):
         assert relative_error(run_streamed(opened.model, [batch[:1]])[0], output[-1:]) < 1e-4
-    samples = opened.task.samples(Sampling(lambda: opened.bind().model, Progress()))
+    samples = opened.task.calibration_set(
+        CalibrationRequest(lambda: opened.bind().model, Progress())
+    )
     assert samples._sample([[5, 6]] * 35, 4, [0])["tokens"].shape == (35, 4)
 
 

@@ -3,9 +3,7 @@
 import math
 import re
 
-import mlx.core as mx
 from mlx_lm.models import llama
-from mlx_vlm.models import rope_utils
 from mlx_vlm.utils import load_model
 
 from mlxq.arch import private
@@ -33,14 +31,6 @@ def test_the_positions_that_qwen_remembers(tmp_path):
     assert speaker._rope_deltas.shape == (1, 1)
     private.continue_text(speaker, 3)
     assert speaker._position_ids is None and speaker._rope_deltas.shape == (3, 1)
-
-
-def test_the_flag_by_which_mlx_vlm_picks_its_kernels(monkeypatch):
-    assert mx.metal.is_available() == rope_utils._HAS_METAL
-    monkeypatch.setattr(rope_utils, "_HAS_METAL", True)
-    with private.without_metal_kernels():
-        assert not rope_utils.MRoPERotaryEmbedding(32, mrope_section=[4, 6, 6]).fused_apply
-    assert rope_utils.MRoPERotaryEmbedding(32, mrope_section=[4, 6, 6]).fused_apply
 
 
 def test_no_other_file_uses_one_or_reads_a_graphs_text():

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from mlxq import convert_model
+from mlxq.calibration import windows as texts
 from mlxq.quality.plots import Point, plot_loss_against_size
-from mlxq.tasks.text import windows as texts
 from tests.support.commands import error_line, python
 from tests.support.models import assert_same_tensors, stock_kl
 

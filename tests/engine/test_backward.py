@@ -7,10 +7,10 @@ import pytest
 from mlx.utils import tree_flatten
 
 from mlxq import Progress
-from mlxq.api.open_model import OpenModel
-from mlxq.engine import answering, experts
+from mlxq.engine import experts, layer_forward
 from mlxq.engine.backward import Backward, Wanted
 from mlxq.engine.model import LazyModel
+from mlxq.pipeline.open_model import OpenModel
 from mlxq.runtime.streams import evaluated, parallel_map
 from tests.support.models import TOKENS, stock_model
 
@@ -39,7 +39,7 @@ def assert_same_gradients(model, module, batch, folder=None):
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "deepseek_v3", "jamba"])
 def test_every_gradient_is_that_of_mlx(tiny, family, tmp_path, monkeypatch):
-    monkeypatch.setattr(answering, "bulk_elements", lambda: 20_000)
+    monkeypatch.setattr(layer_forward, "bulk_elements", lambda: 20_000)
     monkeypatch.setattr(experts, "bulk_elements", lambda: 20_000)
     model = OpenModel(tiny(family), Progress()).model
     assert_same_gradients(model, stock_model(tiny(family)), TOKENS, tmp_path)

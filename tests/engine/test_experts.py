@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mlx_lm.models.switch_layers import SwitchLinear
 
-from mlxq.engine import answering, experts
+from mlxq.engine import experts, layer_forward
 from mlxq.engine.gradients import layer_gradients
-from mlxq.engine.taps import Call
+from mlxq.engine.hooks import LayerCall
 from mlxq.runtime.streams import evaluated
 from mlxq.tensor.lazy import LazyTensor
 
@@ -20,7 +20,7 @@ HEIGHT, WIDTH = 8, 16
 
 @pytest.fixture(autouse=True)
 def _three_experts_at_a_time(monkeypatch):
-    for module in (experts, answering):
+    for module in (experts, layer_forward):
         monkeypatch.setattr(module, "bulk_elements", lambda: 3 * HEIGHT * WIDTH)
 
 
@@ -29,14 +29,16 @@ def calls_to(count, routes):
     layer.bias = mx.random.normal(layer.bias.shape)
     inputs = [(mx.random.normal((len(x), 1, WIDTH)), mx.array(x, mx.uint32)) for x in routes]
     evaluated((layer.parameters(), inputs))
-    return [Call("stack", layer, "__call__", args, {"sorted_indices": True}) for args in inputs]
+    return [
+        LayerCall("stack", layer, "__call__", args, {"sorted_indices": True}) for args in inputs
+    ]
 
 
 @given(st.lists(st.lists(st.integers(0, 10), min_size=1).map(sorted), min_size=1, max_size=3))
 def test_outputs_and_gradients_are_the_layers_own(routes):
     calls = calls_to(11, routes)
     layer, first = calls[0].layer, calls[0]
-    answering.answer(calls, weight := LazyTensor.of(layer.weight))
+    layer_forward.run_layer(calls, weight := LazyTensor.of(layer.weight))
     for call in calls:
         assert mx.allclose(call.result, layer(*call.args), atol=1e-5)
     pull, of_weight = mx.random.normal(first.result.shape), np.zeros((11 * HEIGHT, WIDTH))
@@ -55,7 +57,7 @@ def test_reads_grow_as_the_experts_do_and_spare_those_without_tokens():
         calls, spans = calls_to(count, [route]), []
         weight = LazyTensor.of(calls[0].layer.weight)
         read = weight.open()
-        answering.answer(
+        layer_forward.run_layer(
             calls, replace(weight, open=lambda: lambda *x: spans.append(x) or read(*x))
         )
         return len(spans)

@@ -10,8 +10,8 @@ import mlxq
 import mlxq.nn as nn
 from mlxq import MlxqWarning, QuantizationConfig
 from mlxq.engine.model import LazyModel
-from mlxq.methods import gptq
-from mlxq.methods.residuals import find_writers
+from mlxq.methods.gptq import sequential as gptq
+from mlxq.methods.gptq.residuals import find_residual_projections
 from tests.support.models import relative_error
 from tests.support.nets import ConvNet, images, task
 
@@ -74,7 +74,7 @@ def test_the_writers_of_a_residual_stream_are_found(swaps):
             return x
 
     for model in both_spellings(Normed()):
-        writers = find_writers(LazyModel.of(model), task(20)[0])
+        writers = find_residual_projections(LazyModel.of(model), task(20)[0])
         assert {path: x.norm for path, x in writers.items()} == {
             "layers.0": "norms.0",
             "layers.1": "norms.1",

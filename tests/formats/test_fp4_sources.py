@@ -9,7 +9,7 @@ from mlx_vlm.models import deepseek_v4
 from mlx_vlm.utils import load_model
 
 from mlxq import OptionError, QuantizationError, SourceError, convert_model, load
-from mlxq.api.inspect import inspect_checkpoint
+from mlxq.pipeline.inspection import inspect_checkpoint
 from mlxq.runtime import Silence
 from tests.formats.test_packed_sources import compressed
 from tests.support.models import (

@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 
 from mlxq import MlxqWarning, Progress, SourceError
-from mlxq.formats.media import PICTURES, read_media
-from mlxq.tasks.media.pictures import open_picture
+from mlxq.calibration.images import open_image
+from mlxq.formats.media import IMAGES, read_media
 
 
 @pytest.fixture
@@ -20,11 +20,11 @@ def folder(tmp_path):
 
 
 def prompts(folder, most=9):
-    return {x.path.name: x.prompt for x in read_media(folder, PICTURES, most, Progress())}
+    return {x.path.name: x.prompt for x in read_media(folder, IMAGES, most, Progress())}
 
 
 def only_picture(path):
-    return open_picture(*read_media(path, PICTURES, 1, Progress())).image
+    return open_image(*read_media(path, IMAGES, 1, Progress())).image
 
 
 def test_pictures_are_found_at_any_depth_in_natural_order(folder):
@@ -76,12 +76,10 @@ def test_other_files_are_named_and_an_empty_folder_is_refused(folder):
 
 
 def test_a_changed_picture_is_another_job_and_a_moved_one_is_not(folder):
-    before = repr(read_media(folder / "trip", PICTURES, 9, Progress()))
-    assert (
-        repr(read_media((folder / "trip").rename(folder / "x"), PICTURES, 9, Progress())) == before
-    )
+    before = repr(read_media(folder / "trip", IMAGES, 9, Progress()))
+    assert repr(read_media((folder / "trip").rename(folder / "x"), IMAGES, 9, Progress())) == before
     Image.new("RGB", (8, 4), "blue").save(folder / "x" / "a b.webp")
-    assert repr(read_media(folder / "x", PICTURES, 9, Progress())) != before
+    assert repr(read_media(folder / "x", IMAGES, 9, Progress())) != before
 
 
 def test_a_picture_is_shown_as_a_viewer_shows_it(tmp_path):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from mlxq import MlxqWarning, Progress, SourceError, convert_model
-from mlxq.api.open_model import OpenModel
 from mlxq.formats.adapters.names import Names
+from mlxq.pipeline.open_model import OpenModel
 from tests.support.models import (
     change_tensors,
     config_of,

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from mlxq import MlxqWarning, Report, SourceError, convert_model, evaluate_models, upload_model
-from mlxq.tasks.text.windows import built_in_texts, evaluation_text
+from mlxq.calibration.windows import built_in_texts, evaluation_text
 from tests.support.commands import ROOT
 from tests.support.hub import files_of
 from tests.support.models import change_config, change_tensors, store, tensors_of

@@ -8,8 +8,8 @@ import yaml
 from huggingface_hub import constants
 
 from mlxq import convert_model
-from tests.api.test_draft_heads import write_qwen
 from tests.formats.test_fp4_sources import install_nvfp4
+from tests.pipeline.test_draft_heads import write_qwen
 from tests.support.commands import python
 from tests.support.gguf_files import Type, write_gguf
 from tests.support.hub import files_of

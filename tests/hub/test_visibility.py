@@ -8,7 +8,7 @@ import yaml
 from huggingface_hub import snapshot_download
 
 from mlxq import HubError, convert_model, upload_model
-from tests.api.test_draft_heads import write_qwen
+from tests.pipeline.test_draft_heads import write_qwen
 from tests.support.hub import files_of
 
 QUICK = {"method": "rtn", "check": False}

@@ -4,16 +4,17 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 import mlxq
-from mlxq.api.open_model import OpenModel
 from mlxq.arch.advice import take_inventory
+from mlxq.calibration.sets import CalibrationSet
+from mlxq.calibration.statistics import gather_statistics
 from mlxq.methods.driver import solve_plan
-from mlxq.methods.method import Method, Workplace, by_rows
-from mlxq.methods.statistics import gather_statistics
+from mlxq.methods.method import Method, SolveContext, by_rows
 from mlxq.methods.table import METHODS
+from mlxq.pipeline.open_model import OpenModel
 from mlxq.plan.planner import make_plan
 from mlxq.plan.request import Request
 from mlxq.solvers.nearest import round_to_nearest
-from mlxq.tasks.task import Samples
+from tests.support.metal import each_way_of_working  # noqa: F401
 from tests.support.models import TOKENS, assert_same_tensors, stock_model
 
 
@@ -42,13 +43,13 @@ def test_a_new_method_is_a_function_and_a_row(llama, out, monkeypatch):
 def test_statistics_are_a_value_that_serves_any_scheme(llama, tmp_path):
     model = OpenModel(llama, mlxq.Progress()).model
     statistics = gather_statistics(
-        model, Samples([TOKENS]), {"importance", "batches"}, mlxq.Progress()
+        model, CalibrationSet([TOKENS]), {"importance", "batches"}, mlxq.Progress()
     )
     statistics, inventory = pickle.loads(pickle.dumps(statistics)), take_inventory(model, [])
     for bits, method in ((3, "gptq"), (6, "imatrix")):
         plan = make_plan(inventory, Request(mlxq.Scheme.for_mlx(bits)))
         pieces = list(
-            solve_plan(model, plan, METHODS[method], statistics, Workplace(mlxq.Progress()))
+            solve_plan(model, plan, METHODS[method], statistics, SolveContext(mlxq.Progress()))
         )
         wanted = mlxq.quantize_model(
             mlxq.load(llama)[0], bits=bits, method=method, calibration=TOKENS

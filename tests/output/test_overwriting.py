@@ -10,8 +10,8 @@ import pytest
 from mlxq import OutputError, convert_model
 from mlxq.formats.manifest import Lineage, Manifest
 from mlxq.output.staging import publish, staging
-from tests.api.test_draft_heads import write_qwen
 from tests.output.test_faults import AtStage
+from tests.pipeline.test_draft_heads import write_qwen
 from tests.support.hub import files_of
 from tests.support.models import config_of
 

@@ -13,7 +13,7 @@ import pytest
 
 import mlxq
 from mlxq import MlxqError, OutputError, convert_model
-from mlxq.methods import gptq
+from mlxq.methods.gptq import sequential as gptq
 from tests.support.commands import error_line, python
 from tests.support.interrupting import Interrupting
 from tests.support.models import assert_same_tensors, change_tensors, tensors_of

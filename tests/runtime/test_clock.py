@@ -1,7 +1,7 @@
 import pytest
 
 from mlxq import Progress, convert_model
-from mlxq.runtime.clock import Clock, Expected
+from mlxq.runtime.clock import StageEstimate, TimeEstimator
 
 
 class Listening(Progress):
@@ -18,8 +18,10 @@ class Listening(Progress):
 
 def test_the_estimate_learns_the_pace_of_the_machine_and_passes_over_what_is_left_out():
     now, heard = 0, Listening()
-    clock = Clock(heard, lambda: now)
-    clock.expect([Expected("a", 100), Expected("b", 500), Expected("c", 200, total=40)])
+    clock = TimeEstimator(heard, lambda: now)
+    clock.expect(
+        [StageEstimate("a", 100), StageEstimate("b", 500), StageEstimate("c", 200, total=40)]
+    )
     clock.stage("a", 10)
     assert heard.estimates[-1][1] == pytest.approx(800)
     now = 150

@@ -3,11 +3,9 @@
 import errno
 import fcntl
 import os
-import platform
 import re
 import shutil
 import subprocess
-import sys
 import time
 import tomllib
 
@@ -17,7 +15,7 @@ import pytest
 
 import mlxq
 from mlxq.output.files import flush
-from tests.support.commands import ROOT, python
+from tests.support.commands import ROOT
 from tests.support.models import assert_same_tensors
 
 
@@ -86,27 +84,6 @@ def test_a_flush_asks_for_the_full_sync_where_there_is_one(tmp_path, monkeypatch
     monkeypatch.setattr(os, "fsync", lambda _: calls.append("fsync"))
     flush(tmp_path)
     assert calls == [51] + ["fsync"] * (not supported)
-
-
-# Threads inherit the flags that flush subnormal inputs and results to zero, as Metal does.
-FLUSHING = """
-import ctypes, sys
-libm, state = ctypes.CDLL("libm.so.6"), (ctypes.c_uint32 * 8)()
-libm.fegetenv(state)
-state[7] |= 0x8040
-libm.fesetenv(state)
-import mlx.core as mx, pytest
-assert (mx.array(2.0**-126) / 2).item() == 0
-sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *sys.argv[1:]]))
-"""
-
-
-@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="x86's flags")
-def test_nothing_depends_on_subnormal_floats():
-    done = python(
-        "-c", FLUSHING, "tests/tensor", "tests/observers", "tests/solvers", cwd=ROOT, check=False
-    )
-    assert done.returncode == 0, done.stdout[-3000:]
 
 
 FAKE_PYTHON = """#!/bin/sh

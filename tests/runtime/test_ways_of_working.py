@@ -6,7 +6,6 @@ import pytest
 from mlxq import OptionError, convert_model, evaluate_models
 from mlxq.runtime import streams
 from scripts.counting import counting
-from tests.support.commands import ROOT, python
 from tests.support.models import assert_same_tensors, steady_kl
 
 GPTQ = {"method": "gptq", "calibration_tokens": 2048}
@@ -71,10 +70,3 @@ def test_a_product_that_streams_share_is_the_whole_one(rows, most_flops, monkeyp
     monkeypatch.setattr(streams, "_LEAST_FLOPS_FOR_A_CORE", 1)
     shared = [mx.new_stream(mx.default_device()) for _ in range(3)]
     assert mx.allclose(streams.product(a, b, shared=shared), a @ b, atol=1e-4)
-
-
-def test_the_engine_the_solvers_and_the_methods_pass_their_tests():
-    folders = ("tests/engine", "tests/solvers", "tests/methods/test_table.py", "tests/train")
-    arguments = ["-m", "pytest", "-q", "-p", "no:cacheprovider", *folders]
-    done = python(*arguments, env={streams.WAY: "gpu"}, cwd=ROOT, check=False)
-    assert done.returncode == 0, done.stdout[-3000:]

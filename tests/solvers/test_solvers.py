@@ -7,14 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlxq import Scheme
+from mlxq.calibration.sampler import draw
+from mlxq.methods.gptq import error_feedback as gptq
+from mlxq.methods.gptq.factoring import FactoredHessian, OrderedHessian
+from mlxq.methods.gptq.hessian import Hessian, hessian_bytes
 from mlxq.observers.directions import leading_directions
-from mlxq.observers.moments import Hessian, MeanSquares, hessian_bytes
+from mlxq.observers.moments import MeanSquares
 from mlxq.runtime import streams
-from mlxq.solvers import gptq, search
-from mlxq.solvers.curvature import Curvature, Moments
+from mlxq.solvers import search
 from mlxq.solvers.nearest import round_to_nearest
 from mlxq.solvers.search import stock_grid, weighted_search
-from mlxq.tasks.text.sampler import draw
 from mlxq.tensor.scheme import BITS, GROUP_SIZES, MICROSCALED
 
 schemes = st.builds(Scheme.for_mlx, st.sampled_from(BITS), st.sampled_from(GROUP_SIZES))
@@ -117,10 +119,10 @@ def test_the_stock_candidate_is_the_grid_of_mx_quantize(scheme, dtype, seed):
         assert mx.allclose(ours, theirs, rtol=1e-5)
 
 
-def curvature_of(x, float_x=None, missing=None, group=64):
+def factored_hessian(x, float_x=None, missing=None, group=64):
     hessian = Hessian(x.shape[1])
     hessian.update(x, float_x, missing)
-    return Curvature.of(Moments.ordered(*hessian.damped(), group))
+    return FactoredHessian.of(OrderedHessian.of(*hessian.damped(), group))
 
 
 def correlated(samples=2000):
@@ -130,11 +132,13 @@ def correlated(samples=2000):
 
 
 def test_the_blocked_sweep_is_the_column_by_column_algorithm():
-    weight, curvature = mx.random.normal((128, 8)), curvature_of(correlated())
-    rows = gptq._Rows(weight, Scheme(), curvature, mx.float32, [(0.0, 0.0)])
-    w, hessian = np.array(weight, np.float64), np.array(curvature.hessian, np.float64)
+    weight, factored = mx.random.normal((128, 8)), factored_hessian(correlated())
+    solved_codes, *grids = gptq._round_with_feedback(
+        weight, Scheme(), factored, lambda group: group.affine(Scheme(), mx.float32, [(0.0, 0.0)])
+    )
+    w, hessian = np.array(weight, np.float64), np.array(factored.hessian, np.float64)
     original, factor, codes = w.copy(), np.linalg.cholesky(np.linalg.inv(hessian)).T, 0 * w
-    pushes = np.array(curvature.feedback, np.float64)
+    pushes = np.array(factored.feedback, np.float64)
     for start in (0, 64):
         done, own = slice(0, start), slice(start, start + 64)
         moved = original[own] + pushes[done, own].T @ (original[done] - w[done])
@@ -143,10 +147,10 @@ def test_the_blocked_sweep_is_the_column_by_column_algorithm():
             codes[i] = np.clip(np.round((trial[i] - bias) / scale), 0, 15)
             gap = trial[i] - (codes[i] * scale + bias)
             trial[i:] -= np.outer(factor[i, i:] / factor[i, i], gap)
-        scale, bias = (np.array(x)[start // 64] for x in (rows.scales, rows.biases))
+        scale, bias = (np.array(x)[start // 64] for x in grids)
         for i in range(start, start + 64):  # Later groups see the grid as it was refitted.
             w[i:] -= np.outer(factor[i, i:] / factor[i, i], w[i] - (codes[i] * scale + bias))
-    assert (np.array(rows.codes) == codes).mean() > 0.98
+    assert (np.array(solved_codes) == codes).mean() > 0.98
 
 
 def output_error(x, weight, tensor):
@@ -155,26 +159,26 @@ def output_error(x, weight, tensor):
 
 def errors_by_effort(*efforts):
     x, weight = correlated(), mx.random.normal((256, 128))
-    solved = (gptq.error_feedback(weight, Scheme(), curvature_of(x), effort=e) for e in efforts)
+    solved = (gptq.error_feedback(weight, Scheme(), factored_hessian(x), effort=e) for e in efforts)
     return [output_error(x, weight, tensor) for tensor in solved]
 
 
 def test_racing_grids_beats_any_one_of_them():
-    alone = (gptq.Effort([grid], 1) for grid in gptq.USUAL_EFFORT.candidates[1::4])
-    raced, *others = errors_by_effort(gptq.USUAL_EFFORT, *alone)
+    alone = (gptq.Effort([grid], 1) for grid in gptq.NORMAL_EFFORT.candidates[1::4])
+    raced, *others = errors_by_effort(gptq.NORMAL_EFFORT, *alone)
     assert raced < 0.9 * min(others)
 
 
 def test_more_grids_and_more_sweeps_each_lower_the_output_error():
-    halfway = gptq.GREAT_EFFORT._replace(sweeps=gptq.USUAL_EFFORT.sweeps)
-    usual, more_grids, great = errors_by_effort(gptq.USUAL_EFFORT, halfway, gptq.GREAT_EFFORT)
+    halfway = gptq.THOROUGH_EFFORT._replace(sweeps=gptq.NORMAL_EFFORT.sweeps)
+    usual, more_grids, great = errors_by_effort(gptq.NORMAL_EFFORT, halfway, gptq.THOROUGH_EFFORT)
     assert great < more_grids < 0.97 * usual
 
 
 @pytest.mark.parametrize("mode", MICROSCALED)
 def test_feedback_lowers_the_output_error_of_microscaled_modes(mode):
     x, weight, scheme = correlated(), mx.random.normal((32, 128)) / 8, Scheme(mode)
-    solved = gptq.error_feedback(weight, scheme, curvature_of(x, group=scheme.group_size))
+    solved = gptq.error_feedback(weight, scheme, factored_hessian(x, group=scheme.group_size))
     searched = weighted_search(weight, scheme, mx.square(x).mean(0))
     assert output_error(x, weight, solved) < 0.5 * output_error(x, weight, searched)
 
@@ -183,7 +187,9 @@ def test_an_expert_of_few_tokens_borrows_correlations_from_the_others():
     x, weight, own, pooled = correlated(), mx.random.normal((32, 128)), Hessian(128), Hessian(128)
     own.update(x[:8])
     pooled.update(x[8:1000])
-    curvatures = (Curvature.of(Moments.ordered(*own.damped(prior), 64)) for prior in (pooled, None))
+    curvatures = (
+        FactoredHessian.of(OrderedHessian.of(*own.damped(prior), 64)) for prior in (pooled, None)
+    )
     helped, alone = (
         output_error(x[1000:], weight, gptq.error_feedback(weight, Scheme(), c)) for c in curvatures
     )
@@ -193,7 +199,7 @@ def test_an_expert_of_few_tokens_borrows_correlations_from_the_others():
 def test_a_layer_makes_up_for_what_its_outputs_lack():
     x, weight, lack = correlated(), mx.random.normal((32, 128)), mx.random.normal((32, 128))
     solved = (
-        gptq.error_feedback(weight, Scheme(), curvature_of(x, x, m)) for m in (x @ lack.T, None)
+        gptq.error_feedback(weight, Scheme(), factored_hessian(x, x, m)) for m in (x @ lack.T, None)
     )
     told, untold = (output_error(x, weight + lack, tensor) for tensor in solved)
     assert told < 0.3 * untold
@@ -210,9 +216,11 @@ def test_feedback_and_then_refinement_each_lower_the_output_error(bits):
     def error(tensor):
         return mx.square(x @ (tensor.dequantize() - weight).T).mean().item()
 
-    refined = error(gptq.error_feedback(weight, scheme, curvature_of(x)))
-    no_sweep = gptq.USUAL_EFFORT._replace(sweeps=0)
-    assert refined < error(gptq.error_feedback(weight, scheme, curvature_of(x), effort=no_sweep))
+    refined = error(gptq.error_feedback(weight, scheme, factored_hessian(x)))
+    no_sweep = gptq.NORMAL_EFFORT._replace(sweeps=0)
+    assert refined < error(
+        gptq.error_feedback(weight, scheme, factored_hessian(x), effort=no_sweep)
+    )
     assert refined < 0.4 * error(weighted_search(weight, scheme, mx.square(x).mean(0)))
 
 
@@ -223,7 +231,7 @@ def test_aiming_undoes_some_of_the_earlier_error():
         mx.square(
             x @ gptq.error_feedback(weight, Scheme(), c).dequantize().T - float_x @ weight.T
         ).mean()
-        for c in (curvature_of(x, float_x), curvature_of(x))
+        for c in (factored_hessian(x, float_x), factored_hessian(x))
     ]
     assert errors[0] < 0.5 * errors[1]
 
@@ -237,18 +245,20 @@ INPUTS = {
 }
 
 
-@pytest.mark.parametrize("effort", [gptq.USUAL_EFFORT, gptq.GREAT_EFFORT], ids=["usual", "great"])
+@pytest.mark.parametrize(
+    "effort", [gptq.NORMAL_EFFORT, gptq.THOROUGH_EFFORT], ids=["usual", "great"]
+)
 @pytest.mark.parametrize("kind", INPUTS)
 def test_degenerate_inputs_give_sane_weights(kind, effort):
-    weight, curvature = awkward_rows(0, mx.bfloat16)[:, :128], curvature_of(INPUTS[kind]())
-    values = gptq.error_feedback(weight, Scheme(), curvature, effort=effort).dequantize()
+    weight, factored = awkward_rows(0, mx.bfloat16)[:, :128], factored_hessian(INPUTS[kind]())
+    values = gptq.error_feedback(weight, Scheme(), factored, effort=effort).dequantize()
     assert mx.square(values - weight).sum() < 0.1 * mx.square(weight.astype(mx.float32)).sum()
 
 
 def test_a_hessian_that_is_not_positive_definite_is_damped_until_it_is():
-    curvature = Curvature.of(Moments.ordered(mx.array([[1.0, 2.0], [2.0, 1.0]])))
-    factor = curvature.feedback * curvature.pivots
-    assert mx.allclose(factor @ factor.T, curvature.hessian) and curvature.hessian[0, 1] == 2
+    factored = FactoredHessian.of(OrderedHessian.of(mx.array([[1.0, 2.0], [2.0, 1.0]])))
+    factor = factored.feedback * factored.pivots
+    assert mx.allclose(factor @ factor.T, factored.hessian) and factored.hessian[0, 1] == 2
 
 
 def test_error_feedback_still_pays_with_a_hessian_of_ten_bits_of_mantissa():
@@ -258,31 +268,31 @@ def test_error_feedback_still_pays_with_a_hessian_of_ten_bits_of_mantissa():
     exact = hessian.damped()[0]
     coarse = (exact.view(mx.uint32) & 0xFFFFE000).view(mx.float32)
     assert np.linalg.eigvalsh(np.array(coarse)).min() < 0
-    weight, curvature = (
+    weight, factored = (
         mx.random.normal((32, 1024)),
-        Curvature.of(Moments.ordered(coarse, group=64)),
+        FactoredHessian.of(OrderedHessian.of(coarse, group_size=64)),
     )
-    solved = gptq.error_feedback(weight, Scheme(), curvature)
+    solved = gptq.error_feedback(weight, Scheme(), factored)
     searched = weighted_search(weight, Scheme(), mx.square(x).mean(0))
     assert output_error(x, weight, solved) < 0.2 * output_error(x, weight, searched)
 
 
 @pytest.mark.parametrize("widest", [128, 64, 50, 7])
 def test_drift_and_shortfall_are_solved_for_in_any_blocks(monkeypatch, widest):
-    monkeypatch.setattr("mlxq.solvers.curvature._WIDEST_INVERSE", widest)
+    monkeypatch.setattr("mlxq.methods.gptq.factoring._WIDEST_INVERSE", widest)
     x, sides = correlated(), [mx.random.normal((128, count)) for count in (128, 5)]
-    found = Curvature.of(Moments(mx.arange(128), x.T @ x, *sides))
-    for own, side in zip((found.lean, found.offset), sides, strict=True):
+    found = FactoredHessian.of(OrderedHessian(mx.arange(128), x.T @ x, *sides))
+    for own, side in zip((found.drift_correction, found.shortfall_correction), sides, strict=True):
         wanted = np.linalg.solve(np.array(x.T @ x, np.float64), np.array(side, np.float64))
         assert np.abs(np.array(own) - wanted).max() < 1e-3 * np.abs(wanted).max()
 
 
 def test_error_feedback_leaves_no_arrays_for_the_garbage_collector():
-    weight, curvature = mx.random.normal((64, 128)), curvature_of(correlated())
+    weight, factored = mx.random.normal((64, 128)), factored_hessian(correlated())
     gc.collect()
     gc.disable()
     try:
-        mx.eval(gptq.error_feedback(weight, Scheme(), curvature).dequantize())
+        mx.eval(gptq.error_feedback(weight, Scheme(), factored).dequantize())
         mx.synchronize()
         held = mx.get_active_memory()
         gc.collect()

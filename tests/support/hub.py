@@ -7,6 +7,7 @@ import re
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib import import_module
 from types import SimpleNamespace
 from urllib.parse import parse_qs, unquote, urlsplit
 
@@ -288,4 +289,7 @@ def point_client_at(hub, monkeypatch):
     impatient = SimpleNamespace(**vars(time) | {"sleep": lambda _: None})
     monkeypatch.setattr(_http, "time", impatient)
     monkeypatch.setattr(file_download, "time", impatient)
+    monkeypatch.setitem(
+        import_module("huggingface_hub.utils.tqdm").progress_bar_states, "_global", False
+    )
     close_session()

@@ -11,7 +11,8 @@ from tests.support.models import change_config
 FORECAST = '''
 import mlx.core as mx
 
-from mlxq.tasks.task import Samples, Task
+from mlxq.calibration.sets import CalibrationSet
+from mlxq.tasks.task import Task
 
 
 class Forecast(Task):
@@ -29,8 +30,8 @@ class Forecast(Task):
     def example(self, length=2):
         return {"series": mx.arange(length)[None]}
 
-    def samples(self, sampling):
-        return Samples([self.example(64)])
+    def calibration_set(self, request):
+        return CalibrationSet([self.example(64)])
 
     def evaluate(self, source, others, asked):
         from mlxq.engine.lockstep import run_streamed

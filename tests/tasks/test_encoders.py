@@ -59,10 +59,10 @@ def test_a_reranker_is_scored_by_its_rankings(tmp_path, out, kind):
     report = convert_model(source, out, 3, calibration=file)
     assert report.task == "text-ranking" and "tau" in report.check and not report.dropped
     assert not [x for x in report.layers if x.quantized and x.shape[0] <= 2]
-    figures = evaluate_models(source, out, data=file)[0].figures
+    metrics = vars(evaluate_models(source, out, data=file)[0])
     pairs = [(scores(source, query), scores(out, query)) for query in queries]
-    assert figures["tau"] == pytest.approx(np.mean([kendalltau(*pair)[0] for pair in pairs]))
-    assert figures["score_error"] == pytest.approx(
+    assert metrics["tau"] == pytest.approx(np.mean([kendalltau(*pair)[0] for pair in pairs]))
+    assert metrics["score_error"] == pytest.approx(
         np.mean([abs(a - b - np.mean(a - b)) for a, b in pairs]), rel=0.01
     )
 

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 import mlxq
 from mlxq import OptionError, SourceError, convert_model, evaluate_models
-from mlxq.api.open_model import OpenModel
+from mlxq.pipeline.open_model import OpenModel
 from mlxq.runtime import Silence
 from mlxq.tasks import speech
 from tests.support.models import assert_same_tensors, kl
@@ -75,7 +75,7 @@ def test_scores_are_stocks_on_the_sources_own_transcript(tmp_path, out, vocabula
             tokens.append(models[0](sound, mx.array([tokens]))[0, -1].argmax().item())
             tokens += [264, 265] * (vocabulary > 320 and step == 0)
         losses.append(kl(*(model(sound, mx.array([tokens])) for model in models)))
-    assert result.figures["clips"] == 2 and result.kl == pytest.approx(np.mean(losses), rel=0.01)
+    assert result.clips == 2 and result.kl == pytest.approx(np.mean(losses), rel=0.01)
 
 
 @pytest.mark.parametrize("options", [{}, {"method": "gptq"}, {"target_bpw": 8}], ids=str)

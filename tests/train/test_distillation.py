@@ -6,8 +6,8 @@ from mlx.utils import tree_flatten
 
 import mlxq
 import mlxq.nn as nn
-from mlxq.api.open_model import OpenModel
 from mlxq.engine.model import call_model
+from mlxq.pipeline.open_model import OpenModel
 from mlxq.train.packed import PackedStudent
 from mlxq.train.students import QuantizedStudent
 from tests.support.models import TOKENS, assert_same_tensors, relative_error, stock_model

@@ -1,0 +1,33 @@
+"""Attaching one of mlx-lm's own adapters to a model, as separate layers, as its `load` does."""
+
+import mlx.nn as nn
+
+from mlxq.arch.architecture import Architecture
+from mlxq.arch.library import mlx_lm
+from mlxq.formats.adapters.adapter import Adapter
+from mlxq.formats.folder import Folder
+from mlxq.nn._modules import parameter_shapes
+from mlxq.runtime import SourceError, blaming, some_of
+
+_WEIGHTS = "adapters.safetensors"
+
+
+def is_attachable(folder: Folder, architecture: Architecture) -> bool:
+    """Tell whether mlx-lm's loader takes this adapter for this model. Any other is merged."""
+    is_mlx_lms = not Adapter(folder).is_peft and folder.chosen in (None, _WEIGHTS)
+    return is_mlx_lms and architecture.library == Architecture.library
+
+
+def attach_adapter(model: nn.Module, folder: Folder) -> None:
+    """Raises SourceError for a tensor that has no place, which mlx-lm would skip in silence."""
+    mlx_lm()
+    from mlx_lm.tuner.utils import load_adapters
+
+    before = parameter_shapes(model)
+    with blaming(SourceError, f"the adapter {folder} does not fit this model"):
+        load_adapters(model, str(folder.root))
+    after = parameter_shapes(model)
+    stored = folder.header(_WEIGHTS)
+    misfits = [x for x in stored if x not in after or before.get(x, after[x]) != stored[x].shape]
+    if misfits:
+        raise SourceError(f"the adapter {folder} does not fit this model: {some_of(misfits)}")

@@ -1,0 +1,95 @@
+"""What to calibrate on: the user's request, and the batches that a task makes of it."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlxq.calibration.cache import NO_CACHE, StatisticsCache
+from mlxq.calibration.passes import MEDIA_TOKENS
+from mlxq.engine.model import LazyModel
+from mlxq.formats.records import TextData
+from mlxq.runtime import Progress
+from mlxq.runtime.ranks import ALONE, Ranks
+
+_SHORT_SET_FILES = 16
+_FULL_SET_FILES = 32
+
+
+@dataclass(frozen=True)
+class CalibrationRequest:
+    """What a run asks of its calibration set.
+
+    Attributes:
+        fresh_model: Gives a new copy of the model, which the set may fill to sample text with.
+        data: The user's file, folder or list of records. None stands for the task's built-in data.
+        tokens, distill_tokens: How much to take for calibration and for distillation.
+        needs_full: The run will ask for `CalibrationSet.full`.
+        calibrates: The method uses statistics, so a part that gets none deserves a warning.
+        streams: The copy of the model must never be held whole.
+    """
+
+    fresh_model: Callable[[], LazyModel]
+    progress: Progress
+    data: TextData | None = None
+    tokens: int | None = None
+    distill_tokens: int | None = None
+    seed: int = 0
+    needs_full: bool = False
+    ranks: Ranks = ALONE
+    calibrates: bool = True
+    cache: StatisticsCache = NO_CACHE
+    streams: bool = False
+
+    @property
+    def path(self) -> Path | None:
+        """The data, if it is a file or a folder."""
+        return self.data if isinstance(self.data, Path) else None
+
+    @property
+    def file_count(self) -> int:
+        """How many images or clips of audio to take."""
+        if self.tokens:
+            return max(1, self.tokens // MEDIA_TOKENS)
+        return _FULL_SET_FILES if self.needs_full else _SHORT_SET_FILES
+
+
+class CalibrationSet:
+    """Batches to calibrate on. This class uses the same for every purpose; a task's may not.
+
+    Attributes:
+        given: What was read of the user's data, if any. A change in it starts a job afresh.
+    """
+
+    given: object = None
+
+    def __init__(self, batches: Sequence[Any]) -> None:
+        self._batches = batches
+
+    def reaching(self, paths: Collection[str]) -> "CalibrationSet":
+        """Return a set whose batches pass through these layers, such as with images for a tower."""
+        return self
+
+    def short(self) -> Sequence[Any]:
+        """Return enough batches for the mean square of each input column."""
+        return self._batches
+
+    def full(self) -> Sequence[Any]:
+        """Return enough batches for the correlations between columns, that is, for a Hessian."""
+        return self.short()
+
+    def shaped_like_full(self) -> Sequence[Any]:
+        """Return batches of the shapes of `full`, without the cost of sampling them."""
+        return self.full()
+
+    def for_sensitivity(self) -> Sequence[Any]:
+        """Return the few batches that a size budget takes a backward pass on."""
+        return self.short()
+
+    def for_distillation(self) -> Sequence[Any]:
+        """Return the batches to distill on, of which some are held out."""
+        return self.full()
+
+    def too_small_to_distill(self) -> bool:
+        """Tell whether the user's data gives one batch, which leaves none to hold out."""
+        return False

@@ -1,0 +1,183 @@
+"""The statistics of each layer's inputs, from a float pass over the calibration set.
+
+They do not depend on the scheme, so one pass serves every size of a run.
+"""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten
+
+from mlxq.calibration.cache import NO_CACHE, Entry, StatisticsCache
+from mlxq.calibration.grids import Grids
+from mlxq.calibration.passes import activation_bytes, groups_within, token_count
+from mlxq.calibration.sets import CalibrationSet
+from mlxq.engine.hooks import LayerCall
+from mlxq.engine.layer_forward import on_streams, run_layer
+from mlxq.engine.lockstep import lockstep
+from mlxq.engine.model import LazyModel, Schedule
+from mlxq.observers.directions import leading_directions
+from mlxq.observers.moments import MeanSquares
+from mlxq.runtime import Progress
+from mlxq.runtime.memory import usable_memory
+from mlxq.runtime.streams import evaluated, launched
+from mlxq.tensor.checks import is_finite
+
+_PEAK, _DIRECTIONS = "(peak)", " (directions)"
+# A little over the usual 8,192 tokens, which are rounded up to whole windows.
+_PASS_TOKENS = 9216
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """What a method is given of the model's inputs. A field that it does not need stays empty.
+
+    Attributes:
+        importance: [matrices, width] for each layer: the mean square of each input column. This is
+            the diagonal of the Hessian, and llama.cpp's "importance matrix".
+        directions: [count, width] for each layer that is one matrix: the few directions in which
+            its inputs vary together.
+        peak: The largest magnitude that entered or left a layer.
+        batches: The full calibration set, for a method that runs the model itself.
+        grids: The layers whose weights lie on a quantization grid already.
+    """
+
+    importance: Mapping[str, mx.array] = field(default_factory=dict)
+    directions: Mapping[str, mx.array] = field(default_factory=dict)
+    peak: float = 0.0
+    batches: Sequence[Any] = ()
+    grids: Grids = field(default_factory=dict)
+
+
+def _peak(call: LayerCall) -> mx.array:
+    """Return the largest magnitude in a call's input and output."""
+    values = [value for _, value in tree_flatten([call.x, call.result])]
+    arrays = [value for value in values if getattr(value, "size", 0)]
+    return mx.stack([mx.abs(array).max().astype(mx.float32) for array in arrays]).max()
+
+
+def _passes(model: LazyModel, batches: Sequence[Any]) -> list[list[int]]:
+    """Return the numbers of each pass's batches: about the usual tokens, or what memory holds."""
+    count = math.ceil(sum(map(token_count, batches)) / _PASS_TOKENS)
+    sizes, room = activation_bytes(model, batches), usable_memory()
+    passes = []
+    for first in range(min(count, len(batches))):
+        # The first pass alone gives the directions, so each pass takes from all over the data.
+        numbers = range(first, len(batches), count)
+        passes += groups_within(numbers, sizes[first::count], room)
+    return passes
+
+
+class _Probe:
+    """Sums up what the float model feeds each layer, over any number of passes."""
+
+    def __init__(self, model: LazyModel, find_peak: bool) -> None:
+        self._model, self._find_peak = model, find_peak
+        self._observers: dict[str, MeanSquares] = {}
+        self._directions: dict[str, mx.array] = {}
+        self._peak = 0.0
+
+    def _observe(self, call: LayerCall) -> tuple[mx.array, mx.array]:
+        weight = self._model.weight(call.path)
+        if call.path not in self._observers:
+            matrices = weight.shape[0] if call.is_stack else 1
+            self._observers[call.path] = MeanSquares(weight.width, matrices)
+        observer = self._observers[call.path]
+        observer.update(*call.samples())
+        return observer.sums, observer.counts
+
+    def _find_directions(self, calls: list[LayerCall], schedule: Schedule) -> None:
+        path = calls[0].path
+        if path not in schedule.siblings:  # Each token would read its weights anew.
+            raise ValueError(f"it picks layers such as {path} in Python as it goes")
+        [importance] = self._observers[path].importance()
+        directions = launched(leading_directions([x.samples()[0] for x in calls], importance))
+        self._directions |= dict.fromkeys(schedule.siblings[path], directions)
+
+    def run(self, batches: Sequence[Any], progress: Progress) -> None:
+        """Take one pass, which advances the progress by 1 in all."""
+        with lockstep(self._model, batches) as run:
+            unseen = expected = run.schedule.inputs.total()
+            for calls in run:
+                path = calls[0].path
+                inputs = [call for call in calls if call.multiplies_rows]
+                filled = [call for call in inputs if call.x.size]
+                list(on_streams(filled, self._observe))
+                if filled and not filled[0].is_stack and path not in self._directions:
+                    self._find_directions(filled, run.schedule)
+                progress.advance(len(inputs) / max(expected, 1))
+                unseen -= len(inputs)
+                # Only the peak needs the last layer's output, which is often the costliest.
+                if unseen == 0 and not self._find_peak:
+                    break
+                run_layer(calls, self._model.weight(path))
+                if self._find_peak and inputs:
+                    self._peak = max(self._peak, *map(float, on_streams(inputs, _peak)))
+        mx.eval([observer.sums for observer in self._observers.values()], self._directions)
+
+    def statistics(self) -> Statistics:
+        for path, observer in self._observers.items():
+            if not is_finite(observer.sums):
+                raise FloatingPointError(f"the input of {path} is not finite")
+        importance = {path: observer.importance() for path, observer in self._observers.items()}
+        return Statistics(evaluated(importance), self._directions, self._peak)
+
+
+def probe(
+    model: LazyModel, batches: Sequence[Any], progress: Progress, find_peak: bool = False
+) -> Statistics:
+    """Run the float model on the batches, in passes whose memory does not grow with their number.
+
+    Raises:
+        FloatingPointError: The activations are not finite.
+    """
+    passes = _passes(model, batches)
+    progress.stage("Calibrating", len(passes))
+    sums = _Probe(model, find_peak)
+    for numbers in passes:
+        sums.run([batches[number] for number in numbers], progress)
+    return sums.statistics()
+
+
+def _to_entry(statistics: Statistics) -> Entry:
+    entry = {path + _DIRECTIONS: np.asarray(x) for path, x in statistics.directions.items()}
+    entry |= {path: np.asarray(x) for path, x in statistics.importance.items()}
+    entry[_PEAK] = np.array([statistics.peak])
+    return entry
+
+
+def _from_entry(entry: Entry) -> Statistics:
+    importance, directions = {}, {}
+    for name, array in entry.items():
+        if name.endswith(_DIRECTIONS):
+            directions[name.removesuffix(_DIRECTIONS)] = mx.array(array)
+        elif name != _PEAK:
+            importance[name] = mx.array(array)
+    return Statistics(importance, directions, float(entry[_PEAK][0]))
+
+
+def gather_statistics(
+    model: LazyModel,
+    calibration: CalibrationSet,
+    needs: Collection[str],
+    progress: Progress,
+    cache: StatisticsCache = NO_CACHE,
+) -> Statistics:
+    """Return statistics with the fields that `needs` names: importance, peak and batches."""
+    statistics = Statistics()
+    if "importance" in needs or "peak" in needs:
+        batches = calibration.short()
+        find_peak = "peak" in needs
+
+        def compute() -> Entry:
+            return _to_entry(probe(model, batches, progress, find_peak))
+
+        entry = cache.get_or_compute("calibration", (batches, find_peak), compute, all_ranks=True)
+        statistics = _from_entry(entry)
+    if "batches" in needs:
+        statistics = replace(statistics, batches=calibration.full())
+    return statistics

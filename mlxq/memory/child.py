@@ -1,0 +1,37 @@
+"""The child process of `measuring`. It reads an architecture from stdin, and writes a footprint."""
+
+import pickle
+import sys
+from pathlib import Path
+
+import mlx.core as mx
+
+# For what a trace cannot take. Each gives the same shape and type as its original.
+_STAND_INS = {
+    "contiguous": lambda x, *_, **__: mx.negative(x),
+    "to_fp8": lambda x, **_: x.astype(mx.uint8),
+    "from_fp8": lambda x, dtype=mx.bfloat16, **_: x.astype(dtype),
+    "eval": lambda *_: None,
+    "async_eval": lambda *_: None,
+}
+
+
+def main() -> None:
+    for name, stand_in in _STAND_INS.items():
+        setattr(mx, name, stand_in)
+    # The libraries choose their kernels as they are imported, so this comes first.
+    mx.metal.is_available = lambda: False
+    mx.disable_compile()
+
+    from mlxq.arch.library import mlx_lm
+    from mlxq.memory.tracing import trace_footprint
+    from mlxq.tensor.dtypes import FLOATS
+
+    mlx_lm()
+    architecture, dtype = pickle.load(sys.stdin.buffer)
+    footprint = trace_footprint(architecture, FLOATS[dtype])
+    Path(sys.argv[1]).write_bytes(pickle.dumps(footprint))
+
+
+if __name__ == "__main__":
+    main()

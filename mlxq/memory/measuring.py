@@ -1,0 +1,71 @@
+"""Measuring a model's memory footprint: in this process if it can be traced, or else in a child.
+
+MLX cannot trace a model that uses `mx.contiguous` or FP8, evaluates as it goes, or calls a Metal
+kernel. Those need stand-ins in `mlx.core`, which only a process of mlxq's own may have.
+"""
+
+import io
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from functools import lru_cache
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import mlx.core as mx
+
+from mlxq.arch.architecture import Architecture
+from mlxq.arch.custom_code import CUSTOM_MODULE, custom_class
+from mlxq.memory.footprint import MemoryFootprint
+from mlxq.memory.tracing import trace_footprint
+from mlxq.tensor.dtypes import dtype_name
+
+
+class _ArchitecturePickler(pickle.Pickler):
+    """Also takes a library's package, and a class of the repo's own code, which is trusted."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, ModuleType):
+            return import_module, (value.__name__,)
+        if isinstance(value, type) and value.__module__ == CUSTOM_MODULE:
+            return custom_class, (Path(sys.modules[CUSTOM_MODULE].__file__ or ""), value.__name__)
+        return NotImplemented
+
+
+@lru_cache(maxsize=8)
+def _trace_in_child(request: bytes) -> MemoryFootprint | str:
+    """Return the footprint, or why there is none. The child takes seconds, so both are kept."""
+    with tempfile.TemporaryDirectory() as folder:
+        result = Path(folder, "result")
+        child = subprocess.run(
+            [sys.executable, "-P", "-m", "mlxq.memory.child", result],
+            input=request,
+            capture_output=True,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        )
+        if child.returncode == 0:
+            return pickle.loads(result.read_bytes())
+    return child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+
+
+def measure_footprint(architecture: Architecture, dtype: mx.Dtype) -> MemoryFootprint:
+    """Return the footprint of a model whose floats are of this type.
+
+    Raises:
+        ValueError: The model does not run on shapes alone.
+    """
+    try:
+        return trace_footprint(architecture, dtype)
+    except (ValueError, RuntimeError):
+        if getattr(sys, "frozen", False):  # Its executable is the app, and not Python.
+            raise
+    request = io.BytesIO()
+    _ArchitecturePickler(request).dump((architecture, dtype_name(dtype)))
+    footprint = _trace_in_child(request.getvalue())
+    if isinstance(footprint, str):
+        raise ValueError(footprint)
+    return footprint

@@ -1,0 +1,32 @@
+"""GPTQ: rounding a layer's columns in turn, and moving the later ones to make up for each error.
+
+The paper is "GPTQ: Accurate Post-Training Quantization for Generative Pre-trained Transformers"
+(Frantar et al., 2022, arXiv:2210.17323). For inputs X [samples, width], it minimises e H eᵀ over
+the errors e of each row of the weight, where H = XᵀX [width, width].
+
+What differs here:
+
+- A layer is fitted to give the float model's outputs from the quantized model's inputs, as in GPTAQ
+  (Li et al., 2025, arXiv:2504.02692), but only halfway. A layer that adds to the residual stream
+  also makes up for that stream's drift.
+- Columns go by decreasing input, as with the authors' `act_order`, but each group stays together,
+  since MLX's format has no index of groups.
+- A group's scale and bias are not fixed beforehand. Several candidates go through the group's own
+  error feedback, and the best is kept.
+- Coordinate descent under the full Hessian then refits the scales and chooses the codes again.
+
+The files, from the whole model down to one group:
+
+    sequential.py      the layers in the order of the forward pass
+    residuals.py       which layers add to the residual stream
+    collecting.py      a layer's Hessian, from the calls that wait at it
+    hessian.py         the running sums, and their damping
+    hessian_files.py   Hessians that wait on disk
+    layer_solver.py    one layer, on all cores and ranks
+    factoring.py       the order of the columns, and the Cholesky factor
+    error_feedback.py  the algorithm itself, on some rows
+    scale_search.py    one group's scale and bias
+    sweep.py           the walk over the columns
+"""
+
+__all__: list[str] = []

@@ -1,0 +1,181 @@
+"""The Hessians of the layer that a lockstep run has reached, from the calls that wait at it."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from mlxq.calibration.statistics import Statistics
+from mlxq.engine.hooks import LayerCall
+from mlxq.engine.layer_forward import on_streams, run_layer
+from mlxq.engine.lockstep import lockstep
+from mlxq.engine.model import LazyModel
+from mlxq.methods.gptq.factoring import FactoredHessian, OrderedHessian
+from mlxq.methods.gptq.hessian import Hessian
+from mlxq.runtime import Progress
+from mlxq.runtime.streams import evaluated, paced, streams
+
+# Each stream sums into a matrix of its own, as long as those stay this small together.
+_PARTIAL_SUM_ELEMENTS = 1 << 27
+# About how many batches `error_left` runs.
+_ESTIMATE_BATCHES = 4
+# A token has jumped if the energy of its drift is over this many times the typical one.
+_JUMP = 4.0
+# The median of those energies over their tenth percentile. Without jumps, it is about 2.
+_MOST_MEDIAN_OVER_LOW = 16.0
+
+
+class _Samples(NamedTuple):
+    """The arguments of `Hessian.update`, from one batch."""
+
+    x: mx.array
+    float_x: mx.array | None = None
+    missing: mx.array | None = None
+
+
+def _accumulate(batches: Sequence[_Samples], width: int, weight: mx.array | None = None) -> Hessian:
+    count = max(1, min(len(batches), len(streams()), _PARTIAL_SUM_ELEMENTS // width**2))
+    partial_sums = [Hessian(width, weight, streams()[number::count]) for number in range(count)]
+    for start in range(0, len(batches), count):
+        for hessian, stream, samples in zip(partial_sums, streams(), batches[start:], strict=False):
+            with mx.stream(stream):
+                hessian.update(*samples)
+        paced([hessian.arrays for hessian in partial_sums])
+    total, *others = partial_sums
+    for other in others:
+        total.add(other)
+    return total
+
+
+def _are_same_tokens(x: mx.array, float_x: mx.array) -> mx.array:
+    """Routing by the data can hand the two models different tokens, even as many of them."""
+    if x.shape != float_x.shape:
+        return mx.array(False)
+    step = max(1, len(x) // 64)
+    return mx.square(x[::step] - float_x[::step]).sum() < mx.square(x[::step]).sum()
+
+
+def _paired(
+    calls: Sequence[LayerCall],
+    inputs: Sequence[mx.array],
+    float_calls: Mapping[LayerCall, LayerCall | None],
+) -> list[_Samples]:
+    """Join each call's inputs with the float model's, where it had the same tokens."""
+    twins = [float_calls.get(call) for call in calls]
+    twins = [twin if twin and twin.x.size else None for twin in twins]
+    float_inputs = [twin.samples()[0] if twin else mx.zeros(0) for twin in twins]
+    matches = evaluated(list(map(_are_same_tokens, inputs, float_inputs)))
+    paired = []
+    for call, twin, x, float_x, match in zip(
+        calls, twins, inputs, float_inputs, matches, strict=True
+    ):
+        if not (twin and match):
+            paired.append(_Samples(x))
+        elif call.residual is None or twin.residual is None:
+            paired.append(_Samples(x, float_x))
+        else:
+            missing = (twin.residual - call.residual).reshape(len(x), -1)
+            paired.append(_Samples(x, float_x, missing))
+    return paired
+
+
+def _zero_jumps(drift: mx.array) -> mx.array:
+    """Zero the rows of [samples, width] that are far larger than rounding alone makes them.
+
+    The typical size is the median's, while fewer than half have jumped. Attention spreads a jump to
+    later tokens, though, and the size is then told from the tenth that drifted least.
+    """
+    energy = (drift * drift).sum(-1)
+    ranked = mx.sort(energy)
+    median, low = ranked[len(ranked) // 2], ranked[len(ranked) // 10]
+    typical = mx.where(low > 0, mx.minimum(median, _MOST_MEDIAN_OVER_LOW * low), median)
+    return drift * ((energy <= _JUMP * typical) | (typical == 0))[:, None]
+
+
+def _without_jumps(samples: _Samples) -> _Samples:
+    """Ignore the drift of tokens that met another expert, or attended to other tokens.
+
+    They are far off, and fitting them would spoil the weights for all the others.
+    """
+    x, float_x, missing = samples
+    if float_x is None:
+        return samples
+    missing = None if missing is None else _zero_jumps(missing)
+    return _Samples(x, x + _zero_jumps(float_x - x), missing)
+
+
+def _hessians_of_stack(
+    samples: Sequence[tuple[mx.array, mx.array | None]], shape: tuple[int, ...]
+) -> Iterator[Hessian]:
+    routes = [None if matrix_of is None else np.array(matrix_of) for _, matrix_of in samples]
+    for matrix in range(shape[0]):
+        routed = []
+        for (x, _), route in zip(samples, routes, strict=True):
+            if route is None:
+                routed.append(x)
+            elif matrix in route:
+                routed.append(x[mx.array(np.flatnonzero(route == matrix))])
+        yield _accumulate([_Samples(mx.concatenate(routed))] if routed else [], shape[-1])
+
+
+def hessians_of(
+    calls: Sequence[LayerCall],
+    float_calls: Sequence[LayerCall | None],
+    shape: tuple[int, ...],
+    weight: mx.array | None = None,
+    model_routes: bool = False,
+) -> Iterator[Hessian]:
+    """Yield the Hessian of each matrix of a weight of this `shape`, one at a time.
+
+    Args:
+        float_calls: For each call, that of the same batch in the float model. It may be empty.
+        weight: See `Hessian`.
+        model_routes: The model has experts, so that some tokens' drift is to be ignored.
+    """
+    twins = dict(zip(calls, float_calls, strict=False))
+    calls = [call for call in calls if call.multiplies_rows and call.x.size]
+    samples = list(on_streams(calls, LayerCall.samples))
+    if len(shape) > 2:
+        yield from _hessians_of_stack(samples, shape)
+        return
+    # Evaluate the float inputs side by side too.
+    list(on_streams([twin for twin in float_calls if twin], lambda twin: twin.x))
+    batches = _paired(calls, [x for x, _ in samples], twins)
+    if model_routes:
+        batches = [_without_jumps(batch) for batch in batches]
+    yield _accumulate(batches, shape[-1], weight)
+
+
+def error_left(
+    model: LazyModel, paths: Collection[str], statistics: Statistics, progress: Progress
+) -> dict[str, float]:
+    """Estimate the share of each layer's rounding error that error feedback cannot pass on.
+
+    A size budget weighs its layers by that. A stack of experts counts as one matrix.
+    """
+    shares: dict[str, float] = {}
+    batches = statistics.batches[:: max(1, len(statistics.batches) // _ESTIMATE_BATCHES)]
+    with lockstep(model, batches) as run:
+        waiting = {path for path in paths if run.schedule.inputs[path]}
+        progress.stage("Measuring correlations", len(waiting))
+        if not waiting:
+            return shares
+        last_measured = ""
+        for calls in run:
+            path = calls[0].path
+            weight = model.weight(path)
+            if path in waiting and calls[0].multiplies_rows:
+                if last_measured in run.schedule.siblings[path]:
+                    shares[path] = shares[last_measured]
+                else:
+                    [hessian] = hessians_of(calls, (), weight.shape[-2:])
+                    ordered = OrderedHessian.of(hessian.damped()[0])
+                    shares[path] = FactoredHessian.of(ordered).error_left
+                    last_measured = path
+                waiting.remove(path)
+                progress.advance()
+            if not waiting:
+                break
+            run_layer(calls, weight)
+    return shares

@@ -1,0 +1,179 @@
+"""GPTQ on one layer: from the calls that wait at it to its codes, on all ranks and cores."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise
+
+import mlx.core as mx
+
+from mlxq.engine.hooks import LayerCall
+from mlxq.engine.model import Schedule
+from mlxq.methods.gptq.collecting import hessians_of
+from mlxq.methods.gptq.error_feedback import NORMAL_EFFORT, Effort, error_feedback
+from mlxq.methods.gptq.factoring import FactoredHessian, OrderedHessian
+from mlxq.methods.gptq.hessian import Hessian
+from mlxq.methods.gptq.hessian_files import HessianFiles
+from mlxq.runtime import QuantizationError
+from mlxq.runtime.ranks import ALONE, Ranks
+from mlxq.runtime.streams import chunk_elements, evaluated, paced, parallel_map, stream_count
+from mlxq.tensor.checks import is_finite
+from mlxq.tensor.lazy import LazyTensor, RowReader
+from mlxq.tensor.quantized import QuantizedTensor, join_rows, with_parts
+from mlxq.tensor.scheme import Scheme
+
+# With fewer, a core spends longer in Python, which one runs at a time, than on the arithmetic.
+_LEAST_ROWS = 256
+
+
+def _joined_reader(
+    weights: Sequence[LazyTensor], readers: Sequence[RowReader], matrix: int
+) -> RowReader:
+    """Return a reader of one matrix of each weight, one below the other."""
+    heights = [weight.shape[-2] for weight in weights]
+    tops = list(accumulate(heights, initial=0))
+
+    def read(start: int, stop: int) -> mx.array:
+        parts = []
+        for reader, height, top in zip(readers, heights, tops, strict=False):
+            first, last = max(start - top, 0), min(stop - top, height)
+            if first < last:
+                parts.append(reader(matrix * height + first, matrix * height + last))
+        return mx.concatenate(parts)
+
+    return read
+
+
+def _cut_rows(matrices: Sequence[QuantizedTensor], top: int, end: int) -> QuantizedTensor:
+    """Return these rows of each matrix, one below the other."""
+    width = matrices[0].shape[-1]
+    parts = [with_parts(matrix, (end - top, width), lambda x: x[top:end]) for matrix in matrices]
+    return join_rows(parts, (len(parts) * (end - top), width))
+
+
+class LayerSolver:
+    """Solves layers one after another. It keeps a factored Hessian until the input changes."""
+
+    def __init__(
+        self, files: HessianFiles, ranks: Ranks, schedule: Schedule, effort: Effort
+    ) -> None:
+        self._files = files
+        self._ranks = ranks
+        self._schedule = schedule
+        self._effort = effort
+        self._kept: FactoredHessian | None = None
+        self._kept_path = ""
+        self._kept_group_size = 0
+
+    def _summed(self, array: mx.array | None) -> mx.array | None:
+        """Sum an array that only some ranks may have."""
+        shapes = self._ranks.gather(None if array is None else array.shape)
+        shape = next(filter(None, shapes), None)
+        if shape is None:
+            return None
+        return self._ranks.total(mx.zeros(shape) if array is None else array)
+
+    def _of_all_ranks(self, hessian: Hessian, path: str) -> Hessian:
+        hessian.count = sum(self._ranks.gather(hessian.count))
+        hessian.strips = [self._ranks.total(strip) for strip in hessian.strips]
+        hessian.drift = self._summed(hessian.drift)
+        hessian.shortfall = self._summed(hessian.shortfall)
+        if not is_finite(mx.concatenate([array.mean(1) for array in hessian.arrays])):
+            raise QuantizationError(f"the calibration gives {path} inputs that are not finite")
+        return hessian
+
+    def _factored_hessians(
+        self,
+        path: str,
+        calls: Sequence[LayerCall],
+        float_calls: Sequence[LayerCall | None],
+        weight: LazyTensor,
+        group_size: int,
+    ) -> Iterator[FactoredHessian]:
+        """Yield one for each matrix of the weight."""
+        siblings = self._schedule.siblings[path]
+        is_stack = len(weight.shape) > 2
+        shareable = not is_stack and path not in self._files
+        is_same = (
+            bool(calls) and group_size == self._kept_group_size and self._kept_path in siblings
+        )
+        if all(self._ranks.gather(shareable and is_same)) and self._kept:
+            yield self._kept
+            return
+        self._kept, self._kept_path, self._kept_group_size = None, path, group_size
+
+        prior = None
+        if is_stack:
+            [prior] = hessians_of(calls, (), weight.shape[1:])
+            prior = self._of_all_ranks(prior, path)
+        # A wide matrix that shares its input with none keeps the drift as its outputs' shortfall.
+        values = None
+        if calls and siblings == [path] and not is_stack and weight.rows <= weight.width:
+            values = evaluated(weight.read().astype(mx.float32))
+        hessians = hessians_of(calls, float_calls, weight.shape, values, self._schedule.routes)
+        is_looked_up = any(call.is_lookup for call in calls)
+
+        # At the width of an 8B model a Hessian takes 0.8 GB, so each form is dropped for the next.
+        del values
+        for matrix in range(weight.rows // weight.shape[-2]):
+            hessian = self._of_all_ranks(self._files.add_to(next(hessians), path, matrix), path)
+            if not is_stack:
+                del hessians
+            damped = paced(hessian.damped(prior, is_looked_up))
+            del hessian
+            ordered = OrderedHessian.of(*damped, group_size)
+            del damped
+            factored = FactoredHessian.of(ordered)
+            del ordered
+            if shareable and factored.shortfall_correction is None:
+                self._kept = factored
+            yield factored
+
+    def _rows_at_once(self, rows: int, width: int) -> int:
+        """Each column costs a few operations whatever the number of rows, so runs are long."""
+        candidates = len(self._effort.candidates) / len(NORMAL_EFFORT.candidates)
+        most = max(512, int(4 * chunk_elements() / (width * candidates)))
+        runs = stream_count() * math.ceil(rows / (most * stream_count()))
+        return max(math.ceil(rows / runs), _LEAST_ROWS)
+
+    def _solve_matrix(
+        self, read: RowReader, height: int, width: int, scheme: Scheme, factored: FactoredHessian
+    ) -> QuantizedTensor:
+        """Every rank solves a part of the rows, on all of its cores, and gets all of them back."""
+        ranks = self._ranks if height >= self._ranks.size else ALONE
+        first = height * ranks.rank // ranks.size
+        last = height * (ranks.rank + 1) // ranks.size
+        step = self._rows_at_once(last - first, width)
+
+        def solve(start: int) -> QuantizedTensor:
+            rows = read(start, min(start + step, last))
+            return error_feedback(rows, scheme, factored, start, self._effort)._evaluated()
+
+        runs = list(parallel_map(solve, range(first, last, step)))
+        share = join_rows(runs, (last - first, width))
+        return with_parts(share, (height, width), ranks.gather_rows)
+
+    def solve(
+        self,
+        path: str,
+        weights: Mapping[str, LazyTensor],
+        scheme: Scheme,
+        calls: Sequence[LayerCall],
+        float_calls: Sequence[LayerCall | None],
+    ) -> dict[str, QuantizedTensor]:
+        """Solve layers that have one input as one tall matrix, and return the rows of each.
+
+        Args:
+            path: The layer among `weights` at which the calls wait.
+            float_calls: For each call, that of the same batch in the float model.
+        """
+        tensors = list(weights.values())
+        readers = [tensor.open() for tensor in tensors]
+        tops = list(accumulate((tensor.shape[-2] for tensor in tensors), initial=0))
+        weight = weights[path]
+        hessians = self._factored_hessians(path, calls, float_calls, weight, scheme.group_size)
+        matrices = []
+        for number, factored in enumerate(hessians):
+            read = _joined_reader(tensors, readers, number)
+            matrices.append(self._solve_matrix(read, tops[-1], weight.width, scheme, factored))
+        spans = zip(weights, pairwise(tops), strict=True)
+        return {name: _cut_rows(matrices, top, end) for name, (top, end) in spans}

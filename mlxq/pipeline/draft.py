@@ -1,0 +1,101 @@
+"""A conversion's draft head: planned, written and verified apart from the model that it serves."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import mlx.core as mx
+
+from mlxq.arch.binding import bind
+from mlxq.arch.drafter import DRAFT, DRAFT_SUFFIX, DraftArchitecture, NoDrafter, draft_head
+from mlxq.arch.library import INSTALL_VLM, mlx_vlm
+from mlxq.arch.unused import draft_tensors, unplaced_tensors
+from mlxq.engine.model import LazyModel
+from mlxq.output.shards import Layout
+from mlxq.pipeline.open_model import OpenModel
+from mlxq.pipeline.options import ConvertOptions
+from mlxq.plan.plan import Plan
+from mlxq.plan.planner import make_plan
+from mlxq.plan.request import Advice, Inventory, Request
+from mlxq.plan.rules import Rule
+from mlxq.runtime import OptionError, Progress, SourceError, some_of
+
+
+@dataclass(frozen=True)
+class Draft:
+    """`used` are the source's tensors that it is made from."""
+
+    architecture: DraftArchitecture
+    model: LazyModel
+    used: set[str]
+
+
+def draft_folder(checkpoint: Path) -> Path:
+    """The folder beside a checkpoint that holds its draft head.
+
+    The head is never in the model's own shards. The loaders of many apps take a Qwen3.5 that has
+    `mtp.*` tensors for an unconverted one, and shift its norms a second time.
+    """
+    return checkpoint.with_name(checkpoint.name + DRAFT_SUFFIX)
+
+
+def is_for_draft(rule: Rule) -> bool:
+    return f"{rule.pattern}.".startswith(DRAFT)
+
+
+def _bound(opened: OpenModel, names: list[str]) -> Draft:
+    """`names` are the source's tensors of a draft head."""
+    if not names:
+        raise NoDrafter("the source has no such tensors")
+    if not mlx_vlm():
+        raise SourceError(f"it needs mlx-vlm, from {INSTALL_VLM}")
+    config, is_mlx = opened.architecture.config, opened.source.is_from_mlx
+    architecture, tensors = draft_head(config, opened.decoded_tensors, is_mlx)
+    binding = bind(architecture, tensors)
+    if unplaced := unplaced_tensors(architecture.config, binding):
+        raise SourceError(f"{architecture} has no place for {some_of(unplaced)}")
+    return Draft(architecture, binding.model, tensors.keys() - binding.dropped)
+
+
+def find_draft(opened: OpenModel, options: ConvertOptions, progress: Progress) -> Draft | None:
+    """The source's draft head, unless it is not wanted or no stock drafter takes it."""
+    names = draft_tensors(opened.architecture.config, opened.binding)
+    if options.draft is False or (names and all(map(opened.omissions.matches_drop, names))):
+        return None
+    if names and not mlx_vlm() and not options.text_only:
+        raise SourceError(
+            f"{opened.folder} has a draft head, which needs mlx-vlm; run {INSTALL_VLM}, or leave "
+            "it out with --no-draft"
+        )
+    try:
+        return _bound(opened, names)
+    except SourceError as error:
+        if options.draft or any(map(is_for_draft, options.layer_rules)):
+            raise OptionError(f"{opened.folder} has no draft head to keep: {error}") from None
+        if not isinstance(error, NoDrafter):
+            progress.warn(f"The draft head is left out: {error}.")
+        return None
+
+
+def plan_draft(draft: Draft, request: Request, has_16_bits: bool) -> Plan:
+    """Return the head's plan, with `DRAFT` before every name. `has_16_bits` is of the source."""
+    tensors = {DRAFT + name: tensor for name, tensor in draft.model.tensors.items()}
+    layers = {DRAFT + path: draft.model.weight(path) for path in draft.model.layers}
+    router = Advice(None, "the architecture protects it")
+    advice = {DRAFT + path: router for path in draft.architecture.routers(draft.model.layers)}
+    uncast = {
+        k for k, t in tensors.items() if has_16_bits and t.dtype == mx.float32 and not t.encoding
+    }
+    uncast -= {f"{path}.weight" for path in layers}
+    rules = [rule for rule in request.rules if is_for_draft(rule) or any(map(rule.matches, layers))]
+    own = replace(request, rules=rules, presets={}, may_be_float=True)
+    return make_plan(Inventory(tensors, layers, advice, {}, uncast), own)
+
+
+def as_stored(draft: Plan) -> Plan:
+    """The head's plan under the names that its own folder has."""
+    return draft.renamed(lambda name: name.removeprefix(DRAFT))
+
+
+def draft_bytes(plan: Plan) -> int:
+    """The size of the shards of a plan's draft head, if it has one."""
+    return Layout(as_stored(plan.draft).stored()).nbytes if plan.draft else 0

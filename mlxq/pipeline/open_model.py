@@ -1,0 +1,236 @@
+"""A model by name: its files, its task and, on demand, its weights."""
+
+import os
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import mlx.core as mx
+
+from mlxq.arch.binding import Binding, MissingTensors, bind
+from mlxq.arch.config import setting
+from mlxq.arch.origin import Origin
+from mlxq.arch.result_config import float_config
+from mlxq.arch.unused import TOLERATED, Omissions, is_unused_by_text
+from mlxq.calibration.cache import digest
+from mlxq.engine.in_place import sparing_batches
+from mlxq.engine.model import LazyModel
+from mlxq.formats.adapters.adapter import Adapter
+from mlxq.formats.bitnet import BITNET
+from mlxq.formats.companions import tokenizer_of
+from mlxq.formats.detect import open_source
+from mlxq.formats.folder import Folder
+from mlxq.formats.manifest import Lineage, lineage_of
+from mlxq.formats.mlx_checkpoint import MLX
+from mlxq.formats.tables import head_name, same_values, table_name
+from mlxq.hub.download import locate
+from mlxq.hub.source_card import Inherited, read_inherited
+from mlxq.memory.footprint import MemoryFootprint
+from mlxq.nn._modules import parameter_shapes
+from mlxq.pipeline.omissions import unasked_omissions
+from mlxq.plan.request import Inventory
+from mlxq.runtime import Progress, Silence, SourceError
+from mlxq.tasks.find import find_task
+from mlxq.tasks.task import Task
+from mlxq.tensor.lazy import LazyTensor
+
+
+class OpenModel:
+    """Creating one reads the config, and refuses what cannot be read, but downloads no weights.
+
+    Args:
+        as_stock: Leave an MLX checkpoint's config as it is, even where its loader misreads it.
+        omissions: What the model may go without.
+    """
+
+    def __init__(
+        self,
+        where: Folder | str | os.PathLike[str],
+        progress: Progress,
+        trust_remote_code: bool = False,
+        revision: str | None = None,
+        adapter: str | os.PathLike[str] | None = None,
+        as_stock: bool = False,
+        omissions: Omissions = TOLERATED,
+    ) -> None:
+        self.folder = where if isinstance(where, Folder) else locate(where, revision)
+        self.source = open_source(self.folder, progress)
+        self.trust_remote_code, self._progress, self._adapter = trust_remote_code, progress, adapter
+        self.adapter = None if adapter is None else Adapter(locate(adapter))
+        if tokenizer := tokenizer_of(self.adapter.folder) if self.adapter else {}:
+            progress.note("Using the tokenizer that was saved with the adapter.")
+        repair = not (as_stock and self.source.format == MLX)
+        self.omissions = omissions
+        origin = Origin(self.source, trust_remote_code, repair, tokenizer, omissions.text_only)
+        self.task = find_task(origin)
+        if reason := self.task.why_incomplete():
+            self._refuse_or_warn(f"{self.folder} {reason}")
+        self.architecture = self.task.architecture
+        self._footprints: dict[int, MemoryFootprint | None] = {}
+
+    def _refuse_or_warn(self, message: str) -> None:
+        if not self.omissions.tolerated:
+            raise SourceError(message)
+        self._progress.warn(f"Not all of the model is used: {message}.")
+
+    def fingerprint(self) -> str:
+        return self.source.fingerprint() + (self.adapter.fingerprint if self.adapter else "")
+
+    def digest(self) -> str:
+        """Unlike the fingerprint, it reads every byte, and is the same for a copy."""
+        return digest([self.source.digest(), self.adapter and self.adapter.digest()])
+
+    def footprint(self, dtype: mx.Dtype) -> MemoryFootprint | None:
+        if dtype.size not in self._footprints:
+            _ = self.inventory  # The config is settled with the tensors.
+            self._footprints[dtype.size] = self.task.footprint(dtype)
+        return self._footprints[dtype.size]
+
+    def download(self) -> "OpenModel":
+        self.source.download()
+        return self
+
+    def twin(self) -> "OpenModel":
+        """The same model, with nothing worked out yet, and silent."""
+        return self._reopened(self._adapter)
+
+    @cached_property
+    def base(self) -> "OpenModel":
+        """The model without its adapter."""
+        return self._reopened(None) if self.adapter else self
+
+    def _reopened(self, adapter: str | os.PathLike[str] | None) -> "OpenModel":
+        trusted, omissions = self.trust_remote_code, self.omissions
+        return OpenModel(self.folder, Silence(), trusted, adapter=adapter, omissions=omissions)
+
+    def _settle_tie(self, tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+        """The tensors, without a head that only repeats the embedding."""
+        architecture, table, head = self.architecture, table_name(tensors), head_name(tensors)
+        architecture.infer_tie(tensors)
+        if not (table and head and setting(architecture.config, "tie_word_embeddings")):
+            return tensors
+        if tensors[head].encoding or same_values(tensors[table], tensors[head]):
+            return {name: t for name, t in tensors.items() if name != head or not self.adapter}
+        self._progress.note(f"The config ties {head}, but it has values of its own: keeping those.")
+        architecture.change(tie_word_embeddings=False)
+        return tensors
+
+    @cached_property
+    def _tensors(self) -> tuple[dict[str, LazyTensor], set[str]]:
+        """By the source's own names, and those of them that the model must not go without."""
+        if self._sanitizes_codes:
+            tensors = self.source.stored_tensors()
+            self.architecture.infer_tie(tensors)
+            return tensors, set()
+        tensors = self._settle_tie(self.source.tensors(not self.runs_packed))
+        if not (self.adapter and self.adapter.is_peft):
+            return tensors, set()
+        merged = self.adapter.merged(tensors)
+        self.architecture.change(**merged.settings)
+        if "tie_word_embeddings" in merged.settings:
+            self._progress.note("The adapter trained the tied head and table apart: untying them.")
+        if "vocab_size" in merged.settings and not self.task.origin.tokenizer:
+            self._progress.warn(
+                "The adapter changes the vocabulary's size and holds no tokenizer; save the one "
+                "that it was trained with into its folder."
+            )
+        return tensors | merged.tensors, set(merged.tensors)
+
+    @property
+    def decoded_tensors(self) -> dict[str, LazyTensor]:
+        """By the source's own names."""
+        return self.source.tensors() if self._sanitizes_codes else self._tensors[0]
+
+    @cached_property
+    def runs_packed(self) -> bool:
+        """Whether the architecture's own layers take BitNet's bytes as they are."""
+        names = parameter_shapes(self.architecture.build()) if self.source.format == BITNET else ()
+        return any(name.endswith(".weight_scale") for name in names)
+
+    @property
+    def _sanitizes_codes(self) -> bool:
+        return self.source.format == MLX and not (self.adapter and self.adapter.is_peft)
+
+    def bind(self) -> Binding:
+        """A new module tree on every call."""
+        tensors, trained = self._tensors
+        join = self.source.joined if self._sanitizes_codes else None
+        try:
+            binding = bind(self.architecture, tensors, join)
+        except MissingTensors as error:
+            hint = "; is a shard missing?" * self.source.may_lack_shards
+            raise SourceError(f"{error}{hint}") from None
+        unread = trained.intersection(binding.dropped)
+        if lost := {name for name in unread if not is_unused_by_text(name)}:
+            why = "; it always uses the embedding as its head" * bool(head_name(lost))
+            raise SourceError(
+                f"the adapter changes {min(lost)}, which {self.architecture} does not read{why}"
+            )
+        model = binding.model
+        model.forward = sparing_batches(self.task.forward)
+        if self.adapter and not self.adapter.is_peft:
+            model.tensors |= self.adapter.merged(model.tensors, model.embeddings).tensors
+        return binding
+
+    @cached_property
+    def binding(self) -> Binding:
+        """Raises SourceError if it leaves out tensors that `omissions` does not allow."""
+        binding = self.bind()
+        for message in unasked_omissions(self.task, binding, self._tensors[0], self.omissions):
+            self._refuse_or_warn(message)
+        return binding
+
+    @property
+    def model(self) -> LazyModel:
+        return self.binding.model
+
+    @cached_property
+    def inventory(self) -> Inventory:
+        model = self.model
+        uncast = self.architecture.kept_in_own_type(model.module, model.tensors)
+        return replace(self.task.inventory(model), uncast=uncast)
+
+    @cached_property
+    def float_config(self) -> dict[str, Any]:
+        return float_config(self.architecture, self.model.module)
+
+    @cached_property
+    def inherited(self) -> Inherited:
+        return read_inherited(self.source, self._progress)
+
+    @cached_property
+    def lineage(self) -> Lineage:
+        own = lineage_of(self.folder)
+        return own.joined(lineage_of(self.adapter.folder)) if self.adapter else own
+
+
+class Provenance:
+    """Where a loaded model came from, for its config, its tokenizer and its task."""
+
+    KEY = "_provenance"
+
+    def __init__(
+        self, where: str, revision: str | None, trusted: bool, text_only: bool = False
+    ) -> None:
+        self._address = where, revision, trusted, text_only
+
+    @classmethod
+    def of(cls, opened: OpenModel) -> "Provenance":
+        folder = opened.folder
+        where = f"{folder}/{folder.chosen or ''}" if folder.repo_id else str(opened.source.location)
+        provenance = cls(where, folder.commit, opened.trust_remote_code, opened.omissions.text_only)
+        provenance.task = opened.task
+        return provenance
+
+    def open(self) -> OpenModel:
+        where, revision, trusted, text_only = self._address
+        # Whatever else the model goes without was accepted when it was loaded.
+        omissions = Omissions(text_only, tolerated=True)
+        return OpenModel(where, Silence(), trusted, revision, omissions=omissions)
+
+    @cached_property
+    def task(self) -> Task:
+        return self.open().task
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Provenance, self._address

@@ -1,0 +1,114 @@
+"""The quantization stage: solving each plan's layers, and handing all its tensors to its sink."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+
+from mlxq.calibration.statistics import Statistics
+from mlxq.engine.model import LazyModel
+from mlxq.methods.driver import layers_by_rank, planned_tensors, solve_plan
+from mlxq.methods.method import Method, SolveContext
+from mlxq.pipeline.sinks.sink import Sink
+from mlxq.plan.plan import Plan
+from mlxq.runtime import Progress
+from mlxq.runtime.progress import WithinStage
+from mlxq.runtime.ranks import Ranks
+from mlxq.tensor.names import parameter_name
+from mlxq.tensor.shared import once_for, shared
+
+
+@dataclass(eq=False)
+class _Work:
+    """One plan's work. Each of its `steps` does some, and yields how many of the values `left`."""
+
+    steps: Iterator[int]
+    left: int
+    layers_by_rank: list[int]
+
+
+@contextmanager
+def _begin(
+    model: LazyModel,
+    plan: Plan,
+    sink: Sink,
+    method: Method,
+    statistics: Statistics,
+    context: SolveContext,
+) -> Iterator[_Work]:
+    """Open the sink, and lay out the work that an earlier run has not finished."""
+    with sink.open(plan, context.progress) as done:
+        finished = {}
+        if done:
+            finished = {
+                path: x for path, x in sink.layers().items() if parameter_name(path) in done
+            }
+        unsolved = plan.solved.keys() - finished
+        not_copied = done | set(map(parameter_name, [*plan.solved, *plan.copies]))
+        copied = {
+            name: x for name, x in planned_tensors(model, plan).items() if name not in not_copied
+        }
+        solving = solve_plan(model, plan, method, statistics, context, finished)
+
+        def steps() -> Iterator[int]:
+            yield from sink.copy(copied, context.progress)
+            for solved in solving:
+                sink.write(solved)
+                yield solved.rows.shape[0] * solved.rows.shape[1]
+
+        left = sum(tensor.size for tensor in copied.values())
+        left += sum(model.weight(path).size for path in unsolved)
+        with closing(solving):
+            yield _Work(steps(), left, layers_by_rank(method, len(unsolved), context.ranks))
+
+
+def _finish_in_step(works: Sequence[_Work], progress: Progress) -> None:
+    """Let the one with the most left go on, so that all read about the same rows."""
+    unfinished = list(works)
+    while unfinished:
+        work = max(unfinished, key=lambda work: work.left)
+        values = next(work.steps, None)
+        if values is None:
+            unfinished.remove(work)
+        else:
+            work.left -= values
+            progress.advance(values)
+
+
+def quantize(
+    model: LazyModel,
+    plans: Sequence[Plan],
+    sinks: Sequence[Sink],
+    method: Method,
+    statistics: Statistics,
+    thorough: bool,
+    ranks: Ranks,
+    logs: Sequence[Progress],
+) -> list[list[int]]:
+    """Fill every sink, and return how many layers each rank solved for each.
+
+    Several plans go in step, so that each tensor is read once for all of them. A sequential method
+    runs the model as it goes, and so takes one plan after another.
+    """
+    contexts = [
+        SolveContext(log, ranks, sink.scratch, sink.check_space, thorough=thorough)
+        for sink, log in zip(sinks, logs, strict=True)
+    ]
+    works = []
+    if method.sequential or len(plans) == 1:
+        for plan, sink, context in zip(plans, sinks, contexts, strict=True):
+            with _begin(model, plan, sink, method, statistics, context) as work:
+                _finish_in_step([work], context.progress)
+            works.append(work)
+        return [work.layers_by_rank for work in works]
+
+    model = replace(model, tensors=shared(model.tensors, len(plans)))
+    once = once_for(len(plans))
+    with ExitStack() as stack:
+        for plan, sink, context in zip(plans, sinks, contexts, strict=True):
+            context = replace(context, progress=WithinStage(context.progress), once=once)
+            works.append(
+                stack.enter_context(_begin(model, plan, sink, method, statistics, context))
+            )
+        logs[0].stage("Quantizing", sum(work.left for work in works))
+        _finish_in_step(works, logs[0])
+    return [work.layers_by_rank for work in works]

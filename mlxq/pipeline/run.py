@@ -1,0 +1,72 @@
+"""The pipeline: the stages of every quantization, in order."""
+
+from collections.abc import Sequence
+
+from mlxq.methods.method import Method
+from mlxq.pipeline.allocate import allocate
+from mlxq.pipeline.calibrate import calibrate
+from mlxq.pipeline.distill import distill
+from mlxq.pipeline.quantize import quantize
+from mlxq.pipeline.result import Result
+from mlxq.pipeline.sinks.sink import Sink
+from mlxq.pipeline.smoke_check import smoke_check
+from mlxq.pipeline.source import ModelSource
+from mlxq.pipeline.verify import verify_result, verify_source
+from mlxq.plan.budget import Budget
+from mlxq.plan.plan import Plan
+from mlxq.runtime import Progress
+from mlxq.runtime.progress import branches
+from mlxq.runtime.ranks import ALONE, Ranks
+
+
+def run(
+    source: ModelSource,
+    plans: Sequence[Plan],
+    sinks: Sequence[Sink],
+    *,
+    method: Method,
+    progress: Progress,
+    ranks: Ranks = ALONE,
+    budget: Budget | None = None,
+    distill_seed: int | None = None,
+    exact_errors: bool = False,
+    checks: bool = False,
+) -> list[Result]:
+    """Quantize a source by each plan, into the sink of the same place. They share the calibration.
+
+    Every rank takes the same steps, and the leader alone verifies.
+
+    Args:
+        budget: The choice of schemes that a single plan leaves open.
+        distill_seed: Distill each result, with this seed.
+        exact_errors: Measure each layer's error on all of its rows.
+        checks: End with a smoke check of each result against the source.
+    """
+    distills = distill_seed is not None
+    source_tensors = verify_source(source, progress) if ranks.leads else None
+    source, plans, statistics = calibrate(
+        source, plans, method, bool(budget), distills, ranks, progress
+    )
+    logs = branches(progress, [sink.name for sink in sinks])
+    if budget:
+        plans = [
+            allocate(
+                source, plans[0], budget, method, statistics, sinks[0].scratch, ranks, progress
+            )
+        ]
+    shares = quantize(source.model, plans, sinks, method, statistics, distills, ranks, logs)
+
+    results = []
+    for plan, sink, share, log in zip(plans, sinks, shares, logs, strict=True):
+        tuned = None
+        if distill_seed is not None:
+            tuned = distill(source, plan, sink, method, distill_seed, ranks, log)
+        verified = None
+        if ranks.leads:
+            verified = verify_result(
+                source, plan, sink, tuned, method, statistics, exact_errors, log
+            )
+        results.append(Result(plan, log, share, source_tensors, tuned, verified))
+    if checks and ranks.leads:
+        results = smoke_check(source, results, sinks, method, progress)
+    return results

@@ -1,0 +1,91 @@
+"""The smoke check: a short comparison of each result's outputs with its source's."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from mlxq.engine.layers import unreached_parts
+from mlxq.engine.model import LazyModel
+from mlxq.formats.folder import Folder
+from mlxq.methods.method import Method
+from mlxq.pipeline.baseline import refuse_if_worse_than_rounding, stock_rounding
+from mlxq.pipeline.open_model import OpenModel
+from mlxq.pipeline.result import Result
+from mlxq.pipeline.sinks.shards import ShardSink
+from mlxq.pipeline.sinks.sink import Sink
+from mlxq.pipeline.source import ModelSource
+from mlxq.pipeline.stock_checks import verify_reading
+from mlxq.quality.metrics import Metrics, check_text, inputs_of
+from mlxq.quality.report import figure, layer_reports, worst_first
+from mlxq.runtime import Progress, Silence, SourceError, blaming, some_of
+from mlxq.tasks.task import Task
+
+_WORST_LAYERS = 5
+
+
+def _read_back(sink: Sink, trust_remote_code: bool) -> LazyModel:
+    """Open the written files, so that the check judges what a user will load."""
+    assert isinstance(sink, ShardSink)
+    written = OpenModel(Folder(sink.folder), Silence(), trust_remote_code, as_stock=True)
+    verify_reading(written, Silence())
+    return written.model
+
+
+def _compare(
+    source: OpenModel, models: list[LazyModel], method: Method, progress: Progress
+) -> list[Metrics]:
+    if not method.may_be_worse_than_rounding:
+        return source.task.smoke_check(source.model, models, progress)
+    baselines = [stock_rounding(source.model, model) for model in models]
+    metrics = source.task.smoke_check(source.model, models + baselines, progress)
+    checks, baseline_checks = metrics[: len(models)], metrics[len(models) :]
+    for number, model in enumerate(models):
+        pair, their_checks = (model, baselines[number]), (checks[number], baseline_checks[number])
+        refuse_if_worse_than_rounding(source, method, pair, their_checks, progress)
+    return checks
+
+
+def _with_verdict(result: Result, model: LazyModel, check: Metrics, task: Task) -> Result:
+    """Warn of damage, and of quantized parts that the check does not reach."""
+    assert result.verified
+    if check["damaged"]:
+        layers = worst_first(layer_reports(result.plan, result.verified.errors))
+        worst = ", ".join(layer.path for layer in layers[:_WORST_LAYERS])
+        message = (
+            f"THE MODEL IS BADLY DAMAGED: {check_text(check)} against its source. The worst layers "
+            f"are {worst}."
+        )
+        if check.get("source_works", True):
+            message += " Use more bits or a better --method, or protect them with --layer."
+        result.log.warn(message)
+    if unmeasured := unreached_parts(model, task.examples(check)):
+        check = check | {"unmeasured": unmeasured}
+        parts = some_of(unmeasured)
+        result.log.warn(f"The check runs {inputs_of(check)}, and misses the quantized {parts}.")
+    return replace(result, check=figure(check))
+
+
+def smoke_check(
+    source: ModelSource,
+    results: list[Result],
+    sinks: Sequence[Sink],
+    method: Method,
+    progress: Progress,
+) -> list[Result]:
+    """Return the results with their checks. If the model does not run, they get a warning.
+
+    Raises:
+        WorseThanRounding: The method has done clearly more harm than plain rounding would.
+    """
+    opened = source.opened
+    assert opened
+    try:
+        with blaming(SourceError, "the model does not run"):
+            models = [_read_back(sink, opened.trust_remote_code) for sink in sinks]
+            checks = _compare(opened, models, method, progress)
+            return [
+                _with_verdict(result, model, check, opened.task)
+                for result, model, check in zip(results, models, checks, strict=True)
+            ]
+    except SourceError as error:
+        progress.warn(f"The quality check could not run: {error}")
+        return results

@@ -1,0 +1,112 @@
+"""The evaluation that gives an uploaded card its figures."""
+
+import filecmp
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from mlxq.arch.unused import Omissions
+from mlxq.engine.model import LazyModel
+from mlxq.formats.source import REPORT
+from mlxq.methods.table import METHODS, RTN
+from mlxq.output.files import write_whole
+from mlxq.pipeline.baseline import stock_rounding
+from mlxq.pipeline.evaluation import open_checkpoints
+from mlxq.pipeline.open_model import OpenModel
+from mlxq.pipeline.options import PathLike
+from mlxq.pipeline.upload.same_source import check_same_source
+from mlxq.quality.metrics import Metrics, main_metric
+from mlxq.quality.report import PLACEHOLDER, Report, figure
+from mlxq.runtime import OptionError, Progress, SourceError, blaming
+from mlxq.tasks.task import EvaluationRequest
+
+
+def refuse_scoring_on_calibration(data: Path | None, calibration: Path | None) -> None:
+    """A model loses less on what it was calibrated on, so those figures would mislead."""
+    if not (data and calibration and calibration.exists()):
+        return
+    if data.samefile(calibration) or filecmp.cmp(data, calibration, shallow=False):
+        raise OptionError(f"{data} is the calibration data; score the card on other data")
+
+
+def _differs_from_stock(report: Report) -> bool:
+    method = METHODS.get(report.settings.get("method", ""), RTN)
+    return bool(method.needs) or report.distillation is not None
+
+
+def _evaluations(
+    source: OpenModel,
+    models: list[LazyModel],
+    reports: Sequence[Report],
+    request: EvaluationRequest,
+) -> list[Metrics]:
+    compared = [n for n, report in enumerate(reports) if _differs_from_stock(report)]
+    baselines = [stock_rounding(source.model, models[n]) for n in compared]
+    with blaming(SourceError, "cannot run the models"):
+        scores = source.task.evaluate(source.model, models + baselines, request)
+    for number, stock in zip(compared, scores[len(reports) :], strict=True):
+        scores[number]["stock"] = main_metric(stock)
+    own_data = {"data": PLACEHOLDER} if request.data else {}
+    return [figure(metrics) | own_data for metrics in scores[: len(reports)]]
+
+
+def _saved_with(reports: Sequence[Report], evaluations: Sequence[Metrics]) -> list[Report]:
+    """A size that was not evaluated now loses its figures, which may be of other data."""
+    by_size = {x.output_bytes: own for x, own in zip(reports, evaluations, strict=True)}
+    results = []
+    for report, own in zip(reports, evaluations, strict=True):
+        assert report.output
+        sizes = [size | {"evaluation": by_size.get(size["bytes"])} for size in report.sizes or ()]
+        results.append(replace(report, evaluation=own, sizes=sizes or None))
+        write_whole(report.output / REPORT, results[-1].to_json())
+    return results
+
+
+def _opened(source: OpenModel, reports: Sequence[Report], progress: Progress) -> list[OpenModel]:
+    return open_checkpoints(source, [x.output for x in reports if x.output], progress)
+
+
+def with_evaluations(
+    source: OpenModel, reports: Sequence[Report], request: EvaluationRequest
+) -> list[Report]:
+    """Evaluate the sizes that a run has just written, and save the figures in their reports."""
+    models = [result.model for result in _opened(source, reports, request.progress)]
+    return _saved_with(reports, _evaluations(source, models, reports, request))
+
+
+def _with_siblings(report: Report) -> list[Report]:
+    """Return the report, and those of its run's other sizes that still lie beside it."""
+    assert report.output
+    others = [report.output.with_name(Path(size["name"]).name) for size in report.sizes or ()]
+    reports = [Report.load(x) for x in others if x != report.output and (x / REPORT).exists()]
+    return [report, *(other for other in reports if other.sizes == report.sizes)]
+
+
+def open_source_of(
+    report: Report, source: PathLike, trust_remote_code: bool, progress: Progress
+) -> OpenModel:
+    """Open what the user names as a checkpoint's source, as the conversion did."""
+    if "adapter" in report.settings:
+        raise OptionError(
+            f"{report.output} holds an adapter, so no --source is what it was made from"
+        )
+    is_recorded = (
+        report.source.lower() in str(source).lower() and not Path(source).expanduser().exists()
+    )
+    revision = report.source_commit if is_recorded else None
+    omissions = Omissions(bool(report.settings.get("text_only")), tolerated=True)
+    return OpenModel(source, progress, trust_remote_code, revision, omissions=omissions)
+
+
+def evaluate_later(source: OpenModel, report: Report, request: EvaluationRequest) -> None:
+    """Evaluate a checkpoint and its other sizes, once `source` is shown to be theirs."""
+    progress, reports = request.progress, _with_siblings(report)
+    results = _opened(source.download(), reports, progress)
+    for result, own in zip(results, reports, strict=True):
+        check_same_source(source, result, own, progress)
+    models = [result.model for result in results]
+    if report.check is None:
+        with blaming(SourceError, "cannot run the models"):
+            [check] = source.task.smoke_check(source.model, models[:1], progress)
+        reports[0] = replace(report, check=figure(check))
+    _saved_with(reports, _evaluations(source, models, reports, request))

@@ -1,0 +1,92 @@
+"""`--upload-repo`: planned from the headers before a conversion, and carried out after it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from mlxq.formats.cards.card import CARD, Card
+from mlxq.formats.manifest import MANIFEST, Lineage
+from mlxq.hub.card_quality import PLOT
+from mlxq.hub.outgoing import Content, Outgoing
+from mlxq.output.shards import Layout
+from mlxq.pipeline.draft import as_stored, draft_folder
+from mlxq.pipeline.draft_folder import draft_files
+from mlxq.pipeline.evaluation import evaluation_data
+from mlxq.pipeline.open_model import OpenModel
+from mlxq.pipeline.options import ConvertOptions
+from mlxq.pipeline.plan import Planned
+from mlxq.pipeline.report import model_files
+from mlxq.pipeline.result import Result
+from mlxq.pipeline.start import Size, plan_sizes, shared_options
+from mlxq.pipeline.upload.card_metrics import refuse_scoring_on_calibration, with_evaluations
+from mlxq.pipeline.upload.sending import Upload, plan_uploads, read_upload, send_uploads
+from mlxq.plan.plan import Plan
+from mlxq.plan.upload import UploadPlan
+from mlxq.quality.report import Report
+from mlxq.runtime import Progress, Silence, SourceError
+from mlxq.tasks.task import EvaluationRequest
+
+
+def _expected(folder: Path, plan: Plan, files: dict[str, bytes], lineage: Lineage) -> Outgoing:
+    """Return a folder that is not written yet. Of most of its files, only the names count."""
+    layout = Layout(plan.stored())
+    card = Card.parse(files.pop(CARD).decode())
+    unwritten: dict[str, Content] = dict.fromkeys([*layout.sizes, layout.index_name, MANIFEST], b"")
+    return Outgoing(folder, {**unwritten, **files}, card, None, lineage)
+
+
+def _expected_upload(planned: Planned, has_plot: bool) -> Upload:
+    plan, reporter = planned.plan, planned.reporter
+    lineage = reporter.manifest.lineage
+    files = model_files(reporter.opened, plan)
+    files |= reporter.files(plan, reporter.report(Result(plan, Silence())))
+    if has_plot:
+        files[PLOT] = b""
+    model, draft = _expected(reporter.output, plan, files, lineage), None
+    if planned.draft and plan.draft:
+        files = draft_files(reporter.opened, planned.draft, plan.draft)
+        draft = _expected(draft_folder(reporter.output), as_stored(plan.draft), files, lineage)
+    return Upload(model, draft, reporter.repo_id or "")
+
+
+def plan_before_converting(
+    opened: OpenModel, sizes: Sequence[Size], progress: Progress
+) -> list[UploadPlan]:
+    """Refuse all that is known to be refused, before any weight is downloaded."""
+    options = shared_options(sizes)
+    refuse_scoring_on_calibration(
+        evaluation_data(options.text, options.data), options.calibration_path
+    )
+    has_plot = len(sizes) > 1 and options.check is not False
+    planned = plan_sizes(opened.twin(), sizes, options.chosen_method, Silence())
+    uploads = [_expected_upload(size, has_plot) for size in planned]
+    return plan_uploads(uploads, options.upload, progress, options.dry_run)
+
+
+def _evaluated(
+    opened: OpenModel, reports: list[Report], options: ConvertOptions, progress: Progress
+) -> list[Report]:
+    is_refused = not options.force and any(report.is_damaged for report in reports)
+    if options.check is False or is_refused:
+        return reports
+    request = EvaluationRequest(progress, evaluation_data(options.text, options.data))
+    try:
+        return with_evaluations(opened, reports, request)
+    except SourceError as error:
+        if request.data:
+            raise SourceError(
+                f"{error}; {reports[0].output} is written, and not uploaded"
+            ) from error
+        progress.warn(f"The card gets no measured figures: {error}")
+        return reports
+
+
+def upload_converted(
+    opened: OpenModel, sizes: Sequence[Size], reports: list[Report], progress: Progress
+) -> list[Report]:
+    """Evaluate and upload what a conversion has written. Return the reports with their URLs."""
+    options = shared_options(sizes)
+    reports = _evaluated(opened, reports, options, progress)
+    uploads = [read_upload(size.output, size.options.upload_repo or "", progress) for size in sizes]
+    plans = send_uploads(uploads, options.upload, progress)
+    return [replace(x, url=plan.url, upload=plan) for x, plan in zip(reports, plans, strict=True)]

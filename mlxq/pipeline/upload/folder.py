@@ -1,0 +1,55 @@
+"""Publishing a checkpoint that lies on disk."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from mlxq.formats.manifest import Lineage
+from mlxq.hub.download import repo_name
+from mlxq.pipeline.evaluation import evaluation_data
+from mlxq.pipeline.options import PathLike
+from mlxq.pipeline.upload.card_metrics import evaluate_later, open_source_of
+from mlxq.pipeline.upload.sending import Upload, plan_uploads, read_upload, send_uploads
+from mlxq.plan.upload import UploadOptions, UploadPlan
+from mlxq.quality.report import Report
+from mlxq.runtime import OptionError, Progress, Silence
+from mlxq.runtime.long_work import long_work
+from mlxq.tasks.task import EvaluationRequest
+
+
+def _also_from(upload: Upload, lineage: Lineage) -> Upload:
+    model = replace(upload.model, lineage=upload.model.lineage.with_repos(lineage.repos))
+    return replace(upload, model=model)
+
+
+@long_work()
+def upload_folder(
+    folder: PathLike,
+    repo_id: str,
+    options: UploadOptions,
+    progress: Progress,
+    *,
+    source: PathLike | None,
+    text: PathLike | None,
+    data: PathLike | None,
+    trust_remote_code: bool,
+    dry_run: bool,
+) -> UploadPlan:
+    """Upload a folder, and return the plan. `mlxq.upload_model` documents the arguments."""
+    repo_id, root = repo_name(repo_id), Path(folder).expanduser().absolute()
+    request = EvaluationRequest(progress, evaluation_data(text, data))
+    if request.data and source is None:
+        raise OptionError("--text and --data need --source, the model to compare with")
+    upload = read_upload(root, repo_id, progress)
+    if source is not None:
+        report = Report.load(root)
+        opened = open_source_of(report, source, trust_remote_code, progress)
+        upload = _also_from(upload, opened.lineage)
+        if not dry_run:
+            plan_uploads([upload], options, Silence(), dry_run=False)
+            evaluate_later(opened, report, request)
+            upload = _also_from(read_upload(root, repo_id, Silence()), opened.lineage)
+    elif upload.model.report and not upload.model.report.evaluation:
+        progress.note("The card has no measured figures; --source SOURCE would add them.")
+    if dry_run:
+        return plan_uploads([upload], options, progress, dry_run=True)[0]
+    return send_uploads([upload], options, progress)[0]

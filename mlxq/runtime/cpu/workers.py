@@ -1,0 +1,71 @@
+"""A thread for each core. One of MLX's CPU streams keeps only one core busy."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, wait
+from functools import cache
+from queue import SimpleQueue
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_thread = threading.local()
+
+
+def core_count() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def is_worker() -> bool:
+    return hasattr(_thread, "is_worker")
+
+
+def _run(future: Future[Result], work: Callable[[Item], Result], item: Item) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work(item))
+        except BaseException as error:
+            future.set_exception(error)
+
+
+def _serve(jobs: SimpleQueue) -> None:
+    _thread.is_worker = True
+    while True:
+        _run(*jobs.get())
+
+
+@cache
+def _jobs() -> SimpleQueue:
+    # Not a ThreadPoolExecutor: its threads end while Python shuts down, and MLX aborts the process
+    # when a thread's compile cache is freed that late. These threads never end.
+    jobs: SimpleQueue = SimpleQueue()
+    for _ in range(core_count()):
+        threading.Thread(target=_serve, args=(jobs,), name="mlxq", daemon=True).start()
+    return jobs
+
+
+def _take_first(pending: deque[Future[Result]]) -> Result:
+    """It stays pending if the wait is interrupted: MLX aborts an exit while a thread works."""
+    result = pending[0].result()
+    pending.popleft()
+    return result
+
+
+def map_on_workers(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Yield the results in order, working only a little ahead of the consumer."""
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            pending.append(Future())
+            _jobs().put((pending[-1], work, item))
+            if len(pending) > 2 * core_count():
+                yield _take_first(pending)
+        while pending:
+            yield _take_first(pending)
+    finally:
+        wait([future for future in pending if not future.cancel()])

@@ -1,0 +1,168 @@
+"""A task whose batches are windows of tokens."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxq.arch.config import setting
+from mlxq.arch.tokenizer import Tokenizer, load_stock_tokenizer
+from mlxq.calibration.sets import CalibrationRequest, CalibrationSet
+from mlxq.calibration.windows import (
+    built_in_windows,
+    document_windows,
+    domain_openings,
+    evaluation_text,
+    rendered,
+    spread,
+    trial_windows,
+)
+from mlxq.engine.model import LazyModel
+from mlxq.formats.calibration import read_calibration
+from mlxq.quality.divergence import spread_windows
+from mlxq.quality.metrics import Metrics
+from mlxq.runtime import OptionError, Progress, SourceError
+from mlxq.runtime.streams import as_batches
+from mlxq.tasks.task import EvaluationRequest, Task
+
+SHORT_TOKENS, DISTILL_TOKENS = 8192, 65_536
+_FULL_TOKENS, _MOST_TOKENS = 16_384, 49_152
+_DISTILL_BATCH_TOKENS = 512
+_CHECK_LENGTH = 48
+
+
+def full_tokens(asked: int | None, tuning: int | None) -> int:
+    """Where much time goes into tuning, a share of it buys more in the solver that comes first."""
+    return asked or min(max(_FULL_TOKENS, 3 * (tuning or 0) // 4), _MOST_TOKENS)
+
+
+class TextCalibrationSet(CalibrationSet):
+    def __init__(self, task: "TextTask", request: CalibrationRequest) -> None:
+        self.task, self.request = task, request
+        self.documents = []
+        if request.data is not None:
+            self.documents = read_calibration(request.data, request.progress)
+        self.given = self.documents or None
+        self.full_tokens = full_tokens(request.tokens, request.distill_tokens)
+        self._distill_tokens = request.distill_tokens or DISTILL_TOKENS
+
+    @cached_property
+    def _texts(self) -> list[str]:
+        most = max(_FULL_TOKENS, self.full_tokens, self._distill_tokens)
+        return rendered(self.documents, self.task.tokenizer, most, self.request.progress)
+
+    def own_windows(self, tokens: int, purpose: int) -> list[list[int]]:
+        self.request.progress.note("This model writes no text, so --calibration FILE would help.")
+        return self.short_windows
+
+    def _windows(self, tokens: int, purpose: int) -> list[list[int]]:
+        if not self.documents:
+            return self.own_windows(tokens, purpose)
+        return document_windows(self._texts, self.task.tokenizer, tokens, self.request.progress)
+
+    @cached_property
+    def short_windows(self) -> list[list[int]]:
+        if not self.documents:
+            return built_in_windows(self.task.tokenizer)
+        if self.request.needs_full:
+            return spread(self._full_windows, 4)
+        return self._windows(self.request.tokens or SHORT_TOKENS, 0)
+
+    @cached_property
+    def _full_windows(self) -> list[list[int]]:
+        return self._windows(self.full_tokens, 1)
+
+    def short(self) -> Sequence[mx.array]:
+        return as_batches(self.short_windows)
+
+    def full(self) -> Sequence[mx.array]:
+        return as_batches(self._full_windows)
+
+    def for_sensitivity(self) -> Sequence[mx.array]:
+        return [mx.array([window]) for window in spread(self.short_windows, 16)]
+
+    @cached_property
+    def _distill_windows(self) -> list[list[int]]:
+        return self._windows(self._distill_tokens, 2)
+
+    def too_small_to_distill(self) -> bool:
+        return bool(self.documents) and len(self._distill_windows) < 2
+
+    def for_distillation(self) -> Sequence[mx.array]:
+        windows = self._distill_windows
+        count = max(1, min(_DISTILL_BATCH_TOKENS // len(windows[0]), len(windows) // 8))
+        return [mx.array(windows[start : start + count]) for start in range(0, len(windows), count)]
+
+
+class TextTask(Task):
+    """`reads_running_text` takes windows as they come. Otherwise each is a sentence of its own."""
+
+    reads_running_text = False
+    # For `evaluate`: (windows, tokens in each)
+    usual_windows = (8, 512)
+    compare: Callable[[LazyModel, Sequence[LazyModel], np.ndarray, Progress], list[Metrics]]
+
+    @property
+    def context_length(self) -> int:
+        return self.architecture.context_length
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        stock = load_stock_tokenizer(self.origin, self.architecture)
+        return Tokenizer(stock, self.architecture.config, self.context_length)
+
+    def example(self, length: int = 2) -> mx.array:
+        return mx.zeros((1, length), mx.int32)
+
+    def trial_batches(self) -> list[Any]:
+        length = min(_CHECK_LENGTH, self.context_length)
+        if not self.origin.has_tokenizer:
+            vocabulary = setting(self.architecture.config, "vocab_size") or length
+            return [mx.array(np.random.default_rng(0).integers(vocabulary, size=(2, length)))]
+        return [mx.array([window[:length]]) for window in trial_windows(self.tokenizer)]
+
+    def calibration_set(self, request: CalibrationRequest) -> CalibrationSet:
+        return TextCalibrationSet(self, request)
+
+    def verdict(self, metrics: Metrics, source: LazyModel, progress: Progress) -> Metrics:
+        """Those of `compare`'s figures that a smoke check keeps, and `damaged`."""
+        raise NotImplementedError
+
+    def _scored_windows(
+        self, text: str, count: int | None, length: int | None, opened: bool = False
+    ) -> np.ndarray:
+        """Where `count` or `length` is None, it shrinks to what the text and the model allow."""
+        tokens = self.tokenizer.encode(text, special=not opened)
+        opening = self.tokenizer.opening if opened else []
+        closing = [] if self.reads_running_text else self.tokenizer.closing
+        context = self.context_length - len(opening + closing)
+        if length is not None and length > context:
+            raise OptionError(f"--length {length} is more than the model's context of {context}")
+        length = length or max(2, min(self.usual_windows[1], context, len(tokens) // (count or 1)))
+        count = count or max(1, min(self.usual_windows[0], len(tokens) // length))
+        if len(tokens) < count * length:
+            raise SourceError(
+                f"the text has {len(tokens)} tokens, fewer than {count} windows of {length}; give "
+                "a longer --text, or lower --windows or --length"
+            )
+        windows = spread_windows(tokens, count, length)
+        return np.array([[*opening, *window, *closing] for window in windows], np.int32)
+
+    def evaluate(
+        self, source: LazyModel, others: list[LazyModel], asked: EvaluationRequest
+    ) -> list[Metrics]:
+        text = evaluation_text(asked.data)
+        windows = self._scored_windows(text, asked.windows, asked.length, opened=True)
+        return self.compare(source, others, windows, asked.progress)
+
+    def smoke_check(
+        self, source: LazyModel, results: list[LazyModel], progress: Progress
+    ) -> list[Metrics]:
+        length = min(_CHECK_LENGTH, self.context_length - 2)
+        # Each window starts as a text does: a sound model can go astray from a start in mid-line.
+        starts = [self._scored_windows(text, 1, length, opened=True) for text in domain_openings()]
+        found = self.compare(source, results, np.concatenate(starts), progress)
+        size = len(starts) * length
+        return [self.verdict(metrics, source, progress) | {"tokens": size} for metrics in found]

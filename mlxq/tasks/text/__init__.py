@@ -1,3 +1,0 @@
-"""What the kinds of model that read text share."""
-
-__all__: list[str] = []

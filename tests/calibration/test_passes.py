@@ -1,0 +1,41 @@
+"""The default's calibration takes further passes for further tokens."""
+
+import mlx.core as mx
+import pytest
+
+from mlxq import Progress
+from mlxq.calibration import statistics
+from mlxq.calibration.disk_batches import DiskBatches
+from mlxq.pipeline.open_model import OpenModel
+
+
+@pytest.fixture
+def model(tiny):
+    return OpenModel(tiny("llama"), Progress()).model
+
+
+def batches(count):
+    return [mx.random.randint(0, 256, (2, 32), key=mx.random.key(n)) for n in range(count)]
+
+
+def test_several_passes_give_the_importance_of_one(model, monkeypatch):
+    whole = statistics.probe(model, batches(7), Progress(), find_peak=True)
+    monkeypatch.setattr(statistics, "_PASS_TOKENS", 128)
+    parted = statistics.probe(model, DiskBatches(batches(7)), Progress(), find_peak=True)
+    assert parted.peak == whole.peak and parted.directions.keys() == whole.directions.keys()
+    for path, importance in whole.importance.items():
+        assert mx.allclose(parted.importance[path], importance, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "limit"), [("_PASS_TOKENS", 256), ("usable_memory", lambda: 1)])
+def test_no_pass_grows_with_the_number_of_batches(model, monkeypatch, name, limit):
+    lockstep, held = statistics.lockstep, []
+
+    def counted(model, batches):
+        held.append(len(batches))
+        return lockstep(model, batches)
+
+    monkeypatch.setattr(statistics, name, limit)
+    monkeypatch.setattr(statistics, "lockstep", counted)
+    statistics.probe(model, batches(12), Progress())
+    assert sum(held) == 12 and max(held) <= 4

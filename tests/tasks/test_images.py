@@ -1,0 +1,254 @@
+"""Tiny vision-language models with their processors, judged by mlx-vlm's own generation."""
+
+import json
+
+import mlx.core as mx
+import mlx_lm
+import mlx_vlm
+import numpy as np
+import pytest
+from mlx_lm.utils import dequantize_model
+from mlx_vlm.utils import get_model_and_args, prepare_inputs
+from PIL import Image
+from tokenizers import Tokenizer
+
+import mlxq
+from mlxq import MlxqWarning, OptionError, SourceError, convert_model, evaluate_models
+from mlxq.arch.multimodal import MultimodalArchitecture
+from mlxq.arch.vision import answer_steps
+from mlxq.calibration.images import drawn_images, open_image
+from mlxq.formats.media import IMAGES, read_media
+from mlxq.pipeline.open_model import OpenModel
+from mlxq.quality.answers import answer_divergences, greedy_answers
+from mlxq.runtime import Silence
+from tests.support.commands import python
+from tests.support.models import assert_same_tensors, kl, other_warnings, tensors_of
+from tests.support.published import varied, write
+from tests.tasks.test_towers import CONFIGS, SIGLIP, write_vlm
+
+QWEN_TOKENS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
+QWEN_IDS = {"vision_start_token_id": 262, "image_token_id": 263, "video_token_id": 265}
+QWEN_PICTURES = {"patch_size": 14, "merge_size": 2, "min_pixels": 56 * 56, "max_pixels": 84 * 84}
+QWEN_PICTURES["image_processor_type"] = "Qwen2VLImageProcessor"
+QWEN3_TOWER = {
+    "model_type": "qwen3_vl",
+    "depth": 2,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "out_hidden_size": 128,
+    "num_heads": 2,
+    "patch_size": 14,
+    "num_position_embeddings": 16,
+    "deepstack_visual_indexes": [0],
+}
+QWEN3_TEXT = {key: value for key, value in CONFIGS["qwen2_vl"].items() if key != "vision_config"}
+GEMMA_TOKENS = {"boi_token": "<start_of_image>", "image_token": "<soft>", "eoi_token": "<end>"}
+GEMMA_TEXT = CONFIGS["gemma3"]["text_config"] | {"mm_tokens_per_image": 36, "sliding_window": 512}
+# family -> config, further tokens, what stands for a picture, the processor's settings
+FAMILIES = {
+    "qwen2_vl": (
+        CONFIGS["qwen2_vl"] | QWEN_IDS,
+        QWEN_TOKENS,
+        "".join(QWEN_TOKENS[:3]),
+        QWEN_PICTURES | {"processor_class": "Qwen2VLProcessor"},
+    ),
+    "qwen3_vl": (
+        {"text_config": QWEN3_TEXT | {"model_type": "qwen3_vl_text"}, "vision_config": QWEN3_TOWER}
+        | QWEN_IDS,
+        QWEN_TOKENS,
+        "".join(QWEN_TOKENS[:3]),
+        QWEN_PICTURES | {"processor_class": "Qwen3VLProcessor"},
+    ),
+    "gemma3": (
+        CONFIGS["gemma3"]
+        | {
+            "image_token_index": 263,
+            "pad_token_id": 0,
+            "text_config": GEMMA_TEXT,
+            "vision_config": SIGLIP | {"image_size": 84},
+        },
+        list(GEMMA_TOKENS.values()),
+        GEMMA_TOKENS["boi_token"],
+        {
+            "processor_class": "Gemma3Processor",
+            "image_processor_type": "Gemma3ImageProcessor",
+            "size": {"height": 84, "width": 84},
+        },
+    ),
+}
+TOWER_AT = "vision_tower={}".format
+
+
+def write_seeing(folder, family="qwen3_vl"):
+    config, tokens, placeholder, settings = FAMILIES[family]
+    config = {"model_type": family, "eos_token_id": 261, **config}
+    weights = varied(MultimodalArchitecture(config, get_model_and_args(config)[0]).build())
+    write(folder, config, weights)
+    (tokenizer := Tokenizer.from_file(str(folder / "tokenizer.json"))).add_special_tokens(tokens)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+    if family == "gemma3":
+        (folder / "processor_config.json").write_text('{"image_seq_length": 36}')
+        named = json.loads((file := folder / "tokenizer_config.json").read_text())
+        file.write_text(json.dumps(named | {"extra_special_tokens": GEMMA_TOKENS}))
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}<|im_start|>{% if m.content is string %}{{ m.content }}{% else %}"
+        "{% for part in m.content %}"
+        f"{{{{ part.text if part.type == 'text' else '{placeholder}' }}}}"
+        "{% endfor %}{% endif %}<|im_end|>{% endfor %}<|im_start|>"
+    )
+    return folder
+
+
+def write_pictures(folder, count=3, seed=0):
+    folder.mkdir()
+    generator = np.random.default_rng(seed)
+    for i in range(count):
+        pixels = generator.integers(0, 256, (8, 6 + 3 * i, 3), np.uint8)
+        Image.fromarray(pixels).resize((60 + 30 * i, 80)).save(folder / f"{i}.png")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def seeing(tmp_path_factory):
+    return write_seeing(tmp_path_factory.mktemp("seeing") / "source")
+
+
+@pytest.fixture
+def pictures(tmp_path):
+    return write_pictures(tmp_path / "pictures")
+
+
+def stock(folder):
+    model, processor = mlx_vlm.load(str(folder))
+    model.set_dtype(mx.float32)
+    prompt = mlx_vlm.apply_chat_template(
+        processor, model.config, "Describe this picture.", num_images=1
+    )
+    return dequantize_model(model), processor, prompt
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_streamed_answers_are_those_of_stock_generation(tmp_path, pictures, family):
+    opened = OpenModel(source := write_seeing(tmp_path / "source", family), Silence())
+    files = read_media(pictures, IMAGES, 9, Silence())
+    sights = opened.task.sights([open_image(file) for file in files])
+
+    def steps(module, sight):
+        return answer_steps(opened.architecture, module, sight)
+
+    answers = greedy_answers(opened.model, sights, steps, {261}, 6, Silence())
+    model, processor, prompt = stock(source)
+    for file, answer in zip(files, answers, strict=True):
+        stream = mlx_vlm.stream_generate(model, processor, prompt, [str(file.path)], max_tokens=6)
+        assert answer and [step.token for step in stream][: len(answer)] == answer
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_quantized_tower_is_calibrated_checked_and_scored(tmp_path, family):
+    source = write_seeing(tmp_path / "source", family)
+    plain = convert_model(source, tmp_path / "plain", 8)
+    coarse = convert_model(source, tmp_path / "coarse", 8, layers=[TOWER_AT(2)])
+    assert "pictures" not in plain.check and not other_warnings(plain)
+    assert coarse.check["image_kl"] > 10 * plain.check["kl"] and "unmeasured" not in coarse.check
+    tower = [x for x in coarse.layers if "vision_tower" in x.path and "mlp" in x.path]
+    assert tower and all(x.weighted_sqnr_db for x in tower)
+    assert "with 2 pictures" in (coarse.output / "README.md").read_text()
+    # On three pictures the ratio is uncertain by a quarter, and moves with the CPU's rounding.
+    pictures = write_pictures(tmp_path / "pictures", 12)
+    for asked in ({"data": pictures, "windows": 12}, {"windows": 2}):
+        results = evaluate_models(source, [plain.output, coarse.output], length=8, **asked)
+        assert 0 < 10 * results[0].kl < results[1].kl
+    assert results[1].text_kl < 2 * results[0].text_kl
+
+
+def test_the_figure_is_the_one_that_stock_gives(seeing, tmp_path, out):
+    convert_model(seeing, out, 8, method="rtn", layers=[TOWER_AT(2)])
+    [picture] = drawn_images(1, 5)
+    sight = (opened := OpenModel(seeing, Silence())).task.sights([picture])[0]
+    logits = []
+    for folder in (seeing, out):
+        model, processor, prompt = stock(folder)
+        inputs = prepare_inputs(processor, [picture.image], prompts=prompt + picture.answer)
+        count = 1 + len(processor.tokenizer.encode(picture.answer))
+        logits.append(model(mask=inputs.pop("attention_mask"), **inputs).logits[:, -count:])
+    models = opened.model, [OpenModel(out, Silence()).model]
+    [metrics] = answer_divergences(*models, [sight], Silence())
+    assert metrics["kl"] == pytest.approx(kl(*logits), rel=1e-3) and metrics["length"] == count
+
+
+@pytest.mark.parametrize(
+    "options", [{"method": "imatrix"}, {"method": "gptq", "calibration_tokens": 2048}], ids=str
+)
+def test_a_folder_calibrates_the_tower_on_both_paths(seeing, pictures, tmp_path, out, options):
+    asked = {"bits": 8, "layers": ["vision_tower.blocks=3"], **options}
+    convert_model(seeing, out, calibration=pictures, **asked)
+    others = [
+        convert_model(seeing, tmp_path / "drawn", **asked).output,
+        convert_model(seeing, tmp_path / "rtn", 8, layers=asked["layers"], method="rtn").output,
+    ]
+    own, drawn, rtn = evaluate_models(
+        seeing, [out, *others], data=write_pictures(tmp_path / "new", 6, 1)
+    )
+    assert own.kl < rtn.kl and own.kl != drawn.kl
+    model = mlxq.quantize_model(mlxq.load(seeing)[0], calibration=pictures, **asked)
+    mlxq.save(model, tmp_path / "in-memory")
+    assert_same_tensors(out, tmp_path / "in-memory")
+
+
+def test_the_command_and_the_card(seeing, pictures, out):
+    convert_model(seeing, out, method="rtn")
+    printed = python(
+        "-m", "mlxq", "evaluate", seeing, out, "--data", pictures, "--length", 4
+    ).stdout
+    assert printed.endswith("3 pictures\n")
+    snippet = (out / "README.md").read_text().split("```python")[1].split("```")[0]
+    snippet = snippet.replace("images = []", f"images = [{str(pictures / '0.png')!r}]")
+    python("-c", snippet.replace("max_tokens=32", "max_tokens=1"), cwd=out.parent)
+
+
+def test_text_that_is_given_is_scored_alone_with_a_warning(seeing, tmp_path, pictures, out):
+    convert_model(seeing, out, method="rtn", layers=[TOWER_AT(2)])
+    (text := tmp_path / "text.txt").write_text("Some words. " * 20)
+    with pytest.warns(MlxqWarning, match="text alone.*vision_tower"):
+        assert evaluate_models(seeing, out, text=text)[0].image_kl is None
+    with pytest.raises(OptionError, match="--text cannot be combined with --data"):
+        evaluate_models(seeing, out, text=text, data=pictures)
+
+
+def test_a_model_without_a_processor_cannot_take_pictures(tmp_path, pictures, out):
+    source = write_vlm(tmp_path / "vlm", "llava")
+    with pytest.raises(SourceError, match="processor"):
+        convert_model(source, out, calibration=pictures)
+    with pytest.warns(MlxqWarning, match="tower is not calibrated"):
+        convert_model(source, out, layers=[TOWER_AT(8)])
+    assert any("vision_tower" in name and "scales" in name for name in tensors_of(out))
+
+
+def test_no_drawn_picture_is_both_calibrated_and_scored_on():
+    first, again, other = (
+        [x.image.tobytes() for x in drawn_images(count, seed)[:5]]
+        for count, seed in ((5, 0), (6, 0), (5, 1))
+    )
+    assert first == again and len({*first, *other}) == 10
+
+
+def test_changing_a_drawn_picture_changes_no_later_one():
+    [picture] = drawn_images(1, 0)
+    size = picture.image.size
+    picture.image.thumbnail((8, 8))
+    assert drawn_images(1, 0)[0].image.size == size
+
+
+def test_a_checkpoint_without_its_tower_is_scored_on_text(seeing, pictures, tmp_path):
+    whole, blind = tmp_path / "whole", tmp_path / "blind"
+    convert_model(seeing, whole, method="rtn")
+    mlx_lm.convert(str(seeing), str(blind), quantize=True)
+    with pytest.warns(MlxqWarning, match="blind lacks its source's tower"):
+        ours, stocks = evaluate_models(seeing, [whole, blind], windows=2, length=32)
+    assert ours.image_kl is stocks.image_kl is None
+    assert stocks.kl == pytest.approx(ours.kl, rel=0.05) and ours.kl > 0
+    assert stocks.bpw == pytest.approx(4.5, abs=0.3)
+    with pytest.warns(MlxqWarning, match="only text"), pytest.raises(SourceError, match="pictures"):
+        evaluate_models(seeing, blind, data=pictures)
+    assert evaluate_models(blind, whole, windows=2, length=32)[0].kl < 0.05 * ours.kl
