@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxq.arch import config as configs
-from mlxq.arch.advice import own_predicates
+from mlxq.arch.advice import model_predicates
 from mlxq.arch.config import Config
 from mlxq.arch.library import mlx_lm
 from mlxq.arch.opening import Opened, open_in_mlx_lm
@@ -25,17 +25,22 @@ class Architecture:
     always_float16 = False
 
     def __init__(self, config: Config, model_class: type, arguments: Any, repair: bool) -> None:
-        self.config, self.repairs = decode_floats(config), repair
-        self.model_class, self._arguments = model_class, arguments
-        for section in configs.sections(self.config) if repair else ():
-            self._repair(section)
+        self.config = decode_floats(config)
+        self.repairs = repair
+        self.model_class = model_class
+        self._arguments = arguments
+        if repair:
+            for section in configs.sections(self.config):
+                self._repair(section)
 
     def __str__(self) -> str:
         return f"{self.library}'s {self.config.get('model_type')}"
 
     def _repair(self, section: Config) -> None:
-        own = lm_classes(section)
-        arguments = self._arguments if section is self.config else own and own[1]
+        arguments = self._arguments
+        if section is not self.config:
+            classes = lm_classes(section)
+            arguments = classes[1] if classes else None
         known = configs.field_names(arguments)
         # Where it takes both spellings, the releases in apps may know only the older one.
         takes_both = "rope_theta" in known and not configs.has_rope_by_layer(section)
@@ -45,12 +50,12 @@ class Architecture:
         configs.add_expert_count(section, known)
 
     def change(self, **settings: Any) -> None:
-        """Of the language model. The loaders differ on the section that they read."""
+        """Change the language model's settings in every section, as loaders differ on that."""
         for section in configs.sections(self.config):
             section |= settings
 
     def infer_tie(self, tensor_names: Iterable[str]) -> None:
-        """With no tie flag the libraries' defaults differ, so let the tensors decide."""
+        """Set a missing tie flag by the tensors, since the libraries' defaults differ."""
         key = "tie_word_embeddings"
         has_flag = key in configs.field_names(self._arguments)
         if self.repairs and has_flag and self.config.get(key) is None:
@@ -58,13 +63,13 @@ class Architecture:
             self.config[key] = not any(name.endswith(heads) for name in tensor_names)
 
     def build(self) -> nn.Module:
-        """The module tree. Its parameters are lazy, so it takes no memory."""
+        """Build the module tree. Its parameters are lazy, so it takes no memory."""
         kind = self.config.get("model_type")
         with blaming(SourceError, f"config.json does not describe a valid {kind} model"):
             return self._build().eval()
 
     def load_stock(self, folder: Path, strict: bool) -> nn.Module:
-        """As a user of the library would, but with nothing read yet."""
+        """Load a checkpoint as a user of the library would, but with no weight read yet."""
         # A model_file gets this far only if it is trusted.
         return mlx_lm().utils.load_model(folder, True, strict, trust_remote_code=True)[0]
 
@@ -86,8 +91,8 @@ class Architecture:
         return mlx_lm().models.cache.make_prompt_cache(module)
 
     def kept_in_own_type(self, module: nn.Module, names: Iterable[str]) -> set[str]:
-        """Those that its `cast_predicate` sets apart, such as the biases of routers."""
-        predicates = own_predicates(module, "cast_predicate")
+        """Return the names that `cast_predicate` sets apart, such as the biases of routers."""
+        predicates = model_predicates(module, "cast_predicate")
         return {name for name in names if not all(may_cast(name) for may_cast in predicates)}
 
     @property
@@ -100,6 +105,6 @@ class Architecture:
         return configs.setting(self.config, "eos_token_id")
 
     def lost_towers(self, module: nn.Module) -> list[str]:
-        """The sections of the config whose towers this module lacks."""
+        """List the sections of the config whose towers this module lacks."""
         paths = " ".join(path for path, _ in module.named_modules())
         return [f"{kind}_config" for kind in ("vision", "audio") if f"{kind}_tower" not in paths]

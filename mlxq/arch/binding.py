@@ -52,12 +52,14 @@ def _check_fit(architecture: Architecture, results: Tensors, expected: Shapes) -
             raise SourceError(f"{lack}, and have {some_of(unknown)}, which it does not read")
         raise MissingTensors(lack)
     for name, shape in expected.items():
-        if (found := results[name].shape) != shape:
-            raise SourceError(f"{name} has shape {found}, and the config says {shape}")
+        if results[name].shape != shape:
+            raise SourceError(
+                f"{name} has shape {results[name].shape}, and the config says {shape}"
+            )
 
 
 def _stand_in(tensor: LazyTensor) -> mx.array:
-    """Takes no memory even if the model's code evaluates it. Every pass runs in float32."""
+    """Return float32 zeros that take no memory, even if the model's code evaluates them."""
     dtype = mx.float32 if is_float(tensor.dtype) else tensor.dtype
     return mx.broadcast_to(mx.array(0, dtype), tensor.shape)
 
@@ -70,7 +72,7 @@ def _bind(
         sanitized = sanitize_lazily(
             partial(architecture.sanitize, module),
             lambda weights: architecture.sanitize(architecture.build(), weights),
-            {name: offer.tensor for name, offer in layout.items()},
+            {name: candidate.tensor for name, candidate in layout.items()},
         )
     expected = parameter_shapes(module)
     results = join(sanitized.tensors, expected) if join else sanitized.tensors
@@ -82,8 +84,8 @@ def _bind(
     def sources(names: list[str], made_from: Mapping[str, set[str]]) -> set[str]:
         return {key for name in names for given in made_from[name] for key in layout[given].origins}
 
-    used = {key for own in parts.values() for key in sources(own, sanitized.origins)}
-    streamed = {k: own for k, own in parts.items() if sanitized.streamed.keys() >= {*own}}
+    used = {key for names in parts.values() for key in sources(names, sanitized.origins)}
+    streamed = {k: names for k, names in parts.items() if sanitized.streamed.keys() >= {*names}}
     ordered = {name: results[name] for name in sorted(expected, key=natural_key)}
     module.load_weights([(name, _stand_in(tensor)) for name, tensor in ordered.items()])
     model = LazyModel(module, ordered, weighted_layers(module)).with_ties(sanitized.tensors)
@@ -93,12 +95,19 @@ def _bind(
         sorted({key for x in layout.values() for key in x.origins} - used, key=natural_key),
         unclaimed,
         {name: sources([name], sanitized.origins) - used for name in unclaimed},
-        {name: sources(own, sanitized.streamed) for name, own in streamed.items()},
+        {name: sources(names, sanitized.streamed) for name, names in streamed.items()},
     )
 
 
 def bind(architecture: Architecture, tensors: Tensors, join: Join | None = None) -> Binding:
-    """`join` is for MLX's own quantized tensors, which stock loaders sanitize while packed."""
+    """Try each layout that the tensors could have been saved in, until one fits the module tree.
+
+    Args:
+        join: For MLX's own quantized tensors, which stock loaders sanitize while packed.
+
+    Raises:
+        SourceError: None fits. It is the error of the tensors as they are.
+    """
     failures: list[MlxqError] = []
     module = architecture.build()
     for layout in layouts(tensors, parameter_shapes(module)):

@@ -16,16 +16,17 @@ class CausalLM(nn.Module):
 
     def __init__(self, architecture: Architecture, module: nn.Module) -> None:
         super().__init__()
-        self.architecture, self.module = architecture, module
+        self.architecture = architecture
+        self.module = module
 
     def __call__(self, tokens: mx.array, cache: Any = None) -> mx.array:
         return self.architecture.logits(self.module, tokens, cache)
 
     def make_cache(self, length: int | None = None) -> Any:
-        """With a `length`, it takes no more room than that needs."""
+        """Make a KV cache. With a `length`, it takes no more room than that needs."""
         cache = self.architecture.make_cache(self.module)
-        for part in cache if length else ():
-            if hasattr(part, "step"):
+        for part in cache:
+            if length and hasattr(part, "step"):
                 part.step = length
         return cache
 

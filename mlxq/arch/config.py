@@ -36,19 +36,21 @@ def check_limits(section: Config) -> None:
         if isinstance(value, dict):
             check_limits(value)
         counts = [n for n in (value if isinstance(value, list) else [value]) if isinstance(n, int)]
+        most = max(counts, default=0)
         for pattern, limit in _LIMITS.items():
-            if pattern.search(key) and (most := max(counts, default=0)) > limit:
+            if pattern.search(key) and most > limit:
                 raise SourceError(f"config.json has {key} {most}, over the limit of {limit}")
 
 
 def sections(config: Config) -> list[Config]:
-    """The config, and that of its language model if it has one apart."""
+    """List the config, and that of its language model if it has one apart."""
     return [each for each in (config, config.get("text_config")) if isinstance(each, dict)]
 
 
 def setting(config: Config, *keys: str) -> Any:
-    found = (section.get(key) for section in reversed(sections(config)) for key in keys)
-    return next((value for value in found if value is not None), None)
+    """Return the first of `keys` that is set, in the language model's section first."""
+    values = (section.get(key) for section in reversed(sections(config)) for key in keys)
+    return next((value for value in values if value is not None), None)
 
 
 def field_names(arguments: type | None) -> set[str]:
@@ -70,49 +72,52 @@ def add_rope_settings(section: Config) -> None:
     rope = section.get("rope_parameters")
     if not isinstance(rope, dict):
         return
-    found = {}
+    older = {}
     if has_rope_by_layer(section):
-        found["rope_local_base_freq"] = (rope.get("sliding_attention") or {}).get("rope_theta")
+        older["rope_local_base_freq"] = (rope.get("sliding_attention") or {}).get("rope_theta")
         rope = rope["full_attention"]
         if rope.get("rope_type") == "proportional":  # It has no older spelling.
             return
-    found |= {key: rope.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-    if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
-        scaling = {key: value for key, value in rope.items() if key not in found}
-        found["rope_scaling"] = scaling | {"type": kind, "rope_type": kind}
-    section |= {k: v for k, v in found.items() if v is not None and section.get(k) is None}
+    older |= {key: rope.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind != "default":
+        scaling = {key: value for key, value in rope.items() if key not in older}
+        older["rope_scaling"] = scaling | {"type": kind, "rope_type": kind}
+    section |= {k: v for k, v in older.items() if v is not None and section.get(k) is None}
 
 
 def add_window_pattern(section: Config, arguments: type | None) -> None:
-    """transformers 5 lists each layer's kind of attention, where Gemma 3 wants their period."""
-    kinds, known = section.get("layer_types"), field_names(arguments)
+    """Add the period of full attention that Gemma 3 wants, where only `layer_types` is given."""
+    kinds = section.get("layer_types")
+    known = field_names(arguments)
     lacks_period = "sliding_window_pattern" in known - section.keys() and "layer_types" not in known
     if lacks_period and "full_attention" in (kinds or ()):
         section["sliding_window_pattern"] = section["layer_types"].index("full_attention") + 1
 
 
 def add_expert_count(section: Config, known: set[str]) -> None:
-    """Under the name among `known`, or else the usual one. transformers 5 may save another."""
+    """Add the count under the name among `known`, since transformers 5 may save another."""
     names = [key for key in _EXPERT_COUNTS if key in known]
-    names = names or ["num_experts"] * ("num_local_experts" in section)
+    if not names and "num_local_experts" in section:
+        names = ["num_experts"]
     stated = [section[key] for key in _EXPERT_COUNTS if section.get(key)]
     if stated and not any(map(section.get, names)):
         section |= dict.fromkeys(names, stated[0])
 
 
 def nested(config: Config, model_type: str) -> Config:
-    """A language model's own config as that of a multimodal model without its towers."""
+    """Turn a language model's config into that of a multimodal model without its towers."""
     text = {key: value for key, value in config.items() if not key.endswith("_config")}
     repeated = {key: config[key] for key in _REPEATED if key in config}
     return {"model_type": model_type, **repeated, "text_config": text}
 
 
-def usual_tower(model_type: str) -> Config:
-    """mlx-vlm builds a tower before it finds that there are no tensors for one."""
+def default_tower(model_type: str) -> Config:
+    """Return a tower's default config: mlx-vlm builds one before it finds no tensors for it."""
     from transformers import CONFIG_MAPPING
 
-    usual = CONFIG_MAPPING[model_type]().to_dict() if model_type in CONFIG_MAPPING else {}
-    return {"vision_config": usual.get("vision_config", {})}
+    defaults = CONFIG_MAPPING[model_type]().to_dict() if model_type in CONFIG_MAPPING else {}
+    return {"vision_config": defaults.get("vision_config", {})}
 
 
 def add_required(config: Config, arguments: type) -> None:
@@ -139,7 +144,7 @@ def without(key: str, config: Config) -> Config:
 
 
 def without_draft_layers(config: Config) -> Config:
-    """Runtimes look for the tensors of speculative decoding wherever these settings are on."""
+    """Turn off the settings that make runtimes look for a draft head's tensors."""
     config = copy.deepcopy(config)
     for section in sections(config):
         for key, value in section.items():

@@ -37,7 +37,7 @@ def load_stock_drafter(folder: Path) -> nn.Module:
 
 
 class DraftArchitecture(MultimodalArchitecture):
-    """Its `config` is the drafter's own, and its `sanitize` is how the library prepares it.
+    """A drafter, with its own `config` and the library's preparation as its `sanitize`.
 
     Args:
         whole: The config of the model that has the head.
@@ -47,7 +47,9 @@ class DraftArchitecture(MultimodalArchitecture):
     def __init__(
         self, splitter: Any, whole: Config, tensors: Mapping[str, LazyTensor], is_mlx: bool
     ) -> None:
-        self._splitter, self._whole, self._is_mlx = splitter, whole, is_mlx
+        self._splitter = splitter
+        self._whole = whole
+        self._is_mlx = is_mlx
         zeros = {name: mx.zeros(tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
         config = self._prepared(zeros, whole, is_mlx)[0]
         super().__init__(config, mlx_vlm().utils.get_model_and_args(config)[0], repair=False)

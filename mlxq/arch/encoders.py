@@ -18,7 +18,8 @@ class _Encoder(MultimodalArchitecture):
     @property
     def context_length(self) -> int:
         # RoBERTa counts its positions from 2.
-        return super().context_length - 2 * ("roberta" in self.config["model_type"])
+        unused = 2 if "roberta" in self.config["model_type"] else 0
+        return super().context_length - unused
 
 
 class EmbedderArchitecture(_Encoder):
@@ -38,7 +39,8 @@ class EmbedderArchitecture(_Encoder):
 
 class RerankerArchitecture(_Encoder):
     def _build(self) -> nn.Module:
-        (settings := self._settings()).num_labels = 1
+        settings = self._settings()
+        settings.num_labels = 1
         return self.model_class(settings)
 
     def open_as_user(self, folder: Path, trusted: bool) -> Opened:
@@ -50,23 +52,27 @@ class RerankerArchitecture(_Encoder):
 
 
 def embedder_of(origin: Origin) -> EmbedderArchitecture | None:
-    config, renamed = origin.source.config, mlx_vlm().embedding_loader.EMBEDDING_MODEL_REMAPPING
+    config = origin.source.config
+    renamed = mlx_vlm().embedding_loader.EMBEDDING_MODEL_REMAPPING
     if _COLBERT in origin.dense_modules:
         width = origin.source.folder.json(_COLBERT).get("out_features")
-        config, renamed = config | {"embedding_dim": width}, renamed | {"lfm2": "lfm2_colbert"}
+        config = config | {"embedding_dim": width}
+        renamed = renamed | {"lfm2": "lfm2_colbert"}
     kind = renamed.get(config["model_type"], config["model_type"])
     if origin.pooling is not None and vlm_package(config | {"model_type": f"{kind}_embedding"}):
         # It is published under its generator's name, by which the loader would build that.
         kind = f"{kind}_embedding"
         config = config | {"model_type": kind}
-    if (package := vlm_package(config | {"model_type": kind})) is None:
+    package = vlm_package(config | {"model_type": kind})
+    if package is None:
         return None
-    (architecture := EmbedderArchitecture(config, package, origin.repair)).pooling = origin.pooling
+    architecture = EmbedderArchitecture(config, package, origin.repair)
+    architecture.pooling = origin.pooling
     return architecture
 
 
 def reranker_of(config: configs.Config) -> RerankerArchitecture | None:
-    """For a sequence classifier with one label, of a family that the loader takes."""
+    """Return the code for a classifier with one label, if the loader takes its family."""
     labels = config.get("num_labels") or len(config.get("id2label") or [0])
     if "ForSequenceClassification" not in str(config.get("architectures")) or labels != 1:
         return None

@@ -106,7 +106,8 @@ def evaluation_order(outputs: Sequence[Node], is_due: Callable[[Node], bool]) ->
             if readers[node] == 1:
                 unvisited.append(node)
 
-    order, searched = [root], 0
+    order = [root]
+    searched = 0
     put_off: list[tuple[Node, int]] = []
     while searched < len(order) or put_off:
         reader, first = (order[searched], 0) if searched < len(order) else put_off.pop()
@@ -144,7 +145,8 @@ class Graph:
 
     def sources(self, output: str) -> set[str]:
         """Return the inputs that an output is made from."""
-        seen, unvisited = set(), [self._outputs[output]]
+        seen = set()
+        unvisited = [self._outputs[output]]
         while unvisited:
             node = unvisited.pop()
             if node not in seen and node not in self._inputs:

@@ -19,7 +19,7 @@ def is_attachable(folder: Folder, architecture: Architecture) -> bool:
 
 
 def attach_adapter(model: nn.Module, folder: Folder) -> None:
-    """Raises SourceError for a tensor that has no place, which mlx-lm would skip in silence."""
+    """Attach an adapter, and refuse a tensor without a place, which mlx-lm would skip."""
     mlx_lm()
     from mlx_lm.tuner.utils import load_adapters
 

@@ -21,7 +21,7 @@ _PARTS = dict(VisionModel="vision_config", LanguageModel="text_config", AudioMod
 
 
 def _has_package(model_type: str) -> bool:
-    """mlx-vlm would log an error for a type that it lacks, and so set up the root logger."""
+    """Look for the package first: mlx-vlm logs a missing one, which sets up the root logger."""
     parents = ("mlx_vlm.models", "mlx_vlm.speculative.drafters")
     return any(find_spec(f"{parent}.{model_type}") for parent in parents)
 
@@ -47,8 +47,8 @@ class MultimodalArchitecture(Architecture):
         super().__init__(config, package.Model, None, repair)
 
     def _repair(self, section: configs.Config) -> None:
-        own = "ModelConfig" if section is self.config else "TextConfig"
-        known = configs.field_names(getattr(self._package, own, None))
+        class_name = "ModelConfig" if section is self.config else "TextConfig"
+        known = configs.field_names(getattr(self._package, class_name, None))
         # Apps run the language model with mlx-lm, which may read other settings.
         in_mlx_lm = lm_classes(section)
         known_to_both = known & configs.field_names(in_mlx_lm[1]) if in_mlx_lm else known
@@ -64,7 +64,8 @@ class MultimodalArchitecture(Architecture):
         return open_in_mlx_vlm(folder, trusted)
 
     def _settings(self) -> Any:
-        config, utils = copy.deepcopy(self.config), mlx_vlm().utils
+        config = copy.deepcopy(self.config)
+        utils = mlx_vlm().utils
         config.setdefault("text_config", config.pop("llm_config", {}))
         config = {"vision_config": {}, "audio_config": {}} | config
         names = ["text", "vision", "perceiver", "projector", "audio"]
@@ -85,15 +86,17 @@ class MultimodalArchitecture(Architecture):
         return self._without_unwanted_towers(self._package.Model(self._settings()))
 
     def sanitize(self, module: nn.Module, weights: dict[str, mx.array]) -> dict[str, mx.array]:
-        weights, settings = super().sanitize(module, weights), self._settings()
+        weights = super().sanitize(module, weights)
+        settings = self._settings()
         for name, section in _PARTS.items():
             if hasattr(self._package, name) and hasattr(settings, section):
-                part, own = getattr(self._package, name), getattr(settings, section)
-                weights = mlx_vlm().utils.sanitize_weights(part, weights, own)
+                part = getattr(self._package, name)
+                part_settings = getattr(settings, section)
+                weights = mlx_vlm().utils.sanitize_weights(part, weights, part_settings)
         return weights
 
     def logits(self, module: nn.Module, tokens: mx.array, cache: Any = None) -> mx.array:
-        """As mlx-vlm's own generation calls it."""
+        """Call the language model as mlx-vlm's own generation does."""
         if cache is None:
             module = without_positions(module)
             features = vars(module.get_input_embeddings(tokens, None))
@@ -108,13 +111,13 @@ class MultimodalArchitecture(Architecture):
         return mlx_vlm().models.cache.make_prompt_cache(module.language_model)
 
     def kept_in_own_type(self, module: nn.Module, names: Iterable[str]) -> set[str]:
-        """Routers choose by differences that 16 bits cannot hold, and not every port says so."""
+        """Add the routers' biases, which 16 bits cannot hold, as not every port says so."""
         names = list(names)
         routing = {name for name in names if name.endswith(("correction_bias", "expert_bias"))}
         return routing | super().kept_in_own_type(module, names)
 
     def stop_tokens(self) -> Any:
-        """Those at the top replace the ones that mlx-vlm would have added of itself."""
+        """Return mlx-vlm's own, since any at the top of the config would replace those."""
         return getattr(self._settings(), "eos_token_id", None) or super().stop_tokens()
 
     def lost_towers(self, module: nn.Module) -> list[str]:

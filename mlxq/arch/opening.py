@@ -16,7 +16,9 @@ from mlxq.arch.library import auto_tokenizer, mlx_audio, mlx_lm, mlx_vlm
 from mlxq.arch.private import whisper_processor
 from mlxq.nn._modules import leaves
 
-TOKENIZER, PROCESSOR, TEMPLATE = "tokenizer", "processor", "chat template"
+TOKENIZER = "tokenizer"
+PROCESSOR = "processor"
+TEMPLATE = "chat template"
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 _GREETING = "Good morning"
 
@@ -41,7 +43,7 @@ def _has_processor(folder: Path) -> bool:
 
 
 def _with_template(parts: list[str], render: Callable[[Any], Any]) -> Opened:
-    """A template may be sound, and still take only messages of its own kind."""
+    """Render a plain message. A sound template may still take only messages of its own kind."""
     try:
         text = str(render(_GREETING))
     except (TemplateError, TypeError) as error:
@@ -76,7 +78,8 @@ def open_in_mlx_lm(folder: Path, trusted: bool) -> Opened:
 
 
 def open_in_mlx_vlm(folder: Path, trusted: bool) -> Opened:
-    library, has_processor = mlx_vlm(), _has_processor(folder)
+    library = mlx_vlm()
+    has_processor = _has_processor(folder)
     try:
         model, processor = library.load(str(folder), lazy=True, trust_remote_code=trusted)
     except (OSError, ValueError, TypeError, AttributeError, KeyError, ImportError):
@@ -87,21 +90,21 @@ def open_in_mlx_vlm(folder: Path, trusted: bool) -> Opened:
     # transformers gives a bare tokenizer in place of a processor that it does not know.
     is_processor = hasattr(processor, "tokenizer") or hasattr(processor, "image_processor")
     if has_processor and not is_processor and tower_layers(model, leaves(model)):
-        raise ValueError("its processor's class is unknown, so it would take no picture or sound")
+        raise ValueError("its processor's class is unknown, so it would take no image or audio")
     parts = [TOKENIZER, PROCESSOR] if has_processor and is_processor else [TOKENIZER]
     holders = processor, getattr(processor, "tokenizer", None)
     if not any(getattr(holder, "chat_template", None) for holder in holders):
         return _without_template(parts, folder)
-    pictures = int(has_processor and getattr(processor, "image_processor", None) is not None)
+    images = int(has_processor and getattr(processor, "image_processor", None) is not None)
 
     def render(content: Any) -> Any:
-        return library.apply_chat_template(processor, model.config, content, num_images=pictures)
+        return library.apply_chat_template(processor, model.config, content, num_images=images)
 
     return _with_template(parts, render)
 
 
 def open_embedder(folder: Path, trusted: bool) -> Opened:
-    """Its public loader is `load_embedding_model`, which leaves the tokenizer to transformers."""
+    """Open it by `load_embedding_model`, which leaves the tokenizer to transformers."""
     mlx_vlm().embedding_loader.load_embedding_model(folder, lazy=True)
     auto_tokenizer(folder, trusted)
     return Opened([TOKENIZER])
@@ -113,7 +116,7 @@ def open_reranker(folder: Path, trusted: bool) -> Opened:
 
 
 def open_whisper(folder: Path, trusted: bool) -> Opened:
-    """The loader only warns if the processor fails, and the model then cannot transcribe."""
+    """Open it, and fail where the loader only warns of a processor that does not load."""
     with warnings.catch_warnings(record=True, action="always") as caught:
         model = mlx_audio().utils.load_model(folder, True, True, model_type="whisper")
     if whisper_processor(model) is not None:

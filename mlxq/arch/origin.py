@@ -35,7 +35,7 @@ def _custom_classes(source: Source) -> tuple[type, type]:
 
 
 def _for_mlx_lm(config: configs.Config) -> configs.Config:
-    """It has the language model of most multimodal families only under the whole model's name."""
+    """Nest a language model's config, where mlx-lm has it only under the whole model's name."""
     kind = config["model_type"]
     whole = kind if lm_classes(config) else kind.removesuffix("_text")
     classes = None if "text_config" in config else lm_classes(config | {"model_type": whole})
@@ -46,10 +46,13 @@ def _for_mlx_lm(config: configs.Config) -> configs.Config:
 
 
 def _lacks_a_setting(arguments: type, config: configs.Config) -> bool:
-    """Layers that borrow another's choice of tokens, as GLM-5.2's do, need mlx-vlm."""
+    """Whether layers borrow another's choice of tokens, as in GLM-5.2, and mlx-lm cannot."""
     pattern = config.get("indexer_types") or config.get("index_topk_pattern") or ""
-    shares = {"shared", "S"} & {*pattern} if pattern else config.get("index_topk_freq", 1) != 1
-    return bool(shares) and "indexer_types" not in configs.field_names(arguments)
+    if pattern:
+        shares = "shared" in pattern or "S" in pattern
+    else:
+        shares = config.get("index_topk_freq", 1) != 1
+    return shares and "indexer_types" not in configs.field_names(arguments)
 
 
 @dataclass
@@ -70,38 +73,41 @@ class Origin:
     text_only: bool = False
 
     def __post_init__(self) -> None:
-        configs.check_limits(config := self.source.config)
-        if self.has_own_code and not self.trusted:
+        config = self.source.config
+        configs.check_limits(config)
+        if self.has_custom_code and not self.trusted:
             raise SourceError(
                 f"{self.source.folder} builds its model with its own code (model_file "
                 f"{config['model_file']!r}); read it, and pass --trust-remote-code to run it"
             )
         kind = config.get("model_type")
-        if not self.has_own_code and not (kind and isinstance(kind, str)):
+        if not self.has_custom_code and not (kind and isinstance(kind, str)):
             raise SourceError(f"config.json of {self.source.folder} names no model_type")
 
     @property
-    def has_own_code(self) -> bool:
+    def has_custom_code(self) -> bool:
         return self.source.config.get("model_file") is not None
 
     @cached_property
     def mlx_lm(self) -> Architecture | None:
         config = self.source.config
-        if self.has_own_code:
+        if self.has_custom_code:
             return Architecture(config, *_custom_classes(self.source), self.repair)
         config = config if self.source.format == MLX else _for_mlx_lm(config)
-        if not (classes := lm_classes(config)) or _lacks_a_setting(classes[1], config):
+        classes = lm_classes(config)
+        if not classes or _lacks_a_setting(classes[1], config):
             return None
         return Architecture(config, *classes, self.repair)
 
     @cached_property
     def mlx_vlm(self) -> MultimodalArchitecture | None:
         config = self.source.config
-        if self.has_own_code:
+        if self.has_custom_code:
             return None
-        if (package := vlm_package(config)) is None and config["model_type"].endswith("_text"):
+        package = vlm_package(config)
+        if package is None and config["model_type"].endswith("_text"):
             config = configs.nested(config, config["model_type"].removesuffix("_text"))
-            config |= configs.usual_tower(config["model_type"])
+            config |= configs.default_tower(config["model_type"])
             package = vlm_package(config)
         if package is None:
             return None
@@ -116,19 +122,20 @@ class Origin:
 
     @cached_property
     def vlm_module(self) -> nn.Module | None:
-        """What kind a model is shows in the model itself: the packages follow no one pattern."""
+        """mlx-vlm's module tree, which shows the model's kind as its packages do not."""
         return self.mlx_vlm.build() if self.mlx_vlm else None
 
     @cached_property
     def has_tower(self) -> bool:
-        """A text-only conversion may have left the tower's config behind, and not its tensors."""
+        """Whether it has a tower's config and tensors. A text-only one may keep the first."""
         is_announced = any(v for k, v in self.source.config.items() if re.match(_TOWER_SETTING, k))
         return is_announced and any(map(TOWER.search, self._tensor_names))
 
     @property
     def pooling(self) -> dict[str, Any] | None:
         """How sentence-transformers turns the model's outputs into one vector."""
-        folder, name = self.source.folder, "1_Pooling/config.json"
+        folder = self.source.folder
+        name = "1_Pooling/config.json"
         return folder.json(name) if self.source.owns_folder and name in folder.names else None
 
     @property
@@ -142,5 +149,5 @@ class Origin:
         return bool(self.source.has_tokenizer or self.tokenizer)
 
     def companions(self) -> dict[str, bytes]:
-        """Tokenizer, licence and the like."""
+        """Return the tokenizer, the licence and the like."""
         return with_tokenizer(self.source.companions(), self.tokenizer)

@@ -10,7 +10,7 @@ from mlxq.nn._modules import clone
 
 
 def lm_classes(config: dict[str, Any]) -> tuple[type, type] | None:
-    """mlx-lm's Model and ModelArgs, if it has them."""
+    """Return mlx-lm's Model and ModelArgs, if it has them."""
     get_classes = mlx_lm().utils._get_classes
     try:
         return get_classes(config)
@@ -19,7 +19,7 @@ def lm_classes(config: dict[str, Any]) -> tuple[type, type] | None:
 
 
 def decode_floats(config: dict[str, Any]) -> dict[str, Any]:
-    """A copy, with the tags that transformers writes for infinite numbers as those numbers."""
+    """Copy a config, with transformers' tags for infinite numbers as those numbers."""
     return mlx_lm().utils._decode_tagged_floats(config)
 
 
@@ -28,20 +28,20 @@ def encode_floats(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _forget_positions(language_model: nn.Module) -> None:
-    """mlx-vlm's Qwen models would reuse those of another batch."""
+    """Clear the positions that mlx-vlm's Qwen models would reuse from another batch."""
     if hasattr(language_model, "_position_ids"):
         language_model._position_ids = None
 
 
 def continue_text(language_model: nn.Module, rows: int) -> None:
-    """Make it take positions from its cache, whichever batch it ran last. Pictures shift them."""
+    """Make it take positions from its cache, whichever batch it ran last. Images shift them."""
     _forget_positions(language_model)
     if hasattr(language_model, "_rope_deltas"):
         language_model._rope_deltas = mx.zeros((rows, 1), mx.int32)
 
 
 def without_positions(module: nn.Module) -> nn.Module:
-    """A shallow copy for one batch.
+    """Make a shallow copy for one batch.
 
     Some models keep a batch's positions in themselves, and several batches run at once. Metal's
     kernel does not broadcast those of another batch: it reads past their end.
@@ -54,5 +54,5 @@ def without_positions(module: nn.Module) -> nn.Module:
 
 
 def whisper_processor(model: nn.Module) -> Any:
-    """The one that mlx-audio's loader gave the model. None if it did not load."""
+    """Return the processor that mlx-audio's loader gave the model, or None if it failed."""
     return model._processor

@@ -28,10 +28,12 @@ def _shapes(architecture: Architecture, config: Config) -> object:
 
 
 def float_config(architecture: Architecture, module: nn.Module) -> Config:
-    """It announces no part that `module` lacks."""
+    """Return the source's config, without the parts that `module` lacks."""
     config = copy.deepcopy(architecture.config)
-    if config.get("eos_token_id") is None and (stops := architecture.stop_tokens()) is not None:
-        config["eos_token_id"] = stops  # mlx-lm does not look into text_config.
+    if config.get("eos_token_id") is None:  # mlx-lm does not look into text_config.
+        stops = architecture.stop_tokens()
+        if stops is not None:
+            config["eos_token_id"] = stops
     changes: list[Callable[[Config], Config]] = [configs.without_draft_layers]
     changes += [partial(configs.without, key) for key in architecture.lost_towers(module)]
     for change in changes:
@@ -42,9 +44,10 @@ def float_config(architecture: Architecture, module: nn.Module) -> Config:
 
 
 def result_config(config: Config, layers: Mapping[str, nn.Module], plan: Plan) -> Config:
-    """`float_config` with the plan's entries, as every stock loader can use them."""
+    """Add the plan's entries to a `float_config`, in a form that every stock loader can use."""
     config = configs.for_output(config, plan.dtype)
-    if not (entries := plan.config_entries()):
+    entries = plan.config_entries()
+    if not entries:
         return config
     for path, scheme in plan.quantized.items():
         # Loaders pass a layer's entry on as it is, and add a mode if it has no entry.

@@ -37,9 +37,11 @@ _NARROWEST_EXPERT = 32
 
 @dataclass(frozen=True)
 class Sanitized:
-    """`origins` has the inputs that each result is made from.
+    """What `sanitize` makes of a source.
 
-    `streamed` results are read by rows. Each has the inputs whose rows its own are, if they are.
+    Attributes:
+        origins: The inputs that each result is made from.
+        streamed: The results that are read by rows, each with the inputs whose rows it has, if any.
     """
 
     tensors: dict[str, LazyTensor]
@@ -52,14 +54,14 @@ def _inputs(tensors: dict[str, LazyTensor], real: Arrays) -> Arrays:
 
 
 def _run(sanitize: Sanitize, inputs: Arrays) -> Arrays:
-    """On new handles of the arrays, so that an edit in place leaves ours as they are."""
+    """Run it on new handles of the arrays, so that an edit in place leaves ours as they are."""
     return sanitize({name: copy.copy(array) for name, array in inputs.items()})
 
 
 def _recomputed(
     run: Sanitize, tensors: dict[str, LazyTensor], needs: dict[str, set[str]]
 ) -> dict[str, Callable[[], mx.array]]:
-    """A way to make each result from the inputs that it `needs`.
+    """Return a way to make each result from the inputs that it `needs`.
 
     A run costs time for every tensor of the model, so small neighbouring results share one.
     """
@@ -82,16 +84,18 @@ def _recomputed(
     remembered = lru_cache(maxsize=2)(compute)
 
     def result(name: str, batch: tuple[str, ...]) -> mx.array:
-        return (remembered if batch[1:] else compute)(batch)[name]
+        outputs = remembered(batch) if len(batch) > 1 else compute(batch)
+        return outputs[name]
 
     return {name: partial(result, name, batch) for batch in map(tuple, batches) for name in batch}
 
 
 def _as_cut(numbered: mx.array, stack: LazyTensor) -> Callable[[LazyTensor], LazyTensor] | None:
-    """The view that gives what `sanitize` made of one matrix whose values were their places."""
+    """Find the view that gives what `sanitize` made of a matrix whose values were their places."""
     if numbered.shape[0] != 1 or min(numbered.shape[1:]) < 2:
         return None
-    places, (height, width) = np.array(numbered[0, :, 0]), stack.shape[1:]
+    places = np.array(numbered[0, :, 0])
+    (height, width) = stack.shape[1:]
     along_rows = np.array(numbered[0, 0]) - places[0]
     if np.array_equal(along_rows, np.arange(width)):
         return partial(taking_rows, order=places // width)
@@ -103,23 +107,28 @@ def _as_cut(numbered: mx.array, stack: LazyTensor) -> Callable[[LazyTensor], Laz
 def _cut_from_stacks(
     run: Sanitize, tensors: dict[str, LazyTensor], outputs: Arrays, graph: Graph
 ) -> dict[str, LazyTensor]:
-    """Fused experts, as views. The graph omits the arguments of a cut, so a trial finds them."""
-    origins = {
-        name: key
-        for name, array in outputs.items()
-        if array.ndim == 3 and (key := graph.made_by(name, _CUTS))
-        if tensors[key].shape[:1] == array.shape[:1] and min(array.shape[1:]) >= _NARROWEST_EXPERT
-    }
+    """Make views of fused experts. The graph omits a cut's arguments, so a trial finds them."""
+    origins = {}
+    for name, array in outputs.items():
+        if array.ndim != 3 or min(array.shape[1:]) < _NARROWEST_EXPERT:
+            continue
+        key = graph.made_by(name, _CUTS)
+        if key and tensors[key].shape[:1] == array.shape[:1]:
+            origins[name] = key
     if not origins:
         return {}
     shapes = {key: tensors[key].shape[1:] for key in origins.values()}
     numbered = run({key: mx.arange(h * w).reshape(1, h, w) for key, (h, w) in shapes.items()})
-    cuts, views = {}, {}
+    cuts = {}
+    views = {}
     for name, key in origins.items():
-        trial, kind = numbered.pop(name), (re.sub(r"\d+", "*", name), shapes[key])
+        trial = numbered.pop(name)
+        kind = (re.sub(r"\d+", "*", name), shapes[key])
         if kind not in cuts:
             cuts[kind] = _as_cut(trial, tensors[key])
-        if (cut := cuts[kind]) and (view := cut(tensors[key])).shape == outputs[name].shape:
+        cut = cuts[kind]
+        view = cut(tensors[key]) if cut else None
+        if view and view.shape == outputs[name].shape:
             views[name] = view
     return views
 
@@ -127,26 +136,28 @@ def _cut_from_stacks(
 def _stacked_first(
     run: Sanitize, tensors: dict[str, LazyTensor], outputs: Arrays, graph: Graph
 ) -> dict[str, list[str]]:
-    """The results that are inputs stacked on a new first axis, and those inputs.
+    """Find the results that are inputs stacked on a new first axis, and those inputs.
 
     The graph omits the axis. Shapes show it, or a trial on single rows where sizes coincide.
     """
-    found = {
-        name: keys
-        for name, array in outputs.items()
-        if (keys := graph.stacked(name)) and array.shape == (len(keys), *tensors[keys[0]].shape)
-    }
-    unclear = {name for name, keys in found.items() if outputs[name].shape[1] == len(keys)}
-    inputs = {key: tensors[key] for name in unclear for key in found[name]}
+    stacks = {}
+    for name, array in outputs.items():
+        keys = graph.stacked(name)
+        if keys and array.shape == (len(keys), *tensors[keys[0]].shape):
+            stacks[name] = keys
+    unclear = {name for name, keys in stacks.items() if outputs[name].shape[1] == len(keys)}
+    inputs = {key: tensors[key] for name in unclear for key in stacks[name]}
     with suppress(SourceError), blaming(SourceError, "sanitize goes by their shapes"):
         rows = {key: mx.zeros((1, *x.shape[1:]), x.dtype) for key, x in inputs.items()}
         trial = run(rows) if rows else {}
-        unclear -= {k for k in unclear if k in trial and trial[k].shape[:2] == (len(found[k]), 1)}
-    return {name: keys for name, keys in found.items() if name not in unclear}
+        unclear -= {k for k in unclear if k in trial and trial[k].shape[:2] == (len(stacks[k]), 1)}
+    return {name: keys for name, keys in stacks.items() if name not in unclear}
 
 
-def sanitize_lazily(first: Sanitize, again: Sanitize, tensors: dict[str, LazyTensor]) -> Sanitized:
-    """`sanitize` may change its model, so `again` must use a new model on every call."""
+def _trace(
+    first: Sanitize, again: Sanitize, tensors: dict[str, LazyTensor]
+) -> tuple[Arrays, Arrays, Graph]:
+    """Run `sanitize` on stand-ins. Return the inputs that had to be real, the results and graph."""
     # Norms and the like are read now: they are many, small, and `sanitize` may look at them.
     real = {k: t.read() for k, t in tensors.items() if len(t.shape) != 2 and t.size <= _SMALL}
     sanitize = first
@@ -154,36 +165,57 @@ def sanitize_lazily(first: Sanitize, again: Sanitize, tensors: dict[str, LazyTen
         inputs = _inputs(tensors, real)
         outputs = _run(sanitize, inputs)
         graph = Graph(inputs, outputs)
-        if not (inspected := graph.evaluated_inputs() - real.keys()):
-            break
+        inspected = graph.evaluated_inputs() - real.keys()
+        if not inspected:
+            return real, outputs, graph
         # What was computed from a stand-in's values is wrong, so those must be real as well.
         real |= {name: tensors[name].read() for name in inspected}
         sanitize = again
+
+
+def _renamed(stored: dict[str, LazyTensor], outputs: Arrays, graph: Graph) -> dict[str, LazyTensor]:
+    """Find the results that are an input's own rows, perhaps in another shape."""
+    results = {}
+    for name, array in outputs.items():
+        key = graph.made_by(name, _RESHAPES)
+        if key and stored[key].shape[-1:] == array.shape[-1:]:
+            same = stored[key].shape == array.shape  # Tied layers must stay one object.
+            results[name] = stored[key] if same else replace(stored[key], shape=array.shape)
+    return results
+
+
+def sanitize_lazily(first: Sanitize, again: Sanitize, tensors: dict[str, LazyTensor]) -> Sanitized:
+    """Return the results of a `sanitize` as lazy tensors.
+
+    Args:
+        first: The `sanitize` of the model that will be used.
+        again: The same on a new model for every call, since it may change its model.
+    """
+    real, outputs, graph = _trace(first, again, tensors)
 
     def run(given: Arrays) -> Arrays:
         return _run(again, _inputs(tensors, real | given))
 
     stored = {name: checked(name, tensor) for name, tensor in tensors.items()}
     origins = {name: graph.sources(name) for name in outputs}
-    results = {}
-    for name, array in outputs.items():
-        if (key := graph.made_by(name, _RESHAPES)) and stored[key].shape[-1:] == array.shape[-1:]:
-            same = stored[key].shape == array.shape  # Tied layers must stay one object.
-            results[name] = stored[key] if same else replace(stored[key], shape=array.shape)
+
+    # Results that have their inputs' rows.
+    results = _renamed(stored, outputs, graph)
     for name, keys in _stacked_first(run, tensors, outputs, graph).items():
         whole = restacked([tensors[key] for key in keys])
         results[name] = checked(name, whole) if whole else stack([stored[key] for key in keys])
     streamed = {name: origins[name] for name in results}
+
+    # Results that are cut out of an input or cast, and so can be read by rows too.
     rest = {name: array for name, array in outputs.items() if name not in results}
     results |= _cut_from_stacks(run, stored, rest, graph)
     for name, array in rest.items():
-        if (
-            (key := graph.made_by(name, ["AsType"]))
-            and key not in real
-            and not stored[key].encoding
-        ):
+        key = graph.made_by(name, ["AsType"])
+        if key and key not in real and not stored[key].encoding:
             results[name] = cast(name, stored[key], array.dtype)
     streamed = {name: streamed.get(name, set()) for name in results}
+
+    # All others are computed whole.
     needs = {name: origins[name] - real.keys() for name in outputs if name not in streamed}
     makers = _recomputed(run, tensors, {name: keys for name, keys in needs.items() if keys})
     for name in needs:

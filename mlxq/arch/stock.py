@@ -44,7 +44,8 @@ class StockWeight:
 
     def values(self, rows: list[int] | None = None) -> mx.array:
         """Return all of them, or these rows of each matrix. Either reads the whole tensor."""
-        mx.eval(arrays := self.arrays)
+        arrays = self.arrays
+        mx.eval(arrays)
         if rows is not None:
             arrays = [mx.take(array, mx.array(rows), -2) for array in arrays]
         if self.arguments is None:
@@ -83,17 +84,20 @@ def _write_thinned(original: Path, copy: Path, names: Collection[str]) -> None:
     with original.open("rb") as file:
         start = 8 + int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(start - 8))
-    contents, end = {}, 0
+    contents = {}
+    end = 0
     for name, entry in header.items():
         if name == "__metadata__":
             continue
         first, last = entry["data_offsets"]
-        size, shape = last - first, entry["shape"]
+        size = last - first
+        shape = entry["shape"]
         if size and (name in names or size <= _MOST_COPIED_BYTES):
             stored: np.ndarray = np.memmap(original, np.uint8, "r", start + first, size)
             if name in names:
                 stored = stored.reshape(*shape[:-1], -1)[..., sampled_rows(shape[-2]), :]
-                shape[-2], size = stored.shape[-2], stored.size
+                shape[-2] = stored.shape[-2]
+                size = stored.size
             contents[end] = stored.tobytes()
         entry["data_offsets"] = [end, end + size]
         end += size

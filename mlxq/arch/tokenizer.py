@@ -20,8 +20,9 @@ from mlxq.runtime import SourceError, blaming, is_machine_failure
 
 @contextmanager
 def small_files(origin: Origin, architecture: Architecture, what: str) -> Iterator[Path]:
-    """A folder with just the config and the companions that the output will have."""
-    files, where = origin.companions(), str(origin.source.folder)
+    """Write a temporary folder with the config and the companions that the output will have."""
+    files = origin.companions()
+    where = str(origin.source.folder)
     if not origin.trusted:  # Some of mlx-vlm's processors run it whatever they are told.
         files = {name: content for name, content in files.items() if not name.endswith(".py")}
     with tempfile.TemporaryDirectory() as name:
@@ -51,13 +52,13 @@ def load_stock_tokenizer(
 
 
 def load_pair_tokenizer(origin: Origin, architecture: Architecture) -> Any:
-    """transformers' own object, which also takes two texts."""
+    """Return transformers' own tokenizer, which also takes two texts."""
     with small_files(origin, architecture, "tokenizer") as folder:
         return auto_tokenizer(folder, origin.trusted)
 
 
 def render_chat(stock: Any, chat: Chat, prompt: bool) -> str:
-    """With each message's content as text or, if the template cannot take that, as typed parts."""
+    """Render each message's content as text or, if the template needs that, as typed parts."""
 
     def rendered(messages: Chat) -> str:
         with blaming(SourceError, "the model's chat template rejects a chat"):
@@ -75,7 +76,8 @@ def render_chat(stock: Any, chat: Chat, prompt: bool) -> str:
         text = rendered(chat)
     except SourceError as error:
         with suppress(SourceError):
-            if shows_text(text := rendered(typed)):
+            text = rendered(typed)
+            if shows_text(text):
                 return text
         raise error from None
     if not shows_text(text):  # The templates of some vision models drop plain text.
@@ -86,10 +88,12 @@ def render_chat(stock: Any, chat: Chat, prompt: bool) -> str:
 
 class Tokenizer:
     def __init__(self, stock: Any, config: configs.Config, context_length: int) -> None:
-        self._stock, self._config, self.context_length = stock, config, context_length
+        self._stock = stock
+        self._config = config
+        self.context_length = context_length
 
     def encode(self, text: str, special: bool = True) -> list[int]:
-        """Leaves out tokens that the model has no embedding for: MLX checks no index."""
+        """Encode text, less the tokens that the model has no embedding for: MLX checks no index."""
         tokens = self._stock.encode(text, add_special_tokens=special, verbose=False)
         vocabulary = configs.setting(self._config, "vocab_size") or 1 << 31
         return [token for token in tokens if token < vocabulary]

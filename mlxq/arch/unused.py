@@ -44,7 +44,7 @@ class Omissions:
         return any(Rule(pattern, None).matches(name) for pattern in self.drop)
 
     def allowed(self, tensors: Collection[str], dropped: Collection[str]) -> set[str]:
-        """Those of the source's `tensors` that are `dropped`, and may be.
+        """Return those of the source's `tensors` that are `dropped`, and may be.
 
         Raises:
             OptionError: A pattern matches none of the dropped tensors.
@@ -65,7 +65,7 @@ TOLERATED = Omissions(tolerated=True)
 
 
 def dropped_with_towers(tensors: Collection[str], dropped: Collection[str]) -> set[str]:
-    """Those of the source's `tensors` that are `dropped` as part of a tower or its projector."""
+    """Return the source's `tensors` that are `dropped` as part of a tower or its projector."""
     named = set(filter(_TOWER_OR_PROJECTOR.search, dropped))
     if not named:
         return set()
@@ -94,7 +94,7 @@ def _is_inside(name: str, paths: set[str]) -> bool:
 
 
 def draft_tensors(config: Config, binding: Binding) -> list[str]:
-    """The source's tensors of a draft head, which may be stored as blocks after the last."""
+    """List the source's tensors of a draft head, which may be stored as blocks after the last."""
     names = [name for name in binding.dropped if _DRAFT.search(name)]
     if names or without_draft_layers(config) == config:
         return names
@@ -108,11 +108,12 @@ def draft_tensors(config: Config, binding: Binding) -> list[str]:
 
 
 def unplaced_tensors(config: Config, binding: Binding) -> list[str]:
-    """The source's trained tensors that `sanitize` lets through, and the model has no place for.
+    """List the trained tensors that `sanitize` lets through, and the model has no place for.
 
     Those of a draft head are not among them.
     """
-    paths, draft = _blocks_and_layers(binding), set(draft_tensors(config, binding))
+    paths = _blocks_and_layers(binding)
+    draft = set(draft_tensors(config, binding))
     unplaced: set[str] = set()
     for name, tensor in binding.unclaimed.items():
         if _BUFFER.search(name):
@@ -127,7 +128,7 @@ def unplaced_tensors(config: Config, binding: Binding) -> list[str]:
 
 
 def lost_tower_tensors(binding: Binding) -> list[str]:
-    """The source's tensors of towers, if the model has no tower at all."""
+    """List the source's tensors of towers, if the model has no tower at all."""
     model = binding.model
     if any(map(TOWER.search, model.tensors)) or tower_layers(model.module, model.layers):
         return []

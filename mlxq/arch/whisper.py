@@ -18,7 +18,7 @@ SAMPLE_RATE = 16_000
 
 
 def read_audio(file: Path, seconds: float) -> mx.array:
-    """The beginning of a recording, in one channel at `SAMPLE_RATE`."""
+    """Read the beginning of a recording, in one channel at `SAMPLE_RATE`."""
     try:
         return mlx_audio().utils.load_audio(str(file), SAMPLE_RATE, duration=seconds)
     except Exception as error:  # Each decoder has errors of its own.
@@ -29,7 +29,7 @@ def read_audio(file: Path, seconds: float) -> mx.array:
 
 
 def _without_scores(attention: nn.Module, *arrays: mx.array) -> tuple[mx.array, None]:
-    """The encoder never looks at them, and each waiting clip would hold 9 MB for every head."""
+    """Attend, and drop the scores: unused by the encoder, they take 9 MB a head and clip."""
     return type(attention).qkv_attention(attention, *arrays)[0], None
 
 
@@ -63,8 +63,8 @@ class WhisperArchitecture(Architecture):
     def clip_samples(self) -> int:
         return 2 * self.dimensions.n_audio_ctx * self._package.audio.HOP_LENGTH
 
-    def spectrogram(self, sound: mx.array) -> mx.array:
-        """Of a clip, with silence after it."""
+    def spectrogram(self, samples: mx.array) -> mx.array:
+        """Return the log-mel spectrogram of a clip, with silence after it."""
         audio = self._package.audio
-        padded = audio.pad_or_trim(sound, self.clip_samples)
+        padded = audio.pad_or_trim(samples, self.clip_samples)
         return evaluated(audio.log_mel_spectrogram(padded, self.dimensions.n_mels)[None])

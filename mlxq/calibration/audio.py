@@ -1,4 +1,4 @@
-"""Sound that is made here: a voice that babbles, with the pitch, formants and rhythm of speech."""
+"""Synthetic audio: a voice that babbles, with the pitch, formants and rhythm of speech."""
 
 from functools import lru_cache
 
@@ -13,10 +13,11 @@ _STEPS_A_SECOND = 200
 
 
 def _syllables(generator: np.random.Generator, steps: int) -> np.ndarray:
-    """[steps, 6]: three formants, the loudness of the voice, and that of a hiss with its pitch."""
+    """Return [steps, 6]: three formants, the loudness of voice and hiss, and the hiss's pitch."""
     rows: list[tuple[float, ...]] = []
     while len(rows) < steps:
-        vowel, hiss = _FORMANTS[generator.integers(len(_FORMANTS))], generator.uniform(0.15, 0.8)
+        vowel = _FORMANTS[generator.integers(len(_FORMANTS))]
+        hiss = generator.uniform(0.15, 0.8)
         rows += [(*vowel, 0, 0, hiss)] * generator.choice([2, 8, 70], p=[0.5, 0.42, 0.08])
         rows += [(*vowel, 0, generator.uniform(0, 0.3), hiss)] * generator.integers(2, 18)
         rows += [(*vowel, generator.uniform(0.4, 1), 0, hiss)] * generator.integers(14, 36)
@@ -24,28 +25,31 @@ def _syllables(generator: np.random.Generator, steps: int) -> np.ndarray:
 
 
 def _babble(seconds: float, rate: int, generator: np.random.Generator) -> np.ndarray:
-    steps, times = int(seconds * _STEPS_A_SECOND), np.arange(int(seconds * rate)) / rate
+    steps = int(seconds * _STEPS_A_SECOND)
+    times = np.arange(int(seconds * rate)) / rate
 
     def gliding(values: np.ndarray, width: int) -> np.ndarray:
         smooth = np.convolve(np.pad(values, width // 2, "edge"), np.ones(width) / width, "valid")
         return np.interp(times, np.arange(steps) / _STEPS_A_SECOND, smooth)
 
-    plan, usual_pitch = _syllables(generator, steps), generator.uniform(95, 220)
-    pitch = usual_pitch * np.exp(gliding(generator.normal(0, 0.8, steps), 61))
-    phase, voice = 2 * np.pi * np.cumsum(pitch) / rate, np.zeros(len(times))
-    formants = [gliding(plan[:, i], 11) * (usual_pitch / 120) ** 0.25 for i in range(3)]
-    for harmonic in range(1, int(4500 / usual_pitch)):
+    plan = _syllables(generator, steps)
+    mean_pitch = generator.uniform(95, 220)
+    pitch = mean_pitch * np.exp(gliding(generator.normal(0, 0.8, steps), 61))
+    phase = 2 * np.pi * np.cumsum(pitch) / rate
+    voice = np.zeros(len(times))
+    formants = [gliding(plan[:, i], 11) * (mean_pitch / 120) ** 0.25 for i in range(3)]
+    for harmonic in range(1, int(4500 / mean_pitch)):
         gain = sum(1 / (1 + ((harmonic * pitch - f) / (50 + 0.03 * f)) ** 2) for f in formants)
         voice += (gain + 0.02) / harmonic**0.7 * np.sin(harmonic * phase)
     noise = np.convolve(generator.normal(size=len(times)), np.ones(10) / 3, "same")
     hiss = noise * np.cos(np.pi * np.cumsum(gliding(plan[:, 5], 3)))
-    sound = voice / voice.std() * gliding(plan[:, 3], 5) + hiss * gliding(plan[:, 4], 3)
-    sound += generator.uniform(0.002, 0.03) * generator.normal(size=len(times))
-    return (generator.uniform(0.03, 0.15) * sound).astype(np.float32)
+    samples = voice / voice.std() * gliding(plan[:, 3], 5) + hiss * gliding(plan[:, 4], 3)
+    samples += generator.uniform(0.002, 0.03) * generator.normal(size=len(times))
+    return (generator.uniform(0.03, 0.15) * samples).astype(np.float32)
 
 
 @lru_cache(maxsize=4)
 def babble_clips(count: int, seed: int, rate: int) -> tuple[np.ndarray, ...]:
-    """Of 8 to 25 seconds. They are kept, since making them is slow beside a small model."""
+    """Make clips of 8 to 25 seconds. They are cached, as that is slow beside a small model."""
     generator = np.random.default_rng(seed)
     return tuple(_babble(generator.uniform(8, 25), rate, generator) for _ in range(count))

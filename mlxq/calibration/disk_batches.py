@@ -1,4 +1,4 @@
-"""Batches of pictures or sound that wait on disk, since each takes megabytes."""
+"""Batches of images or audio that wait on disk, since each takes megabytes."""
 
 import os
 import pickle

@@ -15,7 +15,7 @@ import numpy as np
 from mlxq.plan.plan import Plan
 from mlxq.quality.layers import read_spans, sample_spans
 from mlxq.runtime import Progress, some_of
-from mlxq.solvers.given_grid import grid_places, is_mxfp4, may_have_grid, on_own_grid, rounding_of
+from mlxq.solvers.given_grid import grid_places, is_mxfp4, may_have_grid, on_given_grid, rounding_of
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.scheme import BITS, GROUP_SIZES, Scheme
 
@@ -54,7 +54,7 @@ def _is_promising(weights: Mapping[str, LazyTensor], costly: Collection[str]) ->
 
 def _is_lossless(groups: mx.array, scheme: Scheme) -> bool:
     """Check the grid that was found: two coarse ones side by side come close to some fine one."""
-    errors = on_own_grid(groups, scheme).dequantize() - groups
+    errors = on_given_grid(groups, scheme).dequantize() - groups
     tolerance = 0.7 * rounding_of(groups)
     return bool(mx.square(errors).sum() <= tolerance**2 * mx.square(groups).sum())
 

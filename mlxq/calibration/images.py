@@ -1,4 +1,4 @@
-"""Pictures to show a model: opened from files, or drawn here with a description of each."""
+"""Images to show a model: opened from files, or drawn here with a description of each."""
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -49,7 +49,7 @@ _WORDS = [
 
 @dataclass(frozen=True)
 class ImageExample:
-    """`answer` is empty where it is not known."""
+    """An image with a prompt. `answer` is empty where it is not known."""
 
     image: Any
     prompt: str = _PROMPT
@@ -57,7 +57,7 @@ class ImageExample:
 
 
 def open_image(file: MediaFile) -> ImageExample:
-    """Upright, in RGB over white, and no larger than `LONGEST_SIDE`."""
+    """Open an image upright, in RGB over white, and no larger than `LONGEST_SIDE`."""
     from PIL import Image
 
     image = read_image(file.path)
@@ -67,7 +67,7 @@ def open_image(file: MediaFile) -> ImageExample:
 
 
 def _texture(generator: np.random.Generator, slope: float) -> np.ndarray:
-    """Noise whose power falls with frequency, as a photograph's does."""
+    """Make noise whose power falls with frequency, as a photograph's does."""
     frequencies = np.hypot(*np.meshgrid(*[np.fft.fftfreq(LONGEST_SIDE)] * 2))
     spectrum = np.fft.fft2(generator.normal(size=frequencies.shape))
     values = np.fft.ifft2(spectrum / np.maximum(frequencies, 1 / LONGEST_SIDE) ** slope).real
@@ -78,7 +78,8 @@ def _shapes(draw: Any, generator: np.random.Generator) -> tuple[str, str]:
     draw.rectangle((0, 0, LONGEST_SIDE, LONGEST_SIDE), tuple(generator.integers(110, 190, 3)))
     named = []
     for x, colour in zip((135, 375), generator.permutation([*_COLOURS]), strict=False):
-        shape, radius = generator.choice([*_SHAPES]), int(generator.integers(70, 115))
+        shape = generator.choice([*_SHAPES])
+        radius = int(generator.integers(70, 115))
         centre = (x, int(generator.integers(150, 360)), radius)
         draw.regular_polygon(centre, _SHAPES[shape], fill=_COLOURS[colour])
         named.append(f"{colour} {shape}")
@@ -97,7 +98,8 @@ def _page(draw: Any, generator: np.random.Generator) -> tuple[str, str]:
 def _chart(draw: Any, generator: np.random.Generator) -> tuple[str, str]:
     draw.rectangle((0, 0, LONGEST_SIDE, LONGEST_SIDE), "white")
     draw.line([(30, 30), (30, 440), (490, 440)], "black", 3)
-    names, values = generator.permutation(_WORDS)[:4], generator.permutation(np.arange(10, 95))[:4]
+    names = generator.permutation(_WORDS)[:4]
+    values = generator.permutation(np.arange(10, 95))[:4]
     colours = generator.permutation([*_COLOURS][:6])
     for x, name, value, colour in zip(range(50, 490, 110), names, values, colours, strict=False):
         draw.rectangle((x, 440 - 4 * value, x + 80, 440), _COLOURS[colour])
@@ -124,7 +126,7 @@ def _landscape(draw: Any, generator: np.random.Generator) -> tuple[str, str]:
 
 
 def _clutter(draw: Any, generator: np.random.Generator) -> tuple[str, str]:
-    """Discs of all sizes that hide one another have the edges of a photograph."""
+    """Draw discs of all sizes that hide one another, which have the edges of a photograph."""
     tint = generator.uniform(60, 190, 3)
     for radius in np.sort(np.minimum(7 / generator.random(900) ** 0.55, 400))[::-1]:
         colour = np.clip(tint + generator.normal(0, 55) + generator.normal(0, 22, 3), 0, 255)
@@ -136,19 +138,20 @@ def _clutter(draw: Any, generator: np.random.Generator) -> tuple[str, str]:
 def _drawn(count: int, seed: int) -> list[ImageExample]:
     from PIL import Image, ImageDraw, ImageFilter
 
-    generator, pictures = np.random.default_rng(seed), []
+    generator = np.random.default_rng(seed)
+    examples = []
     for scene in islice(cycle((_shapes, _page, _landscape, _chart, _clutter)), count):
         image = Image.new("RGB", (LONGEST_SIDE, LONGEST_SIDE), "grey")
         prompt, answer = scene(ImageDraw.Draw(image), generator)
         light = 1 + 0.07 * _texture(generator, 2) + 0.06 * _texture(generator, 1)
         pixels = np.asarray(image.filter(ImageFilter.GaussianBlur(0.7))) * light[..., None]
-        pictures.append(
+        examples.append(
             ImageExample(Image.fromarray(pixels.clip(0, 255).astype(np.uint8)), prompt, answer)
         )
-    return pictures
+    return examples
 
 
 def drawn_images(count: int, seed: int) -> list[ImageExample]:
-    """Another seed gives other pictures, so that none is both calibrated and scored on."""
-    # Copies, since a model's processor may change a picture in place.
-    return [replace(picture, image=picture.image.copy()) for picture in _drawn(count, seed)]
+    """Draw images. Each seed gives others, so that none is both calibrated and scored on."""
+    # Copies, since a model's processor may change an image in place.
+    return [replace(example, image=example.image.copy()) for example in _drawn(count, seed)]

@@ -10,7 +10,7 @@ from mlxq.engine.hooks import LayerCall, hooked
 from mlxq.engine.model import LazyModel
 from mlxq.tensor.dtypes import is_float
 
-# What a batch with a picture, or a clip of sound, counts as at most.
+# What a batch with an image, or a clip of audio, counts as at most.
 MEDIA_TOKENS = 512
 # Copies of the widest activation that one run of a batch holds at its worst moment.
 _LIVE_ACTIVATIONS = 4

@@ -8,26 +8,27 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq.arch.causal_lm import CausalLM
-from mlxq.engine.materialize import Job
+from mlxq.engine.materialize import Step
 from mlxq.quality.divergence import exp
 from mlxq.runtime import Progress
 from mlxq.runtime.streams import streams
 
 # Each step of a batch reads all the weights, which is most of a small batch's time.
-_LEAST_BATCH, _BATCH = 32, 64
+_LEAST_BATCH = 32
+_BATCH = 64
 
 
 def _pick(weights: mx.array, share: mx.array) -> tuple[mx.array, mx.array]:
-    """Where `share` of each row's total falls, and how far into that entry."""
+    """Find where `share` of each row's total falls, and how far into that entry."""
     running = mx.cumsum(weights, -1)
     mark = share * running[:, -1:]
     index = mx.minimum((running <= mark).sum(-1, keepdims=True), weights.shape[-1] - 1)
-    own, end = (mx.take_along_axis(x, index, -1) for x in (weights, running))
-    return index, mx.clip(1 - (end - mark) / mx.maximum(own, 1e-30), 0, 1 - 1e-6)
+    weight, end = (mx.take_along_axis(x, index, -1) for x in (weights, running))
+    return index, mx.clip(1 - (end - mark) / mx.maximum(weight, 1e-30), 0, 1 - 1e-6)
 
 
 def draw(logits: mx.array, uniform: mx.array) -> mx.array:
-    """A token for each row, from one random number and not one for each of the vocabulary."""
+    """Draw a token for each row from one random number, and not one for each possible token."""
     logits = logits.astype(mx.float32)
     weights = exp(logits - logits.max(-1, keepdims=True))
     pages = mx.pad(weights, [(0, 0), (0, -logits.shape[-1] % 256)]).reshape(len(logits), -1, 256)
@@ -37,14 +38,14 @@ def draw(logits: mx.array, uniform: mx.array) -> mx.array:
 
 
 def sample_windows(
-    writer: CausalLM,
-    run: Callable[[list[Job]], list[mx.array]],
+    causal_lm: CausalLM,
+    run: Callable[[list[Step]], list[mx.array]],
     openings: Sequence[list[int]],
     length: int,
     generator: np.random.Generator,
     progress: Progress,
 ) -> list[list[int]]:
-    """Continue each opening to `length` tokens, at temperature 1. `run` evaluates jobs together."""
+    """Continue each opening to `length` tokens at temperature 1. `run` runs steps together."""
     given = np.array([(opening + [-1] * length)[:length] for opening in openings], np.int32)
     uniforms = generator.random(given.shape, np.float32)
     size = min(_BATCH, max(_LEAST_BATCH, -(-len(given) // len(streams()))))
@@ -52,12 +53,12 @@ def sample_windows(
     progress.stage("Sampling text", len(batches) * (length - 1))
 
     def step(rows: slice, cache: Any, position: int) -> mx.array:
-        logits = writer(mx.array(given[rows, position - 1, None]), cache)[:, -1]
+        logits = causal_lm(mx.array(given[rows, position - 1, None]), cache)[:, -1]
         return draw(logits, mx.array(uniforms[rows, position]))
 
     for first in range(0, len(batches), len(streams())):
         running = [
-            (rows, writer.make_cache(length)) for rows in batches[first : first + len(streams())]
+            (rows, causal_lm.make_cache(length)) for rows in batches[first : first + len(streams())]
         ]
         for position in range(1, length):
             drawn = run([partial(step, rows, cache, position) for rows, cache in running])

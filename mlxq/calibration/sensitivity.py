@@ -14,10 +14,10 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxq.engine.backward import Backward, Wanted
+from mlxq.engine.backward import Backward, GradientRequest
 from mlxq.engine.gradients import RowGradients
 from mlxq.engine.model import LazyModel
-from mlxq.quality.divergence import by_positions
+from mlxq.quality.divergence import map_positions
 from mlxq.quality.layers import read_spans, sample_spans
 from mlxq.runtime import Progress
 from mlxq.runtime.streams import evaluated, parallel_map
@@ -82,13 +82,13 @@ def measure_sensitivity(
             return fisher_probe(rows, mx.array(signs))
 
         def cotangent(output: mx.array) -> mx.array:
-            return by_positions(probe, output) * (output.shape[-1] / output.size) ** 0.5
+            return map_positions(probe, output) * (output.shape[-1] / output.size) ** 0.5
 
         def observe(rows: RowGradients) -> None:
             squares = _mean_squares(rows.values) @ mx.square(rows.gradient)
             sums[rows.path] += np.asarray(evaluated(squares)) / (2 * len(batches))
 
-        backward(batches[number], cotangent, Wanted(paths, observe, {}))
+        backward(batches[number], cotangent, GradientRequest(paths, observe, {}))
         return sums
 
     progress.stage("Measuring sensitivity", len(batches))

@@ -27,7 +27,8 @@ from mlxq.runtime.memory import usable_memory
 from mlxq.runtime.streams import evaluated, launched
 from mlxq.tensor.checks import is_finite
 
-_PEAK, _DIRECTIONS = "(peak)", " (directions)"
+_PEAK = "(peak)"
+_DIRECTIONS = " (directions)"
 # A little over the usual 8,192 tokens, which are rounded up to whole windows.
 _PASS_TOKENS = 9216
 
@@ -63,7 +64,8 @@ def _peak(call: LayerCall) -> mx.array:
 def _passes(model: LazyModel, batches: Sequence[Any]) -> list[list[int]]:
     """Return the numbers of each pass's batches: about the usual tokens, or what memory holds."""
     count = math.ceil(sum(map(token_count, batches)) / _PASS_TOKENS)
-    sizes, room = activation_bytes(model, batches), usable_memory()
+    sizes = activation_bytes(model, batches)
+    room = usable_memory()
     passes = []
     for first in range(min(count, len(batches))):
         # The first pass alone gives the directions, so each pass takes from all over the data.
@@ -76,7 +78,8 @@ class _Probe:
     """Sums up what the float model feeds each layer, over any number of passes."""
 
     def __init__(self, model: LazyModel, find_peak: bool) -> None:
-        self._model, self._find_peak = model, find_peak
+        self._model = model
+        self._find_peak = find_peak
         self._observers: dict[str, MeanSquares] = {}
         self._directions: dict[str, mx.array] = {}
         self._peak = 0.0
@@ -151,7 +154,8 @@ def _to_entry(statistics: Statistics) -> Entry:
 
 
 def _from_entry(entry: Entry) -> Statistics:
-    importance, directions = {}, {}
+    importance = {}
+    directions = {}
     for name, array in entry.items():
         if name.endswith(_DIRECTIONS):
             directions[name.removesuffix(_DIRECTIONS)] = mx.array(array)

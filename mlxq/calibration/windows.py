@@ -28,7 +28,7 @@ def _built_in(name: str) -> str:
 
 
 def _passages() -> list[tuple[str, str]]:
-    """The built-in text to score on, as (domain, text)."""
+    """Return the built-in text to score on, as (domain, text)."""
     _, *parts = re.split(r"^=== (.*)\n", _built_in("evaluation.txt"), flags=re.MULTILINE)
     return list(zip(parts[::2], parts[1::2], strict=True))
 
@@ -38,28 +38,30 @@ def evaluation_text(path: Path | None = None) -> str:
 
 
 def domain_openings() -> list[str]:
-    """For each domain, the built-in text from the start of its first passage."""
+    """Return for each domain the built-in text from the start of its first passage."""
     names, texts = zip(*_passages(), strict=True)
     return ["".join(texts[names.index(name) :]) for name in dict.fromkeys(names)]
 
 
 def domains_of(windows: np.ndarray, tokenizer: Tokenizer) -> Domains:
-    """Of windows that are spread over the built-in text."""
+    """Label windows that are spread over the built-in text."""
     names, texts = zip(*_passages(), strict=True)
     tokens = tokenizer.encode("".join(texts), special=True)
     ends = [len(tokenizer.encode(text, special=True)) for text in accumulate(texts)]
     passage = np.searchsorted(ends, np.arange(len(tokens)), "right").clip(max=len(names) - 1)
     labels = np.array(names)[passage]
-    found = labels[spread_windows(range(len(tokens)), *windows.shape)]
-    length, extra = min(WINDOW, windows.shape[1]), {}
+    window_labels = labels[spread_windows(range(len(tokens)), *windows.shape)]
+    length = min(WINDOW, windows.shape[1])
+    extra = {}
     for name in dict.fromkeys(names):
-        if (found == name).sum() < length // 2 and (own := np.flatnonzero(labels == name)).size:
-            extra[name] = np.array(tokens, np.int32)[own[:length]]
-    return Domains(list(dict.fromkeys(names)), found, extra)
+        positions = np.flatnonzero(labels == name)
+        if (window_labels == name).sum() < length // 2 and positions.size:
+            extra[name] = np.array(tokens, np.int32)[positions[:length]]
+    return Domains(list(dict.fromkeys(names)), window_labels, extra)
 
 
 def opening_tokens(tokenizer: Tokenizer) -> list[list[int]]:
-    """Beginnings for a model to continue: prose, code, several languages and chats."""
+    """Return beginnings for a model to continue: prose, code, several languages and chats."""
     openings = json.loads(_built_in("openings.json"))
     windows = [tokenizer.encode(text) for text in openings["text"]]
     for question in openings["chat"]:
@@ -69,7 +71,7 @@ def opening_tokens(tokenizer: Tokenizer) -> list[list[int]]:
 
 
 def built_in_texts() -> list[str]:
-    """To calibrate on."""
+    """Return the built-in texts to calibrate on."""
     return json.loads(_built_in("calibration.json"))
 
 
@@ -80,7 +82,7 @@ def built_in_windows(tokenizer: Tokenizer) -> list[list[int]]:
 
 
 def trial_windows(tokenizer: Tokenizer) -> list[list[int]]:
-    """The built-in texts, and a chat: the largest activations often lie on its special tokens."""
+    """Return the built-in texts, and a chat, on whose special tokens activations often peak."""
     windows = [tokenizer.encode(text) for text in built_in_texts()]
     if tokenizer.has_chat_template:
         with suppress(SourceError):  # Some templates take only messages of their own kind.
@@ -90,8 +92,9 @@ def trial_windows(tokenizer: Tokenizer) -> list[list[int]]:
 
 
 def _windows(tokens: list[int], tokenizer: Tokenizer) -> list[list[int]]:
-    """Spread over the tokens, and of one length, so that they can run as one batch."""
-    opening, closing = tokenizer.opening, tokenizer.closing
+    """Cut windows of one length that are spread over the tokens, to run as one batch."""
+    opening = tokenizer.opening
+    closing = tokenizer.closing
     most = min(WINDOW, tokenizer.context_length) - len(opening + closing)
     count = max(1, math.ceil(len(tokens) / most - 0.25))
     length = min(most, math.ceil(len(tokens) / count))
@@ -100,7 +103,8 @@ def _windows(tokens: list[int], tokenizer: Tokenizer) -> list[list[int]]:
 
 
 def _usable(windows: list[list[int]]) -> list[list[int]]:
-    if not (windows := [window for window in windows if len(window) > 1]):
+    windows = [window for window in windows if len(window) > 1]
+    if not windows:
         raise SourceError("the calibration text gives fewer than two tokens that the model knows")
     return windows
 
@@ -108,10 +112,12 @@ def _usable(windows: list[list[int]]) -> list[list[int]]:
 def rendered(
     documents: list[Document], tokenizer: Tokenizer, budget: int, progress: Progress
 ) -> list[str]:
-    """Enough of the documents for `budget` tokens, as text."""
-    texts, objections = [], []
+    """Render enough of the documents for `budget` tokens as text."""
+    texts = []
+    objections = []
     # No token is shorter than a byte, so this many documents are always enough.
-    for document in (chosen := spread(documents, budget)):
+    chosen = spread(documents, budget)
+    for document in chosen:
         try:
             texts.append(document if isinstance(document, str) else tokenizer.render(document))
         except SourceError as error:
@@ -133,7 +139,7 @@ def _cut_into_passages(text: str) -> list[str]:
 def document_windows(
     texts: list[str], tokenizer: Tokenizer, budget: int, progress: Progress
 ) -> list[list[int]]:
-    """All of the texts or, where they pass `budget` tokens, passages spread over them."""
+    """Cut windows from all the texts or, past `budget` tokens, from passages spread over them."""
     passages = [passage for text in spread(texts, budget) for passage in _cut_into_passages(text)]
     count = 8
     while True:
@@ -152,5 +158,6 @@ def document_windows(
 
 
 def spread(items: Sequence[Any], count: int) -> list[Any]:
+    """Choose at most `count` items, evenly from first to last."""
     places = np.linspace(0, len(items) - 1, min(count, len(items)))
     return [items[round(place)] for place in places]

@@ -36,7 +36,8 @@ def _widths(text: str) -> int | list[int]:
 
 
 def _tokens(text: str) -> int:
-    if not (match := re.fullmatch(r"\s*(\d{1,9})\s*(k?)\s*", text.lower())):
+    match = re.fullmatch(r"\s*(\d{1,9})\s*(k?)\s*", text.lower())
+    if not match:
         raise argparse.ArgumentTypeError(f"{text!r} is not a count of tokens, as 32768 or 32k")
     return int(match[1]) * (1024 if match[2] else 1)
 
@@ -54,7 +55,7 @@ def _publishing(parser: Any) -> None:
     _switch(parser, "--force", help="upload a model that its check found badly damaged")
     add = parser.add_argument
     add("--text", metavar="FILE", help="what to score on for the card (default: built-in text)")
-    add("--data", metavar="PATH", help="the same for a folder of pictures or audio, or queries")
+    add("--data", metavar="PATH", help="the same for a folder of images or audio, or queries")
 
 
 def _convert(parser: argparse.ArgumentParser) -> None:
@@ -79,7 +80,7 @@ def _convert(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("method")
     add = group.add_argument
     add("--method", metavar="M", help="imatrix (default), gptq (best), or rtn (stock rounding)")
-    add("--calibration", metavar="PATH", help="your own texts or chats, or pictures or audio")
+    add("--calibration", metavar="PATH", help="your own texts or chats, or images or audio")
     add("--calibration-tokens", type=int, metavar="N", help="how many tokens to calibrate on")
     _switch(group, "--distill", help="then tune scales, biases and norms against the source")
     add("--distill-tokens", type=int, metavar="N", help="how many tokens to tune on")
@@ -119,7 +120,7 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
     add("source", metavar="SOURCE", help=_MODEL)
     add("checkpoints", nargs="+", metavar="CHECKPOINT", help="any MLX checkpoint made from it")
     add("--text", metavar="FILE", help="what to score on (default: built-in text)")
-    add("--data", metavar="PATH", help="the same for a folder of pictures or audio, or queries")
+    add("--data", metavar="PATH", help="the same for a folder of images or audio, or queries")
     add("--windows", type=int, metavar="N", help="spread evenly over the text (default: 8)")
     add("--length", type=int, metavar="N", help="tokens in a window (default: 512)")
     _switch(parser, "--json", help="print one JSON object for each checkpoint")

@@ -18,7 +18,7 @@ from mlxq.runtime import OptionError, size_text
 
 
 def _grouped(names: Iterable[str]) -> list[str]:
-    """Names that differ only in their numbers, as one: `layers.*.mlp (30)`."""
+    """Show names that differ only in their numbers as one: `layers.*.mlp (30)`."""
     alike = defaultdict(list)
     for name in names:
         alike[re.sub(r"(?<=\.)\d+(?=\.)", "*", name)].append(name)
@@ -45,10 +45,12 @@ def _print_schemes(report: Report) -> None:
 
 def _command_to_try(report: Report, source: str, trusted: bool) -> str:
     program = ["mlxq"] if shutil.which("mlxq") else [sys.executable, "-m", "mlxq"]
-    output, flags = str(report.output), ["--trust-remote-code"] * trusted
+    output = str(report.output)
     operands = {"generate": [output, "--prompt", "Hello"], "evaluate": [source, output]}
-    own = [*operands[report.command], *flags] if report.command in operands else [output]
-    return shlex.join([*program, report.command, *own])
+    arguments = operands.get(report.command, [output])
+    if trusted and report.command in operands:
+        arguments.append("--trust-remote-code")
+    return shlex.join([*program, report.command, *arguments])
 
 
 def _print_report(report: Report, dry_run: bool, verbose: bool, command: str) -> None:
@@ -77,7 +79,8 @@ def _print_report(report: Report, dry_run: bool, verbose: bool, command: str) ->
         lines["Mean SQNR"] = f"{report.mean_sqnr_db:.1f} dB, from {rows}"
     if check := report.check:
         verdict = ": BADLY DAMAGED" if check["damaged"] else ""
-        verdict += "; THE SOURCE DOES NOT WORK" * (not check.get("source_works", True))
+        if not check.get("source_works", True):
+            verdict += "; THE SOURCE DOES NOT WORK"
         scope = f"in a smoke check on {extent(check)}"
         lines["Check"] = f"{check_text(check)} {scope}{verdict}"
     if metrics := report.evaluation:
@@ -89,7 +92,8 @@ def _print_report(report: Report, dry_run: bool, verbose: bool, command: str) ->
     if tuning := report.distillation:
         lines["Distilled"] = f"held-out KL {tuning['kl_before']:.3g} -> {tuning['kl_after']:.3g}"
     if counts := report.layers_by_rank:
-        what = "its rows of " * METHODS.get(report.settings.get("method", ""), RTN).sequential
+        method = METHODS.get(report.settings.get("method", ""), RTN)
+        what = "its rows of " if method.sequential else ""
         shares = (f"rank {rank} solved {what}{n} layers" for rank, n in enumerate(counts))
         lines["Ranks"] = ", ".join(shares)
     if dry_run:
@@ -125,7 +129,8 @@ def run(
     reports = result if isinstance(result, list) else [result]
     for place, report in enumerate(reports):
         if report.output:
-            print(end="\n" * bool(place))
+            if place:
+                print()
             command = _command_to_try(report, source, options["trust_remote_code"])
             _print_report(report, options["dry_run"], verbose, command)
     if not options["dry_run"]:

@@ -11,38 +11,38 @@ from mlxq.quality.plots import plot_layer_errors
 from mlxq.runtime import OptionError, size_text
 
 
-def _print_inspection(found: Inspection) -> None:
+def _print_inspection(inspection: Inspection) -> None:
     rows = []
-    for x in found.tensors:
-        sqnr = [number(x.sqnr_db, ".1f")] if found.report else []
+    for x in inspection.tensors:
+        sqnr = [number(x.sqnr_db, ".1f")] if inspection.report else []
         rows.append([x.name, x.scheme, " x ".join(map(str, x.shape)), size_text(x.bytes), *sqnr])
-    headings = ["layer", "scheme", "shape", "size", *(["SQNR dB"] if found.report else [])]
+    headings = ["layer", "scheme", "shape", "size", *(["SQNR dB"] if inspection.report else [])]
     print_table(headings, rows, text_columns=2)
     print()
-    if found.report and found.report.errors_from == "sample":
+    if inspection.report and inspection.report.errors_from == "sample":
         print("SQNR is as the conversion measured it, on a sample of rows.")
-    for scheme, count in Counter(tensor.scheme for tensor in found.tensors).most_common():
-        size = sum(tensor.bytes for tensor in found.tensors if tensor.scheme == scheme)
+    for scheme, count in Counter(tensor.scheme for tensor in inspection.tensors).most_common():
+        size = sum(tensor.bytes for tensor in inspection.tensors if tensor.scheme == scheme)
         print(f"{scheme}: {count} tensors, {size_text(size)}")
     print(
-        f"{found.name}: {size_text(found.bytes)}, {found.parameters:,} parameters, "
-        f"{8 * found.bytes / max(found.parameters, 1):.3f} bits per weight"
+        f"{inspection.name}: {size_text(inspection.bytes)}, {inspection.parameters:,} parameters, "
+        f"{8 * inspection.bytes / max(inspection.parameters, 1):.3f} bits per weight"
     )
 
 
 def run(
     progress: TerminalProgress, checkpoint: str, revision: str | None, json: bool, plot: Path | None
 ) -> None:
-    found = inspect_checkpoint(checkpoint, revision, progress)
+    inspection = inspect_checkpoint(checkpoint, revision, progress)
     if plot:
-        if found.report is None:
+        if inspection.report is None:
             raise OptionError(
-                f"{found.name} has no report from mlxq convert, so there are no errors to draw; "
-                "`mlxq evaluate --plot` compares it with its source"
+                f"{inspection.name} has no report from mlxq convert, so there are no errors to "
+                "draw; `mlxq evaluate --plot` compares it with its source"
             )
-        plot_layer_errors(found.report, found.name, plot)
+        plot_layer_errors(inspection.report, inspection.name, plot)
     if json:
-        for tensor in found.tensors:
+        for tensor in inspection.tensors:
             print(dumps(asdict(tensor)))
     else:
-        _print_inspection(found)
+        _print_inspection(inspection)

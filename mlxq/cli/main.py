@@ -67,5 +67,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def program(*command: str) -> NoReturn:
-    """`main` for a process that does nothing else."""
+    """Run `main` in a process that does nothing else, and exit."""
     exit_after(lambda: main([*command, *sys.argv[1:]]))

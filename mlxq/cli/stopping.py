@@ -24,14 +24,14 @@ def interrupt_on_signals() -> None:
 
 
 def was_interrupted(error: BaseException | None) -> bool:
-    """Code that is cut short may fail in its own way as it cleans up."""
+    """Whether Ctrl-C lies behind an error: code that is cut short may fail as it cleans up."""
     while error and not isinstance(error, KeyboardInterrupt):
         error = error.__context__
     return error is not None
 
 
 def _set_deadline() -> None:
-    """The kernel keeps this one, also where no Python thread can run any more."""
+    """Set an alarm, which the kernel keeps even if no Python thread can run any more."""
     signal.alarm(2 * _SECONDS_TO_STOP)
 
 
@@ -46,7 +46,7 @@ def _watch(signals: int) -> None:
 
 
 def exit_after(command: Callable[[], int]) -> NoReturn:
-    """Or soon after a signal, at the latest. The journal makes that as safe as a clean stop."""
+    """Exit when the command ends, or soon after a signal. The journal makes either safe."""
     signals, written = os.pipe()
     os.set_blocking(written, False)
     signal.set_wakeup_fd(written)

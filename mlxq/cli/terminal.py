@@ -33,7 +33,9 @@ class _Tolerant:
 
 def _console(stderr: bool = False) -> Console:
     # A pipe has no width to respect, and a wrapped name cannot be searched for.
-    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 100 if stderr else 1000
+    width = None
+    if not (sys.stderr if stderr else sys.stdout).isatty():
+        width = 100 if stderr else 1000
     file: Any = _Tolerant(sys.stderr) if stderr else None
     return Console(file=file, markup=False, emoji=False, highlight=False, width=width)
 
@@ -91,7 +93,7 @@ class TerminalProgress(Progress):
 
     def time_left(self, seconds: float) -> None:
         if self._bar:
-            left = f"about {time_text(seconds)} left in all" * (seconds >= 1)
+            left = f"about {time_text(seconds)} left in all" if seconds >= 1 else ""
             self._bar.update(self._bar.task_ids[0], left=left)
 
     def _show_note(self, message: str) -> None:

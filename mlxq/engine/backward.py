@@ -1,13 +1,15 @@
 """Backward passes through any model, with one layer's weight in memory.
 
-A first run notes what goes into each block and comes out of it. A second, under `mx.vjp`, replays
-those outputs, so that MLX differentiates only what lies between the blocks. When the pass comes
-back to a block, it is run once more for its own activations.
+This is gradient checkpointing by blocks (Chen et al., 2016, arXiv:1604.06174), with the weights
+read on demand. A first run records what goes into each block and comes out of it. A second, under
+`mx.vjp`, replays those outputs, so that MLX differentiates only what lies between the blocks. When
+the pass comes back to a block, it is run once more for its own activations.
 """
 
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -22,7 +24,7 @@ from mlxq.engine.hooks import LayerCall, hooked
 from mlxq.engine.in_place import snapshot
 from mlxq.engine.layer_forward import run_layer
 from mlxq.engine.model import LazyModel
-from mlxq.engine.tape import detached, floats_of, taped, with_floats
+from mlxq.engine.tape import detached, float_arrays, replace_floats, taped
 from mlxq.nn._modules import deep_copy, for_gradients
 from mlxq.output.files import write_arrays
 from mlxq.runtime.streams import differentiating
@@ -30,7 +32,8 @@ from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.names import parameter_name
 
 Arrays = dict[str, mx.array]
-Kept = Callable[[], list[mx.array]]
+# Gives arrays back, from memory or from disk.
+Recorded = Callable[[], list[mx.array]]
 _PLAIN = mx.array | int | float | str | None
 
 
@@ -39,7 +42,7 @@ def _leaves(tree: Any) -> list[Any]:
 
 
 def _blocks(model: LazyModel, batch: Any) -> set[str]:
-    """The numbered modules that take and give arrays alone, and so can be run twice."""
+    """Find the numbered modules that take and give arrays alone, and so can be run twice."""
     holders = {
         path.rsplit(".", n)[0] for path in model.layers for n in range(1, path.count(".") + 1)
     }
@@ -50,8 +53,10 @@ def _blocks(model: LazyModel, batch: Any) -> set[str]:
     def check(call: LayerCall) -> Any:
         if call.path in model.layers:
             return model.traced(call)
-        before, result = _leaves((call.args, call.kwargs)), call.run()
-        changed = [*map(id, before)] != [*map(id, _leaves((call.args, call.kwargs)))]
+        before = _leaves((call.args, call.kwargs))
+        result = call.run()
+        after = _leaves((call.args, call.kwargs))
+        changed = list(map(id, before)) != list(map(id, after))
         if changed or not all(isinstance(x, _PLAIN) for x in before + _leaves(result)):
             impure.add(call.path)
         return result
@@ -62,8 +67,8 @@ def _blocks(model: LazyModel, batch: Any) -> set[str]:
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """Gradients go to `observe` for these `layers`, and are returned for these `arrays`."""
+class GradientRequest:
+    """What to differentiate: weights of `layers` go to `observe`, and `arrays` are returned."""
 
     layers: Collection[str]
     observe: Observe
@@ -71,25 +76,31 @@ class Wanted:
 
 
 class _Pass:
-    """One batch, in a module of its own."""
+    """Both runs of one batch, in a module of its own. It is the hook of its blocks and layers."""
 
     def __init__(
         self,
         module: nn.Module,
         blocks: set[str],
         tensors: Mapping[str, LazyTensor],
-        wanted: Wanted,
+        request: GradientRequest,
         folder: Path | None,
     ) -> None:
-        self._module, self._blocks, self._tensors = module, blocks, tensors
-        self._wanted, self._folder, self._files = wanted, folder, 0
-        self._notes: deque[tuple[Kept, Kept, Any]] = deque()
+        self._module = module
+        self._blocks = blocks
+        self._tensors = tensors
+        self._request = request
+        self._folder = folder
+        self._files = 0
+        self._records: deque[tuple[Recorded, Recorded, Any]] = deque()
+        # The scalar that `taped` steps depend on. It is None during the first run.
         self._anchor: mx.array | None = None
         self._in_block = False
-        self._gradients = {name: mx.zeros_like(x) for name, x in wanted.arrays.items()}
+        self._gradients = {name: mx.zeros_like(x) for name, x in request.arrays.items()}
 
-    def _keep(self, arrays: list[mx.array]) -> Kept:
-        mx.eval(arrays := snapshot(arrays))
+    def _record(self, arrays: list[mx.array]) -> Recorded:
+        arrays = snapshot(arrays)
+        mx.eval(arrays)
         if self._folder is None or not all(array.size for array in arrays):
             return lambda: arrays
         self._files += 1
@@ -100,76 +111,117 @@ class _Pass:
 
     def _output(self, call: LayerCall) -> Any:
         if call.path not in self._blocks:
-            run_layer([own := replace(call)], self._tensors[parameter_name(call.path)])
-            return own.result
-        outer, self._in_block = self._in_block, True
+            copy = replace(call)
+            run_layer([copy], self._tensors[parameter_name(call.path)])
+            return copy.result
+        outer = self._in_block
+        self._in_block = True
         try:
             return call.run()
         finally:
             self._in_block = outer
 
+    def _run_and_record(self, call: LayerCall) -> Any:
+        inputs = self._record(float_arrays((call.args, call.kwargs)))
+        result = self._output(call)
+        floats = float_arrays(result)
+        structure = replace_floats(result, [mx.zeros(())] * len(floats))
+        self._records.append((inputs, self._record(floats), structure))
+        return result
+
+    def _replay(self, call: LayerCall, anchor: mx.array) -> Any:
+        inputs, outputs, structure = self._records.popleft()
+
+        def backward(cotangents: list[mx.array]) -> list[mx.array]:
+            return self._back(with_inputs(call, inputs()), cotangents, outputs)
+
+        result = replace_floats(structure, outputs())
+        return taped(anchor, (call.args, call.kwargs), result, backward)
+
+    def _run_on_tape(self, call: LayerCall, anchor: mx.array) -> Any:
+        """Run a layer of the block that is being differentiated."""
+        args, kwargs = detached((call.args, call.kwargs))
+        copy = replace(call, args=args, kwargs=kwargs)
+        result = detached(self._output(copy))
+        return taped(anchor, (call.args, call.kwargs), result, partial(self._back, copy))
+
     def __call__(self, call: LayerCall) -> Any:
-        inputs, anchor = (call.args, call.kwargs), self._anchor
-        if self._in_block and (anchor is None or call.path in self._blocks):
+        anchor = self._anchor
+        if not self._in_block:
+            return self._run_and_record(call) if anchor is None else self._replay(call, anchor)
+        if anchor is None or call.path in self._blocks:
             return self._output(call)
-        if anchor is None:
-            given, result = self._keep(floats_of(inputs)), self._output(call)
-            floats = floats_of(result)
-            shell = with_floats(result, [mx.zeros(())] * len(floats))
-            self._notes.append((given, self._keep(floats), shell))
-            return result
-        if self._in_block:
-            args, kwargs = detached(inputs)
-            own = replace(call, args=args, kwargs=kwargs)
-            return taped(anchor, inputs, detached(self._output(own)), lambda g: self._back(own, g))
-        given, outputs, shell = self._notes.popleft()
-
-        def backward(pulls: list[mx.array]) -> list[mx.array]:
-            return self._back(with_inputs(call, given()), pulls, outputs)
-
-        return taped(anchor, inputs, with_floats(shell, outputs()), backward)
+        return self._run_on_tape(call, anchor)
 
     def _vjp(
-        self, run: Callable[..., Any], inputs: list[mx.array], pulls: list[mx.array], prefix: str
+        self,
+        run: Callable[..., Any],
+        inputs: list[mx.array],
+        cotangents: list[mx.array],
+        prefix: str,
     ) -> tuple[list[mx.array], list[mx.array]]:
-        """`mx.vjp`, which adds to the gradients of the wanted arrays below `prefix`."""
-        arrays = {name: x for name, x in self._wanted.arrays.items() if name.startswith(prefix)}
+        """Run `mx.vjp`, and add to the gradients of the requested arrays below `prefix`.
+
+        Returns the outputs, and the cotangents of the inputs.
+        """
+        arrays = {name: x for name, x in self._request.arrays.items() if name.startswith(prefix)}
 
         def traced(anchor: mx.array, *primals: mx.array) -> list[mx.array]:
             self._anchor = anchor
             self._module.load_weights(list(zip(arrays, primals, strict=False)), strict=False)
-            return floats_of(run(list(primals[len(arrays) :])))
+            return float_arrays(run(list(primals[len(arrays) :])))
 
         with differentiating():
-            outputs, found = mx.vjp(traced, [mx.zeros(()), *arrays.values(), *inputs], pulls)
-        sums = {name: self._gradients[name] + x for name, x in zip(arrays, found[1:], strict=False)}
+            outputs, gradients = mx.vjp(
+                traced, [mx.zeros(()), *arrays.values(), *inputs], cotangents
+            )
+        sums = {
+            name: self._gradients[name] + x for name, x in zip(arrays, gradients[1:], strict=False)
+        }
         self._gradients |= detached(sums)
-        return outputs, found[1 + len(arrays) :]
+        return outputs, gradients[1 + len(arrays) :]
 
-    def _back(self, call: LayerCall, pulls: list[mx.array], noted: Kept = list) -> list[mx.array]:
+    def _back(
+        self, call: LayerCall, cotangents: list[mx.array], recorded: Recorded = list
+    ) -> list[mx.array]:
+        """Return the cotangents of a layer's or a block's inputs, from those of its outputs."""
         if call.path not in self._blocks:
-            observe = self._wanted.observe if call.path in self._wanted.layers else None
-            [pull], weight = pulls, self._tensors[parameter_name(call.path)]
-            return layer_gradients(call, weight, pull, observe)
-        inputs = floats_of((call.args, call.kwargs))
-        outputs, found = self._vjp(
-            lambda floats: self._output(with_inputs(call, floats)), inputs, pulls, f"{call.path}."
+            observe = self._request.observe if call.path in self._request.layers else None
+            [cotangent] = cotangents
+            weight = self._tensors[parameter_name(call.path)]
+            return layer_gradients(call, weight, cotangent, observe)
+        inputs = float_arrays((call.args, call.kwargs))
+        outputs, gradients = self._vjp(
+            lambda floats: self._output(with_inputs(call, floats)),
+            inputs,
+            cotangents,
+            f"{call.path}.",
         )
-        if not all(mx.allclose(*pair, 1e-3, 1e-3) for pair in zip(outputs, noted(), strict=True)):
+        if not all(
+            mx.allclose(*pair, 1e-3, 1e-3) for pair in zip(outputs, recorded(), strict=True)
+        ):
             raise ValueError(f"{call.path} gives another output each time that it is run")
-        return found
+        return gradients
 
-    def run(self, forward: Callable[[], mx.array], pull: Callable[[mx.array], mx.array]) -> Arrays:
-        self._module.load_weights(list(self._wanted.arrays.items()), strict=False)
-        self._vjp(lambda _: forward(), [], [pull(forward())], "")
+    def run(
+        self, forward: Callable[[], mx.array], cotangent: Callable[[mx.array], mx.array]
+    ) -> Arrays:
+        self._module.load_weights(list(self._request.arrays.items()), strict=False)
+        self._vjp(lambda _: forward(), [], [cotangent(forward())], "")
         return self._gradients
 
 
 class Backward:
-    """`batch` shows how the model runs. With a `folder`, the blocks' inputs wait on disk."""
+    """A model that is ready for backward passes.
+
+    Args:
+        batch: Shows how the model runs.
+        folder: If given, the blocks' inputs and outputs wait there and not in memory.
+    """
 
     def __init__(self, model: LazyModel, batch: Any, folder: Path | None = None) -> None:
-        self._model, self._folder = model, folder
+        self._model = model
+        self._folder = folder
         with model.holding(model.schedule([batch])):
             self._blocks = _blocks(model, batch)
             self._module = for_gradients(deep_copy(model.module))
@@ -183,18 +235,24 @@ class Backward:
     def __call__(
         self,
         batch: Any,
-        pull: Callable[[mx.array], mx.array],
-        wanted: Wanted,
+        cotangent: Callable[[mx.array], mx.array],
+        request: GradientRequest,
         tensors: Mapping[str, LazyTensor] | None = None,
     ) -> Arrays:
-        """`pull` gives the cotangent of the model's output. Threads may call this side by side.
+        """Run one batch forward and back. Threads may call this side by side.
 
-        `tensors` has the layers' weights, if they are not the model's own.
+        Args:
+            cotangent: Takes the model's output, and gives the loss's gradient for it.
+            tensors: The layers' weights, if they are not the model's own.
+
+        Returns:
+            The gradients of `request.arrays`.
         """
-        model, module = self._model, deep_copy(self._module)
+        model = self._model
+        module = deep_copy(self._module)
         stops = {p: x for p, x in module.named_modules() if p in self._blocks or p in model.layers}
         with TemporaryDirectory(dir=self._folder) as name:
             folder = self._folder and Path(name)
-            own = _Pass(module, self._blocks, tensors or model.tensors, wanted, folder)
-            with self._stream(), hooked(stops, own):
-                return own.run(lambda: model.forward(module, batch), pull)
+            hook = _Pass(module, self._blocks, tensors or model.tensors, request, folder)
+            with self._stream(), hooked(stops, hook):
+                return hook.run(lambda: model.forward(module, batch), cotangent)

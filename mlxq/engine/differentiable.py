@@ -12,7 +12,7 @@ import mlx.core as mx
 
 from mlxq.engine.hooks import LayerCall, hooked
 from mlxq.engine.model import LazyModel
-from mlxq.engine.tape import floats_of, with_floats
+from mlxq.engine.tape import float_arrays, replace_floats
 from mlxq.runtime.streams import differentiating
 
 # Each call gives a context in which to run the model.
@@ -29,19 +29,21 @@ def _trace_gradient(model: LazyModel, batch: Any) -> None:
 
     def forward(anchor: mx.array) -> list[mx.array]:
         def stand_in(call: LayerCall) -> Any:
-            link = sum((x.sum() for x in floats_of((call.args, call.kwargs))), anchor)
+            link = sum((x.sum() for x in float_arrays((call.args, call.kwargs))), anchor)
             result = model.traced(call)
-            return with_floats(result, [mx.stop_gradient(x) + link for x in floats_of(result)])
+            return replace_floats(
+                result, [mx.stop_gradient(x) + link for x in float_arrays(result)]
+            )
 
         with hooked(model.layers, stand_in):
-            return [sum(x.sum() for x in floats_of(model.forward(model.module, batch)))]
+            return [sum(x.sum() for x in float_arrays(model.forward(model.module, batch)))]
 
     with differentiating():
         mx.vjp(forward, [mx.zeros(())], [mx.ones(())])
 
 
 def stream_with_gradients(model: LazyModel, batch: Any) -> StreamChoice:
-    """The current stream if the model has a gradient there, and else one of the CPU's."""
+    """Choose the current stream if the model has a gradient there, and else one of the CPU's."""
     try:
         _trace_gradient(model, batch)
     except ValueError:  # MLX's "[Primitive::vjp] Not implemented".
@@ -50,7 +52,7 @@ def stream_with_gradients(model: LazyModel, batch: Any) -> StreamChoice:
 
 
 def gradient_on_any_stream(loss: Callable[..., mx.array], *arguments: Any) -> Any:
-    """`mx.grad`, on the CPU if the current stream has none."""
+    """Take `mx.grad`, on the CPU if the current stream has no gradient."""
     try:
         return mx.grad(loss)(*arguments)
     except ValueError:

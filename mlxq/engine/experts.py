@@ -16,7 +16,7 @@ from mlxq.tensor.lazy import LazyTensor
 
 @dataclass(frozen=True)
 class ExpertRun:
-    """`calls` are the given ones, cut to the `tokens` that go to these `experts`."""
+    """Some `experts` of a stack with their `arrays`, and the `calls` cut to their `tokens`."""
 
     experts: slice
     arrays: dict[str, mx.array]
@@ -25,21 +25,22 @@ class ExpertRun:
 
 
 def sorted_routes(calls: Sequence[LayerCall], weight: LazyTensor) -> list[np.ndarray]:
-    """The expert of each call's tokens, if the stack is large and all are in order. Else none."""
+    """Return the expert of each call's tokens if the stack is large and all are sorted, else []."""
     if weight.size <= bulk_elements() or not all(call.is_sorted and call.x.size for call in calls):
         return []
     routes = [np.array(x).astype(int) for x in evaluated([call.args[1] for call in calls])]
-    is_sound = all(
+    is_valid = all(
         x[0] >= 0 and x[-1] < weight.shape[0] and np.diff(x).min(initial=0) >= 0 for x in routes
     )
-    return routes if is_sound else []
+    return routes if is_valid else []
 
 
 def expert_runs(
     calls: Sequence[LayerCall], routes: Sequence[np.ndarray], weight: LazyTensor
 ) -> Iterator[ExpertRun]:
-    """In float32. Those that get no token are not read."""
-    read, (count, height, width) = weight.open(), weight.shape
+    """Read a few experts at a time, in float32. Those that get no token are not read."""
+    read = weight.open()
+    count, height, width = weight.shape
     step = max(1, bulk_elements() // (height * width))
     starts = (np.unique(np.concatenate(routes) // step) * step).tolist()
 
@@ -52,8 +53,8 @@ def expert_runs(
         if "bias" in calls[0].layer:
             arrays["bias"] = calls[0].layer["bias"][experts]
         tokens = [slice(*np.searchsorted(x, [start, start + step]).tolist()) for x in routes]
-        own = [
+        cut_calls = [
             replace(call, args=(call.x[at], mx.array(route[at] - start, mx.uint32)))
             for call, route, at in zip(calls, routes, tokens, strict=True)
         ]
-        yield ExpertRun(experts, arrays, own, tokens)
+        yield ExpertRun(experts, arrays, cut_calls, tokens)

@@ -15,9 +15,13 @@ from mlxq.runtime.streams import on_cpu
 
 @dataclass(eq=False)
 class LayerCall:
-    """One call to a layer, or to its `as_linear`. `layer` is an untapped copy.
+    """One call to a layer, or to its `as_linear`.
 
-    `residual` is the residual stream that its output is added to, where a caller has found one.
+    Attributes:
+        layer: A copy of the layer without the hook.
+        lane: The number of the batch, in a lockstep run.
+        result: The output, once it has been computed.
+        residual: The residual stream that the output is added to, where a caller has found one.
     """
 
     path: str
@@ -74,8 +78,9 @@ class LayerCall:
         return self.is_stack and isinstance(self._argument(1, "indices"), mx.array)
 
     def samples(self) -> tuple[mx.array, mx.array | None]:
-        """The inputs as float32 [samples, width], and for a stack, the matrix that each meets."""
-        x, weight = self.x.astype(mx.float32), self.layer["weight"]
+        """Return the inputs as float32 [samples, width], and for a stack the matrix each meets."""
+        x = self.x.astype(mx.float32)
+        weight = self.layer["weight"]
         matrix_of = None
         if self.is_routed:
             matrix_of = self._argument(1, "indices")
@@ -88,10 +93,12 @@ class LayerCall:
         return x.reshape(-1, x.shape[-1]), matrix_of
 
     def run(self, x: mx.array | None = None, **arrays: mx.array) -> Any:
-        """The layer's output, perhaps for another input or with other arrays."""
-        args, kwargs = self.args, self.kwargs
+        """Compute the layer's output, perhaps for another input or with other arrays."""
+        args = self.args
+        kwargs = self.kwargs
         if x is not None:
-            args, kwargs = (x, *args[1:]), {k: v for k, v in kwargs.items() if k != "x"}
+            args = (x, *args[1:])
+            kwargs = {k: v for k, v in kwargs.items() if k != "x"}
         layer = clone(self.layer, **arrays) if arrays else self.layer
         return getattr(layer, self.method)(*args, **kwargs)
 
@@ -122,7 +129,7 @@ def hooked(layers: dict[str, nn.Module], handler: Callable[[LayerCall], Any]) ->
     read_directly: set[str] = set()
     originals = {id(layer): (path, layer, clone(layer)) for path, layer in layers.items()}
 
-    def tap(method: str) -> Callable[..., Any]:
+    def hook(method: str) -> Callable[..., Any]:
         def intercept(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
             path, _, original = originals[id(self)]
             return handler(LayerCall(path, original, method, args, kwargs))
@@ -137,12 +144,12 @@ def hooked(layers: dict[str, nn.Module], handler: Callable[[LayerCall], Any]) ->
 
         return watched
 
-    def tap_class(cls: type) -> type:
-        members = {m: tap(m) for m in ("__call__", "as_linear") if hasattr(cls, m)}
+    def hooked_class(cls: type) -> type:
+        members = {m: hook(m) for m in ("__call__", "as_linear") if hasattr(cls, m)}
         members |= {m: watch(getattr(cls, m)) for m in ("__getattr__", "__getitem__")}
         return type(cls.__name__, (cls,), members)
 
-    classes = {cls: tap_class(cls) for cls in {type(layer) for layer in layers.values()}}
+    classes = {cls: hooked_class(cls) for cls in {type(layer) for layer in layers.values()}}
     try:
         for _, layer, original in originals.values():
             object.__setattr__(layer, "__class__", classes[type(original)])

@@ -21,7 +21,7 @@ def snapshot(tree: Any) -> Any:
     return tree_map(lambda x: mx.array(x) if isinstance(x, mx.array) else x, tree)
 
 
-def sparing_batches(forward: Callable[..., Any]) -> Callable[..., Any]:
+def protecting_batches(forward: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a forward pass so that it cannot change its batch, which is run many times."""
     return lambda module, batch: forward(module, snapshot(batch))
 

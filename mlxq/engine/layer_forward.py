@@ -1,4 +1,4 @@
-"""The outputs of the calls that wait at a layer, from a weight that is read in parts."""
+"""Computing a layer's outputs for several calls, from a weight that is read in parts."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -31,7 +31,7 @@ _LEAST_WEIGHTS_FOR_A_CORE = 1 << 15
 
 
 def on_streams(calls: Sequence[LayerCall], work: Callable[[LayerCall], Result]) -> Iterator[Result]:
-    """`work` for each call, evaluated one to a stream: side by side, in bounded memory."""
+    """Do `work` for each call, one to a stream at a time: side by side, in bounded memory."""
     for start in range(0, len(calls), len(streams())):
         results = []
         for call, stream in zip(calls[start:], streams(), strict=False):
@@ -43,8 +43,9 @@ def on_streams(calls: Sequence[LayerCall], work: Callable[[LayerCall], Result]) 
 def rows_looked_up(
     calls: Sequence[LayerCall], weight: LazyTensor
 ) -> tuple[np.ndarray, mx.array, list[mx.array]]:
-    """The rows that some call asks for, their values, and each call's places among them."""
-    asked, read = [np.array(evaluated(call.x)) for call in calls], weight.open()
+    """Read an embedding's rows: return their ids, their values, and each call's places in them."""
+    asked = [np.array(evaluated(call.x)) for call in calls]
+    read = weight.open()
     ids = np.unique(np.concatenate([each.ravel() for each in asked]))
     if len(ids) and not -weight.rows <= ids[0] <= ids[-1] < weight.rows:
         raise ValueError(f"{calls[0].path} has {weight.rows} rows, and was asked for row {ids[-1]}")
@@ -63,24 +64,28 @@ def rows_looked_up(
 def _arrays_of(
     call: LayerCall, weight: LazyTensor, read: RowReader, run: slice
 ) -> dict[str, mx.array]:
-    """With which the layer gives that run of its outputs."""
+    """Read the weight and bias with which the layer gives one run of its outputs."""
     height = weight.shape[-2]
     parts = [read(top + run.start, top + run.stop) for top in range(0, weight.rows, height)]
     rows = mx.stack(parts) if len(weight.shape) == 3 else parts[0]
-    is_cut = "bias" in call.layer and run != slice(0, height)
-    bias = {"bias": call.layer["bias"][..., run]} if is_cut else {}
-    return {"weight": rows.astype(mx.float32), **bias}
+    arrays = {"weight": rows.astype(mx.float32)}
+    if "bias" in call.layer and run != slice(0, height):
+        arrays["bias"] = call.layer["bias"][..., run]
+    return arrays
 
 
-def layer_parts(call: LayerCall, weight: LazyTensor) -> Iterator[tuple[slice, dict[str, mx.array]]]:
-    """The layer in parts of bounded size: the outputs that each gives, and its float32 arrays."""
+def weight_parts(
+    call: LayerCall, weight: LazyTensor
+) -> Iterator[tuple[slice, dict[str, mx.array]]]:
+    """Yield the layer in parts of bounded size: the outputs of each, and its float32 arrays."""
     if len(weight.shape) > 2 and not call.is_stack:  # A convolution.
         yield slice(None), {"weight": weight.read().astype(mx.float32)}
         return
-    read, count = weight.open(), math.ceil(weight.size / bulk_elements())
+    read = weight.open()
+    count = math.ceil(weight.size / bulk_elements())
     runs = even_runs(weight.shape[-2], count if call.is_divisible else 1)
     loaded = parallel_map(lambda run: paced(_arrays_of(call, weight, read, run)), runs)
-    yield from zip(runs if runs[1:] else [slice(None)], loaded, strict=True)
+    yield from zip(runs if len(runs) > 1 else [slice(None)], loaded, strict=True)
 
 
 def _are_few(calls: Sequence[LayerCall], weight: LazyTensor) -> bool:
@@ -93,9 +98,11 @@ def _are_few(calls: Sequence[LayerCall], weight: LazyTensor) -> bool:
 
 
 def _joined_outputs(calls: Sequence[LayerCall], weight: LazyTensor) -> Iterator[mx.array]:
-    """The cores share out the weight and not the calls, and each multiplies what it has read."""
+    """Multiply all calls' inputs as one matrix. The cores share out the weight's rows."""
     inputs = [call.samples()[0] for call in calls]
-    x, read, first = paced(mx.concatenate(inputs)), weight.open(), calls[0]
+    x = paced(mx.concatenate(inputs))
+    read = weight.open()
+    first = calls[0]
     cores = min(stream_count(), math.ceil(weight.size / _LEAST_WEIGHTS_FOR_A_CORE))
     runs = even_runs(weight.rows, cores * math.ceil(weight.size / (cores * bulk_elements())))
 
@@ -105,35 +112,41 @@ def _joined_outputs(calls: Sequence[LayerCall], weight: LazyTensor) -> Iterator[
     parts = list(parallel_map(outputs, runs))
     spans = dict(zip(calls, pairwise(accumulate(map(len, inputs), initial=0)), strict=True))
 
-    def own(call: LayerCall) -> mx.array:
+    def output_of(call: LayerCall) -> mx.array:
         rows = mx.concatenate([part[slice(*spans[call])] for part in parts], -1)
         return rows.reshape(*call.x.shape[:-1], -1)
 
-    return on_streams(calls, own)
+    return on_streams(calls, output_of)
 
 
 def _separate_outputs(calls: Sequence[LayerCall], weight: LazyTensor) -> Iterator[Any]:
+    """Run each call by itself on each part of the weight, and join its outputs."""
     shares: Iterator[tuple[Sequence[LayerCall], dict[str, mx.array]]]
     if routes := sorted_routes(calls, weight):
         shares = ((run.calls, run.arrays) for run in expert_runs(calls, routes, weight))
     else:
-        shares = ((calls, arrays) for _, arrays in layer_parts(calls[0], weight))
+        shares = ((calls, arrays) for _, arrays in weight_parts(calls[0], weight))
     outputs: list[list[Any]] = [[] for _ in calls]
-    for own, arrays in shares:
-        results = on_streams(own, partial(LayerCall.by_expert, **arrays))
+    for part_calls, arrays in shares:
+        results = on_streams(part_calls, partial(LayerCall.by_expert, **arrays))
         for parts, result in zip(outputs, results, strict=True):
             parts.append(result)
-    return (mx.concatenate(x, 0 if routes else -1) if x[1:] else x[0] for x in outputs)
+    axis = 0 if routes else -1  # Experts split the tokens, and rows the outputs.
+    return (mx.concatenate(parts, axis) if len(parts) > 1 else parts[0] for parts in outputs)
 
 
 def _looked_up(calls: Sequence[LayerCall], weight: LazyTensor) -> Iterator[Any]:
     _, table, places = rows_looked_up(calls, weight)
-    return (paced(call.run(own, weight=table)) for call, own in zip(calls, places, strict=True))
+    return (paced(call.run(ids, weight=table)) for call, ids in zip(calls, places, strict=True))
 
 
 def run_layer(calls: Sequence[LayerCall], weight: LazyTensor) -> None:
     """Give each call the float32 output that its layer would have with `weight`."""
-    multiplied = _joined_outputs if _are_few(calls, weight) else _separate_outputs
-    outputs = (_looked_up if calls[0].is_lookup else multiplied)(calls, weight)
+    if calls[0].is_lookup:
+        outputs = _looked_up(calls, weight)
+    elif _are_few(calls, weight):
+        outputs = _joined_outputs(calls, weight)
+    else:
+        outputs = _separate_outputs(calls, weight)
     for call, output in zip(calls, outputs, strict=True):
         call.result = output

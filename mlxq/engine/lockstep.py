@@ -1,7 +1,7 @@
 """Running batches through a model side by side, so that they all reach each layer together.
 
 Each batch is a lane: a coroutine that runs the model's own forward pass and stops at every
-quantizable layer. The caller sees all the lanes' inputs to that layer at once, and answers with
+quantizable layer. The caller sees all the lanes' inputs to that layer at once, and supplies
 their outputs. So a weight is read once for all batches and then dropped, whatever the batches'
 shapes and whatever the architecture.
 """
@@ -21,7 +21,7 @@ from mlxq.runtime.streams import evaluated, streams
 
 
 class Lockstep:
-    """Iterating gives the calls that wait at one layer. `run_layer` gives each its result."""
+    """A run in progress. Iterating gives the calls that wait at one layer, to be given results."""
 
     def __init__(self, model: LazyModel, batches: Sequence[Any], schedule: Schedule) -> None:
         self.schedule = schedule
@@ -82,7 +82,7 @@ def lockstep(
 def run_streamed(
     model: LazyModel, batches: Sequence[Any], schedule: Schedule | None = None
 ) -> list[Any]:
-    """The model's outputs in float32, with one layer in memory at a time."""
+    """Return the model's outputs in float32, with one layer in memory at a time."""
     with lockstep(model, batches, schedule) as run:
         for calls in run:
             run_layer(calls, model.weight(calls[0].path))

@@ -25,7 +25,8 @@ from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.quantized import QuantizedTensor, join_rows
 from mlxq.tensor.scheme import Scheme
 
-Job = Callable[[], mx.array]
+# One step of generation, which calls the module and gives its logits.
+Step = Callable[[], mx.array]
 _SMALL_COPY = 1 << 30
 
 
@@ -42,9 +43,11 @@ def materialize(
     def loaded(array: mx.array, stored: mx.Dtype) -> mx.array:
         return evaluated(array.astype(dtype or stored) if is_float(array.dtype) else array)
 
-    arrays, packed = {}, model.layers if packed is None else packed
+    arrays = {}
+    packed = model.layers if packed is None else packed
     for name, tensor in model.tensors.items():
-        path, encoding = name.removesuffix(".weight"), tensor.encoding
+        path = name.removesuffix(".weight")
+        encoding = tensor.encoding
         if path in packed and encoding and encoding.scheme and encoding.read:
             for part, array in encoding.read(0, tensor.rows).to_mlx().items():
                 shaped = array.reshape(*tensor.shape[:-1], -1)
@@ -57,11 +60,12 @@ def materialize(
     return load_weights(model.module, arrays, strict=False)
 
 
-def _searched(weight: LazyTensor, scheme: Scheme) -> LazyTensor:
-    """By the search, since stock rounding ruins some models."""
+def _quantized_lazily(weight: LazyTensor, scheme: Scheme) -> LazyTensor:
+    """Quantize by the range search when read, since stock rounding ruins some models."""
 
     def codes(*_: int) -> QuantizedTensor:
-        read, spans = weight.open(), weight.spans()
+        read = weight.open()
+        spans = weight.spans()
         pieces = parallel_map(lambda span: weighted_search(read(*span), scheme)._evaluated(), spans)
         return join_rows(list(pieces), (weight.rows, weight.width))
 
@@ -75,8 +79,9 @@ def _stored_bytes(model: LazyModel) -> int:
 def _fitting_copy(
     model: LazyModel, inventory: Callable[[], Inventory], progress: Progress
 ) -> nn.Module:
-    """Fills the model's own module."""
-    room, parameters = usable_memory(), sum(tensor.size for tensor in model.tensors.values())
+    """Fill the model's own module with the most exact weights that fit in memory."""
+    room = usable_memory()
+    parameters = sum(tensor.size for tensor in model.tensors.values())
     if not has_gpu() and 4 * parameters < room:  # Only float32 is fast on a CPU.
         return store_by_columns(materialize(model, mx.float32, packed=()))
     if _stored_bytes(model) < room:
@@ -85,7 +90,9 @@ def _fitting_copy(
         if parameters * (bits + 1) / 8 < room:
             progress.note(f"The source does not fit in memory: sampling from a {bits}-bit copy.")
             schemes = make_plan(inventory(), Request(Scheme.for_mlx(bits))).quantized
-            packed = {f"{p}.weight": _searched(model.weight(p), s) for p, s in schemes.items()}
+            packed = {
+                f"{p}.weight": _quantized_lazily(model.weight(p), s) for p, s in schemes.items()
+            }
             return materialize(replace(model, tensors=model.tensors | packed))
     raise SourceError(
         f"not even a 3-bit copy fits in {size_text(room)} of memory to sample text from; "
@@ -93,29 +100,29 @@ def _fitting_copy(
     )
 
 
-def side_by_side(jobs: list[Job]) -> list[mx.array]:
+def run_on_streams(steps: list[Step]) -> list[mx.array]:
     results = []
-    for job, stream in zip(jobs, cycle(streams())):
+    for step, stream in zip(steps, cycle(streams())):
         with mx.stream(stream):
-            results.append(job())
+            results.append(step())
     return evaluated(results)
 
 
-def for_many_steps(
+def prepare_generation(
     model: LazyModel,
     example: Any,
     inventory: Callable[[], Inventory],
     progress: Progress,
     streamed: bool,
-) -> tuple[nn.Module, Callable[[list[Job]], list[mx.array]]]:
-    """A module, and a way to run jobs that call it.
+) -> tuple[nn.Module, Callable[[list[Step]], list[mx.array]]]:
+    """Return a module to generate with, and a function that runs steps which call it.
 
     A CPU needs float32, and reads a large model anew for each step rather than hold all of that.
     """
     is_large = 4 * sum(tensor.size for tensor in model.tensors.values()) > _SMALL_COPY
     if streamed or (on_cpu() and is_large and _stored_bytes(model) < usable_memory()):
-        caller = replace(model, forward=lambda _, job: job())
+        caller = replace(model, forward=lambda _, step: step())
         # Outside training mode, some models compile a whole step on Metal, with its layers in it.
         module = for_gradients(model.module) if streamed else model.module
         return module, partial(run_streamed, caller, schedule=model.schedule([example]))
-    return _fitting_copy(model, inventory, progress), side_by_side
+    return _fitting_copy(model, inventory, progress), run_on_streams

@@ -12,7 +12,7 @@ import numpy as np
 from mlx.utils import tree_flatten, tree_map
 
 from mlxq.engine.hooks import LayerCall, hooked
-from mlxq.engine.in_place import identities, sparing_batches
+from mlxq.engine.in_place import identities, protecting_batches
 from mlxq.nn._modules import weighted_layers
 from mlxq.runtime import OptionError
 from mlxq.runtime.streams import evaluated
@@ -25,14 +25,14 @@ Forward = Callable[[nn.Module, Any], Any]
 
 
 def call_model(model: nn.Module, batch: Any) -> Any:
-    """A batch is one input, a tuple of positional inputs, or a dict of named ones."""
+    """Call a model on a batch: one input, a tuple of positional ones, or a dict of named ones."""
     if isinstance(batch, dict):
         return model(**batch)
     return model(*batch) if isinstance(batch, tuple) else model(batch)
 
 
 def listed_batches(batches: Any) -> list[Any]:
-    """A lone array or dict is one batch, and not a batch for each of its rows or keys."""
+    """List a user's batches. A lone array or dict is one batch, not one for each row or key."""
     listed = [batches] if isinstance(batches, mx.array | np.ndarray | dict) else list(batches)
     if not listed:
         raise OptionError("there are no batches; give at least one input for the model")
@@ -41,7 +41,7 @@ def listed_batches(batches: Any) -> list[Any]:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Calibration must neither drop activations out nor move running statistics."""
+    """Use evaluation mode for a while, so that dropout is off and running statistics stay."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
@@ -73,18 +73,32 @@ class Schedule:
     siblings: dict[str, list[str]] = field(default_factory=dict)
     routes: bool = False
 
+    def add(self, called: Sequence[str]) -> None:
+        """Take in one batch's calls. A new layer goes after the one that was called before it."""
+        position = 0
+        for path in dict.fromkeys(called):
+            if path in self.uses:
+                position = self.order.index(path) + 1
+            else:
+                self.order.insert(position, path)
+                position += 1
+        self.uses |= Counter(called)
+
     def alike(self, path: str, among: Container[str], kind: Callable[[str], object]) -> list[str]:
-        """The layer's siblings of its own kind. One that is used twice stands alone."""
+        """Return the layer's siblings of its own kind. One that is used twice stands alone."""
         once = [each for each in self.siblings[path] if each in among and self.uses[each] == 1]
         return [each for each in once if kind(each) == kind(path)] if path in once else [path]
 
 
 @dataclass(eq=False)
 class LazyModel:
-    """`tensors` has every parameter of `module`, which holds them only if it is `resident`.
+    """A module, and its parameters as lazy tensors.
 
-    `layers` are those that passes stop at. `ties` maps each head that its loader gives an
-    embedding's weight to that embedding.
+    Attributes:
+        tensors: Every parameter of `module`.
+        layers: The quantizable layers, which passes stop at.
+        resident: The module holds its parameters itself.
+        ties: Maps each head that its loader gives an embedding's weight to that embedding.
     """
 
     module: nn.Module
@@ -98,13 +112,13 @@ class LazyModel:
     def of(cls, module: nn.Module, forward: Forward = call_model) -> "LazyModel":
         arrays = dict(tree_flatten(module.parameters()))
         tensors = {name: checked(name, LazyTensor.of(array)) for name, array in arrays.items()}
-        forward = sparing_batches(forward)
+        forward = protecting_batches(forward)
         model = cls(module, tensors, weighted_layers(module), forward, resident=True)
         has_loader = any(hasattr(part, "sanitize") for part in module.modules())
         return model.with_ties(arrays) if has_loader else model
 
     def with_ties(self, parameters: Mapping[str, object]) -> "LazyModel":
-        """Tied layers have the very same object among these."""
+        """Find the tied layers, which have the very same object among these parameters."""
         weights = {path: id(parameters[parameter_name(path)]) for path in self.layers}
         tables = {weights[path]: path for path in self.embeddings}
         heads = sorted(weights.keys() - self.embeddings)
@@ -118,7 +132,7 @@ class LazyModel:
         return self.tensors[parameter_name(path)]
 
     def traced(self, call: LayerCall) -> Any:
-        """The call's output for a pass that only looks at shapes.
+        """Return a call's output for a pass that only looks at shapes.
 
         Some models evaluate as they go, which must not fill memory with unloaded weights.
         """
@@ -128,7 +142,8 @@ class LazyModel:
         """Build each batch's graph without evaluating it, and note what it calls."""
         schedule = Schedule()
         called: list[str] = []
-        counts, repeats = Counter(map(id, batches)), 0
+        counts = Counter(map(id, batches))
+        repeats = 0
         # The calls are kept, since the id of an array that is gone may come again.
         by_input: dict[object, list[LayerCall]] = {}
 
@@ -137,11 +152,13 @@ class LazyModel:
             if call.path not in schedule.siblings:
                 given = (x for x in (*call.args, *call.kwargs.values()) if isinstance(x, mx.array))
                 key = call.multiplies_rows, *map(identity, given)
-                (same := by_input.setdefault(key, [])).append(call)
-                schedule.siblings |= dict.fromkeys(paths := [x.path for x in same], paths)
+                by_input.setdefault(key, []).append(call)
+                paths = [sibling.path for sibling in by_input[key]]
+                schedule.siblings |= dict.fromkeys(paths, paths)
             schedule.last = call.path
             schedule.routes |= call.is_routed
-            schedule.inputs[call.path] += call.multiplies_rows * repeats
+            if call.multiplies_rows:
+                schedule.inputs[call.path] += repeats
             return self.traced(call)
 
         with identities() as identity, hooked(self.layers, record) as schedule.read_directly:
@@ -149,15 +166,7 @@ class LazyModel:
                 called.clear()
                 repeats = counts[key]
                 self.forward(self.module, batch)
-                position = 0
-                for path in dict.fromkeys(called):
-                    if path in schedule.uses:
-                        position = schedule.order.index(path) + 1
-                    else:
-                        schedule.order.insert(position, path)
-                        position += 1
-                schedule.uses |= Counter(called)
-        schedule.inputs = +schedule.inputs
+                schedule.add(called)
         return schedule
 
     @contextmanager
@@ -165,8 +174,10 @@ class LazyModel:
         """Put all but the layers' weights into the module for a while: in float32, or as stored."""
         streamed = {parameter_name(path) for path in self.layers.keys() - schedule.read_directly}
         names = [name for name in self.tensors if name not in streamed]
-        own = dict(tree_flatten(self.module.parameters()))
-        arrays = {name: own[name] if self.resident else self.tensors[name].read() for name in names}
+        held = dict(tree_flatten(self.module.parameters()))
+        arrays = {
+            name: held[name] if self.resident else self.tensors[name].read() for name in names
+        }
         for name, array in arrays.items():
             if is_float(array.dtype):
                 arrays[name] = array.astype(self.tensors[name].dtype if as_stored else mx.float32)
@@ -174,4 +185,4 @@ class LazyModel:
         try:
             yield
         finally:
-            self.module.load_weights([(k, own[k]) for k in names if k in own], strict=False)
+            self.module.load_weights([(k, held[k]) for k in names if k in held], strict=False)

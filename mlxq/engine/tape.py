@@ -19,16 +19,20 @@ def _is_float(x: Any) -> bool:
     return isinstance(x, mx.array) and is_float(x.dtype)
 
 
-def floats_of(tree: Any) -> list[mx.array]:
+def float_arrays(tree: Any) -> list[mx.array]:
+    """List the float arrays in a tree of arguments or results."""
     return [x for _, x in tree_flatten(tree) if _is_float(x)]
 
 
-def with_floats(tree: Any, floats: Sequence[mx.array]) -> Any:
+def replace_floats(tree: Any, floats: Sequence[mx.array]) -> Any:
+    """Return the tree with other arrays in place of its `float_arrays`."""
     rest = iter(floats)
     return tree_map(lambda x: next(rest) if _is_float(x) else x, tree)
 
 
 def detached(tree: Any) -> Any:
+    """Copy the arrays of a tree, so that they no longer depend on anything."""
+
     def copied(x: Any) -> Any:
         if not isinstance(x, mx.array):
             return x
@@ -41,17 +45,17 @@ def detached(tree: Any) -> Any:
 def taped(
     anchor: mx.array, inputs: Any, result: Any, backward: Callable[[list[mx.array]], list[mx.array]]
 ) -> Any:
-    """`result`, as a function of the floats of `inputs` whose cotangents `backward` gives.
+    """Make `result` a function of the floats of `inputs`, whose cotangents `backward` gives.
 
-    It is also one of `anchor`, so that `backward` runs even where the inputs are tokens.
+    It depends on `anchor` too, so that `backward` runs even where the inputs are tokens.
     """
 
     @mx.custom_function
     def step(*_: mx.array) -> list[mx.array]:
-        return floats_of(result)
+        return float_arrays(result)
 
     @step.vjp
     def _(primals: Any, cotangents: Any, outputs: Any) -> tuple[mx.array, ...]:
-        return mx.zeros(()), *detached(backward(detached(floats_of(cotangents))))
+        return mx.zeros(()), *detached(backward(detached(float_arrays(cotangents))))
 
-    return with_floats(result, step(anchor, *floats_of(inputs)))
+    return replace_floats(result, step(anchor, *float_arrays(inputs)))

@@ -15,7 +15,8 @@ BITNET = "BitNet"
 def _unpacked(name: str, packed: LazyTensor, scale: LazyTensor) -> LazyTensor:
     if len(packed.shape) != 2 or scale.size != 1:
         raise SourceError(f"{name} is not a valid {BITNET} layer: it has shape {packed.shape}")
-    quarter, shape = packed.rows, (4 * packed.rows, packed.width)
+    quarter = packed.rows
+    shape = (4 * packed.rows, packed.width)
 
     def codes(start: int, stop: int) -> mx.array:
         parts = [
@@ -27,7 +28,8 @@ def _unpacked(name: str, packed: LazyTensor, scale: LazyTensor) -> LazyTensor:
     def values(start: int, stop: int) -> mx.array:
         return (codes(start, stop) - 1.0) * scale.read().astype(mx.float32).flatten()
 
-    if (group := largest_group(packed.width)) is None:
+    group = largest_group(packed.width)
+    if group is None:
         return LazyTensor(shape, scale.dtype, lambda: values, Encoding(BITNET, 2, packed.width))
     scheme = Scheme.for_mlx(2, group)
 
@@ -42,10 +44,12 @@ def _unpacked(name: str, packed: LazyTensor, scale: LazyTensor) -> LazyTensor:
 def read_bitnet(
     tensors: dict[str, LazyTensor], settings: dict[str, Any], unpack: bool
 ) -> dict[str, LazyTensor]:
-    """As ordinary weights. Or else still packed, with scales that multiply, for mlx-lm's layer."""
-    tensors, divides = dict(tensors), settings.get("linear_class") != "autobitlinear"
+    """Read them as ordinary weights, or keep them packed with the scales of mlx-lm's layer."""
+    tensors = dict(tensors)
+    divides = settings.get("linear_class") != "autobitlinear"
     for name in [k for k, t in tensors.items() if k.endswith(".weight") and t.dtype == mx.uint8]:
-        if (scale := tensors.pop(f"{name}_scale", None)) is None:
+        scale = tensors.pop(f"{name}_scale", None)
+        if scale is None:
             raise SourceError(f"{name} is packed as {BITNET}'s, and the source has no scale for it")
         if divides:
             scale = scale.map(lambda value, _: 1 / value.astype(mx.float32))

@@ -30,7 +30,7 @@ def _first(record: dict[str, Any], keys: tuple[str, ...]) -> Any:
 
 
 def _text(value: Any) -> str:
-    """Of typed parts, the text. A lone surrogate, as from a cut emoji, would stop the tokenizer."""
+    """Take the text out of typed parts, and replace lone surrogates, which stop a tokenizer."""
     if isinstance(value, list):
         parts = (part.get("text") if isinstance(part, dict) else part for part in value)
         value = "".join(part for part in parts if isinstance(part, str))
@@ -40,14 +40,17 @@ def _text(value: Any) -> str:
 
 
 def _message(message: Any) -> dict[str, Any]:
-    spoken, speakers = ("content", "value", "text"), ("role", "from", "speaker")
-    if not isinstance(message, dict) or not isinstance(role := _first(message, speakers), str):
+    spoken = ("content", "value", "text")
+    speakers = ("role", "from", "speaker")
+    role = _first(message, speakers) if isinstance(message, dict) else None
+    if not isinstance(role, str):
         raise ValueError
     rest = {k: v for k, v in message.items() if v is not None and k not in (*spoken, *speakers)}
     content = _first(message, spoken)
     if content is None and not (rest.get("tool_calls") or {*spoken} & {*message}):
         raise ValueError
-    role = _ROLES.get(role := role.strip().lower(), role)
+    role = role.strip().lower()
+    role = _ROLES.get(role, role)
     return {"role": role, "content": "" if content is None else _text(content), **rest}
 
 
@@ -87,11 +90,13 @@ def _document(record: Any) -> Document:
         return _text(cells["text"])
     question, context, answer = (_first(cells, k) for k in (_QUESTIONS, _CONTEXTS, _ANSWERS))
     is_exchange = columns & {*_QUESTIONS, "input"} and columns & {*_ANSWERS}
-    if (messages := _first(cells, _CHATS)) is not None:
+    messages = _first(cells, _CHATS)
+    text = _first(cells, _TEXTS)
+    if messages is not None:
         chat = _chat(messages)
     elif is_exchange and (question, context, answer) != (None, None, None):
         chat = _exchange(question, context, "" if answer is None else answer)
-    elif isinstance(text := _first(cells, _TEXTS), str):
+    elif isinstance(text, str):
         return _text(text)
     elif _has_no_text(columns, cells):
         return ""

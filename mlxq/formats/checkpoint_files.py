@@ -60,7 +60,7 @@ def _config(folder: Folder) -> dict:
 
 
 def shards_of(folder: Folder) -> set[str]:
-    """The index, and the weight files at the top that it lists or that have the usual names."""
+    """List the index, and the weight files at the top that it lists or that have usual names."""
     indexed: set[str] = set()
     with suppress(SourceError):
         indexed = {name for name in weight_map(folder).values() if name.endswith(".safetensors")}
@@ -69,7 +69,7 @@ def shards_of(folder: Folder) -> set[str]:
 
 
 def _files_by_name(folder: Folder) -> set[str]:
-    """The checkpoint of a folder that has no manifest."""
+    """List the checkpoint's files in a folder that has no manifest."""
     files = {x for x in folder.names if is_loader_file(x) or is_licence(x) or x == CARD}
     # Some tokenizers have a file of their own name, as qwen.tiktoken.
     if "tokenizer_config.json" in files and not has_vocabulary(files):
@@ -80,12 +80,12 @@ def _files_by_name(folder: Folder) -> set[str]:
 
 
 def written_files(folder: Folder) -> set[str]:
-    """The files that the conversion wrote, less any licence that a person has changed since."""
-    own = set(filter(is_mlxq_file, folder.names))
+    """List the files that the conversion wrote, less any licence changed by a person since."""
+    mlxq_files = set(filter(is_mlxq_file, folder.names))
     manifest = read_manifest(folder)
     if manifest is None:
-        return own | _files_by_name(folder)
-    files = own | set(manifest.files).intersection(folder.names)
+        return mlxq_files | _files_by_name(folder)
+    files = mlxq_files | set(manifest.files).intersection(folder.names)
     for name in files & manifest.licences.keys():
         if checksum(folder.path(name).read_bytes()) != manifest.licences[name]:
             files.remove(name)
@@ -93,7 +93,7 @@ def written_files(folder: Folder) -> set[str]:
 
 
 def checkpoint_files(folder: Folder) -> set[str]:
-    """The written files, and any card, licence or loader's file that a person has put with them."""
+    """List the written files, and any card, licence or loader's file that a person added."""
     manifest = read_manifest(folder)
     licences = manifest.licences if manifest else {}
     added = {

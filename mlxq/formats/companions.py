@@ -41,18 +41,19 @@ def is_companion(name: str) -> bool:
 
 
 def code_files(folder: Folder, config: dict[str, Any]) -> set[str]:
-    """The Python files that the configs point to, and those that they import. None is run."""
+    """Find the Python files that the configs point to, and those that they import. None is run."""
     configs = [config, *(folder.json(name) for name in _CODE_CONFIGS if name in folder.names)]
     pointers = str([each.get("auto_map") for each in configs])
     wanted = [f"{module}.py" for module in re.findall(r"(\w+)\.\w+'", pointers)]
     wanted.append(config.get("model_file", ""))
-    found = set()
+    files = set()
     while wanted:
-        if (name := wanted.pop()) in folder.names and name not in found:
-            found.add(name)
+        name = wanted.pop()
+        if name in folder.names and name not in files:
+            files.add(name)
             imports = re.findall(r"from\s+\.(?:\s+import\s+)?(\w+)", read_text(folder.path(name)))
             wanted += [f"{module}.py" for module in imports]
-    return found
+    return files
 
 
 def companion_files(folder: Folder, config: dict[str, Any]) -> list[str]:
@@ -60,19 +61,21 @@ def companion_files(folder: Folder, config: dict[str, Any]) -> list[str]:
 
 
 def read_companion(folder: Folder, name: str) -> bytes:
-    """Byte for byte, but for a byte order mark, which the stock loaders reject or take for text."""
+    """Read a file, less any byte order mark, which stock loaders reject or take for text."""
     content = folder.path(name).read_bytes()
     return content.removeprefix(BOM_UTF8) if name.endswith((".json", ".jinja")) else content
 
 
 def has_vocabulary(names: Iterable[str]) -> bool:
     """Whether these files hold a tokenizer, and not just its settings."""
-    own = (name for name in names if "/" not in name and matches(name, TOKENIZER_PATTERNS))
-    return not all(matches(name, _TOKENIZER_SETTINGS) for name in own)
+    tokenizer_files = (
+        name for name in names if "/" not in name and matches(name, TOKENIZER_PATTERNS)
+    )
+    return not all(matches(name, _TOKENIZER_SETTINGS) for name in tokenizer_files)
 
 
 def tokenizer_of(folder: Folder) -> dict[str, bytes]:
-    """Its tokenizer's files, if they include a vocabulary."""
+    """Read a folder's tokenizer files, if they include a vocabulary."""
     names = [name for name in folder.names if "/" not in name and matches(name, TOKENIZER_PATTERNS)]
     if not has_vocabulary(names):
         return {}
@@ -80,7 +83,7 @@ def tokenizer_of(folder: Folder) -> dict[str, bytes]:
 
 
 def with_tokenizer(files: dict[str, bytes], tokenizer: dict[str, bytes]) -> dict[str, bytes]:
-    """`files` with another tokenizer, if one is given. A chat template stays unless it has one."""
+    """Swap in another tokenizer, if one is given. A chat template stays unless it has one."""
     if not tokenizer:
         return files
     has_template = b'"chat_template"' in tokenizer.get("tokenizer_config.json", b"")

@@ -23,7 +23,8 @@ class Folder:
     commit: str | None = None
 
     def __init__(self, root: Path, chosen: str | None = None) -> None:
-        self.root, self.chosen = root, chosen
+        self.root = root
+        self.chosen = chosen
 
     def __str__(self) -> str:
         return self.repo_id or str(self.root)
@@ -57,7 +58,7 @@ class Folder:
         return self.path(name).stat().st_size
 
     def path(self, name: str) -> Path:
-        """A file that is really there, and not just a stand-in for it."""
+        """Return the path of a file that is really there, and not just a pointer to it."""
         self.fetch([name])
         path = self.root / name
         if path.is_symlink() and not path.exists():
@@ -81,10 +82,10 @@ class Folder:
         return read_header(self.path(name))
 
     def part(self, name: str, offset: int, count: int) -> np.ndarray:
-        """Some bytes of a file, without downloading the rest."""
+        """Read some bytes of a file, without downloading the rest."""
         return read_bytes(self.path(name), offset, count)
 
     @contextmanager
     def beginning(self, name: str, count: int) -> Iterator[Path]:
-        """A file of the right size, of which at least the first `count` bytes are right."""
+        """Give a file of the right size, of which at least the first `count` bytes are right."""
         yield self.path(name)

@@ -31,8 +31,10 @@ _NAN_BITS = {"mxfp4": 0xFF, "nvfp4": 0x7F}
 
 
 def _layers(entries: Mapping[str, Entry]) -> Iterator[tuple[str, str, str, str | None]]:
-    """The names of each weight, its codes, its scales and its matrices' scales."""
-    for name in (name for name, entry in entries.items() if entry.dtype in ("U8", "I8")):
+    """Yield the names of each weight, its codes, its scales and its matrices' scales."""
+    for name, entry in entries.items():
+        if entry.dtype not in ("U8", "I8"):
+            continue
         for ending, weight, scales, overall in _SPELLINGS:
             stem = name.removesuffix(ending)
             if stem != name and stem + scales in entries and entries[stem + scales].dtype in _MODES:
@@ -44,7 +46,8 @@ def has_fp4(entries: Mapping[str, Entry]) -> bool:
 
 
 def _codes(name: str, packed: Entry, scales: Entry) -> LazyTensor:
-    scheme, rows = Scheme(_MODES[scales.dtype]), scales.shape[:-1]
+    scheme = Scheme(_MODES[scales.dtype])
+    rows = scales.shape[:-1]
     shape = (*rows, math.prod(scales.shape[-1:]) * scheme.group_size)
     if not rows or packed.shape[: len(rows)] != rows or 2 * packed.nbytes != math.prod(shape):
         raise SourceError(
@@ -55,7 +58,8 @@ def _codes(name: str, packed: Entry, scales: Entry) -> LazyTensor:
 
     def read(start: int, stop: int) -> QuantizedTensor:
         codes, steps = (reader(start, stop) for reader in readers)
-        if (np.array(steps) & (nan := _NAN_BITS[scheme.mode]) == nan).any():
+        nan = _NAN_BITS[scheme.mode]
+        if (np.array(steps) & nan == nan).any():
             raise QuantizationError(f"the scales of {name} hold NaN; the source model is damaged")
         return QuantizedTensor(codes, steps, None, scheme, (stop - start, shape[-1]))
 
@@ -63,7 +67,7 @@ def _codes(name: str, packed: Entry, scales: Entry) -> LazyTensor:
 
 
 def _folded(codes: LazyTensor, factor: float) -> LazyTensor | None:
-    """The same codes with `factor` in their scales, if E4M3 holds every product exactly."""
+    """Fold `factor` into the scales, if E4M3 holds every product exactly."""
     assert codes.encoding and codes.encoding.scheme
 
     def read(start: int, stop: int) -> tuple[QuantizedTensor, mx.array]:
@@ -71,13 +75,16 @@ def _folded(codes: LazyTensor, factor: float) -> LazyTensor | None:
         products = mx.from_fp8(rows.scales, mx.float32) * factor
         return replace(rows, scales=mx.to_fp8(products)), products
 
-    pairs = (read(*span) for span in codes.spans())
-    if math.frexp(factor)[0] != 0.5 or not all(
-        mx.array_equal(mx.from_fp8(rows.scales, mx.float32), products) for rows, products in pairs
-    ):
+    is_power_of_two = math.frexp(factor)[0] == 0.5
+    if not is_power_of_two:
         return None
-    own = codes.encoding.name, codes.encoding.scheme
-    return LazyTensor.of_codes(codes.shape, codes.dtype, *own, lambda *span: read(*span)[0])
+    for span in codes.spans():
+        rows, products = read(*span)
+        if not mx.array_equal(mx.from_fp8(rows.scales, mx.float32), products):
+            return None
+    name = codes.encoding.name
+    scheme = codes.encoding.scheme
+    return LazyTensor.of_codes(codes.shape, codes.dtype, name, scheme, lambda *span: read(*span)[0])
 
 
 def _scaled(name: str, codes: LazyTensor, overall: LazyTensor, divides: bool) -> LazyTensor:
@@ -86,8 +93,10 @@ def _scaled(name: str, codes: LazyTensor, overall: LazyTensor, divides: bool) ->
         raise SourceError(f"the scale of {name}, {overall.shape}, does not fit {codes.shape}")
     with np.errstate(divide="ignore"):  # A header that was fetched alone reads as zeros.
         factors = np.array(overall.read().astype(mx.float32)).ravel() ** (-1 if divides else 1)
-    if np.ptp(np.nan_to_num(factors)) == 0 and (folded := _folded(codes, float(factors[0]))):
-        return folded
+    if np.ptp(np.nan_to_num(factors)) == 0:
+        folded = _folded(codes, float(factors[0]))
+        if folded:
+            return folded
 
     def scale(rows: mx.array, first: int) -> mx.array:
         matrices = np.arange(first, first + len(rows)) // height
@@ -98,7 +107,7 @@ def _scaled(name: str, codes: LazyTensor, overall: LazyTensor, divides: bool) ->
 
 
 def read_fp4(tensors: dict[str, LazyTensor], entries: Mapping[str, Entry]) -> dict[str, LazyTensor]:
-    """Each layer's codes and scales as one tensor under the weight's name."""
+    """Join each layer's codes and scales into one tensor under the weight's name."""
     tensors = dict(tensors)
     for name, packed, scales, overall in _layers(entries):
         del tensors[packed], tensors[scales]

@@ -29,8 +29,9 @@ def _block_size(settings: dict[str, Any]) -> list[int]:
 def _factors(
     name: str, weight: LazyTensor, scales: LazyTensor, block: list[int]
 ) -> tuple[Callable[[], RowReader], int]:
-    """Opens a reader of the factors for some rows, and says how many columns share each."""
-    height, matrices = weight.shape[-2], weight.rows // weight.shape[-2]
+    """Return what opens a reader of the rows' factors, and how many columns share each."""
+    height = weight.shape[-2]
+    matrices = weight.rows // weight.shape[-2]
     is_blocked = len(scales.shape) == len(weight.shape)
     counts = scales.shape[-2:] if is_blocked else (scales.size // matrices, 1)
     steps = []
@@ -53,7 +54,8 @@ def _factors(
 
 def _scaled(weight: LazyTensor, factors: Callable[[], RowReader], columns: int) -> LazyTensor:
     def open_() -> RowReader:
-        read, read_factors = weight.open(), factors()
+        read = weight.open()
+        read_factors = factors()
 
         def scaled(start: int, stop: int) -> mx.array:
             spread = mx.repeat(read_factors(start, stop), columns, 1)[:, : weight.width]
@@ -65,8 +67,9 @@ def _scaled(weight: LazyTensor, factors: Callable[[], RowReader], columns: int) 
 
 
 def _as_mxfp8(entry: Entry, factors: Callable[[], RowReader], columns: int) -> Encoding:
-    """E4M3 with powers of two for scales is MLX's mxfp8, once each scale is repeated."""
-    scheme, codes = Scheme("mxfp8"), replace(entry, dtype="U8").lazy()
+    """Read E4M3 with powers of two for scales as MLX's mxfp8, by repeating each scale."""
+    scheme = Scheme("mxfp8")
+    codes = replace(entry, dtype="U8").lazy()
 
     def read(start: int, stop: int) -> QuantizedTensor:
         exponents = (factors()(start, stop).view(mx.uint32) >> 23).astype(mx.uint8)
@@ -95,18 +98,19 @@ def read_fp8(
     settings: dict[str, Any],
     keep_codes: bool,
 ) -> dict[str, LazyTensor]:
-    """`keep_codes` is for a source whose other layers keep theirs."""
-    tensors, block = dict(tensors), _block_size(settings)
+    """Apply the FP8 weights' scales. `keep_codes` is for a source that has other codes too."""
+    tensors = dict(tensors)
+    block = _block_size(settings)
     halves = any(t.dtype == mx.float16 for name, t in tensors.items() if name.endswith(".weight"))
     for name in [name for name in tensors if name in entries and entries[name].is_fp8]:
         spellings = [name + end for end in _SCALE_ENDINGS] + [name.removesuffix("weight") + "scale"]
-        found = next((key for key in spellings if key in tensors), None)
-        if found and len(tensors[name].shape) > 1:
+        scale_name = next((key for key in spellings if key in tensors), None)
+        if scale_name and len(tensors[name].shape) > 1:
             weight = replace(tensors[name], dtype=mx.float16 if halves else mx.bfloat16)
-            scales = _as_factors(found, tensors.pop(found), settings)
+            scales = _as_factors(scale_name, tensors.pop(scale_name), settings)
             factors, columns = _factors(name, weight, scales, block)
             fits = entries[name].dtype == "F8_E4M3" and columns % 32 == weight.width % 32 == 0
-            if keep_codes and fits and entries[found].dtype in ("F8_E8M0", "U8"):
+            if keep_codes and fits and entries[scale_name].dtype in ("F8_E8M0", "U8"):
                 weight = replace(weight, encoding=_as_mxfp8(entries[name], factors, columns))
             tensors[name] = _scaled(weight, factors, columns)
         elif settings:

@@ -14,13 +14,15 @@ _INTEGER_WHITES = (255, 4095, 65_535, 2**31 - 1, 2**32 - 1)
 # An image whose brightest pixel is under this share of the nearest white has some other scale.
 _LEAST_BRIGHTNESS = 1 / 16
 # The TIFF tag that tells signed samples from unsigned ones, and its value for unsigned.
-_SAMPLE_FORMAT, _UNSIGNED = 339, (1,)
+_SAMPLE_FORMAT = 339
+_UNSIGNED = (1,)
 
 
 def _as_eight_bits(pixels: np.ndarray) -> np.ndarray:
     """Scale floats, or integers of 16 or 32 bits. Raises ValueError if their scale is unclear."""
     is_float = pixels.dtype.kind == "f"
-    darkest, brightest = pixels.min().item(), pixels.max().item()
+    darkest = pixels.min().item()
+    brightest = pixels.max().item()
     whites = _FLOAT_WHITES if is_float else _INTEGER_WHITES
     white = next((white for white in whites if brightest <= white), None)
     if white is None or darkest < 0 or 0 < brightest < _LEAST_BRIGHTNESS * white:
@@ -52,4 +54,4 @@ def read_image(path: Path) -> Any:
             image = Image.fromarray(_as_eight_bits(pixels))
         return image.convert("RGBA")
     except (OSError, ValueError, SyntaxError, Warning, Image.DecompressionBombError) as error:
-        raise SourceError(f"cannot read {path} as a picture: {error}") from None
+        raise SourceError(f"cannot read {path} as an image: {error}") from None

@@ -58,7 +58,7 @@ class Manifest:
 
 
 def read_manifest(folder: Folder) -> Manifest | None:
-    """None for a folder that another program or mlxq 0.1.0 wrote."""
+    """Read a folder's manifest. One from another program or from mlxq 0.1.0 has none."""
     if MANIFEST not in folder.names:
         return None
     saved = folder.json(MANIFEST)
@@ -76,6 +76,6 @@ def read_manifest(folder: Folder) -> Manifest | None:
 def lineage_of(source: Folder) -> Lineage:
     """Return the lineage of what is made from this folder or repo."""
     repo = source.repo_id or source.cached_repo_id
-    own = Lineage((repo,), is_local=False) if repo else Lineage()
+    of_repo = Lineage((repo,), is_local=False) if repo else Lineage()
     earlier = None if repo else read_manifest(source)
-    return own.with_repos(earlier.lineage.repos) if earlier else own
+    return of_repo.with_repos(earlier.lineage.repos) if earlier else of_repo

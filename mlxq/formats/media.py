@@ -1,4 +1,4 @@
-"""A user's folder of pictures or recordings, with the prompts that go with them."""
+"""A user's folder of images or recordings, with the prompts that go with them."""
 
 import hashlib
 import os
@@ -55,7 +55,8 @@ def _listed_prompts(tables: list[Path], files: set[Path]) -> dict[Path, str]:
             name, prompt = (next(filter(None, map(row.get, k)), "") for k in (_NAMES, _PROMPTS))
             if not (name and isinstance(name, str) and isinstance(prompt, str)):
                 raise SourceError(f'{where} needs a "file_name", and text for any "prompt"')
-            if (file := table.parent / name.strip().replace("\\", "/")) not in files:
+            file = table.parent / name.strip().replace("\\", "/")
+            if file not in files:
                 raise SourceError(f"{where} names {name!r}, which is not in {table.parent}")
             prompts[file] = prompt.strip()
     return prompts
@@ -75,11 +76,12 @@ def _described(file: Path, listed: dict[Path, str], files: set[Path]) -> MediaFi
 def read_media(
     path: Path, suffixes: Collection[str], most: int, progress: Progress, prompted: bool = True
 ) -> list[MediaFile]:
-    """One file, or at most `most` spread over a folder and those below it."""
+    """Read one file, or at most `most` spread over a folder and those below it."""
     if not path.exists():
         raise SourceError(f"cannot read {path}: there is no such file or folder")
     files = _visible_files(path) if path.is_dir() else [path]
-    if not (usable := [file for file in files if file.suffix.lower() in suffixes]):
+    usable = [file for file in files if file.suffix.lower() in suffixes]
+    if not usable:
         raise SourceError(f"{path} has no file that this model takes: {choices(suffixes)}")
     if others := [x.name for x in files if x.suffix.lower() not in (*suffixes, *_NO_MEDIA)]:
         progress.warn(f"Left out {some_of(others)}: this model takes {choices(suffixes)}.")
@@ -87,7 +89,8 @@ def read_media(
         progress.note(f"Using {most} of the {len(usable)} files in {path}, spread over them.")
     present = set(files) if prompted else set()
     tables = sorted(file for file in present if file.name.lower() in _TABLES)
-    if not any((listed := _listed_prompts(tables, present)).values()) and tables:
+    listed = _listed_prompts(tables, present)
+    if not any(listed.values()) and tables:
         progress.note(f'{tables[0]} has no "prompt" or "question", so it is not used.')
     places = np.linspace(0, len(usable) - 1, min(most, len(usable)))
     return [_described(usable[round(place)], listed, present) for place in places]

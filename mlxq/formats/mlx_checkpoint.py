@@ -17,8 +17,8 @@ MLX = "MLX"
 def _scheme(
     path: str, settings: dict[str, Any], width: int, weight: LazyTensor, scales: LazyTensor
 ) -> Scheme:
-    own = settings.get(path)
-    stated = {"mode": "affine", **own} if isinstance(own, dict) else settings
+    entry = settings.get(path)
+    stated = {"mode": "affine", **entry} if isinstance(entry, dict) else settings
     bits_per_group = 32 * weight.width // scales.width
     if not is_float(scales.dtype) and (mode := microscaled_mode(bits_per_group)):
         return Scheme(mode)
@@ -36,7 +36,7 @@ def read_mlx(
     settings: dict[str, Any],
     shapes: Mapping[str, tuple[int, ...]] | None = None,
 ) -> dict[str, LazyTensor]:
-    """Each `weight`, `scales` and `biases` as one tensor under the weight's name.
+    """Join each `weight`, `scales` and `biases` into one tensor under the weight's name.
 
     `shapes` has the float model's parameters, where they are known.
     """

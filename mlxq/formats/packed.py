@@ -59,14 +59,14 @@ class _Layer:
             scales, biases = self._grid(start, stop, groups)
             return self.codes(start, stop) * scales + biases
 
-        obstacle = "it has a g_idx that reorders its groups" * reordered
+        obstacle = "it has a g_idx that reorders its groups" if reordered else ""
         encoding = Encoding(name, self.bits, self.group_size, obstacle=obstacle)
         return LazyTensor(self.shape, self.dtype, lambda: values, encoding)
 
 
 @lru_cache(maxsize=6)
 def _whole(tensor: LazyTensor) -> np.ndarray:
-    """These layouts are transposed, so every run of rows needs all of a tensor."""
+    """Read all of a tensor. These layouts are transposed, so every run of rows needs that."""
     array = tensor.read()
     return np.array(array if array.dtype in (mx.int32, mx.uint32) else array.astype(mx.float32))
 
@@ -83,17 +83,17 @@ def _unpacked(words: mx.array, bits: int) -> mx.array:
 
 
 def _group_index(index: LazyTensor | None, groups: int, width: int) -> np.ndarray | None:
-    found = None if index is None else np.array(index.read())
+    group_of = None if index is None else np.array(index.read())
     # A header that was fetched alone reads as zeros, and -1 means that there is no index.
-    if found is None or found.max() <= 0:
+    if group_of is None or group_of.max() <= 0:
         return None
-    if found.shape != (width,) or found.min() < 0 or found.max() >= groups:
+    if group_of.shape != (width,) or group_of.min() < 0 or group_of.max() >= groups:
         raise ValueError("its g_idx does not fit its scales")
-    return found
+    return group_of
 
 
 def _group_size(stated: Any, groups: int, width: int) -> int:
-    """The last group may be short. Layers may differ from the config."""
+    """Work out a layer's group size, which may differ from the config's. The last may be short."""
     if isinstance(stated, int) and stated > 0 and -(-width // stated) == groups:
         return stated
     if width % groups:
@@ -102,8 +102,11 @@ def _group_size(stated: Any, groups: int, width: int) -> int:
 
 
 def _awq(part: Callable[..., Any], settings: dict[str, Any]) -> _Layer:
-    weight, zeros, scales = part("qweight"), part("qzeros"), part("scales")
-    (width, words), (groups, height) = weight.shape, scales.shape
+    weight = part("qweight")
+    zeros = part("qzeros")
+    scales = part("scales")
+    (width, words) = weight.shape
+    (groups, height) = scales.shape
     if words * 8 != height or zeros.shape != (groups, words):
         raise ValueError("its shapes are not those of 4-bit GEMM")
 
@@ -122,10 +125,13 @@ def _awq(part: Callable[..., Any], settings: dict[str, Any]) -> _Layer:
 
 
 def _gptq(part: Callable[..., Any], settings: dict[str, Any]) -> _Layer:
-    weight, zeros, scales = part("qweight"), part("qzeros"), part("scales")
+    weight = part("qweight")
+    zeros = part("qzeros")
+    scales = part("scales")
     groups, height = scales.shape
     bits = 32 * zeros.width // height
-    width, top = weight.shape[0] * 32 // bits, 2**bits - 1
+    width = weight.shape[0] * 32 // bits
+    top = 2**bits - 1
     if bits not in (2, 3, 4, 8) or weight.dtype != mx.int32 or weight.width != height:
         raise ValueError("it is not 2, 3, 4 or 8 bits in 32-bit words")
     index = part("g_idx", None)
@@ -150,16 +156,19 @@ def _gptq(part: Callable[..., Any], settings: dict[str, Any]) -> _Layer:
 
 
 def weight_settings(settings: dict[str, Any]) -> list[dict[str, Any]]:
-    """Of each of a compressed-tensors config's groups of layers."""
+    """List the weights' settings of each of a compressed-tensors config's groups of layers."""
     groups = settings.get("config_groups", {}).values()
     return [group["weights"] for group in groups if group.get("weights")]
 
 
 def _compressed(part: Callable[..., Any], settings: dict[str, Any]) -> _Layer:
-    packed, zeros = part("weight_packed", None), part("weight_zero_point", None)
+    packed = part("weight_packed", None)
+    zeros = part("weight_zero_point", None)
     scales = part("weight_scale")
-    stated, weight = weight_settings(settings)[0], packed or part("weight")
-    (height, width), bits = weight.shape, 8
+    stated = weight_settings(settings)[0]
+    weight = packed or part("weight")
+    (height, width) = weight.shape
+    bits = 8
     if packed:
         width = part("weight_shape").read().tolist()[1] or 32 * packed.width // stated["num_bits"]
         options = [each["num_bits"] for each in weight_settings(settings)]
@@ -198,24 +207,30 @@ def _holds_codes(name: str, tensors: Tensors) -> bool:
 
 
 def _fold_activation_scales(name: str, tensors: Tensors) -> None:
-    """AWQ divides an activation's output by these, where it cannot scale the layer before."""
-    mlp, divisors = name.rsplit(".", 2)[0], tensors[name]
+    """Fold AWQ's divisors of an activation's output into the layer that reads it."""
+    mlp = name.rsplit(".", 2)[0]
+    divisors = tensors[name]
     following = [f"{mlp}.{layer}.weight" for layer in _AFTER_ACTIVATION]
-    found = [key for key in following if key in tensors and tensors[key].width == divisors.size]
-    if len(found) != 1:
+    readers = [key for key in following if key in tensors and tensors[key].width == divisors.size]
+    if len(readers) != 1:
         raise SourceError(f"cannot tell which layer takes the activation that {name} scales")
-    weight = tensors[found[0]]
+    weight = tensors[readers[0]]
     divided = weight.map(lambda rows, _: rows / divisors.read().reshape(1, -1).astype(mx.float32))
     encoding = widest_encoding([weight])
     obstacle = f"its inputs are divided by {name}"
-    tensors[found[0]] = replace(divided, encoding=encoding and replace(encoding, obstacle=obstacle))
+    tensors[readers[0]] = replace(
+        divided, encoding=encoding and replace(encoding, obstacle=obstacle)
+    )
     del tensors[name]
 
 
 def read_packed(name: str, tensors: Tensors, settings: dict[str, Any]) -> Tensors:
-    """Each layer's codes, scales and zero points as one tensor under the weight's name."""
-    result, packed = dict(tensors), tensors if name in _READERS else ()
-    for path in [key.rpartition(".")[0] for key in packed if _holds_codes(key, tensors)]:
+    """Join each layer's codes, scales and zero points into one tensor under the weight's name."""
+    result = dict(tensors)
+    paths = []
+    if name in _READERS:
+        paths = [key.rpartition(".")[0] for key in tensors if _holds_codes(key, tensors)]
+    for path in paths:
 
         def part(key: str, *default: None, path: str = path) -> Any:
             return result.pop(f"{path}.{key}", *default)

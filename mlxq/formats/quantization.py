@@ -21,13 +21,16 @@ _MODELOPT_FORMATS |= dict.fromkeys(("NVFP4", "W4A16_NVFP4", "MIXED_PRECISION"), 
 
 
 def pop_settings(config: dict[str, Any], folder: Folder) -> dict[str, Any]:
+    """Take the quantization's settings out of a config, or read them from an older tool's file."""
     holders = [c for c in (config, config.get("text_config")) if isinstance(c, dict)]
-    found = [holder.pop(key, None) for holder in holders for key in _KEYS]
-    own = folder.json(_MODELOPT).get("quantization") if _MODELOPT in folder.names else None
-    if isinstance(own, dict):
-        found.append({"quant_method": "modelopt"} | own)
-    found += [{"quant_method": m} | folder.json(f) for f, m in _FILES.items() if f in folder.names]
-    return next((each for each in found if each and isinstance(each, dict)), {})
+    candidates = [holder.pop(key, None) for holder in holders for key in _KEYS]
+    modelopt = folder.json(_MODELOPT).get("quantization") if _MODELOPT in folder.names else None
+    if isinstance(modelopt, dict):
+        candidates.append({"quant_method": "modelopt"} | modelopt)
+    candidates += [
+        {"quant_method": m} | folder.json(f) for f, m in _FILES.items() if f in folder.names
+    ]
+    return next((each for each in candidates if each and isinstance(each, dict)), {})
 
 
 def _compressed_variant(settings: dict[str, Any]) -> str | None:
@@ -42,7 +45,8 @@ def _compressed_variant(settings: dict[str, Any]) -> str | None:
 
 
 def _format(settings: dict[str, Any], folder: Folder) -> str:
-    method, variant = str(settings.get("quant_method", "")).lower(), settings.get("quant_algo")
+    method = str(settings.get("quant_method", "")).lower()
+    variant = settings.get("quant_algo")
     if method in _NAMED:
         return _NAMED[method]
     if variant == "FP8" or (method in ("modelopt", "") and str(variant) in _MODELOPT_FORMATS):
@@ -61,18 +65,21 @@ def _format(settings: dict[str, Any], folder: Folder) -> str:
             variant = settings.get("checkpoint_format") or settings.get("format") or "gptq"
             if variant in ("gptq", "gptq_v2") and not settings.get("is_marlin_format"):
                 return "GPTQ"
-        elif method == "compressed-tensors" and not (variant := _compressed_variant(settings)):
-            return method
+        elif method == "compressed-tensors":
+            variant = _compressed_variant(settings)
+            if not variant:
+                return method
     except AttributeError:
         raise SourceError(f"the {method} quantization_config of {folder} is not valid") from None
+    described = f"{method} ({variant})" if variant else method
     raise SourceError(
-        f"{folder} is quantized with {method}{f' ({variant})' * bool(variant)}, which mlxq cannot "
-        "read; convert the float model that it was made from"
+        f"{folder} is quantized with {described}, which mlxq cannot read; convert the float model "
+        "that it was made from"
     )
 
 
 def coded_format(settings: dict[str, Any], folder: Folder, files: list[str]) -> str | None:
-    """None for floats, of which FP8 is one. Refuses by name what mlxq cannot read."""
+    """Name the format, or refuse it by name. It is None for floats, of which FP8 is one."""
     if not settings:
         return None
     name = _format(settings, folder)

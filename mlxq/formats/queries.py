@@ -12,7 +12,9 @@ _PASSAGES = (
     *("passages", "documents", "passage", "document", "answer", "context"),
     *("positive", "negative", "positives", "negatives", "pos", "neg"),
 )
-_PASSAGE_WORDS, _QUERY_WORDS, _CANDIDATES = 48, 8, 6
+_PASSAGE_WORDS = 48
+_QUERY_WORDS = 8
+_CANDIDATES = 6
 
 
 class Query(NamedTuple):
@@ -21,13 +23,14 @@ class Query(NamedTuple):
 
 
 def queries_from_text(text: str, most: int) -> list[Query]:
-    """Each is a few words of the text. Its passages are the text around them."""
+    """Cut queries of a few words out of a text. Each one's passages are the text around it."""
     words = text.split()
     if len(words) < _PASSAGE_WORDS * _CANDIDATES:  # Some scripts leave no spaces.
         words = [word[i : i + 4] for word in words for i in range(0, len(word), 4)]
     if len(words) < 2 * _PASSAGE_WORDS:
         raise SourceError("the text is too short to cut queries and passages out of")
-    count, queries = min(most, len(words) // _PASSAGE_WORDS), []
+    count = min(most, len(words) // _PASSAGE_WORDS)
+    queries = []
     ring = words + words[:_PASSAGE_WORDS]
     for start in np.linspace(0, len(words), count, endpoint=False).astype(int):
         # Close rivals, as a search finds them: each has one end of the query.
@@ -45,34 +48,37 @@ def _texts(value: Any) -> list[str]:
 
 
 def read_queries(data: TextData, most: int) -> list[Query]:
-    """Records with the same query are joined. A file with no queries is running text."""
-    found: dict[str, list[str]] = {}
+    """Read at most `most` queries, joining records of the same one. Plain text is cut up."""
+    by_query: dict[str, list[str]] = {}
     running = []
     for where, record in read_records(data, {"text", *_QUERIES, *_PASSAGES}):
         row = {k.lower(): v for k, v in record.items()} if isinstance(record, dict) else {}
         asked = [text for key in _QUERIES for text in _texts(row.get(key))]
         passages = [text for key in (*_PASSAGES, "text") for text in _texts(row.get(key))]
         if asked and passages:
-            found.setdefault(asked[0], []).extend(passages)
+            by_query.setdefault(asked[0], []).extend(passages)
         elif isinstance(record, str) or (not asked and "text" in row):
             running += passages or _texts(record)
         elif not (row.keys() & {*_QUERIES} and row.keys() & {*_PASSAGES, "text"}):
             # With both columns, the record only has an empty cell, and is left out.
             raise SourceError(f'{where} needs "text", or a "query" with "passages" or a "passage"')
-    if not (found or running):
+    if not (by_query or running):
         raise SourceError(f"{name_of(data)} has no records")
-    if not found:
+    if not by_query:
         return queries_from_text(" ".join(running), most)
     if running:
         raise SourceError(f"{name_of(data)} mixes queries with plain text; keep one of the two")
-    queries = [Query(text, list(dict.fromkeys(passages))) for text, passages in found.items()]
+    queries = [Query(text, list(dict.fromkeys(passages))) for text, passages in by_query.items()]
     places = np.linspace(0, len(queries) - 1, min(most, len(queries))).round().astype(int)
     # A query with too few passages to rank also gets those of the next queries.
     padded = []
     for place in places:
         following = (queries[(place + i) % len(queries)].passages[0] for i in range(1, _CANDIDATES))
-        text, own = queries[place]
+        text, passages = queries[place]
         padded.append(
-            Query(text, list(dict.fromkeys([*own, *following][: max(len(own), _CANDIDATES)])))
+            Query(
+                text,
+                list(dict.fromkeys([*passages, *following][: max(len(passages), _CANDIDATES)])),
+            )
         )
     return padded

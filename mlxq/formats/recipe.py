@@ -14,7 +14,8 @@ from mlxq.tensor.scheme import Scheme
 RECIPE = "mlxq_recipe.toml"
 RECIPE_VERSION = 1
 _KEYS = ("version", "method", "default", "layers")
-_MAX_BYTES, _MAX_LINE = 4_000_000, 2_000
+_MAX_BYTES = 4_000_000
+_MAX_LINE = 2_000
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Recipe:
 
 
 def _entries(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """A path without quotes reads as nested tables."""
+    """Flatten the table, since TOML reads a path without quotes as nested tables."""
     if prefix.count(".") > MAX_NESTING:
         raise RecursionError
     for key, value in table.items():
@@ -39,7 +40,8 @@ def _recipe(document: dict[str, Any]) -> Recipe:
     if unknown := [key for key in document if key not in _KEYS]:
         raise OptionError(f"unknown key {unknown[0]!r}; a recipe has {choices(_KEYS)}")
     default = parse_scheme(str(document.get("default", 4)), None)
-    layers, method = document.get("layers", {}), document.get("method")
+    layers = document.get("layers", {})
+    method = document.get("method")
     if default is None or not isinstance(layers, dict) or not isinstance(method, str | None):
         raise OptionError("`default` must be a scheme, `method` a name, and [layers] a table")
     rules = []
@@ -48,12 +50,12 @@ def _recipe(document: dict[str, Any]) -> Recipe:
             scheme = parse_scheme(str(value), default)
         except OptionError as error:
             raise OptionError(f"{pattern}: {error}") from None
-        rules.append(Rule(pattern, scheme, "the recipe" * (scheme != default)))
+        rules.append(Rule(pattern, scheme, "" if scheme == default else "the recipe"))
     return Recipe(default, method, rules)
 
 
 def read_recipe(path: Path) -> Recipe:
-    """`path` is the file, or a checkpoint that holds one."""
+    """Read a recipe from its file, or from a checkpoint that holds one."""
     path = path / RECIPE if path.is_dir() else path
     text = read_text(path, _MAX_BYTES)
     if max(map(len, text.split("\n"))) > _MAX_LINE:

@@ -97,21 +97,25 @@ def _parquet_records(path: Path, columns: set[str]) -> Iterator[Record]:
     except ImportError:
         raise SourceError(f"reading {path} needs pyarrow: `pip install 'mlxq[parquet]'`") from None
     try:
-        file, size, number = pyarrow.parquet.ParquetFile(path), 0, 0
+        file = pyarrow.parquet.ParquetFile(path)
+        size = 0
+        number = 0
         names = file.schema_arrow.names
         kept = [name for name in names if name.lower() in columns] or names[:1]
         groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
         chunks = [group.column(i) for group in groups for i in range(group.num_columns)]
-        own = [chunk for chunk in chunks if chunk.path_in_schema.split(".")[0] in kept]
-        sizes = [chunk.total_uncompressed_size for chunk in own]
+        kept_chunks = [chunk for chunk in chunks if chunk.path_in_schema.split(".")[0] in kept]
+        sizes = [chunk.total_uncompressed_size for chunk in kept_chunks]
         if max(sum(sizes), _BYTES_FOR_A_ROW * file.metadata.num_rows) > MAX_TEXT_BYTES:
             raise over_limit(path)
         # A value that is stored once may stand in every row.
         for batch in file.iter_batches(min(1024, MAX_TEXT_BYTES // max([1, *sizes])), columns=kept):
-            if (size := size + batch.nbytes) > MAX_TEXT_BYTES:
+            size += batch.nbytes
+            if size > MAX_TEXT_BYTES:
                 raise over_limit(path)
             for row in batch.to_pylist():
-                yield f"{path}, row {(number := number + 1)}", row
+                number += 1
+                yield f"{path}, row {number}", row
     except (pyarrow.ArrowException, OSError) as error:
         raise SourceError(f"cannot read {path} as Parquet: {error}") from None
 

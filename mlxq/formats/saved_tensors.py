@@ -19,10 +19,13 @@ TENSOR_PARTS = ("codes", "scales", "biases", "minimum", "maximum")
 
 
 def _restored(name: str, described: dict[str, Any], arrays: dict[str, mx.array]) -> QuantizedTensor:
-    scheme, shape = Scheme(**described["scheme"]), tuple(described["shape"])
+    scheme = Scheme(**described["scheme"])
+    shape = tuple(described["shape"])
     codes = arrays[f"{name}.codes"]
     scales, biases, low, high = (arrays.get(f"{name}.{part}") for part in TENSOR_PARTS[1:])
-    grid = [] if scheme.is_cast else [scales, biases][: 1 + scheme.is_integer]
+    grid = []
+    if not scheme.is_cast:
+        grid = [scales, biases] if scheme.is_integer else [scales]
     counts = block_counts(shape, scheme.block_shape(shape)) if grid else ()
     grid_fits = all(part is not None and part.shape == counts for part in grid)
     if codes.nbytes != math.ceil(math.prod(shape) * scheme.bits / 8) or not grid_fits:
@@ -31,7 +34,17 @@ def _restored(name: str, described: dict[str, Any], arrays: dict[str, mx.array])
 
 
 def load_tensors(path: str | os.PathLike[str]) -> dict[str, QuantizedTensor]:
-    """What `save_tensors` wrote."""
+    """Read what `save_tensors` wrote.
+
+    Args:
+        path: The safetensors file.
+
+    Returns:
+        The tensors by name.
+
+    Raises:
+        SourceError: The file is missing, damaged, of another kind, or from a newer mlxq.
+    """
     file = Path(path).expanduser()
     try:
         arrays, metadata = mx.load(str(file), format="safetensors", return_metadata=True)

@@ -28,19 +28,20 @@ def weight_map(folder: Folder) -> dict[str, str]:
 
 
 def _sets(names: list[str]) -> list[list[str]]:
-    """Each set of weights that the names suggest, its missing shards included."""
+    """List each set of weights that the names suggest, its missing shards included."""
     numbered = defaultdict(list)
     loose = []
     for name in names:
-        if (match := _NUMBERED.fullmatch(name)) and len(match[4]) < 7:
+        match = _NUMBERED.fullmatch(name)
+        if match and len(match[4]) < 7:
             numbered[match[1], match[3], match[4]].append(match[2])
         elif name != SINGLE:
             loose.append(name)
     sets = [[SINGLE]] if SINGLE in names else []
-    for (prefix, of, total), found in numbered.items():
-        first = min(1, *map(int, found))
-        digits = min(map(len, found))
-        numbers = sorted({*range(first, first + int(total)), *map(int, found)})
+    for (prefix, of, total), present in numbered.items():
+        first = min(1, *map(int, present))
+        digits = min(map(len, present))
+        numbers = sorted({*range(first, first + int(total)), *map(int, present)})
         sets.append([f"{prefix}{n:0{digits}d}{of}{total}.safetensors" for n in numbers])
     return sets or ([loose] if loose else [])
 
@@ -55,13 +56,13 @@ def _explain_no_weights(folder: Folder) -> SourceError:
 
 
 def weight_files(folder: Folder, progress: Progress) -> list[str]:
-    """One complete set of shards, chosen by their names and the index alone."""
+    """Choose one complete set of shards, by their names and the index alone."""
     present = set(folder.names)
     top = [n for n in folder.names if n.endswith(".safetensors") and "/" not in n]
     top = [n for n in top if not holds_statistics(folder.root / n)]
-    usual = [n for n in top if not n.startswith(("consolidated", "adapter"))]
+    preferred = [n for n in top if not n.startswith(("consolidated", "adapter"))]
     indexed = sorted(set(weight_map(folder).values()))
-    sets = _sets(usual or top)
+    sets = _sets(preferred or top)
     if folder.chosen:
         sets = [next((s for s in (indexed, *sets) if folder.chosen in s), [folder.chosen])]
     elif indexed and present.issuperset(indexed):
@@ -100,7 +101,7 @@ def is_counted(folder: Folder, files: list[str]) -> bool:
 
 
 def read_entries(folder: Folder, files: list[str], progress: Progress) -> dict[str, Entry]:
-    """Every tensor of the files. Their headers count, whatever the index says."""
+    """List every tensor of the files. Their headers count, whatever the index says."""
     entries: dict[str, Entry] = {}
     file_of: dict[str, str] = {}
     index = weight_map(folder)
@@ -112,7 +113,8 @@ def read_entries(folder: Folder, files: list[str], progress: Progress) -> dict[s
                     "remove the file that does not belong"
                 )
             if name not in entries or index[name] == file:
-                entries[name], file_of[name] = entry, file
+                entries[name] = entry
+                file_of[name] = file
     if set(index.values()) == set(files) and index != file_of:
         progress.warn(f"{INDEX} is stale: it disagrees with the shards, whose own headers count.")
     return entries

@@ -23,9 +23,11 @@ from mlxq.runtime import Progress, SourceError
 from mlxq.runtime.streams import parallel_map
 from mlxq.tensor.lazy import LazyTensor
 
-CONFIG, REPORT = "config.json", "mlxq_report.json"
+CONFIG = "config.json"
+REPORT = "mlxq_report.json"
 # Describes the layers of a model that `mlxq.save` wrote, and starts the names of its own shards.
-LAYERS, OWN_SHARDS = "mlxq_layers.json", "mlxq_model"
+LAYERS = "mlxq_layers.json"
+OWN_SHARDS = "mlxq_model"
 
 
 def _read_config(folder: Folder) -> dict[str, Any]:
@@ -55,10 +57,12 @@ class Source:
     module_files: Sequence[str] = ()
 
     def __init__(self, folder: Folder, progress: Progress) -> None:
-        self.folder, self._progress = folder, progress
+        self.folder = folder
+        self._progress = progress
         self.config = _read_config(folder)
         self._quantization = pop_settings(self.config, folder)
-        self.weight_files, self.module_files = weight_files(folder, progress), module_files(folder)
+        self.weight_files = weight_files(folder, progress)
+        self.module_files = module_files(folder)
         self.format = coded_format(self._quantization, folder, self.weight_files)
 
     @property
@@ -112,7 +116,7 @@ class Source:
         return [name for name in self._companions if name.endswith(".py")]
 
     def companions(self) -> dict[str, bytes]:
-        """Tokenizer, licence and the like."""
+        """Read the tokenizer, the licence and the like."""
         self.folder.fetch(self._companions)
         return {name: read_companion(self.folder, name) for name in self._companions}
 
@@ -121,7 +125,7 @@ class Source:
         return any(matches(name, TOKENIZER_PATTERNS) for name in self._companions)
 
     def fingerprint(self) -> str:
-        """Changes when the source does, and needs no weights read."""
+        """Return a text that changes when the source does, without reading any weights."""
         if self.folder.commit:
             return f"{self.folder.commit} {self.weight_files}"
         names = [*self.weight_files, *self.module_files, *self._companions]
@@ -130,14 +134,16 @@ class Source:
         return str([self.config, self._quantization, names, stamps])
 
     def digest(self) -> str:
-        """Of all that makes the model, and so the same for any copy of it."""
+        """Hash all that makes the model, so that any copy of it gives the same."""
 
         def of_file(name: str) -> str:
             with self.folder.path(name).open("rb") as file:
                 return hashlib.file_digest(file, "sha256").hexdigest()
 
-        own = [x for x in self._companions if matches(x, TOKENIZER_PATTERNS) or x.endswith(".py")]
-        files = sorted(parallel_map(of_file, [*self.weight_files, *self.module_files, *own]))
+        companions = [
+            x for x in self._companions if matches(x, TOKENIZER_PATTERNS) or x.endswith(".py")
+        ]
+        files = sorted(parallel_map(of_file, [*self.weight_files, *self.module_files, *companions]))
         facts = json.dumps([self.config, self._quantization, files], sort_keys=True, default=str)
         return hashlib.sha256(facts.encode()).hexdigest()
 
@@ -153,7 +159,7 @@ class Source:
         return [name for file in self.weight_files for name in self.folder.header(file)]
 
     def stored_tensors(self) -> dict[str, LazyTensor]:
-        """As the files have them. Before `download`, a Hub model's tensors read as zeros."""
+        """Return the tensors as stored. Before `download`, those of a Hub model read as zeros."""
         if self.weight_files[0].startswith(OWN_SHARDS):
             raise SourceError(f"{self.folder} has layers that only mlxq.load can run")
         return {name: entry.lazy() for name, entry in self._entries.items()}
@@ -161,12 +167,13 @@ class Source:
     def joined(
         self, tensors: dict[str, LazyTensor], shapes: Mapping[str, tuple[int, ...]] | None = None
     ) -> dict[str, LazyTensor]:
-        """An MLX checkpoint's tensors, with each weight's codes and scales as one."""
+        """Join each weight of an MLX checkpoint with its scales and biases."""
         return read_mlx(tensors, self._quantization, shapes)
 
     def tensors(self, unpack_ternary: bool = True) -> dict[str, LazyTensor]:
-        """By their Hugging Face names, and decoded."""
-        tensors, settings = self.stored_tensors(), self._quantization
+        """Return the decoded tensors by their Hugging Face names."""
+        tensors = self.stored_tensors()
+        settings = self._quantization
         if self.format == MLX:
             return self.joined(tensors)
         if self.format == BITNET:
@@ -180,7 +187,7 @@ class Source:
         return any(entry.is_fp8 for entry in self._entries.values())
 
     def stock_settings(self) -> dict[str, Any] | None:
-        """What a stock loader needs in the config to read the files. None if it misreads them."""
+        """Return what a stock loader needs in the config, or None if it would misread them."""
         entries = self._entries
         repeats = sum(len(self.folder.header(name)) for name in self.weight_files) > len(entries)
         # It takes GPTQ for AWQ, and FP8 for E4M3 with float scales in blocks of 128.
@@ -190,7 +197,9 @@ class Source:
         scaled = any(map(ACTIVATION_SCALES.fullmatch, entries))
         if repeats or (self.has_fp8 and odd_fp8) or scaled or self.format in ("GPTQ", BITNET):
             return None
-        keys = ["quantization_config", *["quantization"] * (self.format == MLX)]
+        keys = ["quantization_config"]
+        if self.format == MLX:
+            keys.append("quantization")
         return dict.fromkeys(keys, self._quantization) if self._quantization else {}
 
     @property
@@ -198,7 +207,7 @@ class Source:
         return not is_counted(self.folder, self.weight_files)
 
     def stored_sizes(self, names: Collection[str]) -> Counter[str]:
-        """The bytes of each of `tensors`, its scales and zero points included."""
+        """Count the bytes of each named tensor, its scales and zero points included."""
         sizes: Counter[str] = Counter()
         for name, entry in self._entries.items():
             owners = name, re.sub("_(blocks|scales|(weight_)?scale(_inv|_2)?)$", "", name)

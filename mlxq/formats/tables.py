@@ -13,10 +13,12 @@ _HEADS = ("lm_head", "output", "embed_out")
 
 
 def _shortest(names: Iterable[str], layers: tuple[str, ...]) -> str | None:
-    """Outside the numbered blocks, which may hold a draft model's own."""
+    """Find such a layer outside the numbered blocks, which may hold a draft model's own."""
     paths = (name.split(".") for name in names if name.endswith(".weight"))
-    found = [p for p in paths if p[-2] in layers and not any(x.isdigit() or x == "mtp" for x in p)]
-    return min(map(".".join, found), key=len, default=None)
+    matching = [
+        p for p in paths if p[-2] in layers and not any(x.isdigit() or x == "mtp" for x in p)
+    ]
+    return min(map(".".join, matching), key=len, default=None)
 
 
 def table_name(names: Iterable[str]) -> str | None:
@@ -28,12 +30,14 @@ def head_name(names: Iterable[str]) -> str | None:
 
 
 def head_name_beside(table: str) -> str:
-    """What transformers would call the head of a model that stores only this table."""
-    return "language_model." * table.startswith("language_model.") + "lm_head.weight"
+    """Return what transformers would call the head of a model that stores only this table."""
+    if table.startswith("language_model."):
+        return "language_model.lm_head.weight"
+    return "lm_head.weight"
 
 
 def same_values(first: LazyTensor, second: LazyTensor) -> bool:
-    """Up to the rounding of 16-bit floats."""
+    """Whether they are equal up to the rounding of 16-bit floats."""
     if first is second or first.shape != second.shape:
         return first is second
     readers = first.open(), second.open()

@@ -102,7 +102,7 @@ def read_header(path: Path) -> dict[str, Entry]:
 
 
 def written_by(path: Path) -> str | None:
-    """The framework that a valid file's metadata names."""
+    """Return the framework that a valid file's metadata names."""
     with safe_open(path, "np") as file:
         return (file.metadata() or {}).get("format")
 

@@ -18,10 +18,11 @@ def over_limit(path: Path, limit: int = MAX_TEXT_BYTES) -> SourceError:
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
-    """UTF-8 with or without a byte order mark, and with any line ends. It may be a pipe, or .gz."""
+    """Read UTF-8 from a file, a pipe or .gz, with any byte order mark and any line ends."""
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            if len(content := file.read(limit + 1)) > limit:
+            content = file.read(limit + 1)
+            if len(content) > limit:
                 raise over_limit(path, limit)
         text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
     except UnicodeDecodeError as error:
@@ -60,7 +61,8 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 def check_version(document: dict[str, Any], newest: int, where: object) -> None:
     """Refuse a file of one of mlxq's own formats that this release cannot read."""
-    if (version := document.get("version")) is None:
+    version = document.get("version")
+    if version is None:
         raise SourceError(f"{where} states no format version; the current one is {newest}")
     if str(version) not in map(str, range(1, newest + 1)):
         raise SourceError(

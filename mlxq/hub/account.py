@@ -36,7 +36,8 @@ class Account:
         return f"{self._facts['name']}/{repo_id}"
 
     def _may_create_in(self, namespace: str) -> bool:
-        if (grants := self._token.get("fineGrained")) is not None:
+        grants = self._token.get("fineGrained")
+        if grants is not None:
             scopes = [x for x in grants.get("scoped", []) if "repo.write" in x["permissions"]]
             return namespace in [str(scope["entity"].get("name")).lower() for scope in scopes]
         if "orgs" not in self._facts:

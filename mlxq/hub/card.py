@@ -24,7 +24,7 @@ _MODEL_LINE = re.compile(r'^MODEL = ".*"$', re.MULTILINE)
 
 
 def _with_model_name(card: str, name: str) -> str:
-    """The card with its usage snippet loading `name`."""
+    """Make the card's usage snippet load `name`."""
     return _MODEL_LINE.sub(lambda _: f"MODEL = {json.dumps(name)}", card, count=1)
 
 
@@ -58,7 +58,7 @@ def _front_matter(data: dict[str, Any], inherited: Inherited) -> str:
 
 
 def draft_card(source: str, inherited: Inherited) -> Card:
-    """The card of a draft head's own folder."""
+    """Write the card of a draft head's own folder."""
     licence = {k: value for k, value in inherited.metadata.items() if k.startswith("license")}
     paragraphs = [
         _front_matter(licence | {"library_name": "mlx", "tags": ["mlx", "mlxq"]}, inherited),
@@ -89,8 +89,9 @@ def _setting_line(key: str, value: object) -> str:
 def model_card(
     report: Report, name: str, usage: str, inherited: Inherited, base_model: str | None
 ) -> Card:
-    """`name` is what the usage snippet loads: the Hub id to be, or the folder's name."""
-    metadata, origin = _metadata(report, inherited.metadata), literal(base_model or report.source)
+    """Write a checkpoint's card. Its snippet loads `name`: a Hub id, or the folder's name."""
+    metadata = _metadata(report, inherited.metadata)
+    origin = literal(base_model or report.source)
     is_tuned = base_model is not None and base_model.lower() in inherited.tuned_from
     has_adapter = "adapter" in report.settings
     if base_model:
@@ -127,7 +128,7 @@ def model_card(
 
 
 def _as_written_today(text: str, report: Report) -> str:
-    """mlxq 0.1.0 named the user's files on a card, and took a merged adapter for its base."""
+    """Mend a card of mlxq 0.1.0, which named local files and hid a merged adapter."""
     for key, value in with_placeholders(report.settings).items():
         text = text.replace(_setting_line(key, report.settings[key]), _setting_line(key, value))
     if "adapter" in report.settings:

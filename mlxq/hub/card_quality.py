@@ -13,7 +13,8 @@ from mlxq.quality.report import Report
 from mlxq.runtime import size_text
 
 PLOT = "mlxq_sizes.png"
-_OPEN, _CLOSE = "<!-- mlxq writes what follows -->", "<!-- up to here -->"
+_OPEN = "<!-- mlxq writes what follows -->"
+_CLOSE = "<!-- up to here -->"
 _SECTION = re.compile(f"^{_OPEN}$.*?^{_CLOSE}$", re.MULTILINE | re.DOTALL)
 _STOCK = "stock rounding"
 # The name of each size that is on the Hub, and its repo.
@@ -31,8 +32,9 @@ def _loss_text(metrics: Metrics | None) -> str:
 def _evaluation(metrics: Metrics) -> list[str]:
     if not has_loss(metrics):
         return ["- **The evaluation gave figures that are not finite.**"]
-    measure, stock = main_loss(metrics)[0].replace("KL", "KL divergence"), metrics.get("stock")
-    beside = f", where {_STOCK} to the same size gives {_loss_text(stock)}" * bool(stock)
+    measure = main_loss(metrics)[0].replace("KL", "KL divergence")
+    stock = metrics.get("stock")
+    beside = f", where {_STOCK} to the same size gives {_loss_text(stock)}" if stock else ""
     data = "the publisher's own data" if "data" in metrics else "built-in data"
     lines = [
         f"- {measure}, with its standard error: {_loss_text(metrics)}{beside}. "
@@ -45,14 +47,13 @@ def _evaluation(metrics: Metrics) -> list[str]:
 
 def _smoke_check(check: Metrics, with_figures: bool) -> list[str]:
     verdict = "**found this model badly damaged**" if check["damaged"] else "passed"
-    metrics = (
-        f" ({check_text(check).replace('KL ', 'KL divergence ')}). It only catches a broken model, "
-        "and its figures cannot be compared with those of a proper evaluation, such as "
-        "`mlxq evaluate`'s."
-    )
-    lines = [
-        f"- Smoke check against the source, on {extent(check)}: {verdict}{metrics * with_figures}"
-    ]
+    if with_figures:
+        verdict += (
+            f" ({check_text(check).replace('KL ', 'KL divergence ')}). It only catches a broken "
+            "model, and its figures cannot be compared with those of a proper evaluation, such as "
+            "`mlxq evaluate`'s."
+        )
+    lines = [f"- Smoke check against the source, on {extent(check)}: {verdict}"]
     if not check.get("source_works", True):
         lines.append("- **The source itself, as read, predicts text little better than chance.**")
     if parts := check.get("unmeasured"):
@@ -65,10 +66,13 @@ def _smoke_check(check: Metrics, with_figures: bool) -> list[str]:
 
 def _findings(report: Report, public: bool) -> list[str]:
     lines = _evaluation(report.evaluation) if report.evaluation else []
-    lines += _smoke_check(report.check, not (public or lines)) if report.check else []
+    if report.check:
+        lines += _smoke_check(report.check, with_figures=not (public or lines))
     lines = lines or ["- Not compared with the source end to end"]
-    if (tuning := report.distillation) and not public:
-        before, after = tuning["kl_before"], tuning["kl_after"]
+    tuning = report.distillation
+    if tuning and not public:
+        before = tuning["kl_before"]
+        after = tuning["kl_after"]
         lines.append(f"- Distillation took the held-out KL from {before:.3g} to {after:.3g}")
     if report.mean_sqnr_db is not None:
         rows = "a sample of rows" if report.errors_from == "sample" else "all rows"
@@ -80,7 +84,7 @@ def _findings(report: Report, public: bool) -> list[str]:
 
 
 def _compared(report: Report, public: bool) -> tuple[str, list[Metrics | None]]:
-    """The figures of each size, all of one kind."""
+    """Return which kind of metrics all the sizes are compared by, and each one's metrics."""
     sizes = report.sizes or []
     key = "evaluation" if public or any(size["evaluation"] for size in sizes) else "check"
     return key, [size[key] if has_loss(size[key]) else None for size in sizes]
@@ -95,7 +99,8 @@ def _link(name: str, links: Links | None) -> str:
 
 
 def _sizes(report: Report, links: Links | None) -> list[str]:
-    if not (sizes := report.sizes):
+    sizes = report.sizes
+    if not sizes:
         return []
     kind, metrics = _compared(report, public=links is not None)
     columns = {
@@ -106,12 +111,17 @@ def _sizes(report: Report, links: Links | None) -> list[str]:
     if all(size["memory"] for size in sizes):
         needs = [size["memory"][len(size["memory"]) // 2] for size in sizes]
         columns[f"at {needs[0]['context']:,} tokens"] = [macs_for(need["bytes"]) for need in needs]
-    measured, notes = next(filter(None, metrics), None), []
+    measured = next(filter(None, metrics), None)
+    notes = []
     if measured:
         columns[main_loss(measured)[0]] = [*map(_loss_text, metrics)]
-        rough = "These figures are the smoke check's, and rough. An upload measures them properly."
-        notes = [*[rough] * (kind == "check"), f"![Loss against size]({PLOT})"]
-    if any(stock := [each and each.get("stock") for each in metrics]):
+        if kind == "check":
+            notes.append(
+                "These figures are the smoke check's, and rough. An upload measures them properly."
+            )
+        notes.append(f"![Loss against size]({PLOT})")
+    stock = [each and each.get("stock") for each in metrics]
+    if any(stock):
         columns[_STOCK] = [*map(_loss_text, stock)]
     return ["### All sizes", table([*columns], zip(*columns.values(), strict=True)), *notes]
 
@@ -124,9 +134,12 @@ def sizes_plot(report: Report, public: bool) -> bytes | None:
     points = [Point("mlxq", size["bpw"], *main_loss(x)[1:]) for size, x in measured]
     stock = [(size, x["stock"]) for size, x in measured if has_loss(x.get("stock"))]
     points += [Point(_STOCK, size["bpw"], *main_loss(x)[1:]) for size, x in stock]
-    title = report.source.rpartition("/")[2] + " (smoke check)" * (kind == "check")
-    plot_loss_against_size(points, main_loss(measured[0][1])[0], title, picture := io.BytesIO())
-    return picture.getvalue()
+    title = report.source.rpartition("/")[2]
+    if kind == "check":
+        title += " (smoke check)"
+    image = io.BytesIO()
+    plot_loss_against_size(points, main_loss(measured[0][1])[0], title, image)
+    return image.getvalue()
 
 
 def quality_section(report: Report, links: Links | None = None) -> str:

@@ -112,8 +112,10 @@ class HubFolder(Folder):
         if name not in self._headers:
             with hub_request(f"read the header of {name} in", self.repo_id):
                 parse = HfApi().parse_safetensors_file_metadata
-                found = parse(self.repo_id, name, revision=self.commit).tensors
-            self._headers[name] = {key: Entry(t.dtype, tuple(t.shape)) for key, t in found.items()}
+                tensors = parse(self.repo_id, name, revision=self.commit).tensors
+            self._headers[name] = {
+                key: Entry(t.dtype, tuple(t.shape)) for key, t in tensors.items()
+            }
         return self._headers[name]
 
     def part(self, name: str, offset: int, count: int) -> np.ndarray:

@@ -26,14 +26,15 @@ def status_of(error: BaseException | None) -> int | None:
 
 
 def beneath(error: BaseException | None) -> BaseException | None:
-    """A failed download reports the cache miss that followed, with the real failure beneath it."""
+    """Return the real failure beneath the cache miss that a failed download reports."""
     is_miss = isinstance(error, errors.LocalEntryNotFoundError)
     return error.__cause__ if error and is_miss else error
 
 
 def _cause(error: BaseException, repo_id: str) -> str:
     error = beneath(error) or error
-    status, detail = status_of(error), " ".join(str(error).split())[:300]
+    status = status_of(error)
+    detail = " ".join(str(error).split())[:300]
     if isinstance(error, errors.GatedRepoError):
         return f"it is gated; accept its terms at https://huggingface.co/{repo_id}, and {LOG_IN}"
     if isinstance(error, errors.RevisionNotFoundError):

@@ -39,7 +39,7 @@ def _base_models(card: Card | None) -> list[str]:
 
 
 def _lineage(folder: Folder, report: Report | None, card: Card | None) -> Lineage:
-    """Without a manifest, the report tells. Any other repo that is named can only restrict."""
+    """Find the sources in the manifest or the report. Other named repos can only restrict."""
     lineage = Lineage()
     if manifest := read_manifest(folder):
         lineage = manifest.lineage
@@ -49,7 +49,7 @@ def _lineage(folder: Folder, report: Report | None, card: Card | None) -> Lineag
 
 
 def _names(folder: Folder) -> set[str]:
-    """Raises SourceError for a missing or truncated shard."""
+    """List the checkpoint's files, and refuse a missing or truncated shard."""
     source = Source(folder, Progress())
     source.tensors()
     weights = {*source.weight_files, *source.module_files, *{INDEX}.intersection(folder.names)}

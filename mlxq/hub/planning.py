@@ -64,7 +64,8 @@ class Planner:
             raise HubError(f"{repo_id} does not exist, so it takes no pull request")
 
     def _own_card(self, outgoing: Outgoing, repo_id: str, visibility: Visibility) -> Card | None:
-        card, report = outgoing.card, outgoing.report
+        card = outgoing.card
+        report = outgoing.report
         if not (card and card.generated.lines and report):
             return card
         links = sibling_repos(report, repo_id, visibility, self.repos)
@@ -99,7 +100,8 @@ class Planner:
     def commit(self, outgoing: Outgoing, repo_id: str, model: Visibility | None = None) -> Commit:
         """Plan the upload of one folder. For a draft head, `model` is its model's visibility."""
         self._refuse_damaged(outgoing, repo_id)
-        repo = self.repos.find(repo_id := self.account.full_id(repo_id))
+        repo_id = self.account.full_id(repo_id)
+        repo = self.repos.find(repo_id)
         sources = look_up_sources(outgoing.lineage, outgoing.card, self.repos)
         self._check_target(repo_id, repo, sources)
         repo_id = repo.repo_id if repo else repo_id
@@ -132,7 +134,7 @@ class Planner:
 
 
 def _refuse_changing_for_others(repo: Repo, changed: set[str], wanted: Visibility) -> None:
-    """`--public` speaks for the checkpoint, and not for whatever else its repo holds."""
+    """Refuse to open a repo that holds more than the checkpoint that `--public` is about."""
     if others := [name for name in repo.all_names if name not in changed]:
         raise HubError(
             f"{repo} is {repo.visibility} and also holds {some_of(others)}, so mlxq does not make "

@@ -26,7 +26,7 @@ def _is_licence(name: str) -> bool:
 
 
 def _refuse_original_weights(repo: Repo, sent: Collection[str]) -> None:
-    """Weights are lost too when their config is, so any that lie beside one count."""
+    """Refuse to replace float weights, or the config without which they are lost."""
     weights = [name for name in repo.names if name.endswith(_WEIGHTS)]
     described = [name for name in weights if "/" not in name] if CONFIG in repo.names else []
     at_risk = sorted({*described, *shards_of(repo), *(name for name in weights if name in sent)})
@@ -39,7 +39,7 @@ def _refuse_original_weights(repo: Repo, sent: Collection[str]) -> None:
 
 
 def _old_checkpoint(repo: Repo) -> set[str]:
-    """A licence counts only where a manifest shows that a conversion put it there."""
+    """List the repo's checkpoint. A licence counts only if a manifest lists it."""
     shards = shards_of(repo)
     if MANIFEST in repo.names:
         return shards | written_files(repo)

@@ -30,7 +30,8 @@ class Repo(Folder):
 
     def __init__(self, info: ModelInfo, root: Path) -> None:
         super().__init__(root)
-        self.repo_id, self.commit = info.id, info.sha
+        self.repo_id = info.id
+        self.commit = info.sha
         self.gate = Visibility.PUBLIC
         if info.gated:
             self.gate = Visibility.GATED if info.gated == "auto" else Visibility.GATED_MANUALLY

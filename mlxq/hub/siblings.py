@@ -26,10 +26,10 @@ def sibling_repos(
 
     The repos of one run's sizes are looked for under names that differ only in their ends.
     """
-    found = {}
+    links = {}
     for size in report.sizes or ():
         if size["bytes"] == report.output_bytes:
-            found[size["name"]] = repo_id
+            links[size["name"]] = repo_id
             continue
         ending = _SIZE.search(size["name"])
         if not (ending and _SIZE.search(repo_id)):
@@ -37,5 +37,5 @@ def sibling_repos(
         repo = repos.find(_SIZE.sub(ending[0], repo_id))
         is_hidden = repo and repo.visibility == Visibility.PRIVATE != visibility
         if repo and not is_hidden and _holds(repo, report.source, size["bytes"]):
-            found[size["name"]] = repo.repo_id
-    return found
+            links[size["name"]] = repo.repo_id
+    return links

@@ -37,7 +37,7 @@ def gating_terms(card: Card) -> dict[str, str]:
 
 
 def _from_card(card: Card) -> Inherited:
-    metadata = {key: value for key in _KEPT if _is_text(value := card.value(key))}
+    metadata = {key: card.value(key) for key in _KEPT if _is_text(card.value(key))}
     # An alias repeats a value of any length for a few bytes.
     if sum(len(text) for key in metadata for text in card.texts(key)) > MAX_METADATA:
         raise SourceError(f"its metadata is over the limit of {size_text(MAX_METADATA)}")
@@ -50,8 +50,8 @@ def read_inherited(source: Source, progress: Progress) -> Inherited:
     if not source.owns_folder or CARD not in source.folder.names:
         return Inherited(stated)
     try:
-        own = _from_card(Card.read(source.folder.path(CARD)))
+        from_card = _from_card(Card.read(source.folder.path(CARD)))
     except SourceError as error:
         progress.warn(f"The source's README.md is unreadable, so the card has no licence: {error}")
         return Inherited(stated)
-    return Inherited(stated | own.metadata, own.terms, own.tuned_from)
+    return Inherited(stated | from_card.metadata, from_card.terms, from_card.tuned_from)

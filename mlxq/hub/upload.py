@@ -29,7 +29,8 @@ _GATES: dict[Visibility, Literal["auto", "manual"]] = {
 
 def _remove_if_empty(repo_id: str, repos: Repos, progress: Progress) -> None:
     try:
-        if (repo := repos.find(repo_id)) and not repo.all_names:
+        repo = repos.find(repo_id)
+        if repo and not repo.all_names:
             with hub_request("delete", repo_id):
                 in_time(lambda: HfApi().delete_repo(repo_id, missing_ok=True))
     except HubError as error:
@@ -63,7 +64,8 @@ def _set_visibility(plan: UploadPlan) -> None:
 
 def _as_planned(commit: Commit, repos: Repos) -> Repo:
     """Return the repo as it is now, unless it has changed since the plan was made."""
-    plan, then = commit.plan, commit.repo
+    plan = commit.plan
+    then = commit.repo
     now = repos.find(plan.repo_id)
     if now and then and (now.commit, now.visibility) == (then.commit, then.visibility):
         return now
@@ -73,7 +75,8 @@ def _as_planned(commit: Commit, repos: Repos) -> Repo:
 
 
 def _commit(commit: Commit, parent: str | None) -> CommitInfo:
-    api, plan = HfApi(), commit.plan
+    api = HfApi()
+    plan = commit.plan
     additions = [CommitOperationAdd(name, content) for name, content in commit.files.items()]
     deletions = [CommitOperationDelete(name, is_folder=False) for name in plan.deleted]
     sizes = [addition.upload_info.size for addition in additions]
@@ -101,8 +104,9 @@ def _commit(commit: Commit, parent: str | None) -> CommitInfo:
 
 
 def _send(commit: Commit, repos: Repos) -> str:
-    """A repo is closed before it gets the files, and opened after."""
-    plan, repo = commit.plan, _as_planned(commit, repos)
+    """Carry out the plan. A repo is closed before it gets the files, and opened after."""
+    plan = commit.plan
+    repo = _as_planned(commit, repos)
     if plan.visibility < repo.visibility:
         _set_visibility(plan)
     with hub_request("upload to", plan.repo_id):
@@ -114,7 +118,9 @@ def _send(commit: Commit, repos: Repos) -> str:
 
 def _record_in_folder(commit: Commit) -> None:
     """Give the folder the card and the plot that were sent, and note the card for the next time."""
-    folder, card, plan = commit.outgoing.folder, commit.own_card, commit.plan
+    folder = commit.outgoing.folder
+    card = commit.own_card
+    plan = commit.plan
     if card is None or Folder(folder).cached_repo_id:
         return
     if card != commit.outgoing.card:

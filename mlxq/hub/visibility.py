@@ -9,7 +9,8 @@ from mlxq.hub.source_card import gating_terms
 from mlxq.plan.upload import UploadOptions, Visibility
 from mlxq.runtime import HubError
 
-PRIVATE, PUBLIC = Visibility.PRIVATE, Visibility.PUBLIC
+PRIVATE = Visibility.PRIVATE
+PUBLIC = Visibility.PUBLIC
 # The entries by which a card asks its readers to agree to something.
 _AGREEMENTS = {"extra_gated_prompt", "extra_gated_fields"}
 

@@ -85,9 +85,11 @@ class FitTarget:
             room = fit.limit_bytes - self.footprint.at(fit.context, step, kv_bits).total
             if room <= fit.weights_bytes:
                 continue
-            what, flags = "shorter steps through the prompt", f"--prefill-step-size {step}"
+            what = "shorter steps through the prompt"
+            flags = f"--prefill-step-size {step}"
             if kv_bits:
-                what, flags = "a quantized KV cache", f"--kv-bits {kv_bits} {flags}"
+                what = "a quantized KV cache"
+                flags = f"--kv-bits {kv_bits} {flags}"
             size = room - fit.draft_bytes
             yield f"{what} (convert with --max-size {size}, and run mlx-lm with {flags})"
 

@@ -16,7 +16,8 @@ import numpy as np
 from mlxq.arch.graph import Node, evaluation_order, trace
 
 # The tokens that are in the cache, and those that then go through the model together.
-EARLIER, TOKENS = 6, 67
+EARLIER = 6
+TOKENS = 67
 # MLX allocates for this many tasks before the first of them has run and let go of its inputs.
 _TASKS_AHEAD = 100
 # The head sizes, of queries and of values, for which Metal never holds attention's scores.
@@ -67,7 +68,8 @@ class _Buffer:
 
 def _fused_attention(product: Node) -> list[Node]:
     """Return the scores and masks, if this product ends an attention that Metal fuses."""
-    scores, masks = [product.inputs[0]], []
+    scores = [product.inputs[0]]
+    masks = []
     while scores[-1].operation in _OF_ATTENTION_SCORES:
         node = scores[-1]
         scores.append(node.inputs[1 if node.operation in ("Select", "Concatenate") else 0])
@@ -97,14 +99,14 @@ class _Allocator:
         self._find_piles()
 
     def _keep(self, output: Node) -> None:
-        """The cache is counted apart, but not a much larger buffer that it is a view of."""
+        """Leave out the cache, which is counted apart, but not a much larger buffer behind it."""
         if buffer := self._buffer_of.get(output):
             buffer.last_read = self.clock
             if math.prod(buffer.shape) <= 2 * math.prod(output.shape):
                 buffer.itemsize = 0
 
     def _find_piles(self) -> None:
-        """Where Metal has a kernel for a recurrence, a CPU loops, and keeps a state each token."""
+        """Mark the states that a CPU keeps for each token, where Metal has a recurrent kernel."""
         lasting = [x for x in self.buffers if x.last_read - x.made > _TASKS_AHEAD]
         alike = Counter(buffer.shape for buffer in lasting)
         for buffer in lasting:

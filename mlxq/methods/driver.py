@@ -13,7 +13,7 @@ from mlxq.methods.method import Method, Problem, QuantizedRows, SolveContext, by
 from mlxq.plan.plan import Plan
 from mlxq.runtime.ranks import Ranks
 from mlxq.runtime.streams import chunk_elements
-from mlxq.solvers.given_grid import on_own_grid
+from mlxq.solvers.given_grid import on_given_grid
 from mlxq.tensor.checks import cast
 from mlxq.tensor.dtypes import is_float, raw_bytes
 from mlxq.tensor.lazy import LazyTensor
@@ -52,7 +52,8 @@ def _solve_to_bytes(method: Method, problem: Problem, plan: Plan, path: str) -> 
 def _from_bytes(data: np.ndarray, plan: Plan, path: str) -> QuantizedRows:
     layer = plan.layers[path]
     assert layer.scheme
-    arrays, start = {}, 0
+    arrays = {}
+    start = 0
     for part, spec in layer.specs(plan.dtype_of(path)).items():
         rows = data[start : start + spec.nbytes].reshape(-1, spec.row_bytes)
         arrays[part] = mx.array(rows).view(spec.dtype)
@@ -61,7 +62,7 @@ def _from_bytes(data: np.ndarray, plan: Plan, path: str) -> QuantizedRows:
 
 
 def _solve_across_ranks(method: Method, problem: Problem, plan: Plan) -> Iterator[QuantizedRows]:
-    """In each round every rank solves one layer, and then all ranks have all of them."""
+    """Solve in rounds, in which each rank takes one layer and then gets all the others."""
     ranks = problem.context.ranks
     # By size, so that no rank waits long for another.
     paths = sorted(problem.schemes, key=lambda path: -plan.tensors[f"{path}.weight"].nbytes)
@@ -76,7 +77,7 @@ def _solve_across_ranks(method: Method, problem: Problem, plan: Plan) -> Iterato
 
 def _keep_grids(problem: Problem) -> Iterator[QuantizedRows]:
     def keep(path: str, start: int, rows: mx.array) -> QuantizedTensor:
-        return on_own_grid(rows, problem.schemes[path])
+        return on_given_grid(rows, problem.schemes[path])
 
     values = sum(problem.weights[path].size for path in problem.schemes)
     problem.context.progress.stage("Finding the grids", values)

@@ -74,7 +74,7 @@ def plan_module(
 
 
 def _layer_schemes(layer: nn.Module, scheme: Scheme, config: QuantizationConfig) -> LayerSchemes:
-    """What a layer's planned scheme means for its weight, its bias and its input."""
+    """Work out what a layer's planned scheme means for its weight, its bias and its input."""
     if scheme.is_cast:
         return LayerSchemes(scheme, scheme if "bias" in layer else None)
     shape = layer["weight"].shape

@@ -13,12 +13,15 @@ _PLAIN = "f32"
 
 
 class GGMLEmbedding(nn.Module):
-    """Gathers packed rows, and dequantizes only those, to float32.
+    """An embedding that gathers packed rows, and dequantizes only those, to float32.
 
     Args:
         rows: uint8 [vocabulary, bytes per row], as in a GGUF file. For `f32`, floats will do.
         encoding: `q4_0`, `q4_1`, `q5_0`, `q5_1`, `q8_0`, `q4_k`, `q5_k`, `q6_k` or `f32`, in any
             case, or the `gguf` package's enum member.
+
+    Raises:
+        OptionError: The encoding is unknown, or the rows are not whole blocks of it.
 
     Example:
         >>> GGMLEmbedding(mx.zeros((10, 144), mx.uint8), "q4_k")(mx.array([[1, 2]])).shape
@@ -32,7 +35,8 @@ class GGMLEmbedding(nn.Module):
         if self.encoding not in (*CODECS, _PLAIN):
             known = choices([*CODECS, _PLAIN])
             raise OptionError(f"unknown encoding {given!r}; choose from {known}")
-        rows, codec = mx.array(rows), CODECS.get(self.encoding)
+        rows = mx.array(rows)
+        codec = CODECS.get(self.encoding)
         if codec is None and rows.dtype == mx.float32 and rows.ndim:
             rows = rows.view(mx.uint8)
         values, size = (codec.block_values, codec.block_bytes) if codec else (1, 4)
@@ -42,7 +46,8 @@ class GGMLEmbedding(nn.Module):
                 f"not {rows.dtype} {rows.shape}"
             )
         self.weight = rows
-        self.num_embeddings, self.dims = len(rows), rows.shape[1] // size * values
+        self.num_embeddings = len(rows)
+        self.dims = rows.shape[1] // size * values
         self.freeze()
 
     def _decode(self, rows: mx.array) -> mx.array:
@@ -55,12 +60,13 @@ class GGMLEmbedding(nn.Module):
         return self._decode(self.weight[x.flatten()]).reshape(*x.shape, self.dims)
 
     def as_linear(self, x: mx.array) -> mx.array:
-        """`x` times the table's transpose, as a tied output layer needs it."""
+        """Multiply `x` by the table's transpose, as a tied output layer does."""
         step = max(1, bulk_elements() // self.dims)
         runs = (self.weight[start : start + step] for start in range(0, self.num_embeddings, step))
         return mx.concatenate([x @ self._decode(rows).astype(x.dtype).T for rows in runs], -1)
 
     def to_float(self) -> nn.Module:
+        """Return an `nn.Embedding` with the whole table in float32."""
         layer = nn.Embedding(self.num_embeddings, self.dims)
         return layer.update({"weight": self._decode(self.weight)})
 

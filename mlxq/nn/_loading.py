@@ -37,7 +37,7 @@ def _layout(weight: mx.array, scales: mx.array) -> tuple[object, ...]:
 
 
 def _form_for(layer: nn.Module, weight: mx.array, scales: mx.array | None) -> nn.Module | None:
-    """The form of the layer that these arrays fit, or None if it has that form already."""
+    """Return the form of the layer that these arrays fit, or None if it has that form."""
     if is_packed(layer):
         if scales is not None and _layout(weight, scales) == _layout(layer.weight, layer.scales):
             return None
@@ -47,13 +47,14 @@ def _form_for(layer: nn.Module, weight: mx.array, scales: mx.array | None) -> nn
     if scales is None or not hasattr(layer, "to_quantized") or "weight" not in layer:
         return None
     width = layer["weight"].shape[-1]
-    bits, group_size = weight.shape[-1] * 32 // width, width // scales.shape[-1]
+    bits = weight.shape[-1] * 32 // width
+    group_size = width // scales.shape[-1]
     mode = microscaled_mode(bits * group_size) if scales.dtype == mx.uint8 else "affine"
     return quantized_form(layer, group_size=group_size, bits=bits, mode=mode)
 
 
 def _dequantized(form: nn.Module, path: str, arrays: dict[str, mx.array]) -> mx.array:
-    """The float weight of a layer that has no quantized form. Its parts leave `arrays`."""
+    """Take a layer's packed parts out of `arrays`, and return its float weight."""
     parts = [key for key in ("weight", "scales", "biases") if key in form]
     packed = clone(form, **{key: arrays.pop(parameter_name(path, key)) for key in parts})
     return float_form(packed)["weight"]
@@ -66,8 +67,17 @@ def load_weights(model: nn.Module, weights: Weights, strict: bool = True) -> nn.
     the model stays as it was. A layer whose class overrides `__call__` gets its weight as floats.
 
     Args:
+        model: A module whose layers are float or quantized. It is changed in place.
         weights: A checkpoint folder, a weights file, or arrays by name.
         strict: As for `Module.load_weights`.
+
+    Returns:
+        The same module.
+
+    Raises:
+        SourceError: The files cannot be read.
+        QuantizationError: A layer cannot take the form that the checkpoint gives it.
+        ValueError: With `strict`, the names or shapes differ.
     """
     if isinstance(weights, str | os.PathLike):
         weights = _read(Path(weights).expanduser())
@@ -75,7 +85,8 @@ def load_weights(model: nn.Module, weights: Weights, strict: bool = True) -> nn.
     layers = leaves(model)
     with undone_on_failure(layers.values()):
         for path, layer in layers.items():
-            if (weight := arrays.get(parameter_name(path))) is None:
+            weight = arrays.get(parameter_name(path))
+            if weight is None:
                 continue
             scales = arrays.get(parameter_name(path, "scales"))
             with naming(path, layer, "load"):

@@ -25,6 +25,12 @@ class MaybeQuantized(nn.Module):
     It is an instance of the held layer's class too, and takes over that layer's arrays. So calls,
     `as_linear`, freezing and training mode are the layer's own, and parameter paths gain nothing.
 
+    Args:
+        module: Any layer.
+
+    Raises:
+        TypeError: It is not an `nn.Module`.
+
     Example:
         >>> layer = MaybeQuantized(nn.Linear(64, 8))
         >>> layer.quantize_with(lambda held: held.to_quantized(bits=8)).is_quantized
@@ -44,7 +50,7 @@ class MaybeQuantized(nn.Module):
         become(self, module, cls if isinstance(module, MaybeQuantized) else _holder_class(cls))
 
     def unwrap(self) -> nn.Module:
-        """The held layer, bare. It shares its arrays and children with this one."""
+        """Return the held layer, which shares its arrays and children with this one."""
         bare = clone(self, self._held_class)
         vars(bare).pop("_marked_quantized", None)
         return bare
@@ -55,7 +61,17 @@ class MaybeQuantized(nn.Module):
         return self._marked_quantized or any(holds_codes)
 
     def quantize_with(self, op: Callable[[nn.Module], nn.Module]) -> "MaybeQuantized":
-        """Hold `op(layer)` in place of the layer, unless it is quantized already. Returns self."""
+        """Hold `op(layer)` in place of the layer, unless it is quantized already.
+
+        Args:
+            op: Takes the held layer, and gives its quantized form or that same layer.
+
+        Returns:
+            This wrapper.
+
+        Raises:
+            TypeError: `op` gives something other than a module.
+        """
         if not self.is_quantized:
             bare = self.unwrap()
             result = op(bare)
@@ -66,7 +82,8 @@ class MaybeQuantized(nn.Module):
 
     def _replace(self, module: nn.Module, quantized: bool) -> None:
         """Hold another form of the layer, as frozen and in the same mode as this one."""
-        training, frozen = self.training, self._no_grad - {"weight", "scales", "biases"}
+        training = self.training
+        frozen = self._no_grad - {"weight", "scales", "biases"}
         if quantized and self.all_frozen:
             module.freeze()
         self._hold(module)
@@ -93,7 +110,7 @@ class MaybeQuantized(nn.Module):
 
 
 def _to_quantized(self: MaybeQuantized, *args: Any, **kwargs: Any) -> MaybeQuantized:
-    """Stock `nn.quantize` puts what this returns into the model, so the wrapper must survive."""
+    """Return a wrapper again, since stock `nn.quantize` puts the result into the model."""
     if overrides_call(self):
         raise QuantizationError(f"cannot quantize {self._held_class.__name__}: {OVERRIDES_CALL}")
     kwargs |= dict(zip(("group_size", "bits", "mode", "quantize_input"), args, strict=False))

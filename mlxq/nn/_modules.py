@@ -32,7 +32,7 @@ def is_packed(layer: nn.Module) -> bool:
 
 
 def _differs_in_calls(cls: type, base: type) -> bool:
-    """The stock libraries' own subclasses only choose a faster kernel, and do not count."""
+    """Whether a class computes otherwise. Stock subclasses only choose a faster kernel."""
     for name in ("__call__", "as_linear"):
         method = getattr(cls, name, None)
         is_stock = getattr(method, "__module__", "").partition(".")[0] in _STOCK_LIBRARIES
@@ -62,7 +62,7 @@ def is_norm(layer: nn.Module) -> bool:
 
 
 def for_gradients(model: nn.Module) -> nn.Module:
-    """In training mode, which turns off kernels that have no gradient, but computing the same."""
+    """Set training mode, which turns off kernels without a gradient, but keep dropout off."""
     for layer in model.train().modules():
         if isinstance(layer, nn.BatchNorm | nn.Dropout | nn.Dropout2d | nn.Dropout3d):
             layer.eval()
@@ -74,7 +74,14 @@ def _size(module: nn.Module) -> int:
 
 
 def parameter_count(module: nn.Module) -> int:
-    """The number of weights, which quantizing does not change: codes count, and scales don't."""
+    """Count a module's weights. Quantizing does not change that: codes count, and scales don't.
+
+    Args:
+        module: A layer or a tree of them, float or quantized.
+
+    Returns:
+        The number of parameters of its float form.
+    """
     total = _size(module)
     for layer in filter(is_packed, module.modules()):
         total -= sum(layer[part].size for part in ("weight", "scales", "biases") if part in layer)
@@ -90,31 +97,35 @@ def parameter_shapes(module: nn.Module) -> dict[str, tuple[int, ...]]:
 
 
 def leaves(model: nn.Module) -> dict[str, nn.Module]:
-    """The modules without children, by path. A single layer is its own leaf, at the path ''."""
+    """List the modules without children by path. A single layer is its own leaf, at ''."""
     return dict(tree_flatten(model.leaf_modules(), is_leaf=nn.Module.is_module)) or {"": model}
 
 
 def is_hidden(path: str) -> bool:
-    """MLX counts nothing below such a name among a model's parameters."""
+    """Whether a segment starts with `_`, below which MLX counts no parameters."""
     return "._" in f".{path}"
 
 
+def _has_float_matrix(layer: nn.Module) -> bool:
+    weight = layer.get("weight")
+    if not isinstance(weight, mx.array):
+        return False
+    return weight.ndim in (2, 3) and mx.issubdtype(weight.dtype, mx.floating)
+
+
 def weighted_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """The quantizable leaves that keep a float matrix, or a stack of them, as `weight`."""
+    """List the quantizable leaves that keep a float matrix, or a stack of them, as `weight`."""
     return {
         path: layer
         for path, layer in leaves(model).items()
-        if hasattr(layer, "to_quantized")
-        and not is_hidden(path)
-        and isinstance(weight := layer.get("weight"), mx.array)
-        and weight.ndim in (2, 3)
-        and mx.issubdtype(weight.dtype, mx.floating)
+        if hasattr(layer, "to_quantized") and not is_hidden(path) and _has_float_matrix(layer)
     }
 
 
 def become(target: nn.Module, source: nn.Module, cls: type | None = None) -> nn.Module:
     """Turn `target` into a shallow copy of `source`. Its parents and its path stay as they are."""
-    items, attributes = dict(source.items()), {**vars(source), "_no_grad": set(source._no_grad)}
+    items = dict(source.items())
+    attributes = {**vars(source), "_no_grad": set(source._no_grad)}
     object.__setattr__(target, "__class__", cls or type(source))
     dict.clear(target)
     dict.update(target, items)
@@ -124,14 +135,14 @@ def become(target: nn.Module, source: nn.Module, cls: type | None = None) -> nn.
 
 
 def clone(layer: nn.Module, cls: type | None = None, **arrays: mx.array) -> nn.Module:
-    """A shallow copy, perhaps of another class or with other arrays."""
+    """Make a shallow copy, perhaps of another class or with other arrays."""
     twin = become(nn.Module(), layer, cls)
     dict.update(twin, arrays)
     return twin
 
 
 def deep_copy(model: nn.Module) -> nn.Module:
-    """A copy that shares compiled functions and Metal kernels, which cannot be copied."""
+    """Copy a model. Its compiled functions and Metal kernels cannot be, and are shared."""
     attributes = [[dict(module), vars(module)] for module in model.modules()]
     held = tree_flatten(attributes, is_leaf=nn.Module.is_module)
     shared = {id(x): x for _, x in held if callable(x) and type(x).__module__ in _NATIVE_MODULES}
@@ -145,14 +156,14 @@ def takes_mode(layer: nn.Module) -> bool:
 
 
 def quantized_form(layer: nn.Module, **arguments: Any) -> nn.Module:
-    """`layer.to_quantized`, which need not know of modes if it is only asked for the default."""
+    """Call `layer.to_quantized`, which need not know of modes if asked for the default."""
     if arguments.get("mode") == "affine" and not takes_mode(layer):
         del arguments["mode"]
     return layer.to_quantized(**arguments)
 
 
 def float_form(layer: nn.Module) -> nn.Module:
-    """The float layer that a packed layer stands for. QuantizedX becomes the X next to it."""
+    """Return the float layer that a packed one stands for: QuantizedX becomes the X beside it."""
     for cls in type(layer).__mro__:
         name = cls.__name__.replace("Quantized", "")
         home = nn if cls.__module__.startswith("mlx.nn") else sys.modules[cls.__module__]

@@ -25,7 +25,7 @@ Predicate = Callable[[str, nn.Module], bool | dict[str, Any]]
 
 @contextmanager
 def naming(path: str, layer: nn.Module, action: str) -> Iterator[None]:
-    """Whatever goes wrong inside is reported as a failure of this layer."""
+    """Report whatever goes wrong inside as a failure of this layer."""
     try:
         yield
     except (ValueError, TypeError, RuntimeError) as error:
@@ -57,8 +57,8 @@ def _members(node: Any) -> list[tuple[Any, Any]]:
 
 def _leaves(node: Any, path: str = "") -> list[tuple[str, nn.Module]]:
     children = [(parameter_name(path, str(key)), child) for key, child in _members(node)]
-    found = [leaf for own, child in children for leaf in _leaves(child, own)]
-    return [(path, node)] if not found and isinstance(node, nn.Module) else found
+    below = [leaf for child_path, child in children for leaf in _leaves(child, child_path)]
+    return [(path, node)] if not below and isinstance(node, nn.Module) else below
 
 
 def _swapped(node: Any, forms: dict[int, nn.Module], quantized: bool) -> Any:
@@ -81,10 +81,12 @@ def _change(model: Any, action: str, form_of: Callable[[str, nn.Module], nn.Modu
             f"cannot {action} a {type(model).__name__}; give a module, a list, tuple or dict of "
             "modules, or None"
         )
-    forms, layers = {}, _leaves(model)
+    forms = {}
+    layers = _leaves(model)
     for path, layer in layers:
         with naming(path, layer, action):
-            if id(layer) not in forms and (form := form_of(path, layer)) is not None:
+            form = None if id(layer) in forms else form_of(path, layer)
+            if form is not None:
                 forms[id(layer)] = form
     return _swapped(model, forms, action == "quantize")
 
@@ -98,22 +100,34 @@ def quantize(
     quantize_input: bool = False,
     class_predicate: Predicate | None = None,
 ) -> Any:
-    """`mlx.nn.quantize`, for a layer, a module tree, a list, tuple or dict of them, or None.
+    """Do what `mlx.nn.quantize` does, to a layer, a tree, or a list, tuple or dict of them.
 
-    Trees, lists, dicts and `MaybeQuantized` layers change in place. A bare layer or a tuple cannot,
-    so always use the result. Layers that are quantized already stay as they are. One whose class
-    overrides `__call__` and inherits `to_quantized` stays float, with a warning. If a layer fails,
-    the `QuantizationError` names it and nothing has changed.
+    Layers that are quantized already stay as they are. One whose class overrides `__call__` and
+    inherits `to_quantized` stays float, with a warning.
 
     Args:
+        model: What to quantize, or None. Trees, lists, dicts and `MaybeQuantized` layers change in
+            place.
         group_size, bits: 64 and 4 by default, or what `mode` fixes.
+        mode: `affine`, `mxfp4`, `nvfp4` or `mxfp8`.
+        quantize_input: Passed on to `to_quantized`, as by `mlx.nn.quantize`.
         class_predicate: Given a path and a layer, returns whether to quantize it, or a dict of
             arguments for its `to_quantized`.
+
+    Returns:
+        The quantized model. Always use it, since a bare layer or a tuple cannot change in place.
+
+    Raises:
+        QuantizationError: A layer, which it names, cannot be quantized. Nothing has changed.
+
+    Example:
+        >>> quantize(nn.Linear(64, 8), bits=8).bits
+        8
     """
     if mode not in MODES:
         raise QuantizationError(f"MLX has no mode {mode!r}; choose from {choices(MODES)}")
-    usual = Scheme.for_mlx(mode=mode)
-    defaults: dict[str, Any] = usual.mlx_arguments() | {"quantize_input": quantize_input}
+    default = Scheme.for_mlx(mode=mode)
+    defaults: dict[str, Any] = default.mlx_arguments() | {"quantize_input": quantize_input}
     defaults |= {k: v for k, v in {"group_size": group_size, "bits": bits}.items() if v is not None}
 
     def form_of(path: str, layer: nn.Module) -> nn.Module | None:
@@ -138,7 +152,17 @@ def quantize(
 
 
 def dequantize(model: Any) -> Any:
-    """The way back to float layers, for whatever `quantize` takes. The rounding stays."""
+    """Turn quantized layers back into float ones. The rounding stays.
+
+    Args:
+        model: Whatever `quantize` takes.
+
+    Returns:
+        The float model. Always use it, as for `quantize`.
+
+    Raises:
+        QuantizationError: A layer, which it names, has no float form. Nothing has changed.
+    """
 
     def form_of(_: str, layer: nn.Module) -> nn.Module | None:
         if hasattr(layer, "to_float"):

@@ -22,7 +22,7 @@ _MOMENTUM = 0.9
 
 @dataclass(frozen=True)
 class LayerSchemes:
-    """`inputs` has static ranges if the layer has an `input_range`, and else dynamic ones."""
+    """A layer's schemes. Input ranges are static if it has an `input_range`, else dynamic."""
 
     weight: Scheme | None = None
     bias: Scheme | None = None
@@ -30,7 +30,7 @@ class LayerSchemes:
 
 
 @dataclass(frozen=True, eq=False)
-class Held:
+class TensorRecord:
     """What a layer's arrays alone do not say of one of its quantized tensors."""
 
     scheme: Scheme
@@ -41,31 +41,41 @@ class Held:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # MLX's types can be neither copied nor pickled.
-        return _held, (self.scheme, self.shape, dtype_name(self.dtype), self.minimum, self.maximum)
+        return _tensor_record, (
+            self.scheme,
+            self.shape,
+            dtype_name(self.dtype),
+            self.minimum,
+            self.maximum,
+        )
 
 
-def _held(scheme: Scheme, shape: tuple[int, ...], dtype: str, *ends: mx.array | None) -> Held:
-    return Held(scheme, shape, FLOATS[dtype], *ends)
+def _tensor_record(
+    scheme: Scheme, shape: tuple[int, ...], dtype: str, *extremes: mx.array | None
+) -> TensorRecord:
+    return TensorRecord(scheme, shape, FLOATS[dtype], *extremes)
 
 
 @dataclass(frozen=True)
 class Record:
-    """Kept on a layer as `_record`."""
+    """What is quantized in a layer, and how. It is kept on the layer as `_record`."""
 
-    weight: Held | None = None
-    bias: Held | None = None
+    weight: TensorRecord | None = None
+    bias: TensorRecord | None = None
     inputs: Scheme | None = None
 
 
 def _straight_through(x: mx.array, value: mx.array) -> mx.array:
-    """Exactly `value`, with the gradient of `x`."""
+    """Return exactly `value`, with the gradient of `x` (Bengio et al., arXiv:1308.3432)."""
     return mx.stop_gradient(value) + (x - mx.stop_gradient(x))
 
 
 class _Wrapper(nn.Module):
-    """Has a layer's arrays under their own names, and runs that layer on what they stand for."""
+    """A layer's arrays under their own names. It runs that layer on what they stand for."""
 
-    def __init__(self, layer: nn.Module, inputs: Scheme | None, ends: mx.array | None) -> None:
+    def __init__(
+        self, layer: nn.Module, inputs: Scheme | None, input_range: mx.array | None
+    ) -> None:
         super().__init__()
         shell = clone(layer)
         dict.update(self, shell)
@@ -73,8 +83,8 @@ class _Wrapper(nn.Module):
         self._no_grad |= layer._no_grad
         object.__setattr__(self, "_shell", shell)  # Not a child, which would add to the paths.
         self._inputs = inputs
-        if ends is not None:
-            self[INPUT_RANGE] = ends
+        if input_range is not None:
+            self[INPUT_RANGE] = input_range
             self._no_grad.add(INPUT_RANGE)
 
     def __getattr__(self, key: str) -> Any:
@@ -89,7 +99,7 @@ class _Wrapper(nn.Module):
     def _layer(self) -> nn.Module:
         raise NotImplementedError
 
-    def _own_arrays(self) -> dict[str, Any]:
+    def _parameters(self) -> dict[str, Any]:
         return {key: value for key, value in self.items() if key != INPUT_RANGE}
 
     def _input(self, x: mx.array) -> mx.array:
@@ -100,7 +110,8 @@ class _Wrapper(nn.Module):
             low, high = self[INPUT_RANGE].astype(mx.float32)
         else:
             axis = -1 if self._inputs.block == "channel" else None
-            low, high = fixed.min(axis, keepdims=True), fixed.max(axis, keepdims=True)
+            low = fixed.min(axis, keepdims=True)
+            high = fixed.max(axis, keepdims=True)
         value = snapped(fixed, low, high, self._inputs).astype(x.dtype)
         return _straight_through(mx.where((fixed < low) | (fixed > high), 0, x), value)
 
@@ -109,12 +120,12 @@ class _Wrapper(nn.Module):
 
 
 class QuantizingLayer(_Wrapper):
-    """Dequantizes on each call whatever MLX has no kernel for, and quantizes its input."""
+    """A layer that dequantizes on each call what MLX has no kernel for, and rounds its input."""
 
     _record: Record
 
     def _layer(self) -> nn.Module:
-        arrays = self._own_arrays()
+        arrays = self._parameters()
         for key in ("weight", "bias"):
             if f"{key}_scales" in arrays:
                 arrays[key] = held_tensor(self, key).dequantize(getattr(self._record, key).dtype)
@@ -133,16 +144,21 @@ class QuantizingLayer(_Wrapper):
 
 
 class FakeQuantizedLayer(_Wrapper):
-    """Computes with rounded values, and passes gradients straight through to float parameters."""
+    """A layer that computes with rounded values, and keeps float parameters to train."""
 
     def __init__(
-        self, layer: nn.Module, schemes: LayerSchemes, observer: Observer, ends: mx.array | None
+        self,
+        layer: nn.Module,
+        schemes: LayerSchemes,
+        observer: Observer,
+        input_range: mx.array | None,
     ) -> None:
-        super().__init__(layer, schemes.inputs, ends)
-        self._schemes, self._observer = schemes, observer
+        super().__init__(layer, schemes.inputs, input_range)
+        self._schemes = schemes
+        self._observer = observer
 
     def _layer(self) -> nn.Module:
-        arrays = self._own_arrays()
+        arrays = self._parameters()
         for key in ("weight", "bias"):
             if scheme := getattr(self._schemes, key):
                 value = rounded(mx.stop_gradient(arrays[key]), scheme, self._observer)
@@ -158,17 +174,18 @@ class FakeQuantizedLayer(_Wrapper):
         return super()._input(x)
 
     def to_float(self) -> nn.Module:
-        return clone(self._shell, **self._own_arrays())
+        return clone(self._shell, **self._parameters())
 
     def converted(self) -> nn.Module:
-        ends = self.get(INPUT_RANGE)
-        layer, inputs = self.to_float(), self._inputs
-        if ends is not None and not mx.any(ends != 0):
+        input_range = self.get(INPUT_RANGE)
+        layer = self.to_float()
+        inputs = self._inputs
+        if input_range is not None and not mx.any(input_range != 0):
             if not hasattr(layer, "as_linear"):
                 raise QuantizationError("it has no input range; train first, or give calibration")
-            inputs = ends = None  # An embedding that was only looked up.
+            inputs = input_range = None  # An embedding that was only looked up.
         tensors = observed_tensors(layer, self._schemes, self._observer)
-        return with_tensors(layer, tensors, inputs, ends)
+        return with_tensors(layer, tensors, inputs, input_range)
 
     def _extra_repr(self) -> str:
         return f"{type(self._shell).__name__}, {self._schemes}"
@@ -177,11 +194,14 @@ class FakeQuantizedLayer(_Wrapper):
 def observed_tensors(
     layer: nn.Module, schemes: LayerSchemes, observer: Observer
 ) -> dict[str, QuantizedTensor]:
-    return {
-        key: quantize_tensor(layer[key], scheme, observer=observer, scale_dtype=layer[key].dtype)
-        for key in ("weight", "bias")
-        if (scheme := getattr(schemes, key))
-    }
+    tensors = {}
+    for key, scheme in (("weight", schemes.weight), ("bias", schemes.bias)):
+        if scheme:
+            array = layer[key]
+            tensors[key] = quantize_tensor(
+                array, scheme, observer=observer, scale_dtype=array.dtype
+            )
+    return tensors
 
 
 def _on_kernel(layer: nn.Module, weight: QuantizedTensor) -> nn.Module | None:
@@ -201,9 +221,10 @@ def with_tensors(
     inputs: Scheme | None = None,
     input_range: mx.array | None = None,
 ) -> nn.Module:
-    """A float layer's quantized form: one of MLX's own layers, wherever that will do."""
+    """Return a float layer's quantized form: one of MLX's own layers, wherever that will do."""
     held = {
-        k: Held(t.scheme, t.shape, layer[k].dtype, t.minimum, t.maximum) for k, t in tensors.items()
+        k: TensorRecord(t.scheme, t.shape, layer[k].dtype, t.minimum, t.maximum)
+        for k, t in tensors.items()
     }
     casts = {key: tensor.codes for key, tensor in tensors.items() if tensor.scheme.is_cast}
     packed = {key: tensor for key, tensor in tensors.items() if key not in casts}
@@ -223,24 +244,27 @@ def with_tensors(
 
 
 def record_of(layer: nn.Module) -> Record | None:
-    """Also for a layer that MLX or a loader quantized."""
-    if (record := vars(layer).get("_record")) or not is_packed(layer):
+    """Return what is quantized in a layer, also where MLX or a loader did that."""
+    record = vars(layer).get("_record")
+    if record or not is_packed(layer):
         return record
     shape = (*layer["scales"].shape[:-1], layer["scales"].shape[-1] * layer.group_size)
     dtype = layer["scales"].dtype if "biases" in layer else mx.float32
-    return Record(Held(Scheme.for_mlx(layer.bits, layer.group_size, layer.mode), shape, dtype))
+    return Record(
+        TensorRecord(Scheme.for_mlx(layer.bits, layer.group_size, layer.mode), shape, dtype)
+    )
 
 
 def dense_form(layer: nn.Module) -> nn.Module:
-    """A quantized layer with float weights, which still quantizes its input if it did."""
+    """Return a quantized layer with float weights. It still quantizes its input if it did."""
     if not isinstance(layer, QuantizingLayer):
         return float_form(bare(layer)) if is_packed(layer) else clone(bare(layer))
     return with_tensors(layer.to_float(), {}, layer._inputs, layer.get(INPUT_RANGE))
 
 
 def held_tensor(layer: nn.Module, key: str) -> QuantizedTensor:
-    """The layer's weight or bias in the scheme that it was given."""
-    held: Held = getattr(record_of(layer), key)
+    """Return the layer's weight or bias in the scheme that it was given."""
+    held: TensorRecord = getattr(record_of(layer), key)
     arrays = layer[key], layer.get(f"{key}_scales"), layer.get(f"{key}_biases")
     tensor = QuantizedTensor(*arrays, held.scheme, held.shape, held.minimum, held.maximum)
     if key != "weight" or "scales" not in layer:

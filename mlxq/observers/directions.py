@@ -1,14 +1,22 @@
-"""The few directions in which a layer's inputs vary together, which mean squares cannot show."""
+"""The few directions in which a layer's inputs vary together, which mean squares cannot show.
 
+They are found by randomized subspace iteration (Halko et al., 2009, arXiv:0909.4061) on inputs
+whose columns are scaled to unit energy.
+"""
+
+import math
 from collections.abc import Sequence
 
 import mlx.core as mx
 
 from mlxq.observers.moments import sample_weights
 
-_COUNT, _ROUNDS, _MOST_SAMPLES = 4, 2, 512
+_COUNT = 4
+_ROUNDS = 2
+_MOST_SAMPLES = 512
 # What they leave of the inputs' energy counts this many times, since another text has others.
-_CAUTION, _LEAST_LEFT = 3.0, 0.05
+_CAUTION = 3.0
+_LEAST_LEFT = 0.05
 
 
 def _orthonormal(rows: mx.array) -> mx.array:
@@ -20,12 +28,15 @@ def _orthonormal(rows: mx.array) -> mx.array:
 
 
 def leading_directions(inputs: Sequence[mx.array], importance: mx.array) -> mx.array:
-    """The rows D by which errors e cost about |s|² + |D s|², where s = e * sqrt(importance)."""
-    stride = -(-sum(map(len, inputs)) // _MOST_SAMPLES)
+    """Return the rows D [k, width] by which errors e cost about |s|² + |D s|².
+
+    Here s = e * sqrt(importance), and each of `inputs` is [samples, width].
+    """
+    stride = math.ceil(sum(map(len, inputs)) / _MOST_SAMPLES)
     x = mx.concatenate([each[::stride] for each in inputs])
     x = x * sample_weights(x) * mx.rsqrt(len(x) * importance)
-    found = mx.random.normal((_COUNT, len(importance)), key=mx.random.key(0))
+    directions = mx.random.normal((_COUNT, len(importance)), key=mx.random.key(0))
     for _ in range(_ROUNDS + 1):
-        found = _orthonormal(found @ x.T) @ x
-    left = mx.maximum(1 - mx.square(found).sum() / len(importance), _LEAST_LEFT)
-    return found * mx.rsqrt(_CAUTION * left)
+        directions = _orthonormal(directions @ x.T) @ x
+    energy_left = mx.maximum(1 - mx.square(directions).sum() / len(importance), _LEAST_LEFT)
+    return directions * mx.rsqrt(_CAUTION * energy_left)

@@ -19,7 +19,8 @@ Ranges = tuple[mx.array, mx.array]
 
 def _percentile(ordered: mx.array, percent: float) -> mx.array:
     place = percent / 100 * (ordered.shape[-1] - 1)
-    below, share = math.floor(place), place % 1
+    below = math.floor(place)
+    share = place % 1
     return (1 - share) * ordered[..., below] + share * ordered[..., math.ceil(place)]
 
 
@@ -28,21 +29,44 @@ class Observer:
 
     `count`, `minimum`, `maximum`, `mean` and `std` are exact over everything seen. Percentiles and
     searches use a uniform random sample of at most `max_samples` values, so memory stays constant.
+
+    Args:
+        max_samples: The size of that sample.
+        seed: Of that sample.
+
+    Example:
+        >>> observer = MinMaxObserver()
+        >>> observer.update(mx.array([-1.0, 3.0]))
+        >>> observer.range()
+        (-1.0, 3.0)
     """
 
     def __init__(self, *, max_samples: int = 1 << 18, seed: int = 0) -> None:
         if max_samples < 1:
             raise OptionError("max_samples must be positive")
-        self.max_samples, self._seed = max_samples, seed
+        self.max_samples = max_samples
+        self._seed = seed
         self.reset()
 
     def reset(self) -> None:
-        self.count, self.mean, self._squares = 0, 0.0, 0.0
-        self.minimum, self.maximum = math.inf, -math.inf
+        """Forget all that was seen."""
+        self.count = 0
+        self.mean = 0.0
+        self._squares = 0.0
+        self.minimum = math.inf
+        self.maximum = -math.inf
         self.samples = mx.zeros(0)
         self._generator = np.random.default_rng(self._seed)
 
     def update(self, x: Any) -> None:
+        """Take in more values.
+
+        Args:
+            x: An array of any shape.
+
+        Raises:
+            QuantizationError: A value is NaN or infinite.
+        """
         x = mx.atleast_1d(as_array(x).astype(mx.float32))
         if x.size == 0:
             return
@@ -53,7 +77,8 @@ class Observer:
         mean = _mean(x / unit)
         squares = _mean(mx.square(x / unit - mean)) * x.size * unit**2
         self._sample(x)
-        total, gap = self.count + x.size, mean * unit - self.mean
+        total = self.count + x.size
+        gap = mean * unit - self.mean
         self._squares += squares + gap**2 * self.count * x.size / total
         self.mean += gap * x.size / total
         self._see_range(low, high)
@@ -63,7 +88,9 @@ class Observer:
         self.minimum, self.maximum = min(self.minimum, low), max(self.maximum, high)
 
     def _sample(self, x: mx.array) -> None:
-        old, rows = self.samples, x.reshape(-1, x.shape[-1])
+        """Keep the sample uniform over all that was seen, by reservoir sampling."""
+        old = self.samples
+        rows = x.reshape(-1, x.shape[-1])
         if self.count + x.size <= self.max_samples:
             self.samples = evaluated(mx.concatenate([old, x.flatten()]))
             return
@@ -84,7 +111,14 @@ class Observer:
         return math.sqrt(self._squares / max(self.count, 1))
 
     def percentile(self, percent: float) -> float:
-        """For `percent` from 0 to 100."""
+        """Return a percentile of what was seen.
+
+        Args:
+            percent: From 0 to 100.
+
+        Raises:
+            QuantizationError: Nothing has been seen.
+        """
         self._check_seen()
         if not 0 <= percent <= 100:
             raise OptionError(f"a percentile lies between 0 and 100, not at {percent}")
@@ -93,7 +127,14 @@ class Observer:
         return float(_percentile(mx.sort(self.samples), percent))
 
     def range(self, scheme: Scheme | None = None) -> tuple[float, float]:
-        """For all that was seen. The searches fit it to `scheme`, by default asymmetric int8."""
+        """Return the low and the high end of the range for all that was seen.
+
+        Args:
+            scheme: What the searches fit the range to. By default asymmetric int8.
+
+        Raises:
+            QuantizationError: Nothing has been seen.
+        """
         self._check_seen()
         return self._range(scheme or Scheme("int8", "tensor"))
 
@@ -102,18 +143,23 @@ class Observer:
         return float(low), float(high)
 
     def block_ranges(self, blocks: mx.array, scheme: Scheme) -> Ranges:
-        """The lows and highs for float32 [blocks, values], each block by its own values alone."""
+        """Return the low and the high end for each block, by its own values alone.
+
+        Args:
+            blocks: float32 [blocks, values].
+            scheme: What the blocks will be quantized to.
+        """
         raise NotImplementedError
 
 
 def _mean(x: mx.array) -> float:
-    """In short sums: a long one in float32 loses its small terms."""
+    """Take a mean in short sums: a long one in float32 loses its small terms."""
     rows = mx.pad(x.flatten(), (0, -x.size % 256)).reshape(-1, 256)
     return float(np.array(rows.sum(-1)).sum(dtype=np.float64)) / x.size
 
 
 class MinMaxObserver(Observer):
-    """Clips nothing."""
+    """The range from the least value to the greatest, which clips nothing."""
 
     def _range(self, scheme: Scheme) -> tuple[float, float]:
         return self.minimum, self.maximum
@@ -123,18 +169,24 @@ class MinMaxObserver(Observer):
 
 
 class MovingAverageObserver(MinMaxObserver):
-    """Each update's least and greatest value, averaged with `momentum` on the past."""
+    """A moving average of each update's least and greatest value.
 
-    def __init__(self, momentum: float = 0.9, **request: int) -> None:
+    Args:
+        momentum: The share that the past keeps at each update, from 0 to below 1.
+        sampling: `max_samples` and `seed`, as for `Observer`.
+    """
+
+    def __init__(self, momentum: float = 0.9, **sampling: int) -> None:
         if not 0 <= momentum < 1:
             raise OptionError("momentum must be at least 0 and less than 1")
         self.momentum = momentum
-        super().__init__(**request)
+        super().__init__(**sampling)
 
     def _see_range(self, low: float, high: float) -> None:
         super()._see_range(low, high)
-        past, keep = (self._average if self.count else (low, high)), self.momentum
-        low, high = keep * past[0] + (1 - keep) * low, keep * past[1] + (1 - keep) * high
+        past_low, past_high = self._average if self.count else (low, high)
+        low = self.momentum * past_low + (1 - self.momentum) * low
+        high = self.momentum * past_high + (1 - self.momentum) * high
         self._average: tuple[float, float] = low, high
 
     def _range(self, scheme: Scheme) -> tuple[float, float]:
@@ -142,13 +194,19 @@ class MovingAverageObserver(MinMaxObserver):
 
 
 class PercentileObserver(Observer):
-    """Clips what lies outside two percentiles."""
+    """The range between two percentiles.
 
-    def __init__(self, lower: float = 0.01, upper: float = 99.99, **request: int) -> None:
+    Args:
+        lower, upper: The percentiles, from 0 to 100.
+        sampling: `max_samples` and `seed`, as for `Observer`.
+    """
+
+    def __init__(self, lower: float = 0.01, upper: float = 99.99, **sampling: int) -> None:
         if not 0 <= lower < upper <= 100:
             raise OptionError("the percentiles must satisfy 0 <= lower < upper <= 100")
-        self.lower, self.upper = lower, upper
-        super().__init__(**request)
+        self.lower = lower
+        self.upper = upper
+        super().__init__(**sampling)
 
     def _range(self, scheme: Scheme) -> tuple[float, float]:
         return self.percentile(self.lower), self.percentile(self.upper)
@@ -182,7 +240,7 @@ _BY_NAME = {
 
 
 def fresh_observer(kind: str | Observer) -> Observer:
-    """By name, or with the settings of an observer and none of its data."""
+    """Make an observer by name, or with another's settings and none of its data."""
     if isinstance(kind, Observer):
         observer = copy.copy(kind)
         observer.reset()

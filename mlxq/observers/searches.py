@@ -8,11 +8,12 @@ from mlxq.tensor.scheme import Scheme
 
 _SHRINKS = np.geomspace(1, 0.02, 40)[1:].tolist()
 _NUDGES = (0.6, 0.75, 0.87, 0.94, 0.98, 1.02, 1.06, 1.15, 1.35, 1.7, 2.5)
-_BINS, _THRESHOLDS = 2048, 64
+_BINS = 2048
+_THRESHOLDS = 64
 
 
 def least_error_ranges(blocks: mx.array, scheme: Scheme) -> tuple[mx.array, mx.array]:
-    """Shrink both ends together, then move each alone."""
+    """Find the range of least squared error: shrink both ends together, then move each alone."""
     unit = mx.maximum(mx.abs(blocks).max(-1, keepdims=True), 1e-30)
     x = blocks / unit
     full = mx.stack([x.min(-1, keepdims=True), x.max(-1, keepdims=True)])
@@ -20,20 +21,22 @@ def least_error_ranges(blocks: mx.array, scheme: Scheme) -> tuple[mx.array, mx.a
     def error(ends: mx.array) -> mx.array:
         return mx.square(snapped(x, ends[0], ends[1], scheme) - x).sum(-1, keepdims=True)
 
-    best, least = full, error(full)
+    best = full
+    least = error(full)
     stages = ([(s, s) for s in _SHRINKS], [(s, 1) for s in _NUDGES], [(1, s) for s in _NUDGES])
     for stage in stages:
         start = best
         for factors in stage:
             ends = mx.clip(start * mx.array(factors)[:, None, None], full[0], full[1])
-            found = error(ends)
-            best, least = mx.where(found < least, ends, best), mx.minimum(found, least)
+            errors = error(ends)
+            best = mx.where(errors < least, ends, best)
+            least = mx.minimum(errors, least)
     low, high = (best * unit)[..., 0]
     return low, high
 
 
 def _divergence(histogram: mx.array, kept: int, levels: int) -> mx.array:
-    """Between the histogram clipped to `kept` bins and those bins merged into `levels`."""
+    """Return the KL between the histogram clipped to `kept` bins and those merged to `levels`."""
     inside = histogram[:, :kept]
     clipped = inside.at[:, -1].add(histogram[:, kept:].sum(-1))
     used = (clipped > 0).astype(mx.float32)
@@ -51,9 +54,14 @@ def _divergence(histogram: mx.array, kept: int, levels: int) -> mx.array:
 
 
 def least_divergence_ranges(blocks: mx.array, scheme: Scheme) -> tuple[mx.array, mx.array]:
-    """One threshold on the magnitude. A block too small for a histogram keeps its whole range."""
-    low, high = blocks.min(-1), blocks.max(-1)
-    bins, levels = min(_BINS, blocks.shape[-1] // 4), 2 ** (scheme.bits - 1)
+    """Find one threshold on the magnitude, as TensorRT's entropy calibration does (Migacz, 2017).
+
+    A block too small for a histogram keeps its whole range.
+    """
+    low = blocks.min(-1)
+    high = blocks.max(-1)
+    bins = min(_BINS, blocks.shape[-1] // 4)
+    levels = 2 ** (scheme.bits - 1)
     if bins <= levels:
         return low, high
     peak = mx.maximum(mx.maximum(-low, high), 1e-30)

@@ -70,7 +70,7 @@ def flush(path: Path) -> None:
 
 
 def put_in_place(staged: Path, target: Path) -> None:
-    """`target` is either as it was, or all of `staged`."""
+    """Rename a file so that `target` is either as it was, or all of `staged`."""
     flush(staged)
     os.replace(staged, target)
 

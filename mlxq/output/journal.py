@@ -23,7 +23,8 @@ class Journal:
     def __init__(self, stage: Stage, worker: ThreadPoolExecutor) -> None:
         self.path = stage.file(JOURNAL)
         self.done: set[str] = set()
-        self._folder, self._worker = stage.checkpoint, worker
+        self._folder = stage.checkpoint
+        self._worker = worker
         self._unsaved: list[str] = []
         self._saving: Future[None] | None = None
         self._saved_at = 0.0
@@ -38,7 +39,8 @@ class Journal:
         if self._saving:
             self._saving.result()
         self._saving = self._worker.submit(self._append, self._unsaved)
-        self._unsaved, self._saved_at = [], time.monotonic()
+        self._unsaved = []
+        self._saved_at = time.monotonic()
 
     def _append(self, names: list[str]) -> None:
         # The data goes first: an entry must never outlive it, even in a power cut.
@@ -68,8 +70,8 @@ def _take_up(
     why = ""
     for folder in stage.earlier_work():
         earlier, *names = _read(folder / JOURNAL) or [None]
-        found = {file.name: file.stat().st_size for file in shards_in(folder / CHECKPOINT)}
-        if earlier == header and found == shard_sizes:
+        sizes_on_disk = {file.name: file.stat().st_size for file in shards_in(folder / CHECKPOINT)}
+        if earlier == header and sizes_on_disk == shard_sizes:
             stage.work = folder
             return set(names), ""
         if isinstance(earlier, dict):

@@ -18,7 +18,7 @@ _DOWNLOAD_RECORDS = ".cache/huggingface"
 
 
 def files_within(folder: Path, prefix: str = "") -> Iterator[str]:
-    """The relative path of every file at any depth, but for those that programs make unasked."""
+    """Yield the relative path of every file, but for those that programs make unasked."""
     for entry in folder.iterdir():
         name = prefix + entry.name
         is_litter = entry.name.startswith("._") or UNFINISHED_FILE.fullmatch(entry.name)
@@ -36,10 +36,14 @@ def _card(folder: Path) -> Card | None:
 
 def _foreign_files(output: Path, keeps_card: bool) -> set[str]:
     folder = Folder(output)
-    own = {*written_files(folder), CARD, UPLOADS} if is_converted(folder) else set()
-    if own and (card := _card(output)) and card.has_personal_text and not keeps_card:
-        own.remove(CARD)
-    return set(files_within(output)) - own
+    files = set(files_within(output))
+    if not is_converted(folder):
+        return files
+    removable = {*written_files(folder), CARD, UPLOADS}
+    card = _card(output)
+    if card and card.has_personal_text and not keeps_card:
+        removable.remove(CARD)
+    return files - removable
 
 
 def check_output(
@@ -53,7 +57,7 @@ def check_output(
     """
     if not output.exists():
         return
-    for path in (each.resolve() for each in inputs):
+    for path in map(Path.resolve, inputs):
         if any(folder.exists() and folder.samefile(output) for folder in (path, *path.parents)):
             raise OutputError(f"{output} is or holds the source {path}; choose another output")
     if not output.is_dir():
@@ -69,7 +73,8 @@ def check_output(
 
 def carry_card(replaced: Path, successor: Path) -> None:
     """Give the successor's card what a person wrote in that of the checkpoint that it replaces."""
-    if not (old := _card(replaced)):
+    old = _card(replaced)
+    if not old:
         return
     card = with_edits(_card(successor) or Card({}, []), old)
     if card.lines or card.entries:

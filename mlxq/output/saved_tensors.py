@@ -1,4 +1,4 @@
-"""QuantizedTensors into a file of their own. `formats.saved_tensors` reads it."""
+"""Writing QuantizedTensors to a file of their own, which `formats.saved_tensors` reads."""
 
 import json
 import os
@@ -15,7 +15,16 @@ from mlxq.tensor.quantized import QuantizedTensor
 
 
 def save_tensors(path: str | os.PathLike[str], tensors: Mapping[str, QuantizedTensor]) -> None:
-    """Write them to exactly this path. A file that is there is replaced in one step."""
+    """Write quantized tensors, with their schemes, to a safetensors file.
+
+    Args:
+        path: The file, by exactly this name. One that is there is replaced in one step.
+        tensors: The tensors by name.
+
+    Raises:
+        OptionError: `tensors` is not a dict of `QuantizedTensor`s.
+        OutputError: The file cannot be written.
+    """
     values = tensors.values() if isinstance(tensors, Mapping) else [None]
     if not all(isinstance(tensor, QuantizedTensor) for tensor in values):
         raise OptionError("give a dict of QuantizedTensors by name")

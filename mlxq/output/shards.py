@@ -23,12 +23,14 @@ SHARD_BYTES = 5_000_000_000
 
 
 def _header(specs: dict[str, TensorSpec]) -> tuple[bytes, dict[str, int]]:
-    """A shard's header, and where each tensor starts in the file."""
+    """Return a shard's header, and where each tensor starts in the file."""
     described: dict[str, dict] = {"__metadata__": {"format": "mlx"}}
-    starts, end = {}, 0
+    starts = {}
+    end = 0
     # Widest types first, which keeps every tensor aligned.
     for name, spec in sorted(specs.items(), key=lambda item: -item[1].dtype.size):
-        starts[name], end = end, end + spec.nbytes
+        starts[name] = end
+        end = end + spec.nbytes
         dtype = next(key for key, value in DTYPES.items() if value == spec.dtype)
         described[name] = {"dtype": dtype, "shape": spec.shape, "data_offsets": [starts[name], end]}
     text = json.dumps(described, separators=(",", ":")).encode()
@@ -41,7 +43,8 @@ class Layout:
     """Where every tensor goes."""
 
     def __init__(self, specs: dict[str, TensorSpec], stem: str = "model") -> None:
-        self.specs, self.index_name = specs, INDEX.replace("model", stem)
+        self.specs = specs
+        self.index_name = INDEX.replace("model", stem)
         shards: list[dict[str, TensorSpec]] = [{}]
         filled = 0
         for name, spec in specs.items():
@@ -73,14 +76,16 @@ class ShardWriter:
     """Any thread may write. Made by `open_shards`."""
 
     def __init__(self, layout: Layout, descriptors: dict[str, int]) -> None:
-        self.layout, self._descriptors = layout, descriptors
+        self.layout = layout
+        self._descriptors = descriptors
 
     def write_bytes(self, name: str, offset: int, data: np.ndarray) -> None:
         file, start = self.layout.places[name]
         assert offset + len(data) <= self.layout.specs[name].nbytes, f"{name} outgrew its plan"
         while len(data):
             written = os.pwrite(self._descriptors[file], data[: 1 << 30].data, start + offset)
-            data, offset = data[written:], offset + written
+            data = data[written:]
+            offset = offset + written
 
     def write(self, name: str, first_row: int, rows: mx.array) -> None:
         spec = self.layout.specs[name]
@@ -88,7 +93,8 @@ class ShardWriter:
         self.write_bytes(name, first_row * spec.row_bytes, raw_bytes(rows))
 
     def write_layer(self, path: str, first_row: int, rows: QuantizedTensor) -> None:
-        row_bytes = self.layout.specs[name := f"{path}.weight"].row_bytes
+        name = f"{path}.weight"
+        row_bytes = self.layout.specs[name].row_bytes
         self.write_bytes(name, first_row * row_bytes, raw_bytes(rows.codes))
         for part, array in (("scales", rows.scales), ("biases", rows.biases)):
             if array is not None:
@@ -112,5 +118,5 @@ def open_shards(folder: Path, layout: Layout) -> Iterator[ShardWriter]:
 
 
 def shards_in(folder: Path) -> list[Path]:
-    """Not the `._NAME` files that macOS puts beside them on some volumes."""
+    """List the shards, without the `._NAME` files that macOS puts on some volumes."""
     return sorted(folder.glob("[!.]*.safetensors"))

@@ -37,13 +37,17 @@ def _disk_bytes(folder: Path) -> int:
 
 
 class Stage:
-    """Made by `staging`. `work` is the folder of this run's job, once that is known.
+    """The place where one output is built. `staging` makes it.
 
-    One that `removes` its output stages nothing in its place.
+    Attributes:
+        work: The folder of this run's job, once that is known.
+        removes: The output is to be removed, and nothing is staged in its place.
     """
 
     def __init__(self, output: Path, inputs: list[Path], overwrite: bool, removes: bool) -> None:
-        self.output, self._inputs, self._overwrite = output, inputs, overwrite
+        self.output = output
+        self._inputs = inputs
+        self._overwrite = overwrite
         self.removes = removes
         self.root = root_for(output)
         self.scratch = self.root / "scratch"
@@ -86,7 +90,7 @@ class Stage:
         check_output(self.output, self._inputs, self._overwrite, keeps_card=not self.removes)
 
     def missing(self, needed: int) -> int:
-        """Of the bytes that the whole checkpoint needs, those that are not on disk yet."""
+        """Return how many of the bytes that the whole checkpoint needs are not on disk yet."""
         others = map(_disk_bytes, self.earlier_work())
         # Until the job is known, any earlier work may turn out to be its own.
         return max(0, needed - (_disk_bytes(self.work) if self.work else max(others, default=0)))
@@ -94,9 +98,10 @@ class Stage:
     def check_space(self, needed: int, scratch: int = 0) -> None:
         free = shutil.disk_usage(self.root).free + needed - self.missing(needed)
         if needed + scratch > free:
-            others = self.earlier_work()
-            part = f" ({size_text(scratch)} of it for files of the calibration)" * bool(scratch)
-            held = f", delete the unfinished work in {self.root}" * bool(others and self.work)
+            part = f" ({size_text(scratch)} of it for files of the calibration)" if scratch else ""
+            held = ""
+            if self.work and self.earlier_work():
+                held = f", delete the unfinished work in {self.root}"
             raise OutputError(
                 f"{self.output} needs {size_text(needed + scratch)} of disk space{part}, and "
                 f"{size_text(free)} is free; make room{held} or choose another output"
@@ -168,7 +173,7 @@ def _locked(stage: Stage) -> Iterator[None]:
 def staging(
     output: Path, inputs: list[Path], overwrite: bool, removes: bool = False
 ) -> Iterator[Stage]:
-    """However the run ends, finished work stays to be resumed, and nothing else does."""
+    """Lock and give a stage. However the run ends, only finished work stays, to be resumed."""
     stage = Stage(output.resolve(), inputs, overwrite, removes)
     try:
         if not stage.root.exists():  # Or else the output may be of a swap that is to be finished.
@@ -185,5 +190,5 @@ def staging(
                 if not stage.earlier_work():
                     shutil.rmtree(stage.root, ignore_errors=True)
     except OSError as error:
-        kept = "; the same command goes on from there" * bool(stage.earlier_work())
+        kept = "; the same command goes on from there" if stage.earlier_work() else ""
         raise OutputError(f"cannot write {output}: {error.strerror or error}{kept}") from error

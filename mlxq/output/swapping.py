@@ -15,11 +15,12 @@ from mlxq.output.files import flush, write_whole
 
 VERSION = 1
 _RECORD = "swapping.json"
-CHECKPOINT, REPLACED = "checkpoint", "replaced"
+CHECKPOINT = "checkpoint"
+REPLACED = "replaced"
 
 
 def root_for(output: Path) -> Path:
-    """The folder in which an output is staged."""
+    """Return the folder in which an output is staged."""
     return output.with_name(f".{output.name}.mlxq")
 
 
@@ -57,7 +58,7 @@ class Swap:
 
 
 def _write_record(record: Path, swaps: Sequence[Swap]) -> None:
-    """Its paths are relative, so that it holds after the folder around them is moved."""
+    """Record a swap by relative paths, which hold after the folder around them is moved."""
     entries = [
         {
             "output": os.path.relpath(swap.output, record.parent),
@@ -90,7 +91,7 @@ def _close(swaps: Sequence[Swap]) -> None:
 
 
 def swap_together(swaps: Sequence[Swap]) -> None:
-    """If this fails or is interrupted, every output is as it was."""
+    """Rename all the folders. If this fails or is interrupted, every output is as it was."""
     try:
         for swap in swaps:
             _write_record(swap.record, swaps)

@@ -45,7 +45,8 @@ def _error_left(
 ) -> Mapping[str, float]:
     """Return the share of the weighted search's error that the method leaves in each layer."""
     assert source.opened
-    measure, paths = method.error_left, source.opened.inventory.layers
+    measure = method.error_left
+    paths = source.opened.inventory.layers
     if measure is None:
         return {}
 

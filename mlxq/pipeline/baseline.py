@@ -17,7 +17,8 @@ from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.scheme import Scheme
 
 # Shares of rounding's loss. A smoke check is rough, so it only rules out what is well below.
-_CLEARLY_BETTER, _CLEARLY_WORSE = 0.75, 1.5
+_CLEARLY_BETTER = 0.75
+_CLEARLY_WORSE = 1.5
 _STANDARD_ERRORS = 2
 
 
@@ -32,9 +33,9 @@ def stock_rounding(source: LazyModel, checkpoint: LazyModel) -> LazyModel:
         return weight.map(lambda rows, _: round_to_nearest(rows.astype(dtype), scheme).dequantize())
 
     tensors = {
-        name: rounded(source.tensors[name], own.encoding.scheme, own.dtype)
-        for name, own in checkpoint.tensors.items()
-        if own.encoding and own.encoding.scheme and name in source.tensors
+        name: rounded(source.tensors[name], tensor.encoding.scheme, tensor.dtype)
+        for name, tensor in checkpoint.tensors.items()
+        if tensor.encoding and tensor.encoding.scheme and name in source.tensors
     }
     return replace(source, tensors=source.tensors | tensors)
 

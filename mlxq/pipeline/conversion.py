@@ -20,7 +20,7 @@ from mlxq.pipeline.identity import JobIdentity
 from mlxq.pipeline.open_model import OpenModel
 from mlxq.pipeline.options import ConvertOptions, PathLike, options_for_each
 from mlxq.pipeline.plan import Planned, size_suffix
-from mlxq.pipeline.report import side_by_side
+from mlxq.pipeline.report import run_on_streams
 from mlxq.pipeline.result import Result
 from mlxq.pipeline.run import run
 from mlxq.pipeline.sinks.checkpoint import CheckpointSink
@@ -46,7 +46,8 @@ def _sizes(
 
 
 def _dry_run(opened: OpenModel, sizes: Sequence[Size], progress: Progress) -> list[Report]:
-    options, reports = shared_options(sizes), []
+    options = shared_options(sizes)
+    reports = []
     for planned in plan_sizes(opened, sizes, options.chosen_method, progress):
         plan = guess_allocation(planned.budget, progress) if planned.budget else planned.plan
         reports.append(planned.reporter.report(Result(plan, progress)))
@@ -89,9 +90,11 @@ def _run_pipeline(
 ) -> list[Result]:
     """Make the last checks that come before the long work, and do that work."""
     assert source.opened and source.calibration
-    method, distills = options.chosen_method, options.distill
+    method = options.chosen_method
+    distills = options.distill
     sharing_ranks = ranks.size if method.sequential or distills else 1
-    plans, sinks = [size.plan for size in planned], []
+    plans = [size.plan for size in planned]
+    sinks = []
     for size, stage in zip(planned, stages, strict=True):
         given = source.calibration.given
         identity = JobIdentity(source.opened, size.reporter.settings, given, sharing_ranks)
@@ -122,7 +125,8 @@ def _finish_size(
     planned: Planned, result: Result, draft_stage: Stage | None, options: ConvertOptions
 ) -> Report:
     """Write the size's draft head, if it has one, and return its report."""
-    reporter, draft_errors = planned.reporter, None
+    reporter = planned.reporter
+    draft_errors = None
     if draft_stage and planned.draft and result.plan.draft:
         draft_errors = write_draft(
             reporter.opened,
@@ -181,7 +185,7 @@ def _convert(
                 _finish_size(size, result, draft_stage, options)
                 for size, result, draft_stage in zip(planned, results, draft_stages, strict=True)
             ]
-        reports = side_by_side(reports, [size.output.name for size in sizes])
+        reports = run_on_streams(reports, [size.output.name for size in sizes])
         if ranks.leads:
             for size, result, report, stage in zip(planned, results, reports, stages, strict=True):
                 _seal(size, result, report, stage)
@@ -206,7 +210,8 @@ def convert(
         each = options_for_each(bits, options)
     else:
         each = [ConvertOptions(bits=bits, **options)]
-    first, estimator = each[0], TimeEstimator(progress)
+    first = each[0]
+    estimator = TimeEstimator(progress)
     opened = OpenModel(
         source,
         estimator,

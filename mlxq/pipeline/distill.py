@@ -10,7 +10,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlxq.calibration.sets import CalibrationSet
-from mlxq.engine.backward import Backward, Wanted
+from mlxq.engine.backward import Backward, GradientRequest
 from mlxq.engine.lockstep import run_streamed
 from mlxq.engine.model import LazyModel
 from mlxq.methods.driver import planned_tensors
@@ -30,8 +30,8 @@ from mlxq.runtime.memory import usable_memory
 from mlxq.runtime.ranks import Ranks
 from mlxq.runtime.streams import evaluated
 from mlxq.train.distillation import Tuning, held_out
-from mlxq.train.packed import PackedStudent
 from mlxq.train.state import Distillation, State
+from mlxq.train.streamed import streamed_student
 
 # The files in a stage from which an interrupted distillation goes on.
 _TEXT = "tuning-text.safetensors"
@@ -57,7 +57,8 @@ def distillation_disk_bytes(plan: Plan) -> int:
 
 def check_can_distill(opened: OpenModel, plan: Plan) -> None:
     """Refuse a model that is too large or has no gradient, before the hours that come first."""
-    needed, room = _COPIES_IN_MEMORY * _trainable_bytes(plan), usable_memory()
+    needed = _COPIES_IN_MEMORY * _trainable_bytes(plan)
+    room = usable_memory()
     if needed > room:
         raise OptionError(
             f"--distill needs about {size_text(needed)} of memory for this model, and "
@@ -66,7 +67,7 @@ def check_can_distill(opened: OpenModel, plan: Plan) -> None:
     batch = opened.task.example(_TRIAL_TOKENS)
     with blaming(SourceError, "--distill needs gradients, which MLX cannot take of this model"):
         backward = Backward(opened.model, batch)
-        backward(batch, mx.ones_like, Wanted(plan.quantized, lambda _: None, {}))
+        backward(batch, mx.ones_like, GradientRequest(plan.quantized, lambda _: None, {}))
 
 
 def _save(stage: Stage, name: str, write: Callable[[Path], None]) -> None:
@@ -119,7 +120,7 @@ def _tune(
     """Leave a file with the tuned tensors, and the outcome in its metadata."""
     with blaming(SourceError, "cannot run the model for --distill"):
         run_teacher = partial(run_streamed, teacher, schedule=teacher.schedule(batches[:1]))
-        student = PackedStudent(quantized, batches[0], compensated=compensated)
+        student = streamed_student(quantized, batches[0], compensated=compensated)
         training, validation = held_out(batches, _HELD_OUT_BATCHES)
         tuning = Tuning(run_teacher, student, training, validation, seed=seed, ranks=ranks)
         state = _train(tuning, stage, progress)

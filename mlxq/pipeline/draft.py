@@ -22,7 +22,7 @@ from mlxq.runtime import OptionError, Progress, SourceError, some_of
 
 @dataclass(frozen=True)
 class Draft:
-    """`used` are the source's tensors that it is made from."""
+    """A draft head's model, and the source's tensors that are `used` for it."""
 
     architecture: DraftArchitecture
     model: LazyModel
@@ -30,7 +30,7 @@ class Draft:
 
 
 def draft_folder(checkpoint: Path) -> Path:
-    """The folder beside a checkpoint that holds its draft head.
+    """Return the folder beside a checkpoint that holds its draft head.
 
     The head is never in the model's own shards. The loaders of many apps take a Qwen3.5 that has
     `mtp.*` tensors for an unconverted one, and shift its norms a second time.
@@ -43,12 +43,13 @@ def is_for_draft(rule: Rule) -> bool:
 
 
 def _bound(opened: OpenModel, names: list[str]) -> Draft:
-    """`names` are the source's tensors of a draft head."""
+    """Bind the source's tensors of a draft head, which `names` lists, to a drafter."""
     if not names:
         raise NoDrafter("the source has no such tensors")
     if not mlx_vlm():
         raise SourceError(f"it needs mlx-vlm, from {INSTALL_VLM}")
-    config, is_mlx = opened.architecture.config, opened.source.is_from_mlx
+    config = opened.architecture.config
+    is_mlx = opened.source.is_from_mlx
     architecture, tensors = draft_head(config, opened.decoded_tensors, is_mlx)
     binding = bind(architecture, tensors)
     if unplaced := unplaced_tensors(architecture.config, binding):
@@ -57,7 +58,7 @@ def _bound(opened: OpenModel, names: list[str]) -> Draft:
 
 
 def find_draft(opened: OpenModel, options: ConvertOptions, progress: Progress) -> Draft | None:
-    """The source's draft head, unless it is not wanted or no stock drafter takes it."""
+    """Return the source's draft head, unless it is not wanted or no stock drafter takes it."""
     names = draft_tensors(opened.architecture.config, opened.binding)
     if options.draft is False or (names and all(map(opened.omissions.matches_drop, names))):
         return None
@@ -87,15 +88,15 @@ def plan_draft(draft: Draft, request: Request, has_16_bits: bool) -> Plan:
     }
     uncast -= {f"{path}.weight" for path in layers}
     rules = [rule for rule in request.rules if is_for_draft(rule) or any(map(rule.matches, layers))]
-    own = replace(request, rules=rules, presets={}, may_be_float=True)
-    return make_plan(Inventory(tensors, layers, advice, {}, uncast), own)
+    draft_request = replace(request, rules=rules, presets={}, may_be_float=True)
+    return make_plan(Inventory(tensors, layers, advice, {}, uncast), draft_request)
 
 
 def as_stored(draft: Plan) -> Plan:
-    """The head's plan under the names that its own folder has."""
+    """Return the head's plan under the names that its own folder has."""
     return draft.renamed(lambda name: name.removeprefix(DRAFT))
 
 
 def draft_bytes(plan: Plan) -> int:
-    """The size of the shards of a plan's draft head, if it has one."""
+    """Return the size of the shards of a plan's draft head, or 0 if it has none."""
     return Layout(as_stored(plan.draft).stored()).nbytes if plan.draft else 0

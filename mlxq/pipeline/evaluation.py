@@ -144,7 +144,8 @@ def _open_all(
     models: Sequence[Any], revision: str | None, trust_remote_code: bool, progress: Progress
 ) -> list[_InFiles | _InMemory]:
     """Open the source, which comes first, and the others. No weights are downloaded yet."""
-    in_files, tasks = {}, {}
+    in_files = {}
+    tasks = {}
     for number, model in enumerate(models):
         if not _is_path(model):
             tasks[number] = _task_of_module(model, trust_remote_code)
@@ -182,7 +183,7 @@ def _warn_of_unreached(
         f"quantized {some_of(parts)}."
     )
     if library == "mlx-vlm" and "pictures" not in metrics:
-        message += " No image or sound was tried."
+        message += " No image or audio was tried."
     progress.warn(message)
 
 
@@ -206,7 +207,8 @@ def evaluate(
     reference, *others = _open_all([source, *listed], revision, trust_remote_code, progress)
 
     # All are scored on one task, so that their metrics can be compared.
-    task, is_whole = reference.task, []
+    task = reference.task
+    is_whole = []
     for other in others:
         shared = reference.task.shared_with(other.task)
         if shared is None:

@@ -43,8 +43,9 @@ class Headroom:
 
 
 def cast_model(opened: OpenModel, dtype: mx.Dtype) -> LazyModel:
-    """The model with its floats in `dtype`, but for those that keep a type of their own."""
-    tensors, uncast = dict(opened.model.tensors), opened.inventory.uncast
+    """Cast the model's floats, but for those that keep a type of their own."""
+    tensors = dict(opened.model.tensors)
+    uncast = opened.inventory.uncast
     for name, tensor in tensors.items():
         if is_float(tensor.dtype) and name not in uncast:
             tensors[name] = cast(name, tensor, dtype)
@@ -52,7 +53,7 @@ def cast_model(opened: OpenModel, dtype: mx.Dtype) -> LazyModel:
 
 
 def _unreached_towers(model: LazyModel, batches: list[Any]) -> list[str]:
-    """The parts that these batches miss whole: those with blocks of their own, and projectors."""
+    """Name the projectors, and parts with blocks of their own, that these batches miss whole."""
     reached = model.schedule(batches).order
     missed = model.layers.keys() - reached
     projectors = {path.partition(".")[0] for path in tower_layers(model.module, missed)}
@@ -92,7 +93,7 @@ def _remedy(task: Task) -> str:
 
 
 def insist_on_float16(task: Task, headroom: Headroom, progress: Progress) -> None:
-    """For a model that has to be float16: refuse a failure, and warn of a danger."""
+    """Refuse a failure and warn of a danger, in a model that has to be float16."""
     remedy = _remedy(task)
     if headroom.failure:
         raise QuantizationError(f"this model does not run in float16: {headroom.failure}; {remedy}")
@@ -101,7 +102,7 @@ def insist_on_float16(task: Task, headroom: Headroom, progress: Progress) -> Non
 
 
 def verify_in_float16(task: Task, result: LazyModel, progress: Progress) -> None:
-    """Rounding and tuning change the activations, so the result is tried as its source was."""
+    """Try the result as its source was, since rounding and tuning change the activations."""
     try:
         with blaming(SourceError, "the model does not run"):
             failure = try_float16(result, task.trial_batches(), progress).failure

@@ -27,7 +27,8 @@ def _has_tied_embedding(opened: OpenModel, plan: Plan) -> bool:
 def _stages(
     opened: OpenModel, plans: Sequence[Plan], options: ConvertOptions
 ) -> Iterator[StageEstimate]:
-    fullest, method = max(plans, key=lambda plan: len(plan.solved)), options.chosen_method
+    fullest = max(plans, key=lambda plan: len(plan.solved))
+    method = options.chosen_method
     samples_text = options.calibration is None and opened.task.distills
     distill_tokens = options.tokens_to_distill or 0
     hessian_tokens = 0
@@ -51,7 +52,9 @@ def _stages(
         yield StageEstimate("Trying widths", len(fullest.solved) / _LAYERS_TRIED_A_SECOND)
 
     sizes = [sum(opened.model.weight(path).size for path in plan.solved) for plan in plans]
-    for size in sizes if method.sequential else [sum(sizes)]:
+    if not method.sequential:  # All the plans share one pass.
+        sizes = [sum(sizes)]
+    for size in sizes:
         if hessian_tokens and _has_tied_embedding(opened, fullest):
             yield passes("Observing inputs", 1, hessian_tokens)
         if size:

@@ -42,10 +42,13 @@ def inspect_checkpoint(where: PathLike, revision: str | None, progress: Progress
     has_report = source.owns_folder and REPORT in folder.names
     report = Report.load(folder.path(REPORT).parent) if has_report else None
     sqnr = {layer.path: layer.sqnr_db for layer in report.layers} if report else {}
-    tensors, rows = source.tensors(), []
+    tensors = source.tensors()
+    rows = []
     sizes = source.stored_sizes(tensors)
     for name in sorted(tensors, key=natural_key):
-        tensor, path, size = tensors[name], name.removesuffix(".weight"), sizes[name]
+        tensor = tensors[name]
+        path = name.removesuffix(".weight")
+        size = sizes[name]
         scheme = dtype_name(tensor.dtype)
         if encoding := tensor.encoding:
             scheme = str(encoding.scheme) if encoding.name == "MLX" else encoding.name

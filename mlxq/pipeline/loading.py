@@ -47,12 +47,14 @@ def _loading_options(options: Mapping[str, Any]) -> ConvertOptions:
 
 
 def _load_quantized(opened: OpenModel, options: ConvertOptions, progress: Progress) -> nn.Module:
-    """Only codes stay in memory. The source's floats pass through it, a run of rows at a time."""
-    sizes, method = [Size(options, Path(os.devnull))], options.chosen_method
+    """Quantize while loading. The source's floats pass through memory a few rows at a time."""
+    sizes = [Size(options, Path(os.devnull))]
+    method = options.chosen_method
     calibration, cache = read_inputs(opened, sizes, ALONE, progress, streams=True)
     download(opened, sizes, method)
     [planned] = plan_sizes(opened, sizes, method, progress)
-    source, sink = source_of(opened, options, calibration, cache), MemorySink()
+    source = source_of(opened, options, calibration, cache)
+    sink = MemorySink()
     [result] = run(
         source, [planned.plan], [sink], method=method, progress=progress, budget=planned.budget
     )
@@ -157,7 +159,8 @@ def load_model(
             raise OptionError(
                 f"{attached} can only be merged into a stock checkpoint, as it is read"
             )
-        opened, attached = open_model(adapter=adapter), None
+        opened = open_model(adapter=adapter)
+        attached = None
 
     model = _load_module(opened, model, asked, lazy, progress)
     if attached:

@@ -45,7 +45,8 @@ def unasked_omissions(
     Raises:
         OptionError: The model needs its tower, or a pattern of `drop` matches nothing.
     """
-    architecture, model = task.architecture, binding.model
+    architecture = task.architecture
+    model = binding.model
     if omissions.text_only and tower_layers(model.module, model.layers):
         raise OptionError(f"{architecture} needs its tower, so it takes no --text-only")
     settled = omissions.allowed(tensors, binding.dropped)

@@ -13,7 +13,7 @@ from mlxq.arch.origin import Origin
 from mlxq.arch.result_config import float_config
 from mlxq.arch.unused import TOLERATED, Omissions, is_unused_by_text
 from mlxq.calibration.cache import digest
-from mlxq.engine.in_place import sparing_batches
+from mlxq.engine.in_place import protecting_batches
 from mlxq.engine.model import LazyModel
 from mlxq.formats.adapters.adapter import Adapter
 from mlxq.formats.bitnet import BITNET
@@ -36,7 +36,7 @@ from mlxq.tensor.lazy import LazyTensor
 
 
 class OpenModel:
-    """Creating one reads the config, and refuses what cannot be read, but downloads no weights.
+    """A source with its task. Opening it refuses what cannot be read, and downloads no weights.
 
     Args:
         as_stock: Leave an MLX checkpoint's config as it is, even where its loader misreads it.
@@ -55,9 +55,12 @@ class OpenModel:
     ) -> None:
         self.folder = where if isinstance(where, Folder) else locate(where, revision)
         self.source = open_source(self.folder, progress)
-        self.trust_remote_code, self._progress, self._adapter = trust_remote_code, progress, adapter
+        self.trust_remote_code = trust_remote_code
+        self._progress = progress
+        self._adapter = adapter
         self.adapter = None if adapter is None else Adapter(locate(adapter))
-        if tokenizer := tokenizer_of(self.adapter.folder) if self.adapter else {}:
+        tokenizer = tokenizer_of(self.adapter.folder) if self.adapter else {}
+        if tokenizer:
             progress.note("Using the tokenizer that was saved with the adapter.")
         repair = not (as_stock and self.source.format == MLX)
         self.omissions = omissions
@@ -77,7 +80,7 @@ class OpenModel:
         return self.source.fingerprint() + (self.adapter.fingerprint if self.adapter else "")
 
     def digest(self) -> str:
-        """Unlike the fingerprint, it reads every byte, and is the same for a copy."""
+        """Hash every byte of the model. Unlike the fingerprint, that is the same for a copy."""
         return digest([self.source.digest(), self.adapter and self.adapter.digest()])
 
     def footprint(self, dtype: mx.Dtype) -> MemoryFootprint | None:
@@ -91,7 +94,7 @@ class OpenModel:
         return self
 
     def twin(self) -> "OpenModel":
-        """The same model, with nothing worked out yet, and silent."""
+        """Open the same model again, with nothing worked out yet and no messages."""
         return self._reopened(self._adapter)
 
     @cached_property
@@ -100,12 +103,15 @@ class OpenModel:
         return self._reopened(None) if self.adapter else self
 
     def _reopened(self, adapter: str | os.PathLike[str] | None) -> "OpenModel":
-        trusted, omissions = self.trust_remote_code, self.omissions
+        trusted = self.trust_remote_code
+        omissions = self.omissions
         return OpenModel(self.folder, Silence(), trusted, adapter=adapter, omissions=omissions)
 
     def _settle_tie(self, tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
-        """The tensors, without a head that only repeats the embedding."""
-        architecture, table, head = self.architecture, table_name(tensors), head_name(tensors)
+        """Decide whether the head is tied, and drop one that only repeats the embedding."""
+        architecture = self.architecture
+        table = table_name(tensors)
+        head = head_name(tensors)
         architecture.infer_tie(tensors)
         if not (table and head and setting(architecture.config, "tie_word_embeddings")):
             return tensors
@@ -117,7 +123,7 @@ class OpenModel:
 
     @cached_property
     def _tensors(self) -> tuple[dict[str, LazyTensor], set[str]]:
-        """By the source's own names, and those of them that the model must not go without."""
+        """The tensors by the source's names, and those that an adapter has trained."""
         if self._sanitizes_codes:
             tensors = self.source.stored_tensors()
             self.architecture.infer_tie(tensors)
@@ -138,7 +144,7 @@ class OpenModel:
 
     @property
     def decoded_tensors(self) -> dict[str, LazyTensor]:
-        """By the source's own names."""
+        """The tensors as floats, by the source's own names."""
         return self.source.tensors() if self._sanitizes_codes else self._tensors[0]
 
     @cached_property
@@ -152,29 +158,29 @@ class OpenModel:
         return self.source.format == MLX and not (self.adapter and self.adapter.is_peft)
 
     def bind(self) -> Binding:
-        """A new module tree on every call."""
+        """Bind the tensors to a new module tree."""
         tensors, trained = self._tensors
         join = self.source.joined if self._sanitizes_codes else None
         try:
             binding = bind(self.architecture, tensors, join)
         except MissingTensors as error:
-            hint = "; is a shard missing?" * self.source.may_lack_shards
+            hint = "; is a shard missing?" if self.source.may_lack_shards else ""
             raise SourceError(f"{error}{hint}") from None
         unread = trained.intersection(binding.dropped)
         if lost := {name for name in unread if not is_unused_by_text(name)}:
-            why = "; it always uses the embedding as its head" * bool(head_name(lost))
+            why = "; it always uses the embedding as its head" if head_name(lost) else ""
             raise SourceError(
                 f"the adapter changes {min(lost)}, which {self.architecture} does not read{why}"
             )
         model = binding.model
-        model.forward = sparing_batches(self.task.forward)
+        model.forward = protecting_batches(self.task.forward)
         if self.adapter and not self.adapter.is_peft:
             model.tensors |= self.adapter.merged(model.tensors, model.embeddings).tensors
         return binding
 
     @cached_property
     def binding(self) -> Binding:
-        """Raises SourceError if it leaves out tensors that `omissions` does not allow."""
+        """The model's binding. It is refused if it leaves out more than `omissions` allows."""
         binding = self.bind()
         for message in unasked_omissions(self.task, binding, self._tensors[0], self.omissions):
             self._refuse_or_warn(message)
@@ -200,8 +206,8 @@ class OpenModel:
 
     @cached_property
     def lineage(self) -> Lineage:
-        own = lineage_of(self.folder)
-        return own.joined(lineage_of(self.adapter.folder)) if self.adapter else own
+        lineage = lineage_of(self.folder)
+        return lineage.joined(lineage_of(self.adapter.folder)) if self.adapter else lineage
 
 
 class Provenance:

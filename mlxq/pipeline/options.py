@@ -135,7 +135,8 @@ class ConvertOptions:
 
     def _check_choices(self) -> None:
         if self.quant_predicate not in (None, *MIXED_RECIPES):
-            given, known = self.quant_predicate, choices(MIXED_RECIPES)
+            given = self.quant_predicate
+            known = choices(MIXED_RECIPES)
             raise OptionError(f"unknown --quant-predicate {given!r}; choose from {known}")
         if self.dtype is not None and dtype_name(self.dtype) not in FLOATS:
             raise OptionError(f"unknown --dtype {self.dtype!r}; choose from {choices(FLOATS)}")

@@ -96,7 +96,8 @@ def narrows(opened: OpenModel, options: ConvertOptions) -> bool:
 
 
 def _request(opened: OpenModel, options: ConvertOptions) -> Request:
-    model, scheme = opened.model, options.scheme
+    model = opened.model
+    scheme = options.scheme
     dtype = FLOATS.get(dtype_name(options.dtype)) or stored_dtype(model.tensors.values())
     if narrows(opened, options):
         dtype = mx.float16  # Until the calibration stage has tried it.

@@ -43,7 +43,7 @@ def model_files(opened: OpenModel, plan: Plan) -> dict[str, bytes]:
     return without_local_paths(opened.task.origin.companions() | {CONFIG: json_bytes(config)})
 
 
-def side_by_side(reports: list[Report], names: Sequence[str]) -> list[Report]:
+def run_on_streams(reports: list[Report], names: Sequence[str]) -> list[Report]:
     """Give each of a run's several reports the table of them all."""
     if len(reports) == 1:
         return reports
@@ -121,13 +121,17 @@ class Reporter:
         self, result: Result, draft_errors: Mapping[str, LayerError] | None = None
     ) -> Report:
         """Return the report. `draft_errors` are by the names that the head's own folder has."""
-        plan, source, task = result.plan, self.opened.source, self.opened.task
-        verified, shard_bytes = result.verified, Layout(plan.stored()).nbytes
+        plan = result.plan
+        source = self.opened.source
+        task = self.opened.task
+        verified = result.verified
+        shard_bytes = Layout(plan.stored()).nbytes
         layers = layer_reports(plan, verified.errors if verified else {})
         if plan.draft:
             errors = {DRAFT + path: error for path, error in (draft_errors or {}).items()}
             layers += layer_reports(plan.draft, errors)
-        memory, context = self.settings.given.get("fit"), self.settings.given.get("context")
+        memory = self.settings.given.get("fit")
+        context = self.settings.given.get("context")
         report = Report(
             source=source.folder.repo_id or source.name,
             source_commit=source.folder.commit,

@@ -29,9 +29,11 @@ _ENDS = ("minimum", "maximum")
 
 @dataclass(frozen=True)
 class State:
-    """`layers` describes those that are not as the model's code builds them.
+    """All that is saved of a model.
 
-    `ranges` has what scales were made from, which a stock loader would refuse among the `arrays`.
+    Attributes:
+        layers: Descriptions of the layers that are not as the model's code builds them.
+        ranges: What scales were made from, which a stock loader would refuse among the `arrays`.
     """
 
     arrays: dict[str, mx.array]
@@ -56,7 +58,8 @@ def state_of(model: nn.Module) -> State:
     for path, layer in leaves(model).items():
         if isinstance(layer, FakeQuantizedLayer):
             raise OptionError(f"{path} is prepared for training; call convert_qat before saving")
-        described = _described(record) if (record := record_of(layer)) else {}
+        record = record_of(layer)
+        described = _described(record) if record else {}
         if getattr(layer, "_reshaped", False):
             described["reshaped"] = True
         if isinstance(layer, nn.Identity):
@@ -65,18 +68,21 @@ def state_of(model: nn.Module) -> State:
             state.layers[path] = described
         for key in ("weight", "bias"):
             for end in _ENDS:
-                if (array := getattr(getattr(record, key, None), end, None)) is not None:
+                array = getattr(getattr(record, key, None), end, None)
+                if array is not None:
                     state.ranges[parameter_name(path, f"{key}.{end}")] = array
     return state
 
 
 def _form(layer: nn.Module, path: str, described: dict[str, Any], state: State) -> nn.Module:
-    """With stand-ins of the right shapes, which are never evaluated."""
+    """Give a layer its saved form, with stand-ins of the right shapes that are never evaluated."""
     if described.get("removed"):
         return nn.Identity()
-    layer, tensors = clone(layer), {}
+    layer = clone(layer)
+    tensors = {}
     for key in ("weight", "bias"):
-        name, held = parameter_name(path, key), described.get(key)
+        name = parameter_name(path, key)
+        held = described.get(key)
         array = mx.zeros(held["shape"], FLOATS[held["dtype"]]) if held else state.arrays.get(name)
         if array is None:
             continue

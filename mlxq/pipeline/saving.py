@@ -75,7 +75,8 @@ def _source_files(model: nn.Module, state: State, opened: OpenModel) -> dict[str
     opened.architecture.infer_tie(state.arrays)
     if head_name(state.arrays) and setting(opened.architecture.config, "tie_word_embeddings"):
         _ = opened.model  # Reading the source settles whether its tie flag is true.
-    _fit_config(opened, shapes := _float_shapes(state))
+    shapes = _float_shapes(state)
+    _fit_config(opened, shapes)
     layers = {}
     for path, x in leaves(model).items():
         scheme = Scheme.for_mlx(x.bits, x.group_size, x.mode) if is_packed(x) else None

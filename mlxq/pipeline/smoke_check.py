@@ -37,9 +37,11 @@ def _compare(
         return source.task.smoke_check(source.model, models, progress)
     baselines = [stock_rounding(source.model, model) for model in models]
     metrics = source.task.smoke_check(source.model, models + baselines, progress)
-    checks, baseline_checks = metrics[: len(models)], metrics[len(models) :]
+    checks = metrics[: len(models)]
+    baseline_checks = metrics[len(models) :]
     for number, model in enumerate(models):
-        pair, their_checks = (model, baselines[number]), (checks[number], baseline_checks[number])
+        pair = (model, baselines[number])
+        their_checks = (checks[number], baseline_checks[number])
         refuse_if_worse_than_rounding(source, method, pair, their_checks, progress)
     return checks
 

@@ -51,7 +51,9 @@ def verify_reading(opened: OpenModel, progress: Progress) -> int:
         NotLoadable: The library cannot judge these files.
         SourceError: It reads them otherwise.
     """
-    source, library, binding = opened.source, opened.task.library, opened.binding
+    source = opened.source
+    library = opened.task.library
+    binding = opened.binding
     is_foreign = source.is_encoded and source.format != MLX
     # mlx-vlm rounds such formats again, and may write to their files.
     if source.stock_settings() is None or (is_foreign and library != "mlx-lm"):
@@ -77,7 +79,8 @@ def verify_reading(opened: OpenModel, progress: Progress) -> int:
 
 @contextmanager
 def _refusing(architecture: Architecture) -> Iterator[None]:
-    library, kind = architecture.library, architecture.config.get("model_type")
+    library = architecture.library
+    kind = architecture.config.get("model_type")
     try:
         yield
     except (NotLoadable, Difference) as error:
@@ -95,7 +98,7 @@ def verify_tensors(
     expected: Mapping[str, LazyTensor],
     progress: Progress,
 ) -> int:
-    """The library must load `folder` strictly, and get the tensors that were meant from it."""
+    """Check that the library loads `folder` strictly, and gets the tensors that were meant."""
     streamed = {name: {name} for name in expected}
     for name, tensor in expected.items():
         if tensor.encoding:
@@ -112,7 +115,7 @@ def verify_checkpoint(
 
 @contextmanager
 def _without_code(folder: Path) -> Iterator[Path]:
-    """The folder without its Python files. Some of mlx-vlm's processors would run them unasked."""
+    """Link all but the Python files, which some of mlx-vlm's processors would run unasked."""
     with tempfile.TemporaryDirectory() as name:
         for entry in folder.iterdir():
             if entry.suffix != ".py":
@@ -156,7 +159,7 @@ def verify_opening(task: Task, folder: Path, progress: Progress) -> list[str]:
 def verify_layout(
     task: Task, folder: Path, expected: Mapping[str, LazyTensor], progress: Progress
 ) -> None:
-    """What can be said of a result from its small files and headers, before any long work."""
+    """Check what a result's small files and headers can show, before any long work."""
     with _refusing(task.architecture), stock_code():
         check_shapes(expected, stock_weights(task.load_stock, folder, expected))
     verify_opening(task, folder, progress)

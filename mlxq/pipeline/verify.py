@@ -61,7 +61,7 @@ def _warn_of_ruined_layers(
 def _warn_of_lost_adapter(
     opened: OpenModel, result: Mapping[str, LazyTensor], progress: Progress
 ) -> None:
-    """An update smaller than a step is rounded away where the base lies on the grid already."""
+    """Warn if an adapter's update, being smaller than the base's step, was rounded away."""
     kept = total = 0.0
     for name, base in opened.base.model.tensors.items():
         if name not in result or base.shape != result[name].shape or len(base.shape) < 2:

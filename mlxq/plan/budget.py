@@ -9,12 +9,13 @@ from functools import partial
 import numpy as np
 
 from mlxq.plan.plan import LayerPlan, Plan
-from mlxq.plan.planner import own_scheme
+from mlxq.plan.planner import scheme_of_source
 from mlxq.runtime import OptionError
 from mlxq.tensor.lazy import Encoding
 from mlxq.tensor.scheme import BITS, GROUP_SIZES, Scheme
 
-_SHORTFALL, _STATES = 0.01, 4096
+_SHORTFALL = 0.01
+_STATES = 4096
 _REASON = "the size budget"
 # With so few free layers, the steps between sizes may be wider than the shortfall.
 _FEW_LAYERS = 32
@@ -23,7 +24,7 @@ _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 def parse_size(size: str | int) -> int:
-    """Bytes from `5GB` (powers of 1000), `4.5 GiB` (powers of 1024) or a bare count."""
+    """Read `5GB` (powers of 1000), `4.5 GiB` (powers of 1024) or a bare count of bytes."""
     match = _SIZE.fullmatch(str(size).strip().lower())
     if not match or not float(match[1]):
         raise OptionError(f"--max-size {size!r} is not a size such as 5GB, 700MB or 4.5GiB")
@@ -32,6 +33,8 @@ def parse_size(size: str | int) -> int:
 
 @dataclass(frozen=True)
 class Choice:
+    """A scheme that a layer could get, with its size and its predicted loss."""
+
     scheme: Scheme
     nbytes: int
     loss: float
@@ -40,31 +43,39 @@ class Choice:
 def allocate(
     choices: Mapping[str, list[Choice]], least: int, most: int
 ) -> dict[str, Choice] | None:
-    """The choices of least total loss whose bytes sum to between `least` and `most`, if any do.
+    """Choose for each layer so that the loss is least and the bytes lie from `least` to `most`.
 
-    A knapsack by dynamic programming. Sums stay exact; of those close together, the best goes on.
+    This is a multiple-choice knapsack, solved by dynamic programming over the layers. Sums of bytes
+    stay exact; of the states whose sums are close together, the best goes on.
+
+    Returns:
+        The choice of each layer, or None if no choices give such a size.
     """
-    floor = sum(min(choice.nbytes for choice in own) for own in choices.values())
+    floor = sum(min(choice.nbytes for choice in options) for options in choices.values())
     if floor > most:
         return None
     unit = max(1, min((most - floor) // _STATES, (most - least) // 8))
-    sizes, losses, steps = np.zeros(1, np.int64), np.zeros(1), []
-    for own in choices.values():
-        extra = np.array([choice.nbytes for choice in own])
+    sizes = np.zeros(1, np.int64)
+    losses = np.zeros(1)
+    steps = []
+    for options in choices.values():
+        extra = np.array([choice.nbytes for choice in options])
         sizes = np.add.outer(sizes, extra - extra.min()).ravel()
-        losses = np.add.outer(losses, [choice.loss for choice in own]).ravel()
+        losses = np.add.outer(losses, [choice.loss for choice in options]).ravel()
         fitting = np.flatnonzero(sizes <= most - floor)
         ranked = fitting[np.argsort(losses[fitting], kind="stable")]
         kept = ranked[np.unique(sizes[ranked] // unit, return_index=True)[1]]
-        sizes, losses = sizes[kept], losses[kept]
+        sizes = sizes[kept]
+        losses = losses[kept]
         steps.append(kept)
     large_enough = np.flatnonzero(sizes >= least - floor)
     if not len(large_enough):
         return None
-    state, chosen = large_enough[losses[large_enough].argmin()], {}
-    for (path, own), kept in zip(reversed(list(choices.items())), reversed(steps), strict=True):
-        state, number = divmod(kept[state], len(own))
-        chosen[path] = own[number]
+    state = large_enough[losses[large_enough].argmin()]
+    chosen = {}
+    for (path, options), kept in zip(reversed(list(choices.items())), reversed(steps), strict=True):
+        state, number = divmod(kept[state], len(options))
+        chosen[path] = options[number]
     return chosen
 
 
@@ -96,16 +107,20 @@ class Budget:
         return replace(self.plan.layers[path], scheme=scheme).nbytes(self.plan.dtype_of(path))
 
     def _candidates(self, path: str, planned: Scheme) -> list[Scheme]:
-        """The schemes that fit a layer's width. A group size that the user gave is kept."""
+        """List the schemes that fit a layer's width. A group size that the user gave is kept."""
         fitting = [group for group in GROUP_SIZES if self.plan.layers[path].shape[-1] % group == 0]
         groups = [planned.group_size] if self.group_size else fitting
         schemes = [Scheme.for_mlx(bits, group) for bits in BITS for group in groups]
         if path not in self.encodings:
             return schemes
-        own, nbytes = own_scheme(self.encodings[path]), partial(self._nbytes, path)
-        if own.group_size in groups:
-            return [*(scheme for scheme in schemes if nbytes(scheme) < nbytes(own)), own]
-        no_larger = [scheme for scheme in schemes if nbytes(scheme) <= nbytes(own)]
+        source_scheme = scheme_of_source(self.encodings[path])
+        nbytes = partial(self._nbytes, path)
+        if source_scheme.group_size in groups:
+            return [
+                *(scheme for scheme in schemes if nbytes(scheme) < nbytes(source_scheme)),
+                source_scheme,
+            ]
+        no_larger = [scheme for scheme in schemes if nbytes(scheme) <= nbytes(source_scheme)]
         return no_larger or [min(schemes, key=nbytes)]
 
     def _keeps_codes(self, path: str, scheme: Scheme | None) -> bool:
@@ -120,11 +135,14 @@ class Budget:
         return replace(self.plan, layers=layers).with_commonest_default()
 
     def _extreme(self, pick: Callable[..., Scheme]) -> Plan:
-        picks = {p: pick(own, key=partial(self._nbytes, p)) for p, own in self.candidates.items()}
+        picks = {
+            p: pick(schemes, key=partial(self._nbytes, p)) for p, schemes in self.candidates.items()
+        }
         return self.with_schemes(picks)
 
     def _refusal(self, why: str) -> OptionError:
-        least, most = self.least, self.most
+        least = self.least
+        most = self.most
         if self.max_size:
             asked = f"--max-size {self.max_size}"
             span = f"{math.ceil(least / 1e3) / 1e3}MB to {math.ceil(most / 1e3) / 1e3}MB"
@@ -145,7 +163,9 @@ class Budget:
         return self.size(self._extreme(max))
 
     def check(self) -> None:
-        least, most = self.least, self.most
+        """Refuse a size that no plan can meet, before anything is measured."""
+        least = self.least
+        most = self.most
         if self.limit < least or (not self.max_size and self.limit > most / (1 - _SHORTFALL)):
             raise self._refusal("")
         if len(self.free) <= _FEW_LAYERS and self.limit < most:
@@ -158,7 +178,7 @@ class Budget:
     def choices(
         self, losses_of: Callable[[str, list[Scheme]], list[float]]
     ) -> dict[str, list[Choice]]:
-        """`losses_of` gives what rounding a layer to each of some schemes costs."""
+        """List each layer's choices. `losses_of` gives what rounding it to some schemes costs."""
         choices = {}
         for path, schemes in self.candidates.items():
             rounded = [scheme for scheme in schemes if not self._keeps_codes(path, scheme)]
@@ -167,19 +187,25 @@ class Budget:
         return choices
 
     def guessed_choices(self) -> dict[str, list[Choice]]:
-        """Where nothing is measured, every weight counts alike."""
+        """List each layer's choices without a measurement, as if every weight counted alike."""
         return self.choices(
             lambda path, schemes: [self._nbytes(path, s) / s.bits / 4**s.bits for s in schemes]
         )
 
     def fill(self, choices: Mapping[str, list[Choice]]) -> dict[str, Scheme]:
+        """Choose the schemes of least loss that fill the budget to within 1%."""
+
         def overhead(schemes: Mapping[str, Scheme]) -> int:
             layers = sum(self._nbytes(path, schemes[path]) for path in choices)
             return self.size(self.with_schemes(schemes)) - layers
 
         # Headers and config depend a little on the plan, so its size is known only afterwards.
         fixed = overhead(self._extreme(min).quantized)
-        for shortfall in (*[_SHORTFALL / 2] * 3, *[_SHORTFALL] * 5, *[1] * 3 * self.may_fall_short):
+        # Each try corrects it, and later tries accept a larger shortfall.
+        shortfalls = [_SHORTFALL / 2] * 3 + [_SHORTFALL] * 5
+        if self.may_fall_short:
+            shortfalls += [1] * 3
+        for shortfall in shortfalls:
             least = math.ceil(self.limit * (1 - shortfall))
             if chosen := allocate(choices, least - fixed, self.limit - fixed):
                 schemes = {path: choice.scheme for path, choice in chosen.items()}

@@ -21,11 +21,15 @@ class QuantizationConfig:
         weights, biases: Whether to quantize them. A bias is one block.
         activations: `"static"` quantizes each layer's input in a calibrated range, `"dynamic"` in
             the range of each call, and None not at all.
+        activation_dtype: The inputs' integer type.
         activation_block: `"tensor"`, or for dynamic ranges `"token"`.
         activation_observer: Chooses static ranges.
         output_layer: Whether to quantize the layer that gives the model's output.
         layers: Pattern -> `"int4"`, `"int8"`, `"float16"`, `"float32"`, `"skip"`, any other element
             type, a `Scheme`, or the `BITS[:GROUP]` of `--layer`. The last match wins.
+
+    Raises:
+        OptionError: A value is unknown, or the config would quantize nothing.
     """
 
     dtype: str = "int8"
@@ -51,8 +55,11 @@ class QuantizationConfig:
             raise OptionError(f"activations take an integer type, not {self.activation_dtype}")
         if not (self.weights or self.biases or self.activations):
             raise OptionError("the config quantizes neither weights, biases nor activations")
-        _ = fresh_observer(self.observer), fresh_observer(self.activation_observer)
-        _ = self.scheme, self._rules()
+        # Each of these refuses a bad value now, and not when the config is first used.
+        fresh_observer(self.observer)
+        fresh_observer(self.activation_observer)
+        self._scheme_of(self.dtype)
+        self._rules()
 
     @property
     def scheme(self) -> Scheme:
@@ -75,6 +82,6 @@ class QuantizationConfig:
         return rules
 
     def _input_scheme(self) -> Scheme | None:
-        """For inputs as [tokens, width], where a token is a channel."""
+        """Return the scheme for inputs as [tokens, width], where a token is a channel."""
         block = "channel" if self.activation_block == "token" else "tensor"
         return Scheme(self.activation_dtype, block, self.symmetric) if self.activations else None

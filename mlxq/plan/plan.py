@@ -46,7 +46,7 @@ class LayerPlan:
         return math.prod(self.shape[:-1])
 
     def specs(self, dtype: mx.Dtype) -> dict[str, TensorSpec]:
-        """What a checkpoint stores for the weight, where the model's type is `dtype`."""
+        """Return what a checkpoint stores for the weight, where the model's type is `dtype`."""
         if self.scheme is None:
             return {"weight": TensorSpec(self.shape, dtype)}
         *rows, width = self.shape
@@ -63,11 +63,15 @@ class LayerPlan:
 
 @dataclass(frozen=True)
 class Plan:
-    """`layers` has every layer that could be quantized. `tensors` has every parameter as floats.
+    """What a conversion will do, worked out from shapes alone.
 
-    `copies` maps a layer to the one whose codes it must have, because a loader ties the two.
-    `dtype` is what floats are cast to, if they are. `draft` is the plan of a head for
-    speculative decoding, which gets a folder of its own.
+    Attributes:
+        default: The scheme that config.json names for the whole model.
+        layers: Every layer that could be quantized.
+        tensors: Every parameter, as floats.
+        copies: Maps a layer to the one whose codes it must have, because a loader ties the two.
+        dtype: What floats are cast to, if they are.
+        draft: The plan of a head for speculative decoding, which gets a folder of its own.
     """
 
     default: Scheme | None
@@ -104,7 +108,7 @@ class Plan:
         return [path, *(copy for copy, original in self.copies.items() if original == path)]
 
     def with_commonest_default(self) -> "Plan":
-        """That keeps config.json short, and is what a loader shows as the model's width."""
+        """Make the commonest scheme the default, which loaders show as the model's width."""
         counts = Counter(self.quantized.values())
         return replace(self, default=max(counts, key=counts.__getitem__, default=self.default))
 
@@ -112,7 +116,7 @@ class Plan:
         return self.tensors[parameter_name(path)].dtype
 
     def stored_as(self, name: str) -> dict[str, TensorSpec]:
-        """The tensors that the checkpoint has for the parameter `name`."""
+        """Return the tensors that the checkpoint has for the parameter `name`."""
         path = name.removesuffix(".weight")
         if path not in self.layers:
             return {name: self.tensors[name]}
@@ -124,7 +128,7 @@ class Plan:
         return {name: spec for part in parts for name, spec in part.items()}
 
     def config_entries(self) -> dict[str, Any]:
-        """config.json's `quantization`. A layer that differs has a whole entry, for old loaders."""
+        """Return config.json's `quantization`. Each entry is whole, as older loaders need."""
         if self.default is None or not self.quantized:
             return {}
         entry: dict[str, Any] = self.default.mlx_arguments()
@@ -134,7 +138,7 @@ class Plan:
         return entry
 
     def exceptions(self) -> dict[tuple[Scheme | None, str], list[str]]:
-        """The layers that differ from the default, by scheme and reason."""
+        """Group the layers that differ from the default by scheme and reason."""
         groups: dict[tuple[Scheme | None, str], list[str]] = {}
         for path, layer in self.layers.items():
             if layer.reason:

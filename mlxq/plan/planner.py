@@ -15,7 +15,7 @@ from mlxq.tensor.scheme import BITS, GROUP_SIZES, Scheme, largest_group
 
 
 def _fitted(shape: tuple[int, ...], scheme: Scheme | None, reason: str) -> LayerPlan:
-    """The scheme, or the nearest thing to it that the layer's width allows."""
+    """Plan a layer with the scheme, or with the nearest thing to it that its width allows."""
     if scheme is None or not scheme.is_stock or shape[-1] % scheme.group_size == 0:
         return LayerPlan(shape, scheme, reason)
     group = largest_group(shape[-1], scheme.group_size) if scheme.is_integer else None
@@ -33,7 +33,7 @@ def _is_safer(scheme: Scheme | None, advised: Scheme | None) -> bool:
 def _chosen(
     defaults: dict[str, Advice], advice: Mapping[str, Advice], rules: Sequence[Rule]
 ) -> dict[str, Advice]:
-    """Later rules win. A protected layer gives up precision only to a rule that names it."""
+    """Apply the rules in order. A protected layer gives up precision only to one that names it."""
     # Some architectures name a scheme for their experts that is coarser than the one asked for.
     advice = {p: a for p, a in advice.items() if _is_safer(a.scheme, defaults[p].scheme)}
     chosen = defaults | advice
@@ -41,24 +41,24 @@ def _chosen(
         matched = rule.matching(defaults)
         only_protected = all(path in advice for path in matched)
         for path in matched:
-            given = advice.get(path)
-            if given is None or (
-                not given.binding
-                and (only_protected or rule.names(path) or _is_safer(rule.scheme, given.scheme))
-            ):
-                chosen[path] = Advice(rule.scheme, rule.reason)
+            if path in advice:
+                is_meant = only_protected or rule.names(path)
+                may_override = is_meant or _is_safer(rule.scheme, advice[path].scheme)
+                if advice[path].binding or not may_override:
+                    continue
+            chosen[path] = Advice(rule.scheme, rule.reason)
     return chosen
 
 
-def own_scheme(encoding: Encoding) -> Scheme:
-    """The source's own or, where MLX lacks that, the nearest that is no coarser."""
+def scheme_of_source(encoding: Encoding) -> Scheme:
+    """Return the source's own scheme or, where MLX lacks that, the nearest that is no coarser."""
     bits = next(bits for bits in BITS if bits >= min(encoding.bits, BITS[-1]))
     group = max((g for g in GROUP_SIZES if g <= encoding.group_size), default=GROUP_SIZES[0])
     return encoding.scheme or Scheme.for_mlx(bits, group)
 
 
 def _counted(encoding: Encoding | None, asked: Repacking) -> Encoding | None:
-    """Codes that count as floats are kept only where no scheme was asked for."""
+    """Pass over an encoding that counts as float, unless no scheme was asked for."""
     if encoding and encoding.is_float and (asked.names_a_scheme or not encoding.scheme):
         return None
     return encoding
@@ -68,10 +68,10 @@ def _default_for(encoding: Encoding | None, scheme: Scheme, asked: Repacking) ->
     if encoding is None:
         return Advice(scheme, "") if asked.names_a_scheme else Advice(None, "float in the source")
     if scheme.is_integer:
-        own = own_scheme(encoding)
-        sizes = asked.bits or own.bits, asked.group_size or own.group_size
-        if sizes == (own.bits, own.group_size) and not asked.names_a_mode:
-            scheme = own
+        source_scheme = scheme_of_source(encoding)
+        sizes = asked.bits or source_scheme.bits, asked.group_size or source_scheme.group_size
+        if sizes == (source_scheme.bits, source_scheme.group_size) and not asked.names_a_mode:
+            scheme = source_scheme
         else:
             scheme = Scheme.for_mlx(sizes[0], max(sizes[1], GROUP_SIZES[0]))
     if scheme == encoding.scheme:
@@ -82,7 +82,7 @@ def _default_for(encoding: Encoding | None, scheme: Scheme, asked: Repacking) ->
 def _with_codes(
     path: str, layer: LayerPlan, encoding: Encoding | None, asked: Repacking
 ) -> LayerPlan:
-    """Refuses a second rounding that was not asked for."""
+    """Mark a layer that keeps its codes, and refuse a second rounding that was not asked for."""
     if not (encoding and layer.scheme):
         return layer
     may_round = asked.requantize or encoding.is_float
@@ -91,38 +91,56 @@ def _with_codes(
             f"MLX cannot hold the codes of {path}, since {encoding.obstacle}; pass --requantize to "
             "round it a second time, best with more --bits"
         )
-    own = own_scheme(encoding)
-    if layer.scheme != own and layer.shape[-1] % GROUP_SIZES[0] == 0 and not may_round:
+    source_scheme = scheme_of_source(encoding)
+    if layer.scheme != source_scheme and layer.shape[-1] % GROUP_SIZES[0] == 0 and not may_round:
         raise OptionError(
-            f"{path} is {encoding.name} ({own}), and making it {layer.scheme} rounds it a second "
-            "time; pass --requantize to accept that, or keep the source's own widths"
+            f"{path} is {encoding.name} ({source_scheme}), and making it {layer.scheme} rounds it "
+            "a second time; pass --requantize to accept that, or keep the source's own widths"
         )
     return replace(layer, keeps_codes=layer.scheme == encoding.scheme)
 
 
-def _layers(model: Inventory, request: Request) -> dict[str, LayerPlan]:
-    weights, advice = model.layers, model.advice if request.scheme else {}
-    defaults = dict.fromkeys(weights, Advice(request.scheme, ""))
-    if asked := request.repacking:
-        encodings = {path: _counted(weight.encoding, asked) for path, weight in weights.items()}
-    if asked and request.scheme:
-        defaults = {p: _default_for(own, request.scheme, asked) for p, own in encodings.items()}
-        # Protection cannot win back what the source has lost already.
-        advice = {p: a for p, a in advice.items() if a.binding or not encodings[p]}
-        advice = {p: a for p, a in advice.items() if defaults[p].scheme}
+def _planned_layers(
+    model: Inventory, defaults: dict[str, Advice], advice: Mapping[str, Advice], request: Request
+) -> dict[str, LayerPlan]:
     chosen = _chosen({**defaults, **request.presets}, advice, request.rules)
-    layers = {p: _fitted(w.shape, chosen[p].scheme, chosen[p].reason) for p, w in weights.items()}
-    if asked:
-        return {p: _with_codes(p, x, weights[p].encoding, asked) for p, x in layers.items()}
-    return layers
+    return {
+        path: _fitted(weight.shape, chosen[path].scheme, chosen[path].reason)
+        for path, weight in model.layers.items()
+    }
+
+
+def _layers(model: Inventory, request: Request) -> dict[str, LayerPlan]:
+    defaults = dict.fromkeys(model.layers, Advice(request.scheme, ""))
+    advice = model.advice if request.scheme else {}
+    asked = request.repacking
+    if not asked:
+        return _planned_layers(model, defaults, advice, request)
+
+    if request.scheme:
+        encodings = {path: _counted(x.encoding, asked) for path, x in model.layers.items()}
+        defaults = {path: _default_for(x, request.scheme, asked) for path, x in encodings.items()}
+        # Protection cannot win back what the source has lost already.
+        advice = {
+            path: given
+            for path, given in advice.items()
+            if defaults[path].scheme and (given.binding or not encodings[path])
+        }
+    layers = _planned_layers(model, defaults, advice, request)
+    return {
+        path: _with_codes(path, layer, model.layers[path].encoding, asked)
+        for path, layer in layers.items()
+    }
 
 
 def _with_ties(plan: Plan, ties: Mapping[str, str]) -> Plan:
-    """Where `sanitize` gives a head the embedding's weight, it may do so again on loading.
+    """Give a tied head and its embedding the finer of their two schemes.
 
-    The head would then have the embedding's codes with its own scales, unless they are the same.
+    Where `sanitize` gives a head the embedding's weight, it may do so again on loading. The head
+    would then have the embedding's codes with its own scales, unless they are the same.
     """
-    layers, copies = dict(plan.layers), {}
+    layers = dict(plan.layers)
+    copies = {}
     for head, table in ties.items():
         finer = max(layers[head], layers[table], key=lambda layer: layer.nbytes(mx.float16))
         for path, other in ((head, table), (table, head)):
@@ -142,6 +160,7 @@ def with_dtype(plan: Plan, model: Inventory, dtype: mx.Dtype | None) -> Plan:
 
 
 def make_plan(model: Inventory, request: Request) -> Plan:
+    """Decide each layer's scheme and each tensor's type, from shapes alone."""
     plan = Plan(request.scheme, _layers(model, request))
     plan = _with_ties(plan.with_commonest_default() if request.repacking else plan, model.ties)
     if request.scheme and plan.layers and not (plan.quantized or request.may_be_float):

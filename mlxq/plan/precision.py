@@ -14,10 +14,12 @@ NEAR_OVERFLOW = 16_000.0
 
 
 def stored_dtype(tensors: Iterable[LazyTensor]) -> mx.Dtype:
-    """The source's 16-bit type. float32 means that it has none, and that one must be chosen."""
+    """Return the source's 16-bit type. float32 means that it has none, so one must be chosen."""
     sizes: Counter[mx.Dtype] = Counter()
     for tensor in tensors:
-        sizes[tensor.dtype] += tensor.size * (tensor.encoding is None or tensor.dtype != mx.float32)
+        # float32 is only what codes are read as, where their source names no type.
+        if tensor.encoding is None or tensor.dtype != mx.float32:
+            sizes[tensor.dtype] += tensor.size
     # float16 lacks bfloat16's range, so any bfloat16 at all decides.
     if sizes[mx.bfloat16]:
         return mx.bfloat16

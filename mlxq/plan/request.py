@@ -56,7 +56,7 @@ class Repacking:
 
 @dataclass(frozen=True)
 class Request:
-    """`scheme` is the default, and None for all floats. `presets` replace it for some layers."""
+    """What is asked. `scheme` is the default, None for floats; `presets` replace it by layer."""
 
     scheme: Scheme | None
     rules: Sequence[Rule] = ()

@@ -11,20 +11,21 @@ from mlxq.tensor.scheme import GROUP_SIZES, MICROSCALED, Scheme
 
 
 def parse_scheme(text: str, default: Scheme | None) -> Scheme | None:
-    """`BITS[:GROUP]`, a mode such as `mxfp8`, or `none`. The group defaults to `default`'s."""
+    """Read `BITS[:GROUP]`, a mode such as `mxfp8`, or `none`. The group defaults to `default`'s."""
     text = text.strip().lower()
     if text in ("none", "skip"):
         return None
     if text in MICROSCALED:
         return Scheme(text)
-    if not (match := re.fullmatch(r"([0-9]{1,4})(?:\s*:\s*([0-9]{1,6}))?", text)):
+    match = re.fullmatch(r"([0-9]{1,4})(?:\s*:\s*([0-9]{1,6}))?", text)
+    if not match:
         raise OptionError(f"{text!r} is not BITS, BITS:GROUP, a mode such as mxfp8, or none")
-    usual = default.group_size if default and default.block in GROUP_SIZES else None
-    return Scheme.for_mlx(int(match[1]), int(match[2]) if match[2] else usual)
+    default_group = default.group_size if default and default.block in GROUP_SIZES else None
+    return Scheme.for_mlx(int(match[1]), int(match[2]) if match[2] else default_group)
 
 
 def scheme_text(scheme: Scheme | None) -> str:
-    """The inverse of `parse_scheme`."""
+    """Write a scheme as `parse_scheme` reads it."""
     if scheme is None:
         return "none"
     return f"{scheme.bits}:{scheme.group_size}" if scheme.is_integer else scheme.dtype
@@ -32,7 +33,7 @@ def scheme_text(scheme: Scheme | None) -> str:
 
 @dataclass(frozen=True)
 class Rule:
-    """`pattern` is a shell pattern for whole segments: `mlp`, `layers.0.*_proj`, `lm_head`."""
+    """A scheme for the layers that match a shell pattern of whole segments, as `layers.*.mlp`."""
 
     pattern: str
     scheme: Scheme | None
@@ -60,6 +61,7 @@ class Rule:
         return self.matches(path) and last == path.rpartition(".")[2]
 
     def matching(self, paths: Iterable[str]) -> list[str]:
+        """Return the paths that match, or raise an OptionError that names the nearest."""
         paths = list(paths)
         if self.pattern in paths and not any(p.startswith(f"{self.pattern}.") for p in paths):
             return [self.pattern]

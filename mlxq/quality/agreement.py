@@ -35,7 +35,7 @@ class Difference(MlxqError):
 
 
 def _sample(tensors: Mapping[str, LazyTensor], streamed: Mapping[str, set[str]]) -> list[str]:
-    """All the small ones, and the first and the last of each pattern of large ones."""
+    """Choose all small tensors, and the first and the last of each pattern of large ones."""
     patterns = defaultdict(list)
     for name, tensor in tensors.items():
         pattern = name if tensor.size <= _SMALL else re.sub(r"\d+", "*", name)
@@ -45,12 +45,13 @@ def _sample(tensors: Mapping[str, LazyTensor], streamed: Mapping[str, set[str]])
 
 
 def _rows_of(tensor: LazyTensor) -> list[int] | None:
+    """Return the rows to compare of each matrix, or None to compare the whole tensor."""
     by_rows = tensor.size > _SMALL and len(tensor.shape) in (2, 3)
     is_tall = by_rows and tensor.rows <= 1024 * tensor.shape[-2]
     return sampled_rows(tensor.shape[-2]) if is_tall else None
 
 
-def _own_values(tensor: LazyTensor, rows: list[int] | None) -> mx.array:
+def _our_values(tensor: LazyTensor, rows: list[int] | None) -> mx.array:
     if rows is None:
         return tensor.read()
     tops = range(0, tensor.rows, tensor.shape[-2])
@@ -65,23 +66,28 @@ def _as_numpy(array: mx.array) -> np.ndarray:
     return np.array(halves.astype(np.uint32) << 16).view(np.float32)
 
 
-def _check_values(name: str, own: np.ndarray, stock: np.ndarray, packed: bool, exact: bool) -> None:
-    own = own.reshape(stock.shape)
-    if np.array_equal(own, stock):
+def _check_values(
+    name: str, ours: np.ndarray, stock: np.ndarray, packed: bool, exact: bool
+) -> None:
+    ours = ours.reshape(stock.shape)
+    if np.array_equal(ours, stock):
         return
-    own, stock = own.astype(np.float64), stock.astype(np.float64)
-    gaps, size = np.abs(own - stock), np.abs(own)
+    ours = ours.astype(np.float64)
+    stock = stock.astype(np.float64)
+    gaps = np.abs(ours - stock)
+    size = np.abs(ours)
     if packed:  # A bias is as large as the largest weight, and so is its rounding.
         size = size.max(-1, keepdims=True)
     if exact or not (gaps <= _ROUNDING * size + 1e-7).all():
         raise Difference(f"{name} differs by up to {gaps.max():.3g}")
 
 
-def check_shapes(own: Mapping[str, LazyTensor], stock: Mapping[str, StockWeight]) -> None:
-    for name in sorted(own.keys() | stock.keys()):
-        shapes = [side[name].shape if name in side else "nothing" for side in (stock, own)]
-        if shapes[0] != shapes[1]:
-            raise Difference(f"for {name} it has {shapes[0]}, and mlxq has {shapes[1]}")
+def check_shapes(ours: Mapping[str, LazyTensor], stock: Mapping[str, StockWeight]) -> None:
+    for name in sorted(ours.keys() | stock.keys()):
+        stock_shape = stock[name].shape if name in stock else "nothing"
+        our_shape = ours[name].shape if name in ours else "nothing"
+        if stock_shape != our_shape:
+            raise Difference(f"for {name} it has {stock_shape}, and mlxq has {our_shape}")
 
 
 def stock_code() -> AbstractContextManager[None]:
@@ -89,48 +95,60 @@ def stock_code() -> AbstractContextManager[None]:
 
 
 def _thinned(
-    load: Loader, folder: Path, own: Mapping[str, LazyTensor], sources: Mapping[str, set[str]]
+    load: Loader, folder: Path, ours: Mapping[str, LazyTensor], sources: Mapping[str, set[str]]
 ) -> dict[str, StockWeight]:
-    """Those of the tensors `sources` that the loader makes as well from a few rows."""
+    """Load files that hold a few rows of each tensor, and return those that come out right."""
     try:
         with stock_code():
-            found = thinned_weights(load, folder, own, set().union(*sources.values()))
+            loaded = thinned_weights(load, folder, ours, set().union(*sources.values()))
     except NotLoadable:  # Its `sanitize` goes by their shapes.
         return {}
-    shapes = {k: (*own[k].shape[:-2], len(_rows_of(own[k]) or ()), own[k].width) for k in sources}
-    return {k: found[k] for k in sources if k in found and found[k].shape == shapes[k]}
+    shapes = {
+        k: (*ours[k].shape[:-2], len(_rows_of(ours[k]) or ()), ours[k].width) for k in sources
+    }
+    return {k: loaded[k] for k in sources if k in loaded and loaded[k].shape == shapes[k]}
 
 
 def compare_with_stock(
     load: Loader,
     folder: Path,
-    own: Mapping[str, LazyTensor],
+    ours: Mapping[str, LazyTensor],
     streamed: Mapping[str, set[str]],
     progress: Progress,
     exact: bool = False,
     fp8: bool = False,
 ) -> int:
-    """Returns how many tensors were compared by value.
+    """Check that the stock loader gets `ours` from a folder.
 
     One tensor is in memory at a time, and a large one only if a conversion holds it whole too.
 
     Args:
-        streamed: For those of `own` that are read by rows, the tensors of the files behind each.
+        streamed: For those of `ours` that are read by rows, the tensors of the files behind each.
+        exact: Allow no difference in rounding.
         fp8: The files hold FP8, which only some architectures of the library decode.
+
+    Returns:
+        How many tensors were compared by value.
+
+    Raises:
+        NotLoadable: The loader fails.
+        Difference: It gets other names, shapes or values.
     """
     with stock_code():
-        stock = stock_weights(load, folder, own)
+        stock = stock_weights(load, folder, ours)
     if fp8 and not Graph({}, {name: w.arrays[0] for name, w in stock.items()}).decodes_fp8:
         raise NotLoadable("its loader does not decode FP8")
-    check_shapes(own, stock)
-    names = _sample(own, streamed)
+    check_shapes(ours, stock)
+    names = _sample(ours, streamed)
     stock = {name: stock[name] for name in names}
-    large = [k for k in names if k in streamed and stock[k].nbytes > _THINNED and _rows_of(own[k])]
+    large = [k for k in names if k in streamed and stock[k].nbytes > _THINNED and _rows_of(ours[k])]
     sources = {name: streamed[name] for name in large if streamed[name]}
-    thin = _thinned(load, folder, own, sources) if sources else {}
+    thin = _thinned(load, folder, ours, sources) if sources else {}
     unread = [name for name in large if name not in thin and stock[name].nbytes > _READABLE]
     for name in names:
-        weight, tensor, rows = stock.pop(name), own[name], _rows_of(own[name])
+        weight = stock.pop(name)
+        tensor = ours[name]
+        rows = _rows_of(ours[name])
         packed = weight.arguments is not None
         # Where the loader quantizes what it has computed, its own rounding would be the difference.
         if name in unread or (packed and not (tensor.encoding and tensor.encoding.scheme)):
@@ -138,7 +156,7 @@ def compare_with_stock(
         with stock_code():
             values = _as_numpy(thin[name].values() if name in thin else weight.values(rows))
         del weight
-        _check_values(name, _as_numpy(_own_values(tensor, rows)), values, packed, exact)
+        _check_values(name, _as_numpy(_our_values(tensor, rows)), values, packed, exact)
     if unread:
         progress.note(
             f"Of {some_of(unread)} only the shape is verified: the stock loader would have to read "

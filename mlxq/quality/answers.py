@@ -1,6 +1,5 @@
-"""What a model says to pictures or sound, and how far another's predictions of that are."""
+"""A model's answers to images or audio, and how far another's predictions of them are."""
 
-import math
 from collections.abc import Callable, Collection, Generator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 
 from mlxq.engine.lockstep import run_streamed
 from mlxq.engine.model import LazyModel
-from mlxq.quality.divergence import token_scores
+from mlxq.quality.divergence import kl_summary, token_scores
 from mlxq.quality.metrics import Metrics
 from mlxq.runtime import Progress
 from mlxq.runtime.streams import evaluated
@@ -19,7 +18,32 @@ from mlxq.runtime.streams import evaluated
 # A module and a batch of prompts -> the logits of their next tokens, given the ones before.
 Steps = Callable[[nn.Module, Any], Generator[mx.array, mx.array, None]]
 
-_WRITTEN_AT_ONCE, _SCORED_AT_ONCE = 16, 4
+_WRITTEN_AT_ONCE = 16
+_SCORED_AT_ONCE = 4
+
+
+def _decode_greedily(
+    stream: Generator[mx.array, mx.array, None],
+    stops: Collection[int],
+    most: int,
+    progress: Progress,
+) -> list[list[int]]:
+    logits = next(stream)
+    answers: list[list[int]] = [[] for _ in logits]
+    running = set(range(len(logits)))
+    for step in range(1, most + 1):
+        chosen = logits.argmax(-1)
+        tokens = chosen.tolist()
+        running = {row for row in running if tokens[row] not in stops}
+        for row in running:
+            answers[row].append(tokens[row])
+        progress.advance()
+        if not running:
+            progress.advance(most - step)
+            break
+        if step < most:
+            logits = stream.send(chosen[:, None])
+    return answers
 
 
 def greedy_answers(
@@ -30,46 +54,29 @@ def greedy_answers(
     most: int,
     progress: Progress,
 ) -> list[list[int]]:
-    """For each prompt, without its stop token. Each token takes one pass over the weights."""
+    """Return at most `most` tokens for each prompt, without its stop token.
 
-    def write(module: nn.Module, batch: Any) -> list[list[int]]:
-        logits, steps_left = next(stream := steps(module, batch)), most
-        answers: list[list[int]] = [[] for _ in logits]
-        running = set(range(len(logits)))
-        while running and (steps_left := steps_left - 1) >= 0:
-            tokens = (chosen := logits.argmax(-1)).tolist()
-            for row in (running := {row for row in running if tokens[row] not in stops}):
-                answers[row].append(tokens[row])
-            progress.advance()
-            if running and steps_left:
-                logits = stream.send(chosen[:, None])
-        progress.advance(max(steps_left, 0))
-        return answers
+    Each token takes one pass over the weights, which several batches share.
+    """
+
+    def decode(module: nn.Module, batch: Any) -> list[list[int]]:
+        return _decode_greedily(steps(module, batch), stops, most, progress)
 
     progress.stage("Taking its answers", len(batches) * most)
     first_step = replace(model, forward=lambda module, batch: next(steps(module, batch)))
-    writing, written = replace(model, forward=write), []
+    decoder = replace(model, forward=decode)
+    answers = []
     for start in range(0, len(batches), _WRITTEN_AT_ONCE):
         group = batches[start : start + _WRITTEN_AT_ONCE]
-        written += run_streamed(writing, group, first_step.schedule(group))
-    return [answer for answers in written for answer in answers]
-
-
-def _summary(scores: list[np.ndarray]) -> Metrics:
-    kl, same = np.concatenate(scores, 1).astype(np.float64)
-    means, count = np.array([each[0].mean() for each in scores], np.float64), len(scores)
-    return {
-        "kl": float(means.mean()),
-        "kl_stderr": float(means.std(ddof=1) / math.sqrt(count)) if count > 1 else None,
-        "kl_p99": float(np.percentile(kl, 99)),
-        "top1": float(same.mean()),
-    } | {"windows": count, "length": round(len(kl) / count)}
+        for of_batch in run_streamed(decoder, group, first_step.schedule(group)):
+            answers += of_batch
+    return answers
 
 
 def answer_divergences(
     source: LazyModel, checkpoints: Sequence[LazyModel], batches: Sequence[Any], progress: Progress
 ) -> list[Metrics]:
-    """Each batch gives the logits of one answer. Every answer counts alike, however long."""
+    """Compare each checkpoint with the source on batches that each give one answer's logits."""
     scores: list[list[np.ndarray]] = [[] for _ in checkpoints]
     progress.stage("Comparing answers", len(batches) * (1 + len(checkpoints)))
 
@@ -79,8 +86,9 @@ def answer_divergences(
         return outputs
 
     for start in range(0, len(batches), _SCORED_AT_ONCE):
-        expected = logits(source, group := batches[start : start + _SCORED_AT_ONCE])
+        group = batches[start : start + _SCORED_AT_ONCE]
+        source_logits = logits(source, group)
         for checkpoint, results in zip(checkpoints, scores, strict=True):
-            for wanted, found in zip(expected, logits(checkpoint, group), strict=True):
-                results.append(token_scores(wanted, found, np.zeros(len(wanted), int))[:2])
-    return [_summary(results) for results in scores]
+            for expected, actual in zip(source_logits, logits(checkpoint, group), strict=True):
+                results.append(token_scores(expected, actual, np.zeros(len(expected), int)))
+    return [kl_summary(results, perplexity=False) for results in scores]

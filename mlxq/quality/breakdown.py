@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlxq.engine.model import LazyModel
-from mlxq.quality.divergence import summary, window_scores
+from mlxq.quality.divergence import kl_summary, window_scores
 from mlxq.quality.metrics import Metrics
 from mlxq.runtime import Progress
 
@@ -15,9 +15,12 @@ _PARTS_OF_A_WINDOW = 4
 
 @dataclass(frozen=True)
 class Domains:
-    """`labels` names the domain of each token of each window.
+    """The kinds of text that some windows hold.
 
-    One that the windows hardly meet has a short window in `extra`, which counts for it alone.
+    Attributes:
+        labels: [windows, length]: the name of each token's domain.
+        extra: A short window for each domain that the others hardly meet. It counts for that domain
+            alone.
     """
 
     names: Sequence[str]
@@ -31,9 +34,9 @@ def _by_position(kl: np.ndarray) -> dict[str, float]:
 
 
 def _by_domain(kl: np.ndarray, extra: Sequence[np.ndarray], domains: Domains) -> dict[str, float]:
-    found = {name: kl[domains.labels == name] for name in domains.names}
-    found |= {name: scores[0] for name, scores in zip(domains.extra, extra, strict=True)}
-    return {name: float(own.mean(dtype=np.float64)) for name, own in found.items() if own.size}
+    parts = {name: kl[domains.labels == name] for name in domains.names}
+    parts |= {name: scores[0] for name, scores in zip(domains.extra, extra, strict=True)}
+    return {name: float(part.mean(dtype=np.float64)) for name, part in parts.items() if part.size}
 
 
 def split_divergences(
@@ -43,10 +46,15 @@ def split_divergences(
     domains: Domains | None,
     progress: Progress,
 ) -> list[Metrics]:
-    every, results = [*windows, *(domains.extra.values() if domains else ())], []
-    for scores in window_scores(source, checkpoints, every, progress):
-        own, extra = np.stack(scores[: len(windows)]), scores[len(windows) :]
-        kl = own[:, 0].astype(np.float64)
-        by_domain = {"by_domain": _by_domain(kl, extra, domains)} if domains else {}
-        results.append(summary(own) | by_domain | {"by_position": _by_position(kl)})
+    """Return each checkpoint's `kl_summary`, with its KL by domain and by position."""
+    count = len(windows)
+    extra_windows = domains.extra.values() if domains else ()
+    results = []
+    for scores in window_scores(source, checkpoints, [*windows, *extra_windows], progress):
+        metrics = kl_summary(scores[:count])
+        kl = np.array([window[0] for window in scores[:count]], np.float64)
+        if domains:
+            metrics["by_domain"] = _by_domain(kl, scores[count:], domains)
+        metrics["by_position"] = _by_position(kl)
+        results.append(metrics)
     return results

@@ -1,6 +1,5 @@
-"""How far one model's predictions are from another's."""
+"""The KL divergence of one model's predictions from another's, and the metrics beside it."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
@@ -10,7 +9,7 @@ import numpy as np
 
 from mlxq.engine.lockstep import run_streamed
 from mlxq.engine.model import LazyModel
-from mlxq.quality.metrics import Metrics
+from mlxq.quality.metrics import Metrics, mean_with_error
 from mlxq.runtime import Progress, SourceError
 from mlxq.runtime.streams import as_batches, chunk_elements, evaluated, parallel_map, stream_count
 
@@ -21,13 +20,14 @@ _LOGITS_AT_ONCE = 1 << 27
 
 
 def spread_windows(tokens: Sequence[int], count: int, length: int) -> np.ndarray:
+    """Cut [count, length] windows that are spread evenly over the tokens."""
     starts = np.linspace(0, len(tokens) - length, count).astype(int)
     return np.array([tokens[start : start + length] for start in starts], np.int32)
 
 
 @mx.compile
 def exp(x: mx.array) -> mx.array:
-    """For x <= 0, to five digits, in a tenth of the time that mx.exp takes on a CPU."""
+    """Return eˣ for x <= 0, to five digits, in a tenth of the time that mx.exp takes on a CPU."""
     y = x * (-1 / 64)
     power = 1 / (1 + y * (1 + y * (1 / 2 + y * (1 / 6 + y * (1 / 24 + y * (1 / 120 + y / 720))))))
     for _ in range(6):
@@ -41,14 +41,14 @@ def softmax(rows: mx.array) -> mx.array:
 
 
 def _long_sum(x: mx.array) -> mx.array:
-    """In two steps: one float32 sum over a vocabulary loses more than an 8-bit model does."""
+    """Sum in two steps: one float32 sum over a vocabulary loses more than an 8-bit model does."""
     padded = mx.pad(x, [(0, 0), (0, -x.shape[-1] % 256)])
     return padded.reshape(len(x), -1, 256).sum(-1).sum(-1, keepdims=True)
 
 
 @dataclass(frozen=True)
 class Predictions:
-    """A run of positions' probabilities, and their logarithms."""
+    """Probabilities and their logarithms, each [positions, vocabulary]."""
 
     probs: mx.array
     log_probs: mx.array
@@ -65,8 +65,8 @@ class Predictions:
         return _long_sum(self.probs * gaps)[:, 0]
 
 
-def by_positions(work: Callable[..., mx.array], *outputs: mx.array) -> mx.array:
-    """`work` on a few rows of each output at a time, which spares copies of all the logits."""
+def map_positions(work: Callable[..., mx.array], *outputs: mx.array) -> mx.array:
+    """Apply `work` to a few float32 rows of each output at a time, to spare copies of them all."""
     rows = [output.reshape(-1, output.shape[-1]) for output in outputs]
     step = max(1, chunk_elements() // rows[0].shape[-1])
     parts = [
@@ -77,14 +77,14 @@ def by_positions(work: Callable[..., mx.array], *outputs: mx.array) -> mx.array:
 
 
 def kl_fisher_probe(rows: mx.array, signs: mx.array) -> mx.array:
-    """As `Task.fisher_probe`: the KL's curvature is diag(p) - p pᵀ."""
+    """Mix random signs so that their covariance is the KL's Fisher matrix, diag(p) - p pᵀ."""
     probs = softmax(rows)
-    pushes = mx.sqrt(probs) * signs
-    return pushes - probs * pushes.sum(-1, keepdims=True)
+    scaled = mx.sqrt(probs) * signs
+    return scaled - probs * scaled.sum(-1, keepdims=True)
 
 
 def token_scores(source: mx.array, other: mx.array, window: np.ndarray) -> np.ndarray:
-    """[4, positions]: KL, top-1 agreement, and each model's loss on the next token."""
+    """Return [4, positions]: the KL, top-1 agreement, and each model's loss on the next token."""
     if source.shape != other.shape:
         raise SourceError(
             f"the vocabularies differ ({source.shape[-1]} and {other.shape[-1]} tokens), so the "
@@ -95,26 +95,31 @@ def token_scores(source: mx.array, other: mx.array, window: np.ndarray) -> np.nd
 
     def score(start: int) -> np.ndarray:
         rows = slice(start, start + step)
-        pair = [Predictions.of(logits[rows].astype(mx.float32)) for logits in (source, other)]
-        same = pair[0].log_probs.argmax(-1) == pair[1].log_probs.argmax(-1)
-        losses = [-mx.take_along_axis(p.log_probs, mx.array(following[rows]), -1) for p in pair]
-        return np.array(mx.stack([pair[0].kl_to(pair[1]), same, *(x[:, 0] for x in losses)]))
+        expected = Predictions.of(source[rows].astype(mx.float32))
+        actual = Predictions.of(other[rows].astype(mx.float32))
+        same = expected.log_probs.argmax(-1) == actual.log_probs.argmax(-1)
+        targets = mx.array(following[rows])
+        source_loss = -mx.take_along_axis(expected.log_probs, targets, -1)[:, 0]
+        loss = -mx.take_along_axis(actual.log_probs, targets, -1)[:, 0]
+        return np.array(mx.stack([expected.kl_to(actual), same, source_loss, loss]))
 
     return np.concatenate(list(parallel_map(score, range(0, len(window), step))), axis=1)
 
 
-def summary(scores: np.ndarray) -> Metrics:
-    kl, same, source_loss, loss = scores.astype(np.float64).transpose(1, 0, 2)
-    count, length = kl.shape
+def kl_summary(scores: Sequence[np.ndarray], perplexity: bool = True) -> Metrics:
+    """Sum up the `token_scores` of some windows. Each counts alike in the KL, however long."""
+    windows = [window.astype(np.float64) for window in scores]
+    kl, same, _, _ = np.concatenate(windows, axis=1)
     with np.errstate(over="ignore", invalid="ignore"):
-        return {
-            "kl": float(kl.mean()),
-            "kl_stderr": float(kl.mean(1).std(ddof=1) / math.sqrt(count)) if count > 1 else None,
-            "kl_p99": float(np.percentile(kl, 99)),
-            "top1": float(same.mean()),
-            "ppl": float(np.exp(loss[:, :-1].mean())),
-            "source_ppl": float(np.exp(source_loss[:, :-1].mean())),
-        } | {"windows": count, "length": length}
+        metrics = mean_with_error("kl", [window[0].mean() for window in windows])
+        metrics["kl_p99"] = float(np.percentile(kl, 99))
+        metrics["top1"] = float(same.mean())
+        if perplexity:
+            # A window's last position has no next token.
+            _, _, source_loss, loss = np.concatenate([x[:, :-1] for x in windows], axis=1)
+            metrics["ppl"] = float(np.exp(loss.mean()))
+            metrics["source_ppl"] = float(np.exp(source_loss.mean()))
+    return metrics | {"windows": len(windows), "length": round(len(kl) / len(windows))}
 
 
 def window_scores(
@@ -123,7 +128,7 @@ def window_scores(
     windows: Sequence[np.ndarray],
     progress: Progress,
 ) -> list[list[np.ndarray]]:
-    """For each checkpoint, the `token_scores` of each window.
+    """Return for each checkpoint the `token_scores` of each window.
 
     Neither weights nor logits are kept: a few windows at a time go through every model.
     """
@@ -140,9 +145,10 @@ def window_scores(
 
     # Shorter windows at the end join the last group.
     whole = sum(len(window) == len(windows[0]) for window in windows)
-    starts = range(0, whole, fitting - fitting % stream_count() or fitting)
-    for start, stop in pairwise([*starts, len(windows)]):
-        expected = logits(source, group := windows[start:stop])
+    group_size = (fitting - fitting % stream_count()) or fitting
+    for start, stop in pairwise([*range(0, whole, group_size), len(windows)]):
+        group = windows[start:stop]
+        expected = logits(source, group)
         for checkpoint, results in zip(checkpoints, scores, strict=True):
             results += map(token_scores, expected, logits(checkpoint, group), group)
         del expected
@@ -152,4 +158,5 @@ def window_scores(
 def divergences(
     source: LazyModel, checkpoints: Sequence[LazyModel], windows: np.ndarray, progress: Progress
 ) -> list[Metrics]:
-    return [summary(np.stack(x)) for x in window_scores(source, checkpoints, [*windows], progress)]
+    scores = window_scores(source, checkpoints, list(windows), progress)
+    return [kl_summary(of_checkpoint) for of_checkpoint in scores]

@@ -22,7 +22,7 @@ Spans = list[tuple[int, int]]
 
 @dataclass(frozen=True)
 class LayerError:
-    """`weighted` counts each column by the size of its input, as the layer's output does."""
+    """A layer's error on some `rows`. `weighted` counts each column by the size of its input."""
 
     plain: ErrorMetrics
     weighted: ErrorMetrics | None
@@ -30,7 +30,7 @@ class LayerError:
 
 
 def sample_spans(weight: LazyTensor, elements: int = _SAMPLE_ELEMENTS) -> Spans:
-    """A few short runs of rows, spread evenly."""
+    """Choose a few short runs of rows, spread evenly."""
     run = max(1, elements // _SAMPLE_RUNS // weight.width)
     if weight.rows <= run * _SAMPLE_RUNS:
         return [(0, weight.rows)]
@@ -54,10 +54,11 @@ def layer_errors(
     exact: bool,
     progress: Progress,
 ) -> dict[str, LayerError]:
-    """For every layer of `results`, on all its rows or on a sample of them."""
+    """Measure every layer of `results`: on all its rows if `exact`, or else on a sample."""
 
     def measure(path: str, read: RowReader, spans: Spans) -> tuple[str, LayerError]:
-        source, codes = read_spans(read, spans), [stored_codes(results[path], *s) for s in spans]
+        source = read_spans(read, spans)
+        codes = [stored_codes(results[path], *s) for s in spans]
         result = join_rows(codes, source.shape).dequantize()
         weighted = None
         if path in importance:
@@ -68,8 +69,11 @@ def layer_errors(
     def jobs() -> Iterator[Callable[[], tuple[str, LayerError]]]:
         for path, result in results.items():
             read = sources[path].open()
-            for spans in [[span] for span in result.spans()] if exact else [sample_spans(result)]:
-                yield partial(measure, path, read, spans)
+            if exact:
+                for span in result.spans():
+                    yield partial(measure, path, read, [span])
+            else:
+                yield partial(measure, path, read, sample_spans(result))
             progress.advance()
 
     progress.stage("Measuring errors", len(results))

@@ -1,9 +1,13 @@
-"""How the figures of any task are shown. One that is not listed goes by its own name."""
+"""The metrics of any task: their names, and how they are shown."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 Metrics = dict[str, Any]
-# A key -> its heading, and its format.
+# A key -> its heading, and its format. One that is not listed is shown by its own name.
 _MEASURES = {
     "bpw": ("bits/weight", ".3f"),
     "kl": ("KL", ".4g"),
@@ -13,7 +17,7 @@ _MEASURES = {
     "ppl": ("perplexity", ".2f"),
     "source_ppl": ("source's", ".2f"),
     "text_kl": ("KL on text", ".4g"),
-    "image_kl": ("KL on pictures", ".4g"),
+    "image_kl": ("KL on images", ".4g"),
     "tau": ("rank agreement", ".4f"),
     "tau_stderr": ("± error", ".2g"),
     "score_error": ("score error", ".3g"),
@@ -24,10 +28,19 @@ _MEASURES = {
 }
 # Those for which 1 is the best.
 _SIMILARITIES = {"cosine", "tau"}
-# What was scored, where that is not just windows of text.
-COUNTS = ("pictures", "clips", "queries")
+# What was scored, where that is not just windows of text: its key, and its word in a message.
+COUNTS = {"pictures": "images", "clips": "clips", "queries": "queries"}
 # Figures that are a KL for each of several parts, and their headings.
 SPLITS = {"by_domain": "KL by domain", "by_position": "KL by position"}
+
+
+def mean_with_error(key: str, samples: Sequence[float] | np.ndarray) -> Metrics:
+    """Return the mean under `key`, and its standard error if there are two samples or more."""
+    values = np.asarray(samples, np.float64)
+    stderr = None
+    if len(values) > 1:
+        stderr = float(values.std(ddof=1) / math.sqrt(len(values)))
+    return {key: float(values.mean()), f"{key}_stderr": stderr}
 
 
 def heading(key: str) -> str:
@@ -39,31 +52,35 @@ def shown(key: str, value: float | None) -> str:
 
 
 def extent(metrics: Metrics) -> str:
-    """What these figures were measured on."""
-    counted = [f"{metrics[key]} {key}" for key in COUNTS if key in metrics]
+    """Say what the metrics were measured on."""
+    counted = [f"{metrics[key]} {word}" for key, word in COUNTS.items() if key in metrics]
     if "tokens" in metrics:
         return " with ".join([f"{metrics['tokens']} tokens", *counted])
-    text = f"{metrics['windows']} windows of {metrics['length']} tokens"
-    return " and ".join([text] * (not counted or "text_kl" in metrics) + counted)
+    if not counted or "text_kl" in metrics:
+        counted.insert(0, f"{metrics['windows']} windows of {metrics['length']} tokens")
+    return " and ".join(counted)
 
 
 def inputs_of(metrics: Metrics) -> str:
-    return "text with pictures" if "pictures" in metrics else "text alone"
+    return "text with images" if "pictures" in metrics else "text alone"
 
 
 def check_text(check: Metrics) -> str:
-    """A smoke check's figures of the result."""
-    own = (key for key, x in check.items() if isinstance(x, float) and not key.startswith("source"))
-    return ", ".join(f"{heading(key)} {shown(key, check[key])}" for key in own)
+    """List a smoke check's metrics of the result, without those of the source."""
+    return ", ".join(
+        f"{heading(key)} {shown(key, value)}"
+        for key, value in check.items()
+        if isinstance(value, float) and not key.startswith("source")
+    )
 
 
 def has_loss(metrics: Metrics | None) -> bool:
-    """Whether there are figures, with a first one that was finite."""
+    """Whether there are metrics, and the first of them was finite."""
     return next(iter((metrics or {}).values()), None) is not None
 
 
 def main_loss(metrics: Metrics) -> tuple[str, float, float | None]:
-    """The first figure as a loss: its name, its value and its standard error."""
+    """Return the first metric as a loss: its name, its value and its standard error."""
     key, value = next(iter(metrics.items()))
     if key in _SIMILARITIES:
         return f"1 - {heading(key)} with the source", 1 - value, metrics.get(f"{key}_stderr")
@@ -71,6 +88,6 @@ def main_loss(metrics: Metrics) -> tuple[str, float, float | None]:
 
 
 def main_metric(metrics: Metrics) -> Metrics:
-    """The first figure, and its standard error."""
+    """Return the first metric and its standard error."""
     key = next(iter(metrics))
     return {name: metrics[name] for name in (key, f"{key}_stderr") if name in metrics}

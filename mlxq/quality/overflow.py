@@ -16,9 +16,9 @@ from mlxq.engine.hooks import LayerCall, hooked
 from mlxq.engine.layer_forward import run_layer
 from mlxq.engine.lockstep import lockstep, run_streamed
 from mlxq.engine.model import LazyModel
-from mlxq.engine.tape import floats_of, with_floats
+from mlxq.engine.tape import float_arrays, replace_floats
 from mlxq.nn._modules import norms
-from mlxq.quality.divergence import by_positions
+from mlxq.quality.divergence import map_positions
 from mlxq.runtime import Progress
 from mlxq.runtime.streams import evaluated
 
@@ -40,35 +40,35 @@ class Float16Trial:
 
 
 def _peak(tree: Any) -> float:
-    """NaN is left to show in the output: some models make it in padding that they throw away."""
-    halves = [x for x in floats_of(tree) if x.dtype == mx.float16 and x.size]
+    """Return the largest float16 value. NaN is passed over: some models make it in padding."""
+    halves = [x for x in float_arrays(tree) if x.dtype == mx.float16 and x.size]
     sizes = (np.abs(np.asarray(x), dtype=np.float32) for x in evaluated(halves))
     return max((float(np.fmax.reduce(x, None, initial=0)) for x in sizes), default=0.0)
 
 
-def _in_own_type(call: LayerCall, weight_type: mx.Dtype) -> Any:
-    """The call's result, in the type that its layer would give it."""
-    dtype = mx.result_type(weight_type, *floats_of(call.x))
-    return with_floats(call.result, [x.astype(dtype) for x in floats_of(call.result)])
+def _typed_result(call: LayerCall, weight_type: mx.Dtype) -> Any:
+    """Return the call's result in the type that its layer would give it."""
+    dtype = mx.result_type(weight_type, *float_arrays(call.x))
+    return replace_floats(call.result, [x.astype(dtype) for x in float_arrays(call.result)])
 
 
 def _is_finite_or_masked(output: mx.array) -> bool:
-    """Some models mask a token with a logit of minus infinity."""
+    """Whether it is finite but for minus infinity, with which some models mask a token."""
     return bool((output < mx.inf).all())
 
 
-def _relative_errors(expected: mx.array, found: mx.array) -> mx.array:
-    expected, found = (mx.where(mx.isfinite(expected), x, 0) for x in (expected, found))
-    error = mx.square(found - expected).sum(-1, keepdims=True)
+def _relative_errors(expected: mx.array, actual: mx.array) -> mx.array:
+    expected, actual = (mx.where(mx.isfinite(expected), x, 0) for x in (expected, actual))
+    error = mx.square(actual - expected).sum(-1, keepdims=True)
     energy = mx.square(expected).sum(-1, keepdims=True)
     return mx.sqrt(error / mx.maximum(energy, 1e-30))
 
 
-def _differs(expected: mx.array, found: mx.array) -> bool:
-    """An overflow can leave no trace but a wrong output, as in a norm that squares its input."""
+def _differs(expected: mx.array, actual: mx.array) -> bool:
+    """Whether an output is wrong. That may be an overflow's only trace, as in a norm's square."""
     if expected.shape[-1] == 1:  # A single score may well be close to zero.
         return False
-    return not np.median(np.array(by_positions(_relative_errors, expected, found))) < _MOST_ERROR
+    return not np.median(np.array(map_positions(_relative_errors, expected, actual))) < _MOST_ERROR
 
 
 def try_float16(
@@ -79,12 +79,15 @@ def try_float16(
     Args:
         compare: Run them in float32 too, in the same pass, and compare the outputs.
     """
-    peak, peak_path = 0.0, ""
+    peak = 0.0
+    peak_path = ""
 
     def observe(call: LayerCall) -> None:
         nonlocal peak, peak_path
-        if (own := _peak([call.x, call.result])) > peak:
-            peak, peak_path = own, call.path
+        largest = _peak([call.x, call.result])
+        if largest > peak:
+            peak = largest
+            peak_path = call.path
 
     def run_norm(call: LayerCall) -> Any:
         call.result = call.run()
@@ -99,7 +102,7 @@ def try_float16(
             run_layer(calls, weight)
             for call in calls:
                 if call.lane < len(batches):
-                    call.result = _in_own_type(call, weight.dtype)
+                    call.result = _typed_result(call, weight.dtype)
                     observe(call)
             progress.advance()
             if math.isinf(peak):
@@ -107,11 +110,11 @@ def try_float16(
         outputs = evaluated(run.outputs)
     if math.isinf(peak):
         return Float16Trial(peak, f"its activations overflow at {peak_path}")
-    found = outputs[: len(batches)]
-    if not all(map(_is_finite_or_masked, found)):
+    actual = outputs[: len(batches)]
+    if not all(map(_is_finite_or_masked, actual)):
         return Float16Trial(peak, "its activations overflow, and its output is not finite")
     expected = outputs[len(batches) :]
-    if not any(map(_differs, expected, found)):
+    if not any(map(_differs, expected, actual)):
         return Float16Trial(peak)
     # A diffusion model draws at random, so two of its runs in float32 differ too.
     is_random = any(map(_differs, expected, run_streamed(model, batches)))

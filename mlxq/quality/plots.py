@@ -1,4 +1,4 @@
-"""Pictures of what was lost."""
+"""Plots of each layer's error, and of loss against size."""
 
 import os
 import re
@@ -14,7 +14,8 @@ from mlxq.runtime import OptionError, OutputError
 
 _MARKERS = "osD^vP*X"
 _LINES = ("-", "--", ":", "-.")
-_MOST_MARKED_BLOCKS, _MOST_SINGLE_LAYERS = 40, 10
+_MOST_MARKED_BLOCKS = 40
+_MOST_SINGLE_LAYERS = 10
 # In bits per weight. On a shorter axis, a few bytes of header would look like a difference in size.
 _LEAST_SIZE_SPAN = 1.0
 # A kind of layer -> a depth -> its figures.
@@ -23,7 +24,7 @@ Series = dict[str, dict[int, list[float]]]
 
 @dataclass(frozen=True)
 class Point:
-    """Points of one `series` are joined by a line."""
+    """One checkpoint in a plot of loss against size. Those of a `series` are joined by a line."""
 
     series: str
     bpw: float
@@ -38,9 +39,9 @@ def _new_figure(height: float = 4.6) -> Any:
 
 
 def check_plot_path(path: Path) -> None:
-    """Refuses at once what would only fail after the measuring."""
+    """Refuse now a path that would only fail after the measuring."""
     if path.suffix[1:].lower() not in _new_figure().canvas.get_supported_filetypes():
-        raise OptionError(f"cannot tell a picture format from {path.name!r}; use .png or .svg")
+        raise OptionError(f"cannot tell an image format from {path.name!r}; use .png or .svg")
     if not path.absolute().parent.is_dir():
         raise OutputError(f"cannot write {path}: its folder does not exist")
     if path.is_dir() or not os.access(path.absolute().parent, os.W_OK):
@@ -48,7 +49,7 @@ def check_plot_path(path: Path) -> None:
 
 
 def _plain(text: str) -> str:
-    """matplotlib reads $ as the start of a formula, and hides labels that start with _."""
+    """Escape text: matplotlib reads $ as a formula, and hides labels that start with _."""
     return re.sub("^_", " _", text).replace("$", r"\$")
 
 
@@ -69,13 +70,15 @@ def _save(figure: Any, file: Path | BinaryIO) -> None:
 
 
 def _stacks(layers: list[LayerReport]) -> tuple[dict[str, Series], dict[str, float]]:
-    """The figures of each stack of blocks, such as a tower, and those of the layers outside."""
+    """Return the SQNRs in each stack of blocks, such as a tower, and those outside any."""
     stacks: dict[str, Series] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     single = {}
     for layer in layers:
         sqnr = layer.weighted_sqnr_db or layer.sqnr_db or 0
-        if found := re.search(r"(.*?)\.(\d+)\.(.*)", layer.path):
-            stacks[found[1]][re.sub(r"\b\d+\b", "*", found[3])][int(found[2])].append(sqnr)
+        if match := re.search(r"(.*?)\.(\d+)\.(.*)", layer.path):
+            stack, depth, name = match.groups()
+            kind = re.sub(r"\b\d+\b", "*", name)
+            stacks[stack][kind][int(depth)].append(sqnr)
         else:
             single[layer.path] = sqnr
     return stacks, single
@@ -86,7 +89,8 @@ def _draw_stack(axes: Any, name: str, series: Series) -> None:
     for number, (kind, by_depth) in enumerate(series.items()):
         depths = sorted(by_depth)
         style = {"color": f"C{number % 10}", "linestyle": _LINES[number // 10 % len(_LINES)]}
-        style |= {"marker": _MARKERS[number % 8] * (not is_deep or len(depths) < 3)}
+        if not is_deep or len(depths) < 3:
+            style["marker"] = _MARKERS[number % len(_MARKERS)]
         metrics = [min(by_depth[depth]) for depth in depths]
         axes.plot(depths, metrics, **style, markersize=4, linewidth=1.2, label=_plain(kind))
     axes.set(xlabel=f"depth in {_plain(name)}", ylabel="dB")
@@ -94,7 +98,7 @@ def _draw_stack(axes: Any, name: str, series: Series) -> None:
 
 
 def _draw_single(axes: Any, metrics: dict[str, float]) -> None:
-    """Only the worst, where there are many."""
+    """Draw a bar for each of the worst layers outside the blocks."""
     paths = sorted(metrics, key=metrics.__getitem__)[:_MOST_SINGLE_LAYERS]
     for row, path in enumerate(paths):
         axes.barh(-row, metrics[path], 0.75, color="0.85")
@@ -103,14 +107,15 @@ def _draw_single(axes: Any, metrics: dict[str, float]) -> None:
 
 
 def plot_layer_errors(report: Report, title: str, path: Path) -> None:
-    """A panel for each stack of blocks, with a line over depth for each kind of layer."""
+    """Draw a panel for each stack of blocks, with a line over depth for each kind of layer."""
     check_plot_path(path)
     measured = [layer for layer in report.layers if layer.sqnr_db is not None]
     if not measured:
         raise OptionError(f"{title} has no measured layer errors to draw")
     stacks, single = _stacks(measured)
     heights = [max(2.8, 0.15 * len(series)) for series in stacks.values()]
-    heights += [0.1 + 0.22 * min(len(single), _MOST_SINGLE_LAYERS)] * bool(single)
+    if single:
+        heights.append(0.1 + 0.22 * min(len(single), _MOST_SINGLE_LAYERS))
     figure = _new_figure(sum(heights) + 0.55 * len(heights) + 0.4)
     panels = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
     for axes, (name, series) in zip(panels, stacks.items(), strict=False):
@@ -120,8 +125,22 @@ def plot_layer_errors(report: Report, title: str, path: Path) -> None:
     for axes in panels:
         _tidy(axes)
     weighted = any(layer.weighted_sqnr_db is not None for layer in measured)
-    figure.suptitle(f"{_plain(title)}: {'input-weighted ' * weighted}SQNR (higher is better)")
+    measure = "input-weighted SQNR" if weighted else "SQNR"
+    figure.suptitle(f"{_plain(title)}: {measure} (higher is better)")
     _save(figure, path)
+
+
+def _use_log_scale(axes: Any, ratio: float) -> None:
+    """Put ticks in each decade: the fewer, the larger the `ratio` of the axis's ends."""
+    ticks: Sequence[int] = (1,)
+    if ratio < 8:
+        ticks = range(1, 10)
+    elif ratio < 1e4:
+        ticks = (1, 2, 5)
+    axes.set_yscale("log")
+    axes.yaxis.get_major_locator().set_params(subs=ticks, numticks=99)
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter("")
 
 
 def plot_loss_against_size(
@@ -130,18 +149,13 @@ def plot_loss_against_size(
     figure = _new_figure()
     axes = figure.subplots()
     for number, name in enumerate(dict.fromkeys(point.series for point in points)):
-        own = sorted((point for point in points if point.series == name), key=lambda p: p.bpw)
-        columns = zip(*((point.bpw, point.loss, point.stderr or 0) for point in own), strict=True)
+        line = sorted((point for point in points if point.series == name), key=lambda p: p.bpw)
+        columns = zip(*((point.bpw, point.loss, point.stderr or 0) for point in line), strict=True)
         style = {"marker": _MARKERS[number % 8], "capsize": 3, "linewidth": 1.3}
         axes.errorbar(*columns, **style, label=_plain(name))
-    if 0 < 2 * min(point.loss for point in points) < max(point.loss for point in points):
-        axes.set_yscale("log")
-        losses = [point.loss for point in points]
-        span = max(losses) / min(losses)
-        ticks = range(1, 10) if span < 8 else (1, 2, 5) if span < 1e4 else (1,)
-        axes.yaxis.get_major_locator().set_params(subs=ticks, numticks=99)
-        axes.yaxis.set_major_formatter("{x:g}")
-        axes.yaxis.set_minor_formatter("")
+    losses = [point.loss for point in points]
+    if 0 < 2 * min(losses) < max(losses):
+        _use_log_scale(axes, max(losses) / min(losses))
     else:
         axes.ticklabel_format(axis="y", useOffset=False)
     sizes = [point.bpw for point in points]

@@ -24,6 +24,15 @@ VERSION = 4
 # What stands in a checkpoint's files for the name of a file or folder of the user's.
 PLACEHOLDER = "<local>"
 _ERRORS = ("mse", "rmse", "max_error", "sqnr_db")
+# Fields of a report that its file leaves out, and properties that the file adds.
+_UNSAVED = ("output", "url", "notes", "warnings", "command", "upload")
+_TOTALS = (
+    "bits_per_weight",
+    "compression_ratio",
+    "layers_quantized",
+    "layers_kept",
+    "mean_sqnr_db",
+)
 
 
 @dataclass(frozen=True)
@@ -53,7 +62,7 @@ class LayerReport:
 
 
 def figure(value: Any, digits: int = 5) -> Any:
-    """A number as JSON should have it: short, and never infinite."""
+    """Round a number, or those in a dict, for JSON. One that is not finite becomes None."""
     if isinstance(value, dict):
         return {key: figure(each, digits) for key, each in value.items()}
     if not isinstance(value, float):
@@ -72,7 +81,8 @@ def with_placeholders(settings: dict[str, Any]) -> dict[str, Any]:
 def layer_reports(plan: Plan, errors: dict[str, LayerError]) -> list[LayerReport]:
     reports = []
     for path, layer in plan.layers.items():
-        dtype, measured = plan.dtype_of(path), {}
+        dtype = plan.dtype_of(path)
+        measured = {}
         if error := errors.get(path):
             measured = {k: figure(getattr(error.plain, k)) for k in _ERRORS}
             measured["weighted_sqnr_db"] = error.weighted and figure(error.weighted.sqnr_db)
@@ -103,7 +113,12 @@ class Report:
 
     Attributes:
         source: The Hub id, or the bare name of a local source.
+        task: The Hub's pipeline tag for the model, or `other`.
+        settings: The options that it was made with.
         source_bytes, output_bytes: Of the weight files.
+        layers: A `LayerReport` for each layer that could be quantized.
+        notes: What the run chose or left out, which needs no action.
+        warnings: What may make the result other than was meant. Each was an `MlxqWarning` too.
         errors_from: `sample` or `exact`: which rows the layers' errors were measured on.
         check: The end-to-end comparison with the source, if it ran.
         distillation: The fields of `Distillation`, after `--distill`.
@@ -183,14 +198,14 @@ class Report:
 
     @property
     def opened_text(self) -> str:
-        """`opened` as words that follow "loads it"."""
+        """What `opened` lists, as words that follow "loads it"."""
         if not self.opened:
             return "without a tokenizer"
         *others, last = self.opened
         return f"with its {', '.join(others)} and {last}" if others else f"with its {last}"
 
     def worst_layers(self, count: int = 5) -> list[LayerReport]:
-        """By the SQNR of the output where the inputs are known, else by that of the weight."""
+        """Return the `count` layers of the lowest SQNR, weighted by the inputs where known."""
         return worst_first(self.layers)[:count]
 
     def to_json(self) -> bytes:
@@ -201,7 +216,14 @@ class Report:
 
     @classmethod
     def load(cls, checkpoint: str | Path) -> "Report":
-        """The report that a conversion left in this folder."""
+        """Read the report that a conversion left in a folder, of this version or an older one.
+
+        Args:
+            checkpoint: The folder.
+
+        Raises:
+            SourceError: It has no report, a damaged one, or one from a newer mlxq.
+        """
         path = Path(checkpoint).expanduser() / REPORT
         saved = read_json_object(path)
         check_version(saved, VERSION, path)
@@ -212,8 +234,3 @@ class Report:
             return cls(**facts, layers=layers, output=path.parent)
         except (KeyError, TypeError) as error:
             raise SourceError(f"{path} is not a report of mlxq's: {error}") from None
-
-
-_UNSAVED = ("output", "url", "notes", "warnings", "command", "upload")
-_TOTALS = ["bits_per_weight", "compression_ratio", "layers_quantized", "layers_kept"]
-_TOTALS += ["mean_sqnr_db"]

@@ -67,7 +67,7 @@ def _wrong_type(name: str, annotation: Any, value: object) -> OptionError:
 
 
 def _unknown_name(function: str, name: str, known: Sequence[str]) -> OptionError:
-    """The names of `mlx_lm.convert` have a prefix, as in `q_bits`."""
+    """Explain an unknown keyword, which may be one of `mlx_lm.convert`'s, as `q_bits` is."""
     near = get_close_matches(name.removeprefix("q_"), known, n=1, cutoff=0.7)
     advice = f"write {near[0]}=" if near else f"its options are {', '.join(known)}"
     return OptionError(f"{function} has no option {name}=; {advice}")
@@ -75,7 +75,8 @@ def _unknown_name(function: str, name: str, known: Sequence[str]) -> OptionError
 
 def _explicit_signature(function: Callable[..., Any]) -> inspect.Signature:
     """Return the signature with `**options: Unpack[SomeTypedDict]` spelled out."""
-    signature, parameters = inspect.signature(function), []
+    signature = inspect.signature(function)
+    parameters = []
     for parameter in signature.parameters.values():
         if get_origin(parameter.annotation) is not Unpack:
             parameters.append(parameter)

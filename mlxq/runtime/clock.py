@@ -12,7 +12,7 @@ _PRIOR_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class StageEstimate:
-    """A stage's usual time. With a `total`, a stage that states another takes in proportion."""
+    """A stage's seconds on a reference machine, for `total` units of work if that is given."""
 
     name: str
     seconds: float
@@ -20,41 +20,59 @@ class StageEstimate:
 
 
 class TimeEstimator(Relay):
+    """A relay that adds the time left, by this machine's pace against the estimates."""
+
     def __init__(self, receiver: Progress, now: Callable[[], float] = monotonic) -> None:
         super().__init__(receiver)
-        self._now, self._ahead = now, list[StageEstimate]()
-        self._taken = self._usual = _PRIOR_SECONDS
-        self._began, self._seconds, self._done, self._total = now(), 0.0, 0.0, 0.0
+        self._now = now
+        self._ahead = list[StageEstimate]()
+        self._taken = self._expected = _PRIOR_SECONDS
+        self._began = now()
+        self._stage_seconds = 0.0
+        self._done = 0.0
+        self._total = 0.0
 
     def expect(self, stages: Sequence[StageEstimate]) -> None:
-        """In their order. Any may be left out, and others may come between them."""
+        """Set the stages to come, in order. Any may be left out, and others come between."""
         self._ahead = [*stages]
 
     def _so_far(self) -> tuple[float, float]:
-        """The seconds of the current stage, and how many the same work usually takes."""
+        """Return the seconds that the current stage has taken, and those expected for its work."""
         share = min(1, self._done / self._total) if self._total else 0
-        return (self._now() - self._began, share * self._seconds) if self._seconds else (0, 0)
+        return (
+            (self._now() - self._began, share * self._stage_seconds)
+            if self._stage_seconds
+            else (0, 0)
+        )
 
     def stage(self, name: str, total: float) -> None:
-        taken, usual = self._so_far()
-        self._taken, self._usual = self._taken + taken, self._usual + usual
-        self._began, self._seconds, self._done, self._total = self._now(), 0, 0, total
-        if name in (names := [stage.name for stage in self._ahead]):
-            own, *self._ahead = self._ahead[names.index(name) :]
-            self._seconds = own.seconds * (total / own.total if own.total else 1)
+        taken, expected = self._so_far()
+        self._taken, self._expected = self._taken + taken, self._expected + expected
+        self._began = self._now()
+        self._stage_seconds = 0
+        self._done = 0
+        self._total = total
+        names = [stage.name for stage in self._ahead]
+        if name in names:
+            estimate, *self._ahead = self._ahead[names.index(name) :]
+            self._stage_seconds = estimate.seconds * (
+                total / estimate.total if estimate.total else 1
+            )
         super().stage(name, total)
-        self._tell()
+        self._report()
 
     def advance(self, amount: float = 1) -> None:
         self._done += amount
         super().advance(amount)
-        self._tell()
+        self._report()
 
-    def _tell(self) -> None:
-        taken, usual = self._so_far()
-        pace = (self._taken + taken) / (self._usual + usual)
+    def _report(self) -> None:
+        taken, expected = self._so_far()
+        pace = (self._taken + taken) / (self._expected + expected)
         # The current stage soon shows a pace of its own.
-        doubt = 0.05 * self._seconds
-        rest = (self._seconds - usual) * (taken + doubt * pace) / (usual + doubt) if doubt else 0
-        if self._ahead or self._seconds:
+        doubt = 0.05 * self._stage_seconds
+        rest = 0.0
+        if doubt:
+            rest = (self._stage_seconds - expected) * (taken + doubt * pace) / (expected + doubt)
+        if self._ahead or self._stage_seconds:
             self.receiver.time_left(rest + pace * sum(stage.seconds for stage in self._ahead))

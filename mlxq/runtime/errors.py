@@ -43,13 +43,13 @@ class MlxqWarning(UserWarning):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """MLX reports that as a RuntimeError."""
+    """Whether memory ran out, which MLX reports as a RuntimeError."""
     says_so = re.search("malloc|bad_alloc|insufficient memory|out ?of ?memory", str(error), re.I)
     return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and bool(says_so))
 
 
 def is_gpu_interruption(error: BaseException) -> bool:
-    """MLX raises that from whichever evaluation comes next."""
+    """Whether macOS stopped the GPU, which MLX raises from the next evaluation."""
     says_so = "Command buffer execution failed" in str(error)
     return isinstance(error, RuntimeError) and says_so and not is_out_of_memory(error)
 
@@ -66,7 +66,7 @@ def is_machine_failure(error: BaseException) -> bool:
 
 @contextmanager
 def blaming(kind: type[MlxqError], what: str) -> Iterator[None]:
-    """Around an architecture's own code, which may raise anything.
+    """Turn what an architecture's own code raises, which may be anything, into a `kind`.
 
     Failures of the machine pass through: they say nothing about the model.
     """

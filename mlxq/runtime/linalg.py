@@ -9,7 +9,7 @@ from mlxq.runtime.streams import evaluated
 
 
 def upper_cholesky(matrix: mx.array) -> mx.array:
-    """The upper triangular R with R Rᵀ = matrix. Without one, the result is not to be trusted."""
+    """Return the upper triangular R with R Rᵀ = matrix, or garbage where there is none."""
     with mx.stream(mx.cpu):
         return evaluated(mx.contiguous(mx.linalg.cholesky(matrix[::-1, ::-1])[::-1, ::-1]))
 
@@ -19,13 +19,13 @@ def upper_inverse(matrix: mx.array) -> mx.array:
 
 
 def leading_column_basis(matrix: mx.array, count: int) -> mx.array:
-    """Orthonormal columns that span the first `count` of the matrix."""
+    """Return orthonormal columns that span the first `count` of the matrix."""
     columns = evaluated(mx.contiguous(matrix[:, :count]))
     return evaluated(mx.linalg.qr(columns, stream=mx.cpu)[0][:, :count])
 
 
 def leading_singular_basis(matrix: mx.array, count: int) -> mx.array:
-    """Orthonormal columns that span the first `count` left singular vectors."""
+    """Return orthonormal columns that span the first `count` left singular vectors."""
     tall = matrix.shape[0] > matrix.shape[1]
     gram = evaluated(matrix.T @ matrix if tall else matrix @ matrix.T)
     vectors = evaluated(mx.linalg.eigh(gram, stream=mx.cpu)[1])[:, -count:]

@@ -17,7 +17,8 @@ def _kept_awake() -> Iterator[None]:
     if program is None:
         yield
         return
-    command, nowhere = [program, "-i", "-w", str(os.getpid())], subprocess.DEVNULL
+    command = [program, "-i", "-w", str(os.getpid())]
+    nowhere = subprocess.DEVNULL
     with subprocess.Popen(command, stdin=nowhere, stdout=nowhere, stderr=nowhere) as helper:
         try:
             yield

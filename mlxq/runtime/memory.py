@@ -17,14 +17,14 @@ def total_memory() -> int:
 
 
 def usable_memory() -> int:
-    """Bytes that a step may fill without crowding the machine."""
+    """Return the bytes that a step may fill without crowding the machine."""
     free = psutil.virtual_memory().available
     return int(0.6 * min(free, mx.device_info().get("max_recommended_working_set_size", free)))
 
 
 @contextmanager
 def bounded_cache() -> Iterator[None]:
-    """MLX keeps freed buffers, up to about all of memory, and streamed work has ever new shapes."""
+    """Limit MLX's cache of freed buffers, which streamed work's many shapes would fill."""
     limit = min(total_memory() // 32, 2 << 30)
     with _lock:
         _earlier_limits.append(mx.set_cache_limit(limit))

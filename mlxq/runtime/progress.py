@@ -77,7 +77,8 @@ class Relay(Progress):
 
     def __init__(self, receiver: Progress, label: str = "") -> None:
         super().__init__()
-        self.receiver, self._label = receiver, label
+        self.receiver = receiver
+        self._label = label
 
     def stage(self, name: str, total: float) -> None:
         self.receiver.stage(name, total)
@@ -110,6 +111,7 @@ def branches(progress: Progress, names: Sequence[str]) -> list[Progress]:
     logs: list[Progress] = []
     for name in names:
         log = Relay(progress, label=f"{name}: ")
-        log.notes, log.warnings = list(progress.notes), list(progress.warnings)
+        log.notes = list(progress.notes)
+        log.warnings = list(progress.warnings)
         logs.append(log)
     return logs

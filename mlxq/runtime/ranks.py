@@ -17,14 +17,14 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Ranks:
-    """Every rank must make the same calls in the same order. Alone, each call is free."""
+    """One process of a job. All must make the same calls in the same order; alone, each is free."""
 
     rank: int = 0
     size: int = 1
 
     @classmethod
     def launched(cls) -> "Ranks":
-        """Those that `mlx.launch` started, or this process alone."""
+        """Join the ranks that `mlx.launch` started, or stand alone."""
         if not {"MLX_RANK", "OMPI_COMM_WORLD_SIZE"} & os.environ.keys():
             return cls()
         try:
@@ -51,7 +51,7 @@ class Ranks:
         return x if self.size == 1 else self._collective(mx.distributed.all_sum, x)
 
     def gather_bytes(self, data: np.ndarray) -> list[np.ndarray]:
-        """Each rank's uint8 vector, of any length."""
+        """Gather each rank's uint8 vector, of any length."""
         if self.size == 1:
             return [data]
         sizes = self._collective(mx.distributed.all_gather, mx.array([len(data)], mx.int64))
@@ -62,15 +62,15 @@ class Ranks:
         return [part[:length] for part, length in zip(parts, lengths, strict=True)]
 
     def gather_rows(self, x: mx.array) -> mx.array:
-        """All the ranks' rows, in rank order. A rank may have none."""
+        """Gather all the ranks' rows, in rank order. A rank may have none."""
         if self.size == 1:
             return x
-        own = np.array(evaluated(mx.contiguous(x).view(mx.uint8))).reshape(-1)
-        rows = np.concatenate(self.gather_bytes(own)).reshape(-1, x.shape[-1] * x.itemsize)
+        data = np.array(evaluated(mx.contiguous(x).view(mx.uint8))).reshape(-1)
+        rows = np.concatenate(self.gather_bytes(data)).reshape(-1, x.shape[-1] * x.itemsize)
         return evaluated(mx.array(rows).view(x.dtype))
 
     def gather(self, value: Any) -> list[Any]:
-        """Each rank's value, as it comes back from JSON."""
+        """Gather each rank's value, as it comes back from JSON."""
         parts = self.gather_bytes(np.frombuffer(json.dumps(value).encode(), np.uint8))
         return [json.loads(part.tobytes()) for part in parts]
 

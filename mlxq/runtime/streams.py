@@ -42,7 +42,7 @@ def stream_count() -> int:
 
 
 def streams() -> list[mx.Stream]:
-    """Streams for graphs that this thread builds and then evaluates side by side."""
+    """Return streams for graphs that this thread builds and then evaluates side by side."""
     if not on_cpu():
         return [mx.default_stream(mx.default_device())]
     if not hasattr(_thread, "streams"):
@@ -51,17 +51,17 @@ def streams() -> list[mx.Stream]:
 
 
 def chunk_elements() -> int:
-    """How many weights to work on at once: a CPU wants them in cache, a GPU wants few launches."""
+    """Return how many weights to work on at once: few for a CPU's cache, many for a GPU."""
     return 1 << (19 if on_cpu() else 24)
 
 
 def bulk_elements() -> int:
-    """The same for work that passes over each weight only once or twice."""
+    """Return the same for work that passes over each weight only once or twice."""
     return 1 << (22 if on_cpu() else 26)
 
 
 def as_batches(windows: Sequence[list[int] | np.ndarray] | np.ndarray) -> list[mx.array]:
-    """Token windows of one length, in order, as enough batches to keep every stream busy."""
+    """Split token windows of one length, in order, into batches for every stream."""
     count = max(stream_count(), math.ceil(len(windows) * len(windows[0]) / _BATCH_TOKENS))
     parts = np.array_split(np.array(windows, np.int32), min(count, len(windows)))
     return [mx.array(part) for part in parts]
@@ -85,7 +85,7 @@ def evaluated(arrays: Result) -> Result:
 
 
 def launched(arrays: Result) -> Result:
-    """As `evaluated`, for arrays that stay on this thread. It waits only if the device is full."""
+    """Start evaluating arrays that stay on this thread. Wait only if the device is full."""
     if getattr(_thread, "is_differentiating", False):
         return evaluated(arrays)
     mx.async_eval(arrays)
@@ -94,7 +94,7 @@ def launched(arrays: Result) -> Result:
 
 @contextmanager
 def differentiating() -> Iterator[None]:
-    """Wraps `mx.vjp`, under which MLX allows no evaluation that is not waited for."""
+    """Wrap `mx.vjp`, under which MLX allows no evaluation that is not waited for."""
     before = getattr(_thread, "is_differentiating", False)
     _thread.is_differentiating = True
     try:
@@ -104,18 +104,18 @@ def differentiating() -> Iterator[None]:
 
 
 def paced(arrays: Result) -> Result:
-    """A GPU should not be waited for. A CPU's streams should, or they allocate far ahead."""
+    """Evaluate. Wait only for a CPU, whose streams would otherwise allocate far ahead."""
     return evaluated(arrays) if on_cpu() else launched(arrays)
 
 
 def even_runs(length: int, count: int) -> list[slice]:
-    """At most `count`, of one length but for the last."""
+    """Split a length into at most `count` runs, all alike but for the last."""
     step = math.ceil(length / count)
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
 def product(a: mx.array, b: mx.array, shared: Sequence[mx.Stream] = ()) -> mx.array:
-    """a @ b, in evaluations of bounded work that the `shared` streams divide."""
+    """Compute a @ b, in evaluations of bounded work that the `shared` streams divide."""
     row_flops = 2 * b.size
     cores = max(1, min(len(shared), len(a) * row_flops // _LEAST_FLOPS_FOR_A_CORE))
     count = math.ceil(len(a) / max(1, _MOST_FLOPS // row_flops))

@@ -1,6 +1,12 @@
 """Moving a row's grids so that its errors cancel along the leading directions of its inputs.
 
-A search that weighs each column alone leaves that to chance. Arrays are [..., groups, rows].
+The range search weighs each column alone, as if the inputs were uncorrelated. Here the Hessian is
+taken as that diagonal plus k leading directions D (observers/directions.py). With the codes fixed,
+each group may stretch about its middle and shift. For one row with errors e, that minimizes
+
+    the weighted size of those moves  +  |D (e + moves)|²,
+
+which by the Woodbury identity is one k x k linear system for each row. There is no paper for this.
 """
 
 import mlx.core as mx
@@ -9,12 +15,12 @@ from mlxq.tensor.dtypes import rounded_to
 from mlxq.tensor.transposing import swapped_runs
 
 
-def _solved(matrices: mx.array, targets: mx.array) -> mx.array:
-    """For each row, a tiny positive definite system: [k, k, rows] and [k, rows]."""
+def _solve_each_row(matrices: mx.array, targets: mx.array) -> mx.array:
+    """Solve positive definite systems, [k, k, rows] and [k, rows], by Gauss-Jordan elimination."""
     system = mx.concatenate([matrices, targets[:, None]], 1)
-    for number, own in enumerate(mx.eye(len(system))[..., None]):
+    for number, unit in enumerate(mx.eye(len(system))[..., None]):
         pivot = system[number] / system[number, number]
-        system = system - (system[:, number] - own)[:, None] * pivot
+        system = system - (system[:, number] - unit)[:, None] * pivot
     return system[:, -1]
 
 
@@ -26,32 +32,52 @@ def balanced(
     importance: mx.array,
     directions: mx.array,
     top: int,
-) -> tuple[mx.array, ...]:
-    """New scales and biases for `codes` [rows, groups, size], which go up to `top`."""
+) -> tuple[mx.array, mx.array]:
+    """Return new scales and biases, each [rows, groups]. A row that would not gain keeps its own.
+
+    Args:
+        weight: [rows, width].
+        codes: [rows, groups, group size], from 0 to `top`.
+        scales, biases: [rows, groups].
+        importance: [width], the diagonal of the Hessian.
+        directions: [k, width].
+    """
     _, groups, size = codes.shape
-    scales, biases = mx.contiguous(scales.T), mx.contiguous(biases.T)
+    scales = mx.contiguous(scales.T)  # [groups, rows]
+    biases = mx.contiguous(biases.T)
     importance = importance / importance.mean()
-    along, shares = directions * mx.sqrt(importance), importance.reshape(groups, 1, size)
-    own = along.reshape(-1, groups, size).swapaxes(0, 1)
-    by_group = swapped_runs(codes).astype(mx.float32)
-    sums = mx.concatenate([own, shares], 1) @ by_group.swapaxes(1, 2)
-    mass, of_bias = shares.sum(-1), own.sum(-1)
-    middle = sums[:, -1] / mass
-    # What stretching a grid about its middle does along each direction: [groups, k, rows].
-    of_scale = sums[:, :-1] - of_bias[..., None] * middle[:, None]
-    errors = (of_scale * scales[:, None]).sum(0) + of_bias.T @ (biases + scales * middle)
-    errors = errors - along @ weight.astype(mx.float32).T
-    # Codes spread over about a quarter of their range.
-    stretches, shifts = of_scale / (mass[..., None] * (top / 4) ** 2), of_bias / mass
-    matrices = (stretches[:, :, None] * of_scale[:, None]).sum(0)
-    pulls = _solved(matrices + (mx.eye(len(along)) + shifts.T @ of_bias)[..., None], errors)
-    new_scales = rounded_to(scales - (stretches * pulls).sum(1), weight.dtype)
-    new_biases = rounded_to(biases - shifts @ pulls - (new_scales - scales) * middle, weight.dtype)
-    # Rounding them can cost more than they gain.
+    directions = directions * mx.sqrt(importance)
+    group_importance = importance.reshape(groups, 1, size)
+    group_directions = directions.reshape(-1, groups, size).swapaxes(0, 1)  # [groups, k, size]
+
+    # One product gives each group's codes along each direction, and their weighted sum.
+    group_codes = swapped_runs(codes).astype(mx.float32)
+    sums = mx.concatenate([group_directions, group_importance], 1) @ group_codes.swapaxes(1, 2)
+    mass = group_importance.sum(-1)  # [groups, 1]
+    middle = sums[:, -1] / mass  # [groups, rows], the mean code
+
+    # What shifting a grid, and stretching it about its middle, do along each direction.
+    shift_effect = group_directions.sum(-1)  # [groups, k]
+    stretch_effect = sums[:, :-1] - shift_effect[..., None] * middle[:, None]  # [groups, k, rows]
+    errors = (stretch_effect * scales[:, None]).sum(0) + shift_effect.T @ (biases + scales * middle)
+    errors = errors - directions @ weight.astype(mx.float32).T  # [k, rows]
+
+    # Each effect over its cost. Codes spread over about a quarter of their range.
+    stretches = stretch_effect / (mass[..., None] * (top / 4) ** 2)
+    shifts = shift_effect / mass
+    matrices = (stretches[:, :, None] * stretch_effect[:, None]).sum(0)
+    matrices = matrices + (mx.eye(len(directions)) + shifts.T @ shift_effect)[..., None]
+    multipliers = _solve_each_row(matrices, errors)
+    new_scales = rounded_to(scales - (stretches * multipliers).sum(1), weight.dtype)
+    new_biases = biases - shifts @ multipliers - (new_scales - scales) * middle
+    new_biases = rounded_to(new_biases, weight.dtype)
+
+    # Rounding the new grid can cost more than it gains.
     stretch = new_scales - scales
     shift = new_biases - biases + stretch * middle
-    left = errors + (of_scale * stretch[:, None]).sum(0) + of_bias.T @ shift
+    new_errors = errors + (stretch_effect * stretch[:, None]).sum(0) + shift_effect.T @ shift
     cost = mass.T @ (mx.square(stretch * (top / 4)) + mx.square(shift))
-    gains = cost + mx.square(left).sum(0) < mx.square(errors).sum(0)
-    pairs = (new_scales, scales), (new_biases, biases)
-    return tuple(mx.contiguous(mx.where(gains, *pair).T) for pair in pairs)
+    gains = cost + mx.square(new_errors).sum(0) < mx.square(errors).sum(0)
+    scales = mx.where(gains, new_scales, scales)
+    biases = mx.where(gains, new_biases, biases)
+    return mx.contiguous(scales.T), mx.contiguous(biases.T)

@@ -15,50 +15,55 @@ from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
 
 # The most that each type changes a value by, relative to it.
-_BFLOAT16, _FLOAT16 = 2.0**-8, 2.0**-11
+_BFLOAT16 = 2.0**-8
+_FLOAT16 = 2.0**-11
 # Within so many steps of zero, a step that is wrong by a rounding still gives the right codes.
 _SURE_STEPS = 32
 
 
 def rounding_of(values: mx.array) -> float:
-    """That of the coarsest type which they may have been stored in."""
+    """Return the relative rounding of the coarsest type that they may have been stored in."""
     return _BFLOAT16 if mx.array_equal(rounded_to(values, mx.bfloat16), values) else _FLOAT16
 
 
 def _longest_steps(groups: mx.array, rounding: float) -> mx.array:
-    """No grid of a group has longer ones. Infinite where all its values are the same."""
+    """Bound each group's step from above. It is infinite where all values are the same."""
     ordered = mx.sort(groups, 1)
-    below, above = ordered[:, :-1], ordered[:, 1:]
+    below = ordered[:, :-1]
+    above = ordered[:, 1:]
     gaps = above - below + 2 * rounding * (mx.abs(above) + mx.abs(below))
     return mx.where(above > below, gaps, mx.inf).min(1)
 
 
 def may_have_grid(groups: mx.array, top: int) -> mx.array:
-    """For each group: whether `top` steps could span it."""
+    """Tell for each group whether `top` steps could span it."""
     return groups.max(1) - groups.min(1) <= (top + 1) * _longest_steps(groups, _BFLOAT16)
 
 
 def _steps_between(
     x: mx.array, start: mx.array, span: mx.array, most: mx.array, rounding: float
 ) -> mx.array:
-    """The longest step that meets all `x`, with at most `most` in `span` from `start`. Or 0."""
+    """Find the longest step that meets all `x`, with at most `most` of them in `span`, or 0."""
     counts = np.array(mx.maximum(mx.floor(span / _longest_steps(x, rounding)), 1))
-    limits, steps = np.array(most), np.zeros(len(x), np.float32)
-    left = np.flatnonzero(counts <= limits)
-    while len(left):
-        index = mx.array(left, mx.int32)
-        own, step = x[index], (span[index] / mx.array(counts[left]))[:, None]
-        places, sizes = (own - start[index, None]) / step, mx.abs(own) * (2 * rounding / step)
-        room = sizes + mx.minimum(sizes.max(1, keepdims=True), 1 / 8)
-        fits = np.array((mx.abs(places - mx.round(places)) <= room).all(1))
-        steps[left[fits]] = np.array(step)[fits, 0]
-        counts[left] += 1
-        left = left[~fits & (counts[left] <= limits[left])]
+    limits = np.array(most)
+    steps = np.zeros(len(x), np.float32)
+    unsolved = np.flatnonzero(counts <= limits)
+    while len(unsolved):
+        index = mx.array(unsolved, mx.int32)
+        values = x[index]
+        step = (span[index] / mx.array(counts[unsolved]))[:, None]
+        places = (values - start[index, None]) / step
+        sizes = mx.abs(values) * (2 * rounding / step)
+        tolerance = sizes + mx.minimum(sizes.max(1, keepdims=True), 1 / 8)
+        fits = np.array((mx.abs(places - mx.round(places)) <= tolerance).all(1))
+        steps[unsolved[fits]] = np.array(step)[fits, 0]
+        counts[unsolved] += 1
+        unsolved = unsolved[~fits & (counts[unsolved] <= limits[unsolved])]
     return mx.array(steps)
 
 
 def _refined(groups: mx.array, steps: mx.array) -> mx.array:
-    """Steps from zero, fitted again to the small values, which rounding has moved least."""
+    """Fit the steps again to the values near zero, which rounding has moved least."""
     places = mx.round(groups * reciprocal(steps)[:, None])
     places = mx.where(mx.abs(places) <= _SURE_STEPS, places, 0)
     squares = mx.square(places).sum(1)
@@ -66,9 +71,12 @@ def _refined(groups: mx.array, steps: mx.array) -> mx.array:
 
 
 def grid_places(groups: mx.array, top: int) -> tuple[mx.array, mx.array]:
-    """Each value's steps above its group's least, and whether the group has a grid of `top`."""
-    low, high, rounding = groups.min(1), groups.max(1), rounding_of(groups)
-    span, far = high - low, mx.maximum(-low, high)
+    """Return each value's steps above its group's least, and which groups have a grid."""
+    low = groups.min(1)
+    high = groups.max(1)
+    rounding = rounding_of(groups)
+    span = high - low
+    far = mx.maximum(-low, high)
     # Most grids have a step on zero, which is the one value that no rounding has moved.
     reach = mx.where(span > 0, mx.minimum((top + 0.5) * far / span, 2 * top), 0)
     steps = _refined(groups, _steps_between(groups, mx.zeros_like(low), far, reach, rounding))
@@ -84,18 +92,22 @@ def grid_places(groups: mx.array, top: int) -> tuple[mx.array, mx.array]:
 def _stored_grid(
     groups: mx.array, places: mx.array, top: int, dtype: mx.Dtype
 ) -> tuple[mx.array, mx.array, mx.array]:
-    """Codes, scales and biases. Which code the least value gets decides how well `dtype` does."""
+    """Return codes, scales and biases, choosing the codes that `dtype` holds the grid best for."""
     spread = places - places.mean(1, keepdims=True)
     step = (spread * groups).sum(1, keepdims=True) * reciprocal(
         mx.square(spread).sum(1, keepdims=True)
     )
-    step, last = rounded_to(step, dtype), places.max(1, keepdims=True)
+    step = rounded_to(step, dtype)
+    last = places.max(1, keepdims=True)
     zero = mx.round((places - groups * reciprocal(step)).mean(1, keepdims=True))
     options = []
-    for scale, own, own_zero in ((step, places, zero), (-step, last - places, last - zero)):
+    for scale, oriented, oriented_zero in (
+        (step, places, zero),
+        (-step, last - places, last - zero),
+    ):
         # With zero on the middle code, the bias is a power of two times the scale, and so exact.
-        for shift in (0, mx.clip((top + 1) // 2 - own_zero, 0, top - last)):
-            codes = own + shift
+        for shift in (0, mx.clip((top + 1) // 2 - oriented_zero, 0, top - last)):
+            codes = oriented + shift
             bias = rounded_to((groups - codes * scale).mean(1, keepdims=True), dtype)
             error = mx.square(codes * scale + bias - groups).sum(1, keepdims=True)
             options.append((error, codes, scale, bias))
@@ -105,7 +117,7 @@ def _stored_grid(
 
 
 def _on_mxfp4(weight: mx.array) -> QuantizedTensor:
-    """Under the least power of two that clips nothing, every MXFP4 value has a code."""
+    """Encode under the least power of two that clips nothing, where MXFP4 values are exact."""
     groups = weight.astype(mx.float32).reshape(-1, 32)
     largest = mx.maximum(mx.abs(groups).max(1, keepdims=True), 2.0**-100)
     exponents = mx.ceil(mx.log2(largest / 6) - 0.01)
@@ -121,16 +133,19 @@ def is_mxfp4(weight: mx.array) -> bool:
     return bool(mx.array_equal(_on_mxfp4(weight).dequantize(), weight.astype(mx.float32)))
 
 
-def on_own_grid(weight: mx.array, scheme: Scheme) -> QuantizedTensor:
-    """A matrix in the grids of its own groups. A group that has none gets one by the search."""
+def on_given_grid(weight: mx.array, scheme: Scheme) -> QuantizedTensor:
+    """Encode a matrix on its groups' own grids. A group that has none gets one by the search."""
     if not scheme.is_integer:
         return _on_mxfp4(weight)
-    groups, top = weight.astype(mx.float32).reshape(-1, scheme.group_size), 2**scheme.bits - 1
-    places, found = grid_places(groups, top)
+    groups = weight.astype(mx.float32).reshape(-1, scheme.group_size)
+    top = 2**scheme.bits - 1
+    places, has_grid = grid_places(groups, top)
     parts = _stored_grid(groups, places, top, weight.dtype)
-    if not found.all():
+    if not has_grid.all():
         searched = weighted_search(groups.astype(weight.dtype), scheme)
         others = searched.unpack(), searched.scales, searched.biases
-        parts = tuple(mx.where(found[:, None], *pair) for pair in zip(parts, others, strict=True))
+        parts = tuple(
+            mx.where(has_grid[:, None], *pair) for pair in zip(parts, others, strict=True)
+        )
     scales, biases = (x.astype(weight.dtype).reshape(len(weight), -1) for x in parts[1:])
     return QuantizedTensor.from_codes(parts[0].reshape(weight.shape), scales, biases, scheme)

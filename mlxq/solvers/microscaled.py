@@ -1,4 +1,8 @@
-"""The grids of mxfp4, nvfp4 and mxfp8: small floats, times a scale that is one byte."""
+"""The grids of mxfp4, nvfp4 and mxfp8: small floats, times a scale that is one byte.
+
+The MX formats are those of Rouhani et al., 2023 (arXiv:2310.10537). Stock MLX takes each scale from
+its group's largest value. Here a few scales around that one are tried.
+"""
 
 import mlx.core as mx
 
@@ -9,7 +13,8 @@ from mlxq.tensor.transposing import groups_first
 
 # Bytes to try, counted from the scale that puts the largest weight on the largest element.
 _OFFSETS = {"nvfp4": range(-3, 8), "mxfp4": range(-1, 2), "mxfp8": range(-1, 2)}
-_LARGEST_E4M3, _E8M0_OF_ONE = 126, 127
+_LARGEST_E4M3 = 126
+_E8M0_OF_ONE = 127
 
 
 def _whole(x: mx.array) -> mx.array:
@@ -17,7 +22,7 @@ def _whole(x: mx.array) -> mx.array:
 
 
 def _fp4_steps(x: mx.array) -> tuple[mx.array, mx.array, mx.array]:
-    """How many halves up to 2, ones up to 4 and twos up to 6 come nearest to |x|."""
+    """Count the halves up to 2, ones up to 4 and twos up to 6 that come nearest to |x|."""
     size = mx.abs(x)
     over = mx.maximum(mx.minimum(size, 4) - 2, 0)
     return _whole(2 * mx.minimum(size, 2)), _whole(over), (size > 5).astype(mx.float32)
@@ -38,8 +43,9 @@ def nearest_elements(x: mx.array, scheme: Scheme) -> mx.array:
 
 
 def candidate_scales(largest: mx.array, scheme: Scheme) -> mx.array:
-    """[candidates, groups] bytes, for groups with these largest magnitudes. Stock's is one."""
-    exact, offsets = largest / scheme.range[1], mx.array(list(_OFFSETS[scheme.dtype]))[:, None]
+    """Return [candidates, groups] scale bytes, stock's among them, for these magnitudes."""
+    exact = largest / scheme.range[1]
+    offsets = mx.array(list(_OFFSETS[scheme.dtype]))[:, None]
     if scheme.dtype == "nvfp4":
         return mx.clip(_fp8_codes(exact) + offsets, 1, _LARGEST_E4M3).astype(mx.uint8)
     exponents = mx.ceil(mx.log2(mx.maximum(exact, 1e-30)))
@@ -53,7 +59,7 @@ def scale_values(scales: mx.array, scheme: Scheme) -> mx.array:
 
 
 def from_elements(elements: mx.array, scales: mx.array, scheme: Scheme) -> QuantizedTensor:
-    """`elements` [rows, width] are rounded to the nearest. `scales` [rows, groups] are bytes."""
+    """Round `elements` [rows, width] and pack them with their scale bytes [rows, groups]."""
     if scheme.bits == 4:
         codes = (mx.stack(_fp4_steps(elements)).sum(0) + 8 * (elements < 0)).astype(mx.uint8)
     else:
@@ -63,8 +69,9 @@ def from_elements(elements: mx.array, scales: mx.array, scheme: Scheme) -> Quant
 
 
 def scale_search(x: mx.array, weights: mx.array, scheme: Scheme, rows: int) -> QuantizedTensor:
-    """Each group's scale of least weighted error. Both arrays are [group size, groups]."""
-    candidates, errors = candidate_scales(mx.abs(x).max(0), scheme), []
+    """Choose each group's scale of least weighted error. Both arrays are [group size, groups]."""
+    candidates = candidate_scales(mx.abs(x).max(0), scheme)
+    errors = []
     values = scale_values(candidates, scheme)
     for scale in values:
         gaps = nearest_elements(x / scale, scheme) * scale - x

@@ -22,7 +22,8 @@ def _ranges(
     x: mx.array, scheme: Scheme, observer: Observer, in_runs: bool
 ) -> tuple[mx.array, mx.array]:
     block = scheme.block_shape(x.shape)
-    blocks, counts = as_block_rows(x, block), block_counts(x.shape, block)
+    blocks = as_block_rows(x, block)
+    counts = block_counts(x.shape, block)
     step = max(1, chunk_elements() // blocks.shape[1]) if in_runs else len(blocks)
     runs = []
     for start in range(0, len(blocks), step):
@@ -37,7 +38,7 @@ def _spread(scheme: Scheme, shape: tuple[int, ...], *grid: mx.array) -> list[mx.
 
 
 def rounded(x: mx.array, scheme: Scheme, observer: Observer) -> mx.array:
-    """The values of `quantize_tensor` with scales of `x`'s type, as a graph with no checks."""
+    """Return the values of `quantize_tensor` with scales of `x`'s type, lazily and unchecked."""
     if scheme.is_cast:
         return x.astype(FLOATS[scheme.dtype]).astype(x.dtype)
     if not scheme.is_integer:
@@ -51,7 +52,7 @@ def rounded(x: mx.array, scheme: Scheme, observer: Observer) -> mx.array:
 def stand_in(
     x: mx.array, scheme: Scheme, low: mx.array | None, high: mx.array | None
 ) -> QuantizedTensor:
-    """The arrays that `x` would get, in shape and type only."""
+    """Return arrays of the shapes and types that `x` would get, for a loader to replace."""
     if scheme.is_cast:
         return QuantizedTensor(x, None, None, scheme, x.shape)
     if not scheme.is_integer:
@@ -63,8 +64,9 @@ def stand_in(
 
 def _per_block(given: Any, name: str, counts: tuple[int, ...]) -> mx.array:
     array = as_array(given)
-    long_axes = [[size for size in shape if size > 1] for shape in (array.shape, counts)]
-    if array.size != math.prod(counts) or (len(long_axes[0]) > 1 and long_axes[0] != long_axes[1]):
+    given_axes = [size for size in array.shape if size > 1]
+    needed_axes = [size for size in counts if size > 1]
+    if array.size != math.prod(counts) or (len(given_axes) > 1 and given_axes != needed_axes):
         raise OptionError(
             f"{math.prod(counts)} {name} of shape {counts} are needed, one for each block, and "
             f"{array.size} of shape {array.shape} were given"
@@ -91,7 +93,8 @@ def _given_grid(
 
 def _without_ranges(x: mx.array, scheme: Scheme) -> QuantizedTensor:
     if scheme.is_cast:
-        if not is_finite(values := x.astype(FLOATS[scheme.dtype])):
+        values = x.astype(FLOATS[scheme.dtype])
+        if not is_finite(values):
             raise QuantizationError(f"the tensor overflows {scheme.dtype}")
         return QuantizedTensor(values, None, None, scheme, x.shape)
     if x.ndim < 2 or x.shape[-1] % scheme.group_size:
@@ -111,26 +114,39 @@ def quantize_tensor(
     """Quantize an array of any rank.
 
     Args:
+        x: Floats, as an MLX or numpy array or as nested lists.
         scheme: By default, uint4 in groups of 64.
         observer: Chooses each block's range: `minmax`, `percentile`, `moving_average`, `mse`,
             `entropy`, or an `Observer`. One that has seen data gives its range to every block.
         scales, zero_points: Your own, one for each block, in place of the observer's.
         scale_dtype: The type in which computed scales are kept.
 
+    Returns:
+        The packed codes with their scales and biases.
+
+    Raises:
+        QuantizationError: The array is empty, not of floats or not finite, or misfits the scheme.
+        OptionError: The arguments do not go together.
+
     Example:
         >>> q = quantize_tensor(mx.ones((4, 250)), Scheme("int4", "tensor", symmetric=True))
         >>> q.codes.nbytes, q.dequantize()[0, 0].item()
         (500, 1.0)
     """
-    x, scheme = as_array(x), scheme if isinstance(scheme, Scheme) else Scheme(scheme or "uint4")
+    x = as_array(x)
+    if not isinstance(scheme, Scheme):
+        scheme = Scheme(scheme or "uint4")
     if not is_float(x.dtype):
         raise QuantizationError(f"only floats can be quantized, and this is {dtype_name(x.dtype)}")
-    if x.size == 0 or not is_finite(x):
-        raise QuantizationError(f"the tensor {'holds NaN or infinity' if x.size else 'is empty'}")
+    if x.size == 0:
+        raise QuantizationError("the tensor is empty")
+    if not is_finite(x):
+        raise QuantizationError("the tensor holds NaN or infinity")
     has_scales = scales is not None
     if (has_scales and not scheme.is_integer) or (zero_points is not None and not has_scales):
         raise OptionError("scales go with integer types only, and zero points only with scales")
-    if (dtype := FLOATS.get(dtype_name(scale_dtype))) is None:
+    dtype = FLOATS.get(dtype_name(scale_dtype))
+    if dtype is None:
         raise OptionError(f"scales cannot be of type {dtype_name(scale_dtype)}")
     if not scheme.is_integer:
         return _without_ranges(x, scheme)
@@ -144,7 +160,8 @@ def quantize_tensor(
     if scales is None:
         grid = grid_for(low, high, scheme, dtype)
     else:
-        grid, dtype = _given_grid(scales, zero_points, low, scheme), mx.float32
+        grid = _given_grid(scales, zero_points, low, scheme)
+        dtype = mx.float32
     on_values = _spread(scheme, x.shape, *grid)
     codes = pack(codes_on(x, on_values[0], on_values[1], scheme).astype(mx.uint8), scheme.bits)
     scales, biases = (array.astype(dtype) for array in grid)

@@ -1,5 +1,11 @@
 """The search for each group's scale and bias, weighted by how much each column matters.
 
+The objective is that of llama.cpp's importance matrix: the sum of importance * error² in a group,
+where a column's importance is the mean square of its input. From a few clipped ranges, the search
+alternates between assigning codes and fitting the grid to them by least squares. Unlike llama.cpp,
+it fits to the rounded scales that will be stored, undoes part of the fit's shrinkage, and keeps
+stock MLX's grid wherever that is better.
+
 Arrays here are [group size, groups]. Sums then run down the first axis and scales broadcast along
 the last, which is the one arrangement that MLX's CPU kernels vectorise. Few functions are compiled,
 since a CPU builds each new kernel with a C++ compiler on first use.
@@ -38,7 +44,7 @@ def _whole_steps(halves: mx.array, half_top: mx.array) -> mx.array:
 
 
 def half_step_codes(halves: mx.array, half_top: mx.array) -> mx.array:
-    """clip(round(2 * halves), 0, 2 * half_top), four times as fast on a CPU as that spelling."""
+    """Return clip(round(2 * halves), 0, 2 * half_top), four times as fast as that on a CPU."""
     return _whole_steps(halves, half_top).astype(mx.float32)
 
 
@@ -48,8 +54,11 @@ def _codes(x: mx.array, slope: mx.array, offset: mx.array, half_top: mx.array) -
 
 
 def _by_quarters(term: Callable[..., mx.array], *arrays: mx.array) -> mx.array:
-    """`term` summed down the first axis. Compiled, one kernel adds up the quarters as it makes
-    them, which spares most of the trips to memory. With eighths, a CPU no longer vectorises it."""
+    """Sum `term` down the first axis.
+
+    Compiled, one kernel adds up the quarters as it makes them, which spares most of the trips to
+    memory. With eighths, a CPU no longer vectorises it.
+    """
     a, b, c, d = map(term, *(mx.split(array, 4) for array in arrays))
     return ((a + b) + (c + d)).sum(0)
 
@@ -73,6 +82,7 @@ def _squared_gaps(
 
 
 def reciprocal(scales: mx.array) -> mx.array:
+    """Return 1 / scales, and 0 for a scale of 0."""
     return mx.where(mx.abs(scales) > 1e-30, 1 / scales, 0.0)
 
 
@@ -82,17 +92,19 @@ def nearest_codes(x: mx.array, scales: mx.array, biases: mx.array, top: int) -> 
 
 
 def stock_grid(low: mx.array, high: mx.array, top: int, dtype: mx.Dtype) -> Grid:
-    """The grid of `mx.quantize`: from the end that is farther from zero, with a step on zero."""
+    """Return the grid of `mx.quantize`: from the end farther from zero, with a step on zero."""
     from_low = -low > high
-    edge, step = mx.where(from_low, low, high), mx.maximum((high - low) / top, 1e-7)
+    edge = mx.where(from_low, low, high)
+    step = mx.maximum((high - low) / top, 1e-7)
     step = mx.where(from_low, step, -step)
     steps = mx.round(edge / step)
-    scale, bias = mx.where(steps != 0, edge / steps, step), mx.where(steps != 0, edge, 0.0)
+    scale = mx.where(steps != 0, edge / steps, step)
+    bias = mx.where(steps != 0, edge, 0.0)
     return rounded_to(scale, dtype), rounded_to(bias, dtype)
 
 
 def _by_group(weight: mx.array, size: int, importance: mx.array) -> Grid:
-    """The values, and the share of each in its group's error."""
+    """Return the values, and the share of each in its group's error."""
     shares = importance.reshape(-1, size).T
     weights = mx.tile(mx.contiguous(shares / shares.sum(0)), (1, len(weight)))
     return groups_last(weight.reshape(-1, size)).astype(mx.float32), weights
@@ -112,18 +124,27 @@ class Groups(NamedTuple):
     @classmethod
     def of(cls, weight: mx.array, size: int, importance: mx.array) -> "Groups":
         x, weights = _by_group(weight, size, importance)
-        centred = x - (mean := _dot(weights, x))
+        mean = _dot(weights, x)
+        centred = x - mean
         weighted = weights * centred
         return cls(centred, weights, weighted, x.min(0), x.max(0), mean, _dot(weighted, centred))
 
 
 class _Search:
+    """The search of some groups at one number of bits, for scales and biases of `dtype`."""
+
     def __init__(self, groups: Groups, bits: int, dtype: mx.Dtype) -> None:
-        self.x, self.weights, self.weighted_x, self.low, self.high, self.mean, self.variance = (
-            groups
-        )
-        self.top, self.dtype = 2**bits - 1, dtype
-        self.half_top, self.starts = mx.array(self.top / 2), _STARTS_BY_BITS.get(bits, _STARTS)
+        self.x = groups.x
+        self.weights = groups.weights
+        self.weighted_x = groups.weighted_x
+        self.low = groups.low
+        self.high = groups.high
+        self.mean = groups.mean
+        self.variance = groups.variance
+        self.top = 2**bits - 1
+        self.dtype = dtype
+        self.half_top = mx.array(self.top / 2)
+        self.starts = _STARTS_BY_BITS.get(bits, _STARTS)
 
     def _slope_and_offset(self, scale: mx.array, bias: mx.array) -> Grid:
         slope = 0.5 * reciprocal(scale)
@@ -137,8 +158,9 @@ class _Search:
         moments = []
         for slope, offset in zip(*self._slope_and_offset(scales, biases), strict=True):
             codes = _codes(self.x, slope, offset, self.half_top)
-            own = _dot(self.weights, codes), _dot_square(self.weights, codes)
-            moments.append([*own, _dot(self.weighted_x, codes)])
+            mean = _dot(self.weights, codes)
+            square = _dot_square(self.weights, codes)
+            moments.append((mean, square, _dot(self.weighted_x, codes)))
         mean, square, product = (mx.stack(each) for each in zip(*moments, strict=True))
         variance = square - mean * mean
         scales = mx.where(variance > 1e-6, product / variance, scales)
@@ -152,26 +174,32 @@ class _Search:
         return _squared_gaps(codes, scale, bias - self.mean, self.x, self.weights).sum(0)
 
     def _unshrunk(self, codes: mx.array, scale: mx.array, bias: mx.array) -> Grid:
-        """Least squares shrinks every group a little. Over correlated inputs that adds up, where
-        noise cancels, so the grid is stretched again."""
+        """Stretch the grid again, since least squares shrinks every group a little.
+
+        Over correlated inputs that shrinkage adds up, where noise cancels.
+        """
         product = _dot(self.weighted_x, codes)
         shrunk = mx.where(scale * product > 0, self.variance / (scale * product) - 1, 0.0)
         stretched = rounded_to(scale * (1 + _UNSHRINK * shrunk), self.dtype)
         middle = (self.mean - bias) * reciprocal(scale)
         return stretched, rounded_to(bias - (stretched - scale) * middle, self.dtype)
 
-    def solve(self) -> tuple[mx.array, ...]:
-        """The codes, scales and biases."""
+    def solve(self) -> tuple[mx.array, mx.array, mx.array]:
+        """Return the codes, scales and biases."""
         cuts, below = mx.array(self.starts).T[..., None]
         steps = (self.high - self.low) / (self.top + cuts)
-        grid = self._refit(steps, self.low + steps * (cuts * below), mx.float32)
-        scale, bias = (x[0] for x in self._refit(*grid, self.dtype))
-        found = self._unshrunk(codes := self.codes(scale, bias), scale, bias)
-        stock = stock_grid(self.low, self.high, self.top, self.dtype)
-        stock_codes = self.codes(*stock)
-        better = self._error(codes, *found) < self._error(stock_codes, *stock)
+        scales, biases = self._refit(steps, self.low + steps * (cuts * below), mx.float32)
+        scales, biases = self._refit(scales, biases, self.dtype)
+        scale = scales[0]
+        bias = biases[0]
+        codes = self.codes(scale, bias)
+        scale, bias = self._unshrunk(codes, scale, bias)
+
+        stock_scale, stock_bias = stock_grid(self.low, self.high, self.top, self.dtype)
+        stock_codes = self.codes(stock_scale, stock_bias)
+        better = self._error(codes, scale, bias) < self._error(stock_codes, stock_scale, stock_bias)
         codes = stock_codes + (codes - stock_codes) * better  # A CPU does not vectorise `where`.
-        return codes, *(mx.where(better, *pair) for pair in zip(found, stock, strict=True))
+        return codes, mx.where(better, scale, stock_scale), mx.where(better, bias, stock_bias)
 
 
 def weighted_search(
@@ -181,13 +209,17 @@ def weighted_search(
     directions: mx.array | None = None,
     grouped: Callable[[mx.array, int, mx.array], Groups] = Groups.of,
 ) -> QuantizedTensor:
-    """`importance` has a positive number for each column.
+    """Quantize a matrix. No group has a larger weighted error than on stock MLX's grid.
 
-    Stock MLX's grid is among the candidates, so no group has a larger weighted error than by that.
-    `directions` then trade a little of that error for less along them. `grouped` may know its
-    answer from a search at another width.
+    Args:
+        weight: [rows, width].
+        importance: [width], positive. By default all columns count alike.
+        directions: [k, width]. A little of the weighted error is traded for less along these.
+        grouped: Gives the weight's `Groups`, which a search at another width may have made.
     """
-    size, (rows, width), top = scheme.group_size, weight.shape, 2**scheme.bits - 1
+    size = scheme.group_size
+    (rows, width) = weight.shape
+    top = 2**scheme.bits - 1
     importance = mx.ones(width) if importance is None else importance
     if not scheme.is_integer:
         return scale_search(*_by_group(weight, size, importance), scheme, rows)

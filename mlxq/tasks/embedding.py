@@ -18,7 +18,7 @@ from mlxq.arch.private import without_positions
 from mlxq.engine.lockstep import run_streamed
 from mlxq.engine.model import LazyModel
 from mlxq.formats.shards import DENSE_MODULE
-from mlxq.quality.metrics import Metrics
+from mlxq.quality.metrics import Metrics, mean_with_error
 from mlxq.runtime import Progress, SourceError, blaming, some_of
 from mlxq.runtime.streams import as_batches
 from mlxq.tasks.task import Task
@@ -57,27 +57,31 @@ def _similarities(
             progress.advance(len(group))
         return mx.concatenate(outputs)
 
-    expected, results = embed(source), []
+    expected = embed(source)
+    results = []
     for checkpoint in checkpoints:
-        found = np.array(_cosines(expected, embed(checkpoint)), np.float64)
-        stderr = float(found.std(ddof=1) / math.sqrt(count)) if count > 1 else None
-        mean = float(found.mean())
-        metrics = {"cosine": mean, "cosine_stderr": stderr, "cosine_min": float(found.min())}
+        cosines = np.array(_cosines(expected, embed(checkpoint)), np.float64)
+        metrics = mean_with_error("cosine", cosines) | {"cosine_min": float(cosines.min())}
         results.append(metrics | {"windows": count, "length": length})
     return results
 
 
 class Embedding(TextTask):
-    name, precedence, usage = "feature-extraction", 20, _USAGE
-    usual_windows = (64, 32)
+    """An encoder, scored by the cosine of its vectors with the source's."""
+
+    name = "feature-extraction"
+    precedence = 20
+    usage = _USAGE
+    default_windows = (64, 32)
     compare = staticmethod(_similarities)
 
     @classmethod
     def claim(cls, origin: Origin) -> Task | None:
         is_announced = origin.pooling is not None or bool(origin.dense_modules)
-        if origin.has_own_code or (origin.mlx_lm and not is_announced) or not mlx_vlm():
+        if origin.has_custom_code or (origin.mlx_lm and not is_announced) or not mlx_vlm():
             return None
-        if (architecture := embedder_of(origin)) is None:
+        architecture = embedder_of(origin)
+        if architecture is None:
             return None
         task = cls(origin, architecture)
         if not (is_announced or task._embeds()):
@@ -87,18 +91,22 @@ class Embedding(TextTask):
 
     def _check_modules(self) -> None:
         """Refuse sentence-transformers' steps that the stock model would skip or get wrong."""
-        folder, dense = self.origin.source.folder, self.origin.dense_modules
+        folder = self.origin.source.folder
+        dense = self.origin.dense_modules
         others = [
             name
             for name in folder.names
             if re.match(r"\d+_(?!Dense|Pooling|Normal)[A-Z]\w+/", name)
         ]
         layers = self.architecture.build() if dense else {}
-        if lost := others + ([] if {"dense", "projection"} & layers.keys() else dense):
+        has_dense = "dense" in layers or "projection" in layers
+        lost = others if has_dense else others + dense
+        if lost:
             module = lost[0].partition("/")[0]
             raise SourceError(f"{folder} has a module {module}, which {self.architecture} lacks")
         for name in dense:
-            if not (kind := str(folder.json(name).get("activation_function"))).endswith("Identity"):
+            kind = str(folder.json(name).get("activation_function"))
+            if not kind.endswith("Identity"):
                 raise SourceError(f"{name} of {folder} has {kind}, which mlx-vlm does not apply")
 
     def check_dropped(self, dropped: list[str], unplaced: list[str]) -> list[str]:
@@ -116,7 +124,7 @@ class Embedding(TextTask):
         return without_positions(module)(batch, attention_mask=mx.ones_like(batch)).text_embeds
 
     def fisher_probe(self, rows: mx.array, signs: mx.array) -> mx.array:
-        """A cosine does not see a change of length."""
+        """Project out each row's own direction, since a cosine does not see a change of length."""
         squares = (rows * rows).sum(-1, keepdims=True)
         return (signs - rows * (rows * signs).sum(-1, keepdims=True) / squares) * mx.rsqrt(squares)
 

@@ -18,15 +18,20 @@ def _task_classes() -> list[type[Task]]:
 
 
 def find_task(origin: Origin) -> Task:
-    config, folder = origin.source.config, origin.source.folder
+    """Return the first task that claims the source, or raise a SourceError that says why none."""
+    config = origin.source.config
+    folder = origin.source.folder
     classes = str(config.get("architectures"))
     head = re.search(r"\w+For(\w+Classification|QuestionAnswering)", classes)
     for cls in _task_classes():
-        if (cls.keeps_heads or not head or origin.has_own_code) and (task := cls.claim(origin)):
+        if head and not (cls.keeps_heads or origin.has_custom_code):
+            continue
+        if task := cls.claim(origin):
             return task
     if head:
         remedy = "only rerankers with one label are taken: BERT, XLM-RoBERTa and ModernBERT"
-        remedy += f", after {INSTALL_VLM}" * (not mlx_vlm())
+        if not mlx_vlm():
+            remedy += f", after {INSTALL_VLM}"
         raise SourceError(f"{folder} is a {head[0]}, whose head the output would lack; {remedy}")
     kind = config["model_type"]
     if mlx_vlm():

@@ -16,7 +16,7 @@ from mlxq.calibration.cache import Entry
 from mlxq.calibration.sampler import sample_windows
 from mlxq.calibration.sets import CalibrationRequest, CalibrationSet
 from mlxq.calibration.windows import WINDOW, domains_of, evaluation_text, opening_tokens, spread
-from mlxq.engine.materialize import for_many_steps
+from mlxq.engine.materialize import prepare_generation
 from mlxq.engine.model import LazyModel
 from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.memory.footprint import MemoryFootprint
@@ -57,7 +57,7 @@ print(generate(model, processor, prompt, max_tokens=32).text)"""
 
 
 class SampledText(TextCalibrationSet):
-    """Without a file, the model writes its own."""
+    """Calibration text that the model samples itself, where the user gives none."""
 
     task: "Generation"
 
@@ -66,53 +66,65 @@ class SampledText(TextCalibrationSet):
         return max(self.request.ranks.size, round(tokens / length)), length
 
     def _sample(self, openings: list[list[int]], length: int, seed: list[int]) -> Entry:
-        """Each rank writes a share, and gets them all."""
-        task, request = self.task, self.request
-        ranks, progress = request.ranks, request.progress
+        """Sample a share of the windows on each rank, and give every rank all of them."""
+        task = self.task
+        request = self.request
+        ranks = request.ranks
+        progress = request.progress
         with blaming(SourceError, "cannot run the model to sample text; give --calibration FILE"):
             model = request.fresh_model()
             inventory = partial(task.inventory, model)
-            module, run = for_many_steps(
+            module, run = prepare_generation(
                 model, task.example(), inventory, progress, request.streams
             )
-            writer = CausalLM(task.architecture, module)
+            causal_lm = CausalLM(task.architecture, module)
             generator = np.random.default_rng([*seed, 1 + ranks.rank])
-            own = sample_windows(writer, run, ranks.share(openings), length, generator, progress)
-        return {"tokens": np.array([x for share in ranks.gather(own) for x in share], np.int32)}
+            share = sample_windows(
+                causal_lm, run, ranks.share(openings), length, generator, progress
+            )
+        windows = [window for of_rank in ranks.gather(share) for window in of_rank]
+        return {"tokens": np.array(windows, np.int32)}
 
-    def own_windows(self, tokens: int, purpose: int) -> list[list[int]]:
-        openings, seed = opening_tokens(self.task.tokenizer), [self.request.seed, purpose]
+    def windows_without_data(self, tokens: int, purpose: int) -> list[list[int]]:
+        openings = opening_tokens(self.task.tokenizer)
+        seed = [self.request.seed, purpose]
         count, length = self._shape(tokens)
         order = np.random.default_rng(seed).permutation(len(openings))
         basis = [openings[order[i % len(order)]] for i in range(count)], length, seed
         sample = partial(self._sample, *basis)
-        return self.request.cache.get_or_compute("sampled text", basis, sample, True)[
-            "tokens"
-        ].tolist()
+        entry = self.request.cache.get_or_compute("sampled text", basis, sample, True)
+        return entry["tokens"].tolist()
 
     def shaped_like_full(self) -> Sequence[mx.array]:
-        return (
-            self.full() if self.documents else as_batches(np.zeros(self._shape(self.full_tokens)))
-        )
+        if self.documents:
+            return self.full()
+        return as_batches(np.zeros(self._shape(self.full_tokens)))
 
     def for_sensitivity(self) -> Sequence[mx.array]:
-        """Long sequences, since short ones understate what attention needs."""
-        opening, batches = self.task.tokenizer.opening, []
+        """Join passages into long sequences, since short ones understate what attention needs."""
+        opening = self.task.tokenizer.opening
         passages = [window[len(opening) :] for window in spread(self.short_windows, _JOINED**2)]
+        stride = max(1, len(passages) // _JOINED)
+        batches = []
         for first in range(0, _JOINED, 2):
-            own = (
-                passages[(first + i * (len(passages) // _JOINED or 1)) % len(passages)]
-                for i in range(_JOINED)
-            )
-            tokens = opening + [token for passage in own for token in passage]
+            tokens = list(opening)
+            for number in range(_JOINED):
+                tokens += passages[(first + number * stride) % len(passages)]
             batches.append(mx.array([tokens[: self.task.context_length]]))
         return batches
 
 
 class Generation(TextTask):
-    name, precedence, usage = "text-generation", 40, _USAGE
-    command, distills, reads_running_text = "generate", True, True
-    compare, fisher_probe = staticmethod(divergences), staticmethod(kl_fisher_probe)
+    """A language model, scored by the KL of its next-token predictions from the source's."""
+
+    name = "text-generation"
+    precedence = 40
+    usage = _USAGE
+    command = "generate"
+    distills = True
+    reads_running_text = True
+    compare = staticmethod(divergences)
+    fisher_probe = staticmethod(kl_fisher_probe)
 
     @classmethod
     def claim(cls, origin: Origin) -> Task | None:
@@ -125,7 +137,7 @@ class Generation(TextTask):
         return task
 
     def why_incomplete(self) -> str:
-        if self.origin.pooling is None or self.origin.has_own_code:
+        if self.origin.pooling is None or self.origin.has_custom_code:
             return ""
         if not mlx_vlm():
             return f"is an embedding model, which needs mlx-vlm; run {INSTALL_VLM}"
@@ -138,7 +150,9 @@ class Generation(TextTask):
         heads = set(filter(_HEAD.match, dropped))
         if _GENERATOR.search(classes):
             return sorted(heads.union(unplaced))
-        if heads := heads.union(unplaced if "For" in classes else ()):
+        if "For" in classes:
+            heads.update(unplaced)
+        if heads:
             raise SourceError(
                 f"this model has a head of its own ({some_of(sorted(heads))}), which "
                 f"{self.architecture} lacks, so the output would be another model; --drop PATTERN "
@@ -169,7 +183,8 @@ class Generation(TextTask):
     def verdict(self, metrics: Metrics, source: LazyModel, progress: Progress) -> Metrics:
         vocabulary = max(source.weight(p).shape[-2] for p in source.embeddings or source.layers)
         perplexity = metrics["source_ppl"]
-        if not (works := math.log(perplexity) < _NEAR_CHANCE * math.log(vocabulary)):
+        works = math.log(perplexity) < _NEAR_CHANCE * math.log(vocabulary)
+        if not works:
             progress.warn(
                 f"THE SOURCE, AS READ, DOES NOT WORK: its perplexity on ordinary text is "
                 f"{perplexity:.3g}, where guessing gives {vocabulary}. It is untrained or damaged, "

@@ -1,4 +1,4 @@
-"""Models that write text about pictures. A tower for sound is only run to try float16."""
+"""Models that write text about images. An audio tower is only run to try float16."""
 
 import copy
 import math
@@ -30,11 +30,14 @@ from mlxq.runtime import Progress, SourceError, blaming
 from mlxq.tasks.generation import Generation, SampledText
 from mlxq.tasks.task import EvaluationRequest, Task
 
-# How many built-in pictures, and their seed.
-_FOR_CALIBRATION, _FOR_SCORING, _FOR_THE_CHECK = (10, 0), (5, 1), (2, 1)
-_SCORED_FILES, _ANSWER_TOKENS = 16, 32
+# How many built-in images, and their seed.
+_FOR_CALIBRATION = (10, 0)
+_FOR_SCORING = (5, 1)
+_FOR_THE_CHECK = (2, 1)
+_SCORED_FILES = 16
+_ANSWER_TOKENS = 32
 _TRIAL_PIXELS = (224, 224)
-_SOUND_SECONDS = 3
+_AUDIO_SECONDS = 3
 
 _USAGE = """\
 from mlx_vlm import apply_chat_template, generate, load
@@ -47,57 +50,64 @@ prompt = apply_chat_template(processor, model.config, question, num_images=len(i
 print(generate(model, processor, prompt, images or None, max_tokens=32).text)"""
 
 
-class _TextAndPictures(SampledText):
-    """Text for the language model in any case, and pictures where they are given or needed."""
+class _TextAndImages(SampledText):
+    """Text for the language model in any case, and images where they are given or needed."""
 
     task: "ImageText"
 
     def __init__(self, task: "ImageText", request: CalibrationRequest) -> None:
         folder = request.path if request.path and is_media(request.path, IMAGES) else None
         super().__init__(task, replace(request, data=None) if folder else request)
-        self._sights: Sequence[ImageInputs] = []
+        self._images: Sequence[ImageInputs] = []
         if folder:
             self.given = files = read_media(folder, IMAGES, request.file_count, request.progress)
-            self._sights = DiskBatches(task.sight(open_image(file)) for file in files)
+            self._images = DiskBatches(task.image_inputs(open_image(file)) for file in files)
 
     def reaching(self, paths: Collection[str]) -> CalibrationSet:
-        if self._sights or not self.task.needs_images(paths):
+        if self._images or not self.task.needs_images(paths):
             return self
-        if not self.task.sees:
+        if not self.task.takes_images:
             if self.request.calibrates:
-                self.request.progress.warn(f"Its tower is not calibrated: {self.task.blindness}.")
+                self.request.progress.warn(
+                    f"Its tower is not calibrated: {self.task.why_no_images}."
+                )
             return self
-        (samples := copy.copy(self))._sights = self.task.sights(drawn_images(*_FOR_CALIBRATION))
-        return samples
+        with_images = copy.copy(self)
+        with_images._images = self.task.image_batches(drawn_images(*_FOR_CALIBRATION))
+        return with_images
 
     def short(self) -> Sequence[Any]:
-        if not self._sights:
+        if not self._images:
             return super().short()
-        return DiskBatches(chain(super().short(), self._sights))
+        return DiskBatches(chain(super().short(), self._images))
 
     def full(self) -> Sequence[Any]:
-        return [*super().full(), *self._sights]
+        return [*super().full(), *self._images]
 
     def for_sensitivity(self) -> Sequence[Any]:
-        return [*super().for_sensitivity(), *self._sights[:2]]
+        return [*super().for_sensitivity(), *self._images[:2]]
 
     def shaped_like_full(self) -> Sequence[Any]:
-        return self.full() if self.documents else [*super().shaped_like_full(), *self._sights]
+        return self.full() if self.documents else [*super().shaped_like_full(), *self._images]
 
 
-def _pooled(text: Metrics, pictures: Metrics) -> Metrics:
-    """Text and pictures count alike."""
-    both = {key: (text[key] + pictures[key]) / 2 for key in ("kl", "top1")}
+def _pooled(text: Metrics, images: Metrics) -> Metrics:
+    """Pool the metrics on text and on images, which count alike."""
+    both = {key: (text[key] + images[key]) / 2 for key in ("kl", "top1")}
     if text.get("kl_stderr"):
-        both["kl_stderr"] = math.hypot(text["kl_stderr"], pictures["kl_stderr"]) / 2
+        both["kl_stderr"] = math.hypot(text["kl_stderr"], images["kl_stderr"]) / 2
     if "kl_p99" in text:
-        both["kl_p99"] = max(text["kl_p99"], pictures["kl_p99"])
-    apart = {"text_kl": text["kl"], "image_kl": pictures["kl"], "pictures": pictures["windows"]}
+        both["kl_p99"] = max(text["kl_p99"], images["kl_p99"])
+    apart = {"text_kl": text["kl"], "image_kl": images["kl"], "pictures": images["windows"]}
     return text | both | apart
 
 
 class ImageText(Generation):
-    name, precedence, usage = "image-text-to-text", 30, _USAGE
+    """A language model with a vision tower, scored on text and on its answers about images."""
+
+    name = "image-text-to-text"
+    precedence = 30
+    usage = _USAGE
 
     @classmethod
     def claim(cls, origin: Origin) -> Task | None:
@@ -113,15 +123,15 @@ class ImageText(Generation):
     def _processor(self) -> Processor:
         return Processor(self.origin, self.architecture, self.origin.vlm_module)
 
-    def sight(self, picture: ImageExample) -> ImageInputs:
-        return self._processor.sight(picture.image, picture.prompt, picture.answer)
+    def image_inputs(self, example: ImageExample) -> ImageInputs:
+        return self._processor.image_inputs(example.image, example.prompt, example.answer)
 
-    def sights(self, pictures: Sequence[ImageExample]) -> list[ImageInputs]:
-        return [self.sight(picture) for picture in pictures]
+    def image_batches(self, images: Sequence[ImageExample]) -> list[ImageInputs]:
+        return [self.image_inputs(example) for example in images]
 
     @cached_property
-    def _example_sight(self) -> list[ImageInputs]:
-        return self.sights(drawn_images(1, 0))
+    def _example_image(self) -> list[ImageInputs]:
+        return self.image_batches(drawn_images(1, 0))
 
     def _trace(self, batches: Sequence[ImageInputs]) -> None:
         """Run the model's code on shapes alone."""
@@ -130,33 +140,33 @@ class ImageText(Generation):
         LazyModel(module, {}, weighted_layers(module), self.forward).schedule(batches)
 
     @cached_property
-    def blindness(self) -> str:
-        """Why the model cannot be shown a picture, if it cannot."""
+    def why_no_images(self) -> str:
+        """Why the model cannot be shown an image, or "" if it can."""
         try:
-            with blaming(SourceError, "it does not run on a picture"):
-                self._trace(self._example_sight)
+            with blaming(SourceError, "it does not run on an image"):
+                self._trace(self._example_image)
         except SourceError as error:
             return str(error)
         return ""
 
     @cached_property
-    def _example_sound(self) -> list[ImageInputs]:
-        """Empty if the model takes no sound, or none can be given to it."""
+    def _example_audio(self) -> list[ImageInputs]:
+        """A batch with audio, or none if the model takes none or none can be given to it."""
 
         def babble(rate: int) -> Any:
-            return babble_clips(1, 0, rate)[0][: _SOUND_SECONDS * rate]
+            return babble_clips(1, 0, rate)[0][: _AUDIO_SECONDS * rate]
 
         if not any("audio" in path for path in weighted_layers(self.origin.vlm_module)):
             return []
-        with suppress(SourceError), blaming(SourceError, "it does not run on a sound"):
-            sounds = [self._processor.hearing(babble, "What is said here?")]
-            self._trace(sounds)
-            return sounds
+        with suppress(SourceError), blaming(SourceError, "it does not run on audio"):
+            batches = [self._processor.audio_inputs(babble, "What is said here?")]
+            self._trace(batches)
+            return batches
         return []
 
     @property
-    def sees(self) -> bool:
-        return not self.blindness
+    def takes_images(self) -> bool:
+        return not self.why_no_images
 
     def forward(self, module: nn.Module, batch: Any) -> mx.array:
         if isinstance(batch, dict):
@@ -164,33 +174,41 @@ class ImageText(Generation):
         return super().forward(module, batch)
 
     def examples(self, metrics: Metrics) -> list[Any]:
-        return super().examples(metrics) + (self._example_sight if "pictures" in metrics else [])
+        return super().examples(metrics) + (self._example_image if "pictures" in metrics else [])
 
     def trial_batches(self) -> list[Any]:
         batches = super().trial_batches()
-        if self.sees:
-            [picture] = drawn_images(1, 0)
-            batches += self.sights([replace(picture, image=picture.image.resize(_TRIAL_PIXELS))])
-        return batches + self._example_sound
+        if self.takes_images:
+            [example] = drawn_images(1, 0)
+            batches += self.image_batches(
+                [replace(example, image=example.image.resize(_TRIAL_PIXELS))]
+            )
+        return batches + self._example_audio
 
     def inventory(self, model: LazyModel) -> Inventory:
-        """Only a picture shows which of a tower's weights the model reads directly."""
+        """Trace an image too, since only that shows which tower weights are read directly."""
         with suppress(SourceError), blaming(SourceError, "the model does not run"):
-            return take_inventory(model, [self.example(), *self._example_sight])
+            return take_inventory(model, [self.example(), *self._example_image])
         return super().inventory(model)
 
     def calibration_set(self, request: CalibrationRequest) -> CalibrationSet:
-        return _TextAndPictures(self, request)
+        return _TextAndImages(self, request)
 
     def _with_answers(
-        self, source: LazyModel, pictures: list[ImageExample], asked: EvaluationRequest
+        self, source: LazyModel, images: list[ImageExample], asked: EvaluationRequest
     ) -> list[ImageInputs]:
-        tokenizer, stated = self._processor.tokenizer, self.architecture.stop_tokens()
+        tokenizer = self._processor.tokenizer
+        stated = self.architecture.stop_tokens()
         stops = {tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])}
-        steps, most = partial(answer_steps, self.architecture), asked.length or _ANSWER_TOKENS
-        written = greedy_answers(source, self.sights(pictures), steps, stops, most, asked.progress)
+        steps = partial(answer_steps, self.architecture)
+        most = asked.length or _ANSWER_TOKENS
+        written = greedy_answers(
+            source, self.image_batches(images), steps, stops, most, asked.progress
+        )
         texts = tokenizer.batch_decode(written, skip_special_tokens=True)
-        return self.sights([replace(x, answer=a) for x, a in zip(pictures, texts, strict=True)])
+        return self.image_batches(
+            [replace(x, answer=a) for x, a in zip(images, texts, strict=True)]
+        )
 
     def shared_with(self, other: Task) -> Task | None:
         if isinstance(other, ImageText):
@@ -200,30 +218,31 @@ class ImageText(Generation):
     def evaluate(
         self, source: LazyModel, others: list[LazyModel], asked: EvaluationRequest
     ) -> list[Metrics]:
-        """On the pictures or the text that is given, or else on built-in ones of both."""
+        """Score on the images or the text that is given, or else on built-in ones of both."""
         progress = asked.progress
         if asked.data and is_media(asked.data, IMAGES):
             files = read_media(asked.data, IMAGES, asked.windows or _SCORED_FILES, progress)
-            sights = self._with_answers(source, [open_image(file) for file in files], asked)
-            found = answer_divergences(source, others, sights, progress)
-            return [metrics | {"pictures": len(files)} for metrics in found]
+            batches = self._with_answers(source, [open_image(file) for file in files], asked)
+            on_images = answer_divergences(source, others, batches, progress)
+            return [metrics | {"pictures": len(files)} for metrics in on_images]
         on_text = super().evaluate(source, others, asked)
-        if asked.data or not self.sees:
+        if asked.data or not self.takes_images:
             return on_text
-        sights = self.sights(drawn_images(*_FOR_SCORING))
-        return list(map(_pooled, on_text, answer_divergences(source, others, sights, progress)))
+        batches = self.image_batches(drawn_images(*_FOR_SCORING))
+        on_images = answer_divergences(source, others, batches, progress)
+        return list(map(_pooled, on_text, on_images))
 
     def smoke_check(
         self, source: LazyModel, results: list[LazyModel], progress: Progress
     ) -> list[Metrics]:
         checks = super().smoke_check(source, results, progress)
         quantized = [[path for path in x.layers if x.weight(path).encoding] for x in results]
-        seeing = [number for number, paths in enumerate(quantized) if self.needs_images(paths)]
-        if not (seeing and self.sees):
+        with_tower = [number for number, paths in enumerate(quantized) if self.needs_images(paths)]
+        if not (with_tower and self.takes_images):
             return checks
-        sights = self.sights(drawn_images(*_FOR_THE_CHECK))
-        found = answer_divergences(source, [results[n] for n in seeing], sights, progress)
-        for number, metrics in zip(seeing, found, strict=True):
+        batches = self.image_batches(drawn_images(*_FOR_THE_CHECK))
+        on_images = answer_divergences(source, [results[n] for n in with_tower], batches, progress)
+        for number, metrics in zip(with_tower, on_images, strict=True):
             damaged = checks[number]["damaged"] or not metrics["kl"] < DAMAGED_KL
             checks[number] = _pooled(checks[number], metrics) | {"damaged": damaged}
         return checks

@@ -14,14 +14,16 @@ model = load_model(get_model_path(MODEL))"""
 
 
 class Other(Task):
-    precedence, usage, command = 99, _USAGE, "inspect"
+    precedence = 99
+    usage = _USAGE
+    command = "inspect"
 
     @classmethod
     def claim(cls, origin: Origin) -> Task | None:
         return cls(origin, origin.mlx_vlm) if origin.mlx_vlm else None
 
     def open_as_user(self, folder: Path) -> Opened:
-        """`load_model` is all that these have in common, and it opens nothing beside the model."""
+        """Open nothing more: `load_model` is all that these have in common."""
         return Opened([])
 
 

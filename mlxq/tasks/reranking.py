@@ -19,16 +19,21 @@ from mlxq.engine.lockstep import run_streamed
 from mlxq.engine.model import LazyModel
 from mlxq.formats.queries import Query, queries_from_text, read_queries
 from mlxq.plan.request import Advice, Inventory
-from mlxq.quality.metrics import Metrics
+from mlxq.quality.metrics import Metrics, mean_with_error
 from mlxq.runtime import Progress, SourceError
 from mlxq.tasks.task import EvaluationRequest, Task
 
 Pair = dict[str, mx.array]
 
-_CHECKED_QUERIES, _SCORED_QUERIES, _MOST_PASSAGES = 8, 32, 16
-_PAIR_TOKENS, _CALIBRATION_TOKENS, _PAIRS_AT_ONCE = 512, 8192, 64
+_CHECKED_QUERIES = 8
+_SCORED_QUERIES = 32
+_MOST_PASSAGES = 16
+_PAIR_TOKENS = 512
+_CALIBRATION_TOKENS = 8192
+_PAIRS_AT_ONCE = 64
 # The second is the mean error of a score, as a share of how much the scores differ.
-_DAMAGED_TAU, _DAMAGED_ERROR = 0.6, 0.3
+_DAMAGED_TAU = 0.6
+_DAMAGED_ERROR = 0.3
 
 _USAGE = """\
 import mlx.core as mx
@@ -42,28 +47,28 @@ print(model(**{name: mx.array(values) for name, values in batch.items()}).logits
 
 
 def _kendall_tau(first: np.ndarray, second: np.ndarray) -> float:
-    """1 if they order every two passages alike, 0 by chance, and -1 if never."""
+    """Return 1 if both order every two passages alike, 0 by chance, and -1 if they never do."""
     orders = [np.sign(scores[:, None] - scores) for scores in (first, second)]
     return float((orders[0] * orders[1]).sum() / max(np.abs(orders[0]).sum(), 1))
 
 
-def _agreement(expected: list[np.ndarray], found: list[np.ndarray]) -> Metrics:
-    pairs = list(zip(expected, found, strict=True))
-    taus, count = np.array([_kendall_tau(*pair) for pair in pairs]), len(pairs)
+def _agreement(expected: list[np.ndarray], actual: list[np.ndarray]) -> Metrics:
+    """Compare two models' scores, which have an array for each query."""
+    pairs = list(zip(expected, actual, strict=True))
     # A shift of all the scores of a query changes no ranking.
-    wanted, got = (np.concatenate([x - x.mean() for x in side]) for side in (expected, found))
-    return {
-        "tau": float(taus.mean()),
-        "tau_stderr": float(taus.std(ddof=1) / math.sqrt(count)) if count > 1 else None,
-        "top1": float(np.mean([a.argmax() == b.argmax() for a, b in pairs])),
-        "score_error": float(np.abs(wanted - got).mean()),
-        "source_spread": float(np.abs(wanted).mean()),
+    centered_expected = np.concatenate([scores - scores.mean() for scores in expected])
+    centered_actual = np.concatenate([scores - scores.mean() for scores in actual])
+    return mean_with_error("tau", [_kendall_tau(*pair) for pair in pairs]) | {
+        "top1": float(np.mean([first.argmax() == second.argmax() for first, second in pairs])),
+        "score_error": float(np.abs(centered_expected - centered_actual).mean()),
+        "source_spread": float(np.abs(centered_expected).mean()),
     }
 
 
 class _Pairs(CalibrationSet):
     def __init__(self, task: "Reranking", request: CalibrationRequest) -> None:
-        self._task, self._tokens = task, request.tokens or _CALIBRATION_TOKENS
+        self._task = task
+        self._tokens = request.tokens or _CALIBRATION_TOKENS
         # Enough even if every pair is short.
         self._most = math.ceil(self._tokens / 64)
         self.given: list[Query] | None = (
@@ -74,8 +79,8 @@ class _Pairs(CalibrationSet):
     def _pairs(self) -> list[Pair]:
         queries = self.given or queries_from_text(" ".join(built_in_texts()), self._most)
         pairs = [pair for query in queries for pair in self._task.pairs(query, _PAIR_TOKENS)]
-        usual = np.mean([pair["input_ids"].size for pair in pairs])
-        return spread(pairs, math.ceil(self._tokens / usual))
+        mean_length = np.mean([pair["input_ids"].size for pair in pairs])
+        return spread(pairs, math.ceil(self._tokens / mean_length))
 
     def short(self) -> Sequence[Pair]:
         return self._pairs
@@ -85,13 +90,17 @@ class _Pairs(CalibrationSet):
 
 
 class Reranking(Task):
-    name, precedence, usage = "text-ranking", 10, _USAGE
+    """A cross-encoder, scored by how well it keeps the source's order of passages."""
+
+    name = "text-ranking"
+    precedence = 10
+    usage = _USAGE
     architecture: RerankerArchitecture
     keeps_heads = True
 
     @classmethod
     def claim(cls, origin: Origin) -> Task | None:
-        architecture = None if origin.has_own_code else reranker_of(origin.source.config)
+        architecture = None if origin.has_custom_code else reranker_of(origin.source.config)
         return cls(origin, architecture) if architecture else None
 
     def forward(self, module: nn.Module, batch: Pair) -> mx.array:
@@ -101,20 +110,19 @@ class Reranking(Task):
         return {"input_ids": mx.zeros((1, 2), mx.int32)}
 
     def inventory(self, model: LazyModel) -> Inventory:
-        found, advice = super().inventory(model), Advice(None, "a row or two, on which all depends")
-        tiny = {path: advice for path, weight in found.layers.items() if weight.rows <= 2}
-        return replace(found, advice={**tiny, **found.advice})
+        inventory = super().inventory(model)
+        advice = Advice(None, "a row or two, on which all depends")
+        tiny = {path: advice for path, weight in inventory.layers.items() if weight.rows <= 2}
+        return replace(inventory, advice={**tiny, **inventory.advice})
 
     @cached_property
     def _encode(self) -> Any:
         return load_pair_tokenizer(self.origin, self.architecture)
 
     def pairs(self, query: Query, most: int) -> list[Pair]:
-        """Each passage apart, since padding would count in the statistics."""
-        most, passages = (
-            min(most, self.architecture.context_length),
-            query.passages[:_MOST_PASSAGES],
-        )
+        """Encode the query with each passage apart, since padding would count in the statistics."""
+        most = min(most, self.architecture.context_length)
+        passages = query.passages[:_MOST_PASSAGES]
         encoded = (
             self._encode(query.text, text, truncation=True, max_length=most) for text in passages
         )
@@ -130,20 +138,24 @@ class Reranking(Task):
     def _compare(
         self, models: list[LazyModel], queries: list[Query], length: int, progress: Progress
     ) -> list[Metrics]:
-        """Each of the other models with the first."""
-        if not (groups := [self.pairs(query, length) for query in queries if query.passages[1:]]):
+        """Compare each of the other models with the first."""
+        groups = [self.pairs(query, length) for query in queries if len(query.passages) > 1]
+        if not groups:
             raise SourceError("there is nothing to rank; give a query with two passages or more")
-        pairs, ends = [pair for group in groups for pair in group], np.cumsum([*map(len, groups)])
+        pairs = [pair for group in groups for pair in group]
+        ends = np.cumsum([*map(len, groups)])
         progress.stage("Comparing rankings", len(pairs) * len(models))
 
         def scores(model: LazyModel) -> list[np.ndarray]:
             outputs = []
             for start in range(0, len(pairs), _PAIRS_AT_ONCE):
-                outputs += run_streamed(model, some := pairs[start : start + _PAIRS_AT_ONCE])
-                progress.advance(len(some))
+                batches = pairs[start : start + _PAIRS_AT_ONCE]
+                outputs += run_streamed(model, batches)
+                progress.advance(len(batches))
             return np.split(np.array([output.item() for output in outputs]), ends[:-1])
 
-        expected, tokens = scores(models[0]), sum(pair["input_ids"].size for pair in pairs)
+        expected = scores(models[0])
+        tokens = sum(pair["input_ids"].size for pair in pairs)
         counts = {"queries": len(groups), "windows": len(pairs), "length": tokens // len(pairs)}
         return [_agreement(expected, scores(model)) | counts for model in models[1:]]
 
@@ -160,7 +172,8 @@ class Reranking(Task):
     def smoke_check(
         self, source: LazyModel, results: list[LazyModel], progress: Progress
     ) -> list[Metrics]:
-        queries, checks = queries_from_text(evaluation_text(), _CHECKED_QUERIES), []
+        queries = queries_from_text(evaluation_text(), _CHECKED_QUERIES)
+        checks = []
         for metrics in self._compare([source, *results], queries, _PAIR_TOKENS, progress):
             check = {key: metrics[key] for key in ("tau", "score_error", "queries")}
             is_close = metrics["score_error"] < _DAMAGED_ERROR * metrics["source_spread"]

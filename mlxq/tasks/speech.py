@@ -32,8 +32,11 @@ from mlxq.tensor.scheme import Scheme
 # A spectrogram, and the tokens that the decoder is given.
 Clip = tuple[mx.array, mx.array]
 
-_BUILT_IN_CLIPS, _CHECKED_CLIPS, _SCORED_CLIPS = 8, 2, 16
-_BUILT_IN_TOKENS, _TRANSCRIPT_TOKENS = 64, 96
+_BUILT_IN_CLIPS = 8
+_CHECKED_CLIPS = 2
+_SCORED_CLIPS = 16
+_BUILT_IN_TOKENS = 64
+_TRANSCRIPT_TOKENS = 96
 _CLIPS_AT_ONCE = 8
 _SHORTEST_CLIP = SAMPLE_RATE // 10
 
@@ -48,21 +51,23 @@ for recording in recordings:
 
 
 class _Recordings(CalibrationSet):
-    """The user's, each with the source's own transcript. Or else built-in babble."""
+    """The user's recordings with the source's own transcripts, or else built-in babble."""
 
     def __init__(self, task: "Speech", request: CalibrationRequest) -> None:
-        self._task, self._request = task, request
-        self._heard: Sequence[mx.array] = []
+        self._task = task
+        self._request = request
+        self._recorded: Sequence[mx.array] = []
         if request.data is not None and request.path is None:
             raise OptionError("a speech model is calibrated on recordings; give their folder")
         if path := request.path:
-            self.given, self._heard = task.listen(path, request.file_count, request.progress)
+            self.given, self._recorded = task.read_clips(path, request.file_count, request.progress)
 
     @cached_property
     def _clips(self) -> Sequence[Clip]:
-        task, progress = self._task, self._request.progress
-        if self._heard:
-            return task.transcribed(self._request.fresh_model(), self._heard, progress)
+        task = self._task
+        progress = self._request.progress
+        if self._recorded:
+            return task.transcribed(self._request.fresh_model(), self._recorded, progress)
         progress.note("Calibrating on built-in babble; --calibration FOLDER of speech does better.")
         return task.built_in_clips(" ".join(built_in_texts()), _BUILT_IN_CLIPS, seed=0)
 
@@ -74,13 +79,17 @@ class _Recordings(CalibrationSet):
 
 
 class Speech(Task):
-    name, precedence, usage = "automatic-speech-recognition", 10, _USAGE
+    """A speech recognizer, scored by the KL of its predictions of a transcript."""
+
+    name = "automatic-speech-recognition"
+    precedence = 10
+    usage = _USAGE
     architecture: WhisperArchitecture
     fisher_probe = staticmethod(kl_fisher_probe)
 
     @classmethod
     def claim(cls, origin: Origin) -> Task | None:
-        if origin.has_own_code or origin.source.config["model_type"] != "whisper":
+        if origin.has_custom_code or origin.source.config["model_type"] != "whisper":
             return None
         if not mlx_audio():
             raise SourceError(f"Whisper needs mlx-audio; run {INSTALL_AUDIO}")
@@ -91,7 +100,7 @@ class Speech(Task):
             raise OptionError(f"mlx-audio cannot load a Whisper in {scheme}; use --mode affine")
 
     def make_ready(self, module: nn.Module) -> None:
-        """Its `generate` needs the processor that mlx-audio's loader hangs on it."""
+        """Attach the processor that `generate` needs, as mlx-audio's loader does."""
         with small_files(self.origin, self.architecture, "processor") as folder:
             self.architecture.model_class.post_load_hook(module, folder)  # type: ignore[attr-defined]
 
@@ -107,7 +116,7 @@ class Speech(Task):
 
     @cached_property
     def _opening(self) -> list[int]:
-        """In a model of many languages, the second token names the one that is spoken."""
+        """The decoder's prompt. In a multilingual model, its second token names the language."""
         names = ["startoftranscript", "en", "transcribe", "notimestamps"]
         names = names if self.architecture.build().is_multilingual else names[::3]
         return self._tokenizer.convert_tokens_to_ids([f"<|{name}|>" for name in names])
@@ -118,61 +127,72 @@ class Speech(Task):
     def _spectrograms(self, files: list[MediaFile], clips_each: int) -> Iterator[mx.array]:
         size = self.architecture.clip_samples
         for file in files:
-            sound = read_audio(file.path, clips_each * size / SAMPLE_RATE)
-            if len(sound) < _SHORTEST_CLIP or not mx.isfinite(sound).all():
-                raise SourceError(f"{file.path} holds no usable sound; remove it")
-            for start in range(0, len(sound) - _SHORTEST_CLIP + 1, size):
-                yield self.architecture.spectrogram(sound[start : start + size])
+            audio = read_audio(file.path, clips_each * size / SAMPLE_RATE)
+            if len(audio) < _SHORTEST_CLIP or not mx.isfinite(audio).all():
+                raise SourceError(f"{file.path} holds no usable audio; remove it")
+            for start in range(0, len(audio) - _SHORTEST_CLIP + 1, size):
+                yield self.architecture.spectrogram(audio[start : start + size])
 
-    def listen(
+    def read_clips(
         self, path: Path, most: int, progress: Progress
     ) -> tuple[list[MediaFile], Sequence[mx.array]]:
-        """The files, and the spectrograms of at most `most` clips. A long file gives several."""
+        """Return the files, and the spectrograms of at most `most` clips cut from them."""
         files = read_media(path, RECORDINGS, most, progress, prompted=False)
         clips = DiskBatches(self._spectrograms(files, math.ceil(most / len(files))))
         return files, DiskBatches(clips[number] for number in spread(range(len(clips)), most))
 
-    def _steps(self, module: nn.Module, heard: mx.array) -> Generator[mx.array, mx.array, None]:
-        """The model names the language itself, and is then made to transcribe."""
-        opening, cache = [mx.full((len(heard), 1), token) for token in self._opening], None
-        waiting, forced = (opening[:1], opening[2:]) if opening[2:] else (opening, [])
+    def _steps(self, module: nn.Module, features: mx.array) -> Generator[mx.array, mx.array, None]:
+        """Yield each step's logits. The model names the language, and then transcribes."""
+        opening = [mx.full((len(features), 1), token) for token in self._opening]
+        cache = None
+        forced = opening[2:]
+        waiting = opening[:1] if forced else opening
         while True:
             for tokens in waiting:  # With a cache, the decoder takes one at a time.
-                logits, cache, _ = module.decoder(tokens, heard, cache)
-            waiting, forced = [(yield logits[:, -1]), *forced], []
+                logits, cache, _ = module.decoder(tokens, features, cache)
+            chosen = yield logits[:, -1]
+            waiting = [chosen, *forced]
+            forced = []
 
     def transcribed(
         self,
         model: LazyModel,
-        sounds: Sequence[mx.array],
+        spectrograms: Sequence[mx.array],
         progress: Progress,
         most: int | None = None,
     ) -> Sequence[Clip]:
-        encoder = replace(model, forward=lambda module, sound: module.encoder(sound))
-        stops, most = {self._tokenizer.eos_token_id}, self._most_tokens(most or _TRANSCRIPT_TOKENS)
+        """Pair each spectrogram with the model's own transcript of it."""
+        encoder = replace(model, forward=lambda module, spectrogram: module.encoder(spectrogram))
+        stops = {self._tokenizer.eos_token_id}
+        most = self._most_tokens(most or _TRANSCRIPT_TOKENS)
         written = []
-        for start in range(0, len(sounds), _CLIPS_AT_ONCE):
-            heard = mx.concatenate(run_streamed(encoder, sounds[start : start + _CLIPS_AT_ONCE]))
-            written += greedy_answers(model, [evaluated(heard)], self._steps, stops, most, progress)
+        for start in range(0, len(spectrograms), _CLIPS_AT_ONCE):
+            features = mx.concatenate(
+                run_streamed(encoder, spectrograms[start : start + _CLIPS_AT_ONCE])
+            )
+            written += greedy_answers(
+                model, [evaluated(features)], self._steps, stops, most, progress
+            )
         forced = self._opening[2:]
         opening = self._opening[:1] if forced else self._opening
         texts = [[*opening, *tokens[:1], *forced, *tokens[1:]] for tokens in written]
         return DiskBatches(
-            (sound, mx.array([text])) for sound, text in zip(sounds, texts, strict=True)
+            (spectrogram, mx.array([text]))
+            for spectrogram, text in zip(spectrograms, texts, strict=True)
         )
 
     def built_in_clips(self, text: str, count: int, seed: int) -> list[Clip]:
-        """Babble for the encoder, and ordinary text for the decoder."""
+        """Pair babble for the encoder with ordinary text for the decoder."""
         tokens = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
         windows = spread_windows(tokens, count, self._most_tokens(_BUILT_IN_TOKENS)).tolist()
         return [
-            (self.architecture.spectrogram(mx.array(sound)), mx.array([self._opening + window]))
-            for sound, window in zip(babble_clips(count, seed, SAMPLE_RATE), windows, strict=True)
+            (self.architecture.spectrogram(mx.array(audio)), mx.array([self._opening + window]))
+            for audio, window in zip(babble_clips(count, seed, SAMPLE_RATE), windows, strict=True)
         ]
 
     def trial_batches(self) -> list[Any]:
-        [(sound, tokens)] = self.built_in_clips(" ".join(built_in_texts()), 1, seed=0)
-        return [(sound.astype(mx.float16), tokens)]  # As mlx-audio's `generate` gives it.
+        [(spectrogram, tokens)] = self.built_in_clips(" ".join(built_in_texts()), 1, seed=0)
+        return [(spectrogram.astype(mx.float16), tokens)]  # As mlx-audio's `generate` gives it.
 
     def calibration_set(self, request: CalibrationRequest) -> CalibrationSet:
         return _Recordings(self, request)
@@ -181,13 +201,15 @@ class Speech(Task):
         self, source: LazyModel, others: list[LazyModel], asked: EvaluationRequest
     ) -> list[Metrics]:
         if asked.data:
-            _, heard = self.listen(asked.data, asked.windows or _SCORED_CLIPS, asked.progress)
-            clips = self.transcribed(source, heard, asked.progress, asked.length)
+            _, spectrograms = self.read_clips(
+                asked.data, asked.windows or _SCORED_CLIPS, asked.progress
+            )
+            clips = self.transcribed(source, spectrograms, asked.progress, asked.length)
         else:
             asked.progress.note("Scoring on built-in babble; --data FOLDER of speech says more.")
             clips = self.built_in_clips(evaluation_text(), asked.windows or _BUILT_IN_CLIPS, seed=1)
-        found = answer_divergences(source, others, clips, asked.progress)
-        return [metrics | {"clips": len(clips)} for metrics in found]
+        results = answer_divergences(source, others, clips, asked.progress)
+        return [metrics | {"clips": len(clips)} for metrics in results]
 
     def smoke_check(
         self, source: LazyModel, results: list[LazyModel], progress: Progress

@@ -26,7 +26,7 @@ from mlxq.tensor.scheme import Scheme
 
 @dataclass(frozen=True)
 class EvaluationRequest:
-    """What to score on: the user's `data`, or else the task's own. None leaves a size to it."""
+    """What to score on: the user's `data`, or else built-in data. A size of None is the task's."""
 
     progress: Progress
     data: Path | None = None
@@ -54,11 +54,13 @@ class Task:
     keeps_heads = False
 
     def __init__(self, origin: Origin, architecture: Architecture) -> None:
-        self.origin, self.architecture, self.library = origin, architecture, architecture.library
+        self.origin = origin
+        self.architecture = architecture
+        self.library = architecture.library
 
     @classmethod
     def claim(cls, origin: Origin) -> "Task | None":
-        """The task for this source, if it is of this kind."""
+        """Return the task for this source if it is of this kind, and else None."""
         raise NotImplementedError
 
     def _unable(self, action: str) -> SourceError:
@@ -67,7 +69,7 @@ class Task:
         )
 
     def load_stock(self, folder: Path, strict: bool) -> nn.Module:
-        """As a user of the library would, but with nothing read yet."""
+        """Load the model as a user of its library would, but with no weight read yet."""
         return self.architecture.load_stock(folder, strict)
 
     def open_as_user(self, folder: Path) -> Opened:
@@ -81,10 +83,10 @@ class Task:
         return load_stock_tokenizer(self.origin, self.architecture, settings)
 
     def make_ready(self, module: nn.Module) -> None:
-        """What the stock loader does to a model after filling it."""
+        """Do to a filled module what its stock loader would do next."""
 
     def why_incomplete(self) -> str:
-        """What the source does that this task's model does not, with the remedy, if anything."""
+        """Say what the source does that this task's model does not, with the remedy, or ""."""
         return ""
 
     def check_dropped(self, dropped: list[str], unplaced: list[str]) -> list[str]:
@@ -98,57 +100,61 @@ class Task:
         raise self._unable("run")
 
     def example(self, length: int = 2) -> Any:
-        """A small batch, whose values do not matter."""
+        """Return a small batch, whose values do not matter."""
         raise self._unable("run")
 
     def examples(self, metrics: Metrics) -> list[Any]:
-        """Batches that reach the layers which these figures cover."""
+        """Return batches that reach the layers which these metrics cover."""
         return [self.example(metrics.get("length", 48))]
 
     def trial_batches(self) -> list[Any]:
-        """A little ordinary input of every kind that the model takes, to try float16 on."""
+        """Return a little ordinary input of every kind that the model takes, to try float16 on."""
         return [self.example(48)]
 
     def check_scheme(self, scheme: Scheme) -> None:
-        """Refuse one that the stock loader cannot take."""
+        """Refuse a scheme that the stock loader cannot take."""
 
     def inventory(self, model: LazyModel) -> Inventory:
-        """A model that cannot run is reported where that matters, by the calibration."""
+        """List the layers for the planner. If the model cannot run, calibration will say so."""
         with suppress(SourceError), blaming(SourceError, "the model does not run"):
             return take_inventory(model, [self.example()])
         return take_inventory(model, [])
 
     def calibration_set(self, request: CalibrationRequest) -> CalibrationSet:
-        """Reads the user's files at once, so that a bad one is refused before any download."""
+        """Read the user's files now, so that a bad one is refused before any download."""
         if request.data is not None:
             raise self._unable("calibrate")
         return CalibrationSet([None])
 
     def fisher_probe(self, rows: mx.array, signs: mx.array) -> mx.array:
-        """Random `signs`, mixed so that their covariance is the curvature of the task's loss at
-        these rows of the output. For a squared error they are right as they are."""
+        """Mix random `signs` so that their covariance is the Fisher matrix of the task's loss.
+
+        `rows` are positions of the model's output. For a squared error the signs are right as they
+        are.
+        """
         return signs
 
     def shared_with(self, other: "Task") -> "Task | None":
-        """The task on which a model of this kind and one of the other can be compared."""
+        """Return the task on which a model of this kind and one of the other can be compared."""
         return self if type(other).forward is type(self).forward else None
 
     def evaluate(
         self, source: LazyModel, others: list[LazyModel], asked: EvaluationRequest
     ) -> list[Metrics]:
-        """For each of `others`: the chief figure first, and `windows` and `length` too."""
+        """Score each of `others`. The chief metric comes first; `windows` and `length` follow."""
         raise self._unable("score")
 
     def smoke_check(
         self, source: LazyModel, results: list[LazyModel], progress: Progress
     ) -> list[Metrics]:
-        """For each result: a few figures, the chief one first, with `tokens` and `damaged`."""
+        """Give each result a few metrics, the chief one first, with `tokens` and `damaged`."""
         raise self._unable("score")
 
     def footprint(self, dtype: mx.Dtype) -> MemoryFootprint | None:
-        """For a model that keeps a cache of its context."""
+        """Return what it takes beside its weights, if it keeps a cache of its context."""
         return None
 
     def causal_lm(self, load: Callable[[], nn.Module]) -> CausalLM:
+        """Load the model to generate with, if it writes text."""
         folder = self.origin.source.folder
         raise OptionError(f"{folder} writes no text; its README.md shows how to use it")

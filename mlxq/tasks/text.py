@@ -27,20 +27,27 @@ from mlxq.runtime import OptionError, Progress, SourceError
 from mlxq.runtime.streams import as_batches
 from mlxq.tasks.task import EvaluationRequest, Task
 
-SHORT_TOKENS, DISTILL_TOKENS = 8192, 65_536
-_FULL_TOKENS, _MOST_TOKENS = 16_384, 49_152
+SHORT_TOKENS = 8192
+DISTILL_TOKENS = 65_536
+_FULL_TOKENS = 16_384
+_MOST_TOKENS = 49_152
 _DISTILL_BATCH_TOKENS = 512
 _CHECK_LENGTH = 48
 
 
-def full_tokens(asked: int | None, tuning: int | None) -> int:
-    """Where much time goes into tuning, a share of it buys more in the solver that comes first."""
-    return asked or min(max(_FULL_TOKENS, 3 * (tuning or 0) // 4), _MOST_TOKENS)
+def full_tokens(asked: int | None, distill_tokens: int | None) -> int:
+    """Choose the size of the full set. Before a long distillation, a larger one pays."""
+    if asked:
+        return asked
+    return min(max(_FULL_TOKENS, 3 * (distill_tokens or 0) // 4), _MOST_TOKENS)
 
 
 class TextCalibrationSet(CalibrationSet):
+    """Windows of the user's documents, or else of built-in text."""
+
     def __init__(self, task: "TextTask", request: CalibrationRequest) -> None:
-        self.task, self.request = task, request
+        self.task = task
+        self.request = request
         self.documents = []
         if request.data is not None:
             self.documents = read_calibration(request.data, request.progress)
@@ -53,13 +60,14 @@ class TextCalibrationSet(CalibrationSet):
         most = max(_FULL_TOKENS, self.full_tokens, self._distill_tokens)
         return rendered(self.documents, self.task.tokenizer, most, self.request.progress)
 
-    def own_windows(self, tokens: int, purpose: int) -> list[list[int]]:
+    def windows_without_data(self, tokens: int, purpose: int) -> list[list[int]]:
+        """Return windows where the user gave no text. Each `purpose` has a seed of its own."""
         self.request.progress.note("This model writes no text, so --calibration FILE would help.")
         return self.short_windows
 
     def _windows(self, tokens: int, purpose: int) -> list[list[int]]:
         if not self.documents:
-            return self.own_windows(tokens, purpose)
+            return self.windows_without_data(tokens, purpose)
         return document_windows(self._texts, self.task.tokenizer, tokens, self.request.progress)
 
     @cached_property
@@ -97,11 +105,16 @@ class TextCalibrationSet(CalibrationSet):
 
 
 class TextTask(Task):
-    """`reads_running_text` takes windows as they come. Otherwise each is a sentence of its own."""
+    """A model that takes tokens.
+
+    Attributes:
+        reads_running_text: A window may end anywhere. Otherwise each gets the closing tokens.
+        compare: Takes the source, the checkpoints and the windows, and gives each one's metrics.
+    """
 
     reads_running_text = False
     # For `evaluate`: (windows, tokens in each)
-    usual_windows = (8, 512)
+    default_windows = (8, 512)
     compare: Callable[[LazyModel, Sequence[LazyModel], np.ndarray, Progress], list[Metrics]]
 
     @property
@@ -127,21 +140,23 @@ class TextTask(Task):
         return TextCalibrationSet(self, request)
 
     def verdict(self, metrics: Metrics, source: LazyModel, progress: Progress) -> Metrics:
-        """Those of `compare`'s figures that a smoke check keeps, and `damaged`."""
+        """Return those of `compare`'s metrics that a smoke check keeps, and `damaged`."""
         raise NotImplementedError
 
     def _scored_windows(
         self, text: str, count: int | None, length: int | None, opened: bool = False
     ) -> np.ndarray:
-        """Where `count` or `length` is None, it shrinks to what the text and the model allow."""
+        """Cut windows. A `count` or `length` of None shrinks to what the text and model allow."""
         tokens = self.tokenizer.encode(text, special=not opened)
         opening = self.tokenizer.opening if opened else []
         closing = [] if self.reads_running_text else self.tokenizer.closing
         context = self.context_length - len(opening + closing)
         if length is not None and length > context:
             raise OptionError(f"--length {length} is more than the model's context of {context}")
-        length = length or max(2, min(self.usual_windows[1], context, len(tokens) // (count or 1)))
-        count = count or max(1, min(self.usual_windows[0], len(tokens) // length))
+        length = length or max(
+            2, min(self.default_windows[1], context, len(tokens) // (count or 1))
+        )
+        count = count or max(1, min(self.default_windows[0], len(tokens) // length))
         if len(tokens) < count * length:
             raise SourceError(
                 f"the text has {len(tokens)} tokens, fewer than {count} windows of {length}; give "
@@ -163,6 +178,6 @@ class TextTask(Task):
         length = min(_CHECK_LENGTH, self.context_length - 2)
         # Each window starts as a text does: a sound model can go astray from a start in mid-line.
         starts = [self._scored_windows(text, 1, length, opened=True) for text in domain_openings()]
-        found = self.compare(source, results, np.concatenate(starts), progress)
+        compared = self.compare(source, results, np.concatenate(starts), progress)
         size = len(starts) * length
-        return [self.verdict(metrics, source, progress) | {"tokens": size} for metrics in found]
+        return [self.verdict(metrics, source, progress) | {"tokens": size} for metrics in compared]

@@ -1,4 +1,4 @@
-"""Between a tensor and its blocks, for any block shape on any rank."""
+"""Converting between a tensor and its blocks, for any block shape on any rank."""
 
 import math
 
@@ -12,7 +12,7 @@ def block_counts(shape: Shape, block: Shape) -> Shape:
 
 
 def as_block_rows(x: mx.array, block: Shape) -> mx.array:
-    """[blocks, values]. A partial block at an edge is filled up with its own values."""
+    """Return [blocks, values]. A partial block at an edge is filled up with its own values."""
     counts = block_counts(x.shape, block)
     for axis, (size, step) in enumerate(zip(x.shape, block, strict=True)):
         if rest := size % step:
@@ -24,7 +24,7 @@ def as_block_rows(x: mx.array, block: Shape) -> mx.array:
 
 
 def spread(per_block: mx.array, block: Shape, shape: Shape) -> mx.array:
-    """One value a block, repeated until it broadcasts against `shape`."""
+    """Repeat each block's value until the array broadcasts against `shape`."""
     for axis, (size, step) in enumerate(zip(shape, block, strict=True)):
         if 1 < step < size:
             per_block = mx.repeat(per_block, step, axis)[(slice(None),) * axis + (slice(size),)]

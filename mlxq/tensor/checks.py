@@ -18,7 +18,8 @@ def is_finite(x: mx.array | None) -> bool:
     # As integers, the largest signed and unsigned values are the extremes of either sign. That
     # takes a thirtieth of the time of mx.isfinite on a CPU, and every weight passes through here.
     bits = raw_bytes(x).view(f"u{x.itemsize}")
-    infinity, sign = _INFINITY_BITS[dtype_name(x.dtype)], 1 << 8 * x.itemsize - 1
+    infinity = _INFINITY_BITS[dtype_name(x.dtype)]
+    sign = 1 << 8 * x.itemsize - 1
     return bool(bits.view(f"i{x.itemsize}").max() < infinity and bits.max() < sign + infinity)
 
 

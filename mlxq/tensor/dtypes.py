@@ -26,19 +26,20 @@ def is_float(dtype: mx.Dtype) -> bool:
 
 
 def as_array(x: Any) -> mx.array:
-    """A user's array. float64 is narrowed on the CPU, since a GPU has no such type."""
+    """Take a user's array. float64 is narrowed on the CPU, since a GPU has no such type."""
     x = x if isinstance(x, mx.array) else mx.array(x)
     return x.astype(mx.float32, stream=mx.cpu) if x.dtype == mx.float64 else x
 
 
 def rounded_to(x: mx.array, dtype: mx.Dtype) -> mx.array:
-    """The float32 values that `x` will have once it is stored as `dtype`."""
+    """Return the float32 values that `x` will have once it is stored as `dtype`."""
     return x.astype(dtype).astype(mx.float32)
 
 
 def raw_bytes(array: mx.array) -> np.ndarray:
-    """An array's bytes. A contiguous one costs no copy, and no trip through a stream."""
+    """View an array's bytes. A contiguous one costs no copy, and no trip through a stream."""
     mx.eval(array)  # numpy would evaluate it without letting other threads run.
     if not memoryview(array).c_contiguous:
-        mx.eval(array := mx.contiguous(array))
+        array = mx.contiguous(array)
+        mx.eval(array)
     return np.frombuffer(array, np.uint8)

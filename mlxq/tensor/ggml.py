@@ -18,7 +18,7 @@ def _half(blocks: mx.array, at: int) -> mx.array:
 
 
 def _fields(data: mx.array, bits: int, run: int) -> mx.array:
-    """Each run of bytes gives its lowest field of `bits` first, then the next, and so on."""
+    """Split bytes into fields of `bits`. Each run of bytes gives all its lowest fields first."""
     shifts = mx.arange(0, 8, bits).astype(mx.uint8)[:, None]
     return ((data.reshape(len(data), -1, 1, run) >> shifts) & (2**bits - 1)).flatten(1)
 
@@ -32,8 +32,9 @@ def _centred(codes: mx.array, scales: mx.array, zero: int) -> Parts:
 
 
 def _k_grid(blocks: mx.array) -> tuple[mx.array, mx.array]:
-    """Eight 6-bit scales and minimums in 12 bytes. The last four of each borrow two top bits."""
-    first, rest = blocks[:, 4:12].reshape(-1, 2, 4), _fields(blocks[:, 12:16], 4, 4)
+    """Read eight 6-bit scales and minimums from 12 bytes. The last four borrow their top bits."""
+    first = blocks[:, 4:12].reshape(-1, 2, 4)
+    rest = _fields(blocks[:, 12:16], 4, 4)
     sixes = mx.concatenate([first & 63, rest.reshape(-1, 2, 4) | (first >> 6 << 4)], -1)
     return _half(blocks, 0) * sixes[:, 0], -_half(blocks, 2) * sixes[:, 1]
 
@@ -49,15 +50,18 @@ def _q6_k(blocks: mx.array) -> Parts:
 
 
 def repack_mxfp4(rows: mx.array) -> QuantizedTensor:
-    """A block is an exponent and 32 codes."""
+    """Repack rows of GGML's MXFP4 blocks, each an exponent and 32 codes, in MLX's order."""
     blocks = rows.reshape(-1, 17)
-    codes, scales = _fields(blocks[:, 1:], 4, 16).reshape(len(rows), -1), blocks[:, 0]
+    codes = _fields(blocks[:, 1:], 4, 16).reshape(len(rows), -1)
+    scales = blocks[:, 0]
     scales = scales.reshape(len(rows), -1)
     return QuantizedTensor(pack(codes, 4), scales, None, Scheme("mxfp4"), codes.shape)
 
 
 @dataclass(frozen=True)
 class Codec:
+    """One of GGML's block formats. `parts` decodes its blocks."""
+
     bits: int
     group_size: int
     block_values: int
@@ -68,13 +72,13 @@ class Codec:
         return [x.reshape(len(rows), -1) for x in self.parts(rows.reshape(-1, self.block_bytes))]
 
     def dequantize(self, rows: mx.array) -> mx.array:
-        """uint8 [rows, bytes] -> float32 [rows, values]."""
+        """Decode uint8 [rows, bytes] into float32 [rows, values]."""
         codes, scales, biases = self._rows(rows)
         groups = codes.reshape(*scales.shape, -1)
         return (groups * scales[..., None] + biases[..., None]).flatten(1)
 
     def repack(self, rows: mx.array) -> QuantizedTensor:
-        """The same codes in MLX's order."""
+        """Return the same codes in MLX's order."""
         codes, scales, biases = self._rows(rows)
         scheme = Scheme(f"uint{self.bits}", self.group_size)
         return QuantizedTensor.from_codes(codes, scales, biases, scheme)

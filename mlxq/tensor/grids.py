@@ -14,7 +14,7 @@ def usable_scales(scales: mx.array) -> mx.array:
 
 
 def middle_code(scheme: Scheme) -> int:
-    """Where a symmetric scheme puts zero, counted from the type's least value."""
+    """Return where a symmetric scheme puts zero, counted from the type's least value."""
     least, greatest = scheme.range
     return int(-least or greatest // 2)
 
@@ -28,8 +28,10 @@ def zero_codes(low: mx.array, scales: mx.array, scheme: Scheme) -> mx.array:
 def grid_for(
     low: mx.array, high: mx.array, scheme: Scheme, dtype: mx.Dtype = mx.float32
 ) -> tuple[mx.array, mx.array]:
-    """Scales and biases, which `dtype` holds exactly, for ranges widened to include zero."""
-    low, high, top = mx.minimum(low, 0), mx.maximum(high, 0), 2**scheme.bits - 1
+    """Return scales and biases that `dtype` holds exactly, for ranges widened to include zero."""
+    low = mx.minimum(low, 0)
+    high = mx.maximum(high, 0)
+    top = 2**scheme.bits - 1
     scales = mx.maximum(-low, high) / (top // 2) if scheme.symmetric else high / top - low / top
     scales = usable_scales(scales)
     zeros = zero_codes(low, scales, scheme)
@@ -42,7 +44,7 @@ def grid_for(
 
 
 def codes_on(x: mx.array, scales: mx.array, biases: mx.array, scheme: Scheme) -> mx.array:
-    """float32 codes that count up from zero."""
+    """Return float32 codes that count up from zero."""
     return mx.clip(mx.round(x / scales - biases / scales), 0, 2**scheme.bits - 1)
 
 
@@ -53,6 +55,6 @@ def values_on(codes: mx.array, scales: mx.array, biases: mx.array) -> mx.array:
 
 
 def snapped(x: mx.array, low: mx.array, high: mx.array, scheme: Scheme) -> mx.array:
-    """`x` quantized within a range and dequantized again."""
+    """Quantize `x` within a range, and dequantize it again."""
     scales, biases = grid_for(low, high, scheme)
     return values_on(codes_on(x.astype(mx.float32), scales, biases, scheme), scales, biases)

@@ -21,9 +21,10 @@ Rows = TypeVar("Rows")
 class Encoding:
     """How an already quantized source stores a tensor.
 
-    `scheme` and `read` are set where MLX can hold the codes unchanged. `obstacle` says why its
-    values lie on no grid of neighbouring columns, where they do not. One that `is_float` has lost
-    too little for another rounding to count as a second.
+    Attributes:
+        scheme, read: Set where MLX can hold the codes unchanged.
+        obstacle: Why its values lie on no grid of neighbouring columns, where they do not.
+        is_float: It has lost too little for another rounding to count as a second.
     """
 
     name: str
@@ -66,7 +67,7 @@ class LazyTensor:
     def of_codes(
         cls, shape: tuple[int, ...], dtype: mx.Dtype, name: str, scheme: Scheme, read: CodeReader
     ) -> "LazyTensor":
-        """`dtype` is that of the model. The values themselves come as float32, to stay exact."""
+        """Wrap packed codes. `dtype` is the model's; the values come as float32, to stay exact."""
         encoding = Encoding(name, scheme.bits, scheme.group_size, scheme, read)
         return cls(shape, dtype, lambda: lambda *span: read(*span).dequantize(), encoding)
 
@@ -74,7 +75,7 @@ class LazyTensor:
     def of_rows(
         cls, rows: QuantizedTensor, shape: tuple[int, ...], dtype: mx.Dtype
     ) -> "LazyTensor":
-        """Codes that are in memory, as a matrix."""
+        """Wrap a matrix of codes that is in memory."""
 
         def read(start: int, stop: int) -> QuantizedTensor:
             return with_parts(rows, (stop - start, shape[-1]), lambda x: x[start:stop])
@@ -99,7 +100,7 @@ class LazyTensor:
         return self.open()(0, self.rows).reshape(self.shape)
 
     def spans(self, elements: int | None = None, least_rows: int = 1) -> Iterator[tuple[int, int]]:
-        """Even runs of rows of about `elements` values. None straddles two matrices of a stack."""
+        """Yield even runs of rows of about `elements` values, each within one matrix."""
         height = self.shape[-2] if len(self.shape) == 3 and self.width >= 16 else self.rows
         if self.size:
             most = max(least_rows, (elements or chunk_elements()) // self.width)
@@ -108,7 +109,7 @@ class LazyTensor:
                 yield from ((top + run.start, top + run.stop) for run in runs)
 
     def map(self, change: Callable[[mx.array, int], mx.array]) -> "LazyTensor":
-        """The tensor with `change(rows, number of the first row)` applied as it is read."""
+        """Apply `change(rows, number of the first row)` to the tensor as it is read."""
 
         def open_() -> RowReader:
             read = self.open()
@@ -118,8 +119,9 @@ class LazyTensor:
 
 
 def stack(parts: Sequence[LazyTensor]) -> LazyTensor:
-    """Equal tensors on a new first axis. Reading one part touches no other."""
-    first, height = parts[0], parts[0].rows
+    """Stack equal tensors on a new first axis. Reading one part touches no other."""
+    first = parts[0]
+    height = parts[0].rows
 
     def across(read: Callable[[LazyTensor, int, int], Rows], start: int, stop: int) -> list[Rows]:
         return [
@@ -135,7 +137,8 @@ def stack(parts: Sequence[LazyTensor]) -> LazyTensor:
 
     encoding = widest_encoding(parts)
     schemes = {part.encoding and part.encoding.scheme for part in parts}
-    if encoding and len(schemes) == 1 and (scheme := schemes.pop()):
+    scheme = schemes.pop() if len(schemes) == 1 else None
+    if encoding and scheme:
         encoding = replace(encoding, scheme=scheme, read=read_codes)
     return LazyTensor((len(parts), *first.shape), first.dtype, lambda: read_values, encoding)
 
@@ -146,7 +149,7 @@ def stored_codes(tensor: LazyTensor, start: int, stop: int) -> QuantizedTensor:
 
 
 def widest_encoding(parts: Sequence[LazyTensor]) -> Encoding | None:
-    """The encoding of something computed from `parts`: their width, but not their codes."""
+    """Return the encoding of something computed from `parts`: their width, without codes."""
     widest = max((p.encoding for p in parts if p.encoding), key=lambda e: e.bits, default=None)
     obstacle = max((part.encoding.obstacle for part in parts if part.encoding), default="")
     return widest and replace(widest, scheme=None, read=None, obstacle=obstacle)

@@ -12,7 +12,10 @@ from mlxq.tensor.quantized import QuantizedTensor
 
 @dataclass(frozen=True)
 class ErrorMetrics:
-    """Sums over the compared values. Add two to get the metrics of both parts together."""
+    """The errors of an approximation: `mse`, `rmse`, `max_error`, `sqnr_db` and `relative_error`.
+
+    Its fields are sums over the compared values. Add two to get the metrics of both parts together.
+    """
 
     count: int = 0
     squared_error: float = 0.0
@@ -56,7 +59,18 @@ class ErrorMetrics:
 
 
 def error_metrics(original: mx.array, approximation: mx.array | QuantizedTensor) -> ErrorMetrics:
-    """MSE, RMSE, largest error, SQNR and relative error of `approximation`."""
+    """Measure how far an approximation is from the original.
+
+    Args:
+        original: The exact values.
+        approximation: An array of the same shape, or a quantized tensor.
+
+    Returns:
+        The MSE, RMSE, largest error, SQNR and relative error.
+
+    Raises:
+        OptionError: The shapes differ.
+    """
     if isinstance(approximation, QuantizedTensor):
         approximation = approximation.dequantize()
     if original.shape != approximation.shape:

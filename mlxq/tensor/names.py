@@ -5,7 +5,7 @@ from typing import Any
 
 
 def natural_key(path: str) -> list[Any]:
-    """Sorts layers.2 before layers.10."""
+    """Return a key that sorts layers.2 before layers.10."""
     return [int(part) if part.isdigit() else part for part in re.split(r"([0-9]+)", path)]
 
 

@@ -8,17 +8,19 @@ _WORDS = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
 
 
 def _codes_per_word(bits: int) -> int:
-    """The fewest codes that fill whole bytes."""
+    """Return the fewest codes that fill whole bytes."""
     return 8 // math.gcd(bits, 8)
 
 
 def pack(codes: mx.array, bits: int) -> mx.array:
-    """uint8 codes as bytes: [..., width * bits / 8] where rows fill whole bytes, else flat."""
+    """Pack uint8 codes: [..., width * bits / 8] where rows fill whole bytes, and else flat."""
     count = _codes_per_word(bits)
     if codes.ndim == 0 or codes.shape[-1] % count:
         padded = mx.pad(codes.reshape(-1), (0, -codes.size % count))
         return pack(padded, bits)[: math.ceil(codes.size * bits / 8)]
-    rows, words, held = codes.shape[:-1], codes, 1
+    rows = codes.shape[:-1]
+    words = codes
+    held = 1
     while held < count:  # Close the gap between the two halves of each wider word.
         words = words.view(_WORDS[2 * held])
         low = words & ((1 << 8 * held) - 1)
@@ -30,7 +32,7 @@ def pack(codes: mx.array, bits: int) -> mx.array:
 
 
 def unpack(packed: mx.array, bits: int, shape: tuple[int, ...]) -> mx.array:
-    """The inverse of `pack`: uint8 codes of `shape`."""
+    """Unpack uint8 codes of `shape`."""
     count = _codes_per_word(bits)
     used = bits * count // 8
     if not shape or shape[-1] % count:

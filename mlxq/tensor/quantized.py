@@ -38,14 +38,24 @@ class QuantizedTensor:
     def from_codes(
         cls, codes: mx.array, scales: mx.array, biases: mx.array, scheme: Scheme
     ) -> "QuantizedTensor":
-        """From unpacked codes that count up from zero."""
+        """Pack codes.
+
+        Args:
+            codes: Integers that count up from zero.
+            scales, biases: One for each block of `scheme`.
+        """
         return cls(pack(codes.astype(mx.uint8), scheme.bits), scales, biases, scheme, codes.shape)
 
     @classmethod
     def from_mlx(
         cls, scheme: Scheme, weight: mx.array, scales: mx.array, biases: mx.array | None = None
     ) -> "QuantizedTensor":
-        """From the arrays that `mx.quantize` returns."""
+        """Wrap the arrays that `mx.quantize` returns.
+
+        Args:
+            scheme: The scheme that they were made with.
+            weight, scales, biases: The arrays. A microscaled mode has no biases.
+        """
         shape = (*weight.shape[:-1], weight.shape[-1] * 32 // scheme.bits)
         return cls(weight.view(mx.uint8), scales, biases, scheme, shape)
 
@@ -64,7 +74,11 @@ class QuantizedTensor:
         return mx.round(self.scheme.range[0] - mx.nan_to_num(steps, 0, 0, 0)).astype(mx.int32)
 
     def unpack(self) -> mx.array:
-        """The integers, one for each value, as int8 or uint8."""
+        """Return the integers, one for each value, as int8 or uint8.
+
+        Raises:
+            QuantizationError: The scheme is not of integers.
+        """
         if not self.scheme.is_integer:
             raise QuantizationError(f"{self.scheme} holds no integers")
         codes = unpack(self.codes, self.scheme.bits, self.shape)
@@ -72,7 +86,14 @@ class QuantizedTensor:
         return (codes.astype(mx.int16) + least).astype(mx.int8) if least else codes
 
     def dequantize(self, dtype: mx.Dtype | str = mx.float32) -> mx.array:
-        """The values as float32, float16, bfloat16, or float64 on the CPU."""
+        """Return the values.
+
+        Args:
+            dtype: float32, float16, bfloat16, or float64, which is computed on the CPU.
+
+        Raises:
+            OptionError: It is another type.
+        """
         name = dtype_name(dtype)
         if name == "float64":
             with mx.stream(mx.cpu):
@@ -85,10 +106,12 @@ class QuantizedTensor:
         if self.scales is None:
             return self.codes.astype(dtype)
         if self.biases is None:
-            words, arguments = self.codes.view(mx.uint32), self.scheme.mlx_arguments()
+            words = self.codes.view(mx.uint32)
+            arguments = self.scheme.mlx_arguments()
             return mx.dequantize(words, self.scales, **arguments, dtype=mx.float32).astype(dtype)
         codes = unpack(self.codes, self.scheme.bits, self.shape).astype(dtype)
-        scales, biases = self.scales.astype(dtype), self.biases.astype(dtype)
+        scales = self.scales.astype(dtype)
+        biases = self.biases.astype(dtype)
         block = self.scheme.block_shape(self.shape)
         if self.minimum is None and self.scheme.is_stock and self.shape[-1] % block[-1] == 0:
             groups = mx.unflatten(codes, -1, (-1, block[-1]))
@@ -96,9 +119,12 @@ class QuantizedTensor:
         return values_on(codes, *(spread(x, block, self.shape) for x in (scales, biases)))
 
     def as_stock(self) -> "QuantizedTensor":
-        """The same codes and values in a scheme that `mx.quantized_matmul` runs.
+        """Return the same codes and values in a scheme that `mx.quantized_matmul` runs.
 
         Scales of larger blocks are repeated for each of MLX's groups. Nothing is rounded again.
+
+        Raises:
+            QuantizationError: MLX has no kernel for this scheme and shape.
         """
         scheme = self.scheme
         if scheme.is_stock and self.shape[1:] and self.shape[-1] % scheme.group_size == 0:
@@ -121,7 +147,7 @@ class QuantizedTensor:
         return QuantizedTensor(self.codes, scales, biases, stock, self.shape)
 
     def to_mlx(self) -> dict[str, mx.array]:
-        """The `weight`, `scales` and `biases` of a stock layer. See `as_stock`."""
+        """Return the `weight`, `scales` and `biases` of a stock layer. See `as_stock`."""
         stock = self.as_stock()
         weight = stock.codes.view(mx.uint32)
         arrays = {"weight": weight, "scales": stock.scales, "biases": stock.biases}
@@ -133,7 +159,7 @@ class QuantizedTensor:
 
 
 def join_rows(pieces: list[QuantizedTensor], shape: tuple[int, ...]) -> QuantizedTensor:
-    """Runs of rows in a grouped scheme, as one tensor of `shape`."""
+    """Join runs of rows in a grouped scheme into one tensor of `shape`."""
 
     def joined(name: str) -> mx.array | None:
         parts = [getattr(piece, name) for piece in pieces]
@@ -146,6 +172,7 @@ def join_rows(pieces: list[QuantizedTensor], shape: tuple[int, ...]) -> Quantize
 def with_parts(
     rows: QuantizedTensor, shape: tuple[int, int], change: Callable[[mx.array], mx.array]
 ) -> QuantizedTensor:
+    """Apply `change` to the codes, the scales and the biases."""
     parts = {name: getattr(rows, name) for name in ("codes", "scales", "biases")}
     changed: dict[str, Any] = {name: change(x) for name, x in parts.items() if x is not None}
     return replace(rows, shape=shape, **changed)

@@ -11,7 +11,8 @@ from mlxq.tensor.dtypes import FLOATS, dtype_name
 # The widths and group sizes that Metal has kernels for.
 BITS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128)
-DEFAULT_BITS, DEFAULT_GROUP_SIZE = 4, 64
+DEFAULT_BITS = 4
+DEFAULT_GROUP_SIZE = 64
 # Mode -> its only (bits, group size).
 MICROSCALED = {"mxfp4": (4, 32), "nvfp4": (4, 16), "mxfp8": (8, 32)}
 MODES = ("affine", *MICROSCALED)
@@ -28,12 +29,12 @@ def _is_size(value: object) -> bool:
 
 
 def microscaled_mode(bits_per_group: int) -> str | None:
-    """Packed shapes tell these modes apart."""
+    """Tell the mode from the packed bits that share a scale."""
     return {bits * size: mode for mode, (bits, size) in MICROSCALED.items()}.get(bits_per_group)
 
 
 def largest_group(width: int, limit: int = GROUP_SIZES[-1]) -> int | None:
-    """The largest of MLX's group sizes, up to `limit`, that divides `width`."""
+    """Return the largest of MLX's group sizes, up to `limit`, that divides `width`."""
     return next((g for g in reversed(GROUP_SIZES) if g <= limit and width % g == 0), None)
 
 
@@ -49,6 +50,9 @@ class Scheme:
         symmetric: Centre the grid on zero, so that only a scale is needed.
         axis: For `"channel"`, the axis whose every index gets a scale. Optional for a matrix,
             where it is 0.
+
+    Raises:
+        OptionError: The type is unknown, or the block or the axis does not suit it.
 
     Example:
         >>> Scheme("int8", block="channel", symmetric=True).range
@@ -70,16 +74,19 @@ class Scheme:
         name = dtype_name(dtype)
         if name not in _BITS_OF:
             raise OptionError(f"unknown element type {name!r}; choose from {choices(_BITS_OF)}")
-        usual = MICROSCALED[name][1] if name in MICROSCALED else DEFAULT_GROUP_SIZE
-        block = usual if block is None else tuple(block) if isinstance(block, list) else block
+        default_size = MICROSCALED[name][1] if name in MICROSCALED else DEFAULT_GROUP_SIZE
+        if block is None:
+            block = default_size
+        elif isinstance(block, list):
+            block = tuple(block)
         sizes = block if isinstance(block, tuple) else (block,)
         if block not in ("tensor", "channel") and not all(map(_is_size, sizes)):
             raise OptionError(
                 f"invalid block {block!r}; give 'tensor', 'channel', a positive group size, or a "
                 "tuple of positive sizes"
             )
-        if name in MICROSCALED and block != usual:
-            raise OptionError(f"{name} only has groups of {usual}, not {block}")
+        if name in MICROSCALED and block != default_size:
+            raise OptionError(f"{name} only has groups of {default_size}, not {block}")
         if axis is not None and block != "channel":
             raise OptionError("an axis goes with block='channel' only")
         vars(self).update(dtype=name, block=block, symmetric=bool(symmetric), axis=axis)
@@ -88,7 +95,15 @@ class Scheme:
     def for_mlx(
         cls, bits: int | None = None, group_size: int | None = None, mode: str = "affine"
     ) -> "Scheme":
-        """The scheme of `mx.quantize` with these arguments, if MLX can run it."""
+        """Return the scheme of `mx.quantize` with these arguments.
+
+        Args:
+            bits, group_size: By default 4 and 64, or those that the mode fixes.
+            mode: `affine`, `mxfp4`, `nvfp4` or `mxfp8`.
+
+        Raises:
+            OptionError: MLX cannot run it.
+        """
         if mode not in MODES:
             raise OptionError(f"MLX has no mode {mode!r}; choose from {choices(MODES)}")
         if mode in MICROSCALED:
@@ -125,7 +140,7 @@ class Scheme:
 
     @property
     def compression_ratio(self) -> float:
-        """Against float32, scales aside."""
+        """The ratio against float32, scales aside."""
         return 32 / self.bits
 
     @property
@@ -148,7 +163,7 @@ class Scheme:
         return {"group_size": self.group_size, "bits": self.bits, "mode": self.mode}
 
     def block_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """The block's size along each axis of a tensor of `shape`."""
+        """Return the block's size along each axis of a tensor of `shape`."""
         rank = len(shape)
         if self.block == "channel":
             if self.axis is None and rank != 2:

@@ -19,10 +19,11 @@ class _Entry:
 
 
 class _Recent:
-    """A value stays until all the readers have had it, or until `most` others have come."""
+    """A cache in which a value stays until all readers have had it, or `most` others have come."""
 
     def __init__(self, readers: int, most: int) -> None:
-        self._readers, self._most = readers, most
+        self._readers = readers
+        self._most = most
         self._entries: dict[Hashable, _Entry] = {}
         self._lock = threading.Lock()
 
@@ -30,8 +31,11 @@ class _Recent:
         with self._lock:
             entry = self._entries.setdefault(key, _Entry(self._readers))
             entry.readers -= 1
-            if not entry.readers or len(self._entries) > self._most:
-                del self._entries[next(iter(self._entries)) if entry.readers else key]
+            if not entry.readers:
+                del self._entries[key]
+            elif len(self._entries) > self._most:
+                oldest = next(iter(self._entries))
+                del self._entries[oldest]
         with entry.lock:
             if entry.value is None:
                 entry.value = make()
@@ -39,14 +43,15 @@ class _Recent:
 
 
 def once_for(readers: int) -> Once:
-    """For arrays that each reader would compute from the same rows."""
+    """Return a cache for arrays that each reader would compute from the same rows."""
     recent = _Recent(readers, stream_count() + 2)
     return lambda key, make: recent.get(key, lambda: paced(make()))
 
 
 def shared(tensors: Mapping[str, LazyTensor], readers: int) -> dict[str, LazyTensor]:
-    """A reader that falls far behind, or asks for other rows, only reads them again."""
-    opened, rows = _Recent(readers, 2), _Recent(readers, 4 * (stream_count() + 2))
+    """Share the reads. A reader that falls far behind, or asks for other rows, reads again."""
+    opened = _Recent(readers, 2)
+    rows = _Recent(readers, 4 * (stream_count() + 2))
 
     def sharing(name: str, tensor: LazyTensor) -> LazyTensor:
         def open_() -> RowReader:

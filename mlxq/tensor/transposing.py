@@ -1,35 +1,39 @@
-"""Between [groups, size] and [size, groups], in a third of the time of a plain copy on a CPU.
+"""Transposing between [groups, size] and [size, groups], in a third of a plain copy's time.
 
-That moves one value at a time and misses its cache. So small tiles are turned over, and then moved
-in words of eight bytes.
+On a CPU a plain copy moves one value at a time and misses its cache. So small tiles are turned
+over, and then moved in words of eight bytes.
 """
 
 import math
 
 import mlx.core as mx
 
-_TILE, _WORD = 128, 8
+_TILE = 128
+_WORD = 8
 
 
 def swapped_runs(x: mx.array) -> mx.array:
-    """[a, b, run] as [b, a, run]. A run must fill whole words."""
+    """Turn [a, b, run] into [b, a, run]. A run must fill whole words."""
     return mx.contiguous(x.view(mx.uint64).swapaxes(0, 1)).view(x.dtype)
 
 
 def _tile(count: int) -> int | None:
-    """None if no tile of whole words divides that many groups."""
-    return tile if (tile := math.gcd(count, _TILE)) >= _WORD else None
+    """Return the size of a tile of whole words that divides that many groups, if there is one."""
+    tile = math.gcd(count, _TILE)
+    return tile if tile >= _WORD else None
 
 
 def groups_last(x: mx.array) -> mx.array:
     count, size = x.shape
-    if not (tile := _tile(count)):
+    tile = _tile(count)
+    if not tile:
         return mx.contiguous(x.T)
     return swapped_runs(mx.contiguous(x.reshape(-1, tile, size).swapaxes(1, 2))).flatten(1)
 
 
 def groups_first(x: mx.array) -> mx.array:
     size, count = x.shape
-    if not (tile := _tile(count)):
+    tile = _tile(count)
+    if not tile:
         return mx.contiguous(x.T)
     return mx.contiguous(swapped_runs(x.reshape(size, -1, tile)).swapaxes(1, 2)).flatten(0, 1)

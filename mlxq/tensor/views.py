@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from operator import itemgetter
 
 import mlx.core as mx
 import numpy as np
@@ -16,11 +17,12 @@ _LONGEST_STEP = 256
 
 
 def taking_rows(tensor: LazyTensor, order: np.ndarray) -> LazyTensor:
-    """Each matrix with just the rows `order`."""
-    height, count = tensor.shape[-2], len(order)
+    """Take just the rows `order` of each matrix."""
+    height = tensor.shape[-2]
+    count = len(order)
 
     def runs(start: int, stop: int) -> Iterator[tuple[tuple[int, int], mx.array]]:
-        """Spans to read, and the rows to take of each."""
+        """Yield spans to read, and the rows to take of each."""
         wanted = np.arange(start, stop)
         rows = wanted // count * height + order[wanted % count]
         for run in np.split(rows, np.flatnonzero(np.abs(np.diff(rows)) > _LONGEST_STEP) + 1):
@@ -31,8 +33,10 @@ def taking_rows(tensor: LazyTensor, order: np.ndarray) -> LazyTensor:
         return lambda *span: mx.concatenate([read(*run)[rows] for run, rows in runs(*span)])
 
     def read_codes(start: int, stop: int) -> QuantizedTensor:
-        found = ((stored_codes(tensor, *run), rows) for run, rows in runs(start, stop))
-        pieces = [_changed(codes, lambda x, rows=rows: x[rows]) for codes, rows in found]  # type: ignore[misc]
+        pieces = [
+            _changed(stored_codes(tensor, *run), itemgetter(rows))
+            for run, rows in runs(start, stop)
+        ]
         return join_rows(pieces, (stop - start, tensor.width))
 
     encoding = tensor.encoding
@@ -48,7 +52,7 @@ def _changed(rows: QuantizedTensor, change: Callable[[mx.array], mx.array]) -> Q
 
 
 def with_column_blocks(tensor: LazyTensor, order: np.ndarray) -> LazyTensor:
-    """Its columns, cut into as many equal blocks as `order` has entries, in that order."""
+    """Cut the columns into as many equal blocks as `order` has entries, and reorder them."""
 
     def reordered(rows: mx.array, _: int = 0) -> mx.array:
         return rows.reshape(len(rows), len(order), -1)[:, mx.array(order, mx.int32)].flatten(1)
@@ -62,7 +66,7 @@ def with_column_blocks(tensor: LazyTensor, order: np.ndarray) -> LazyTensor:
 
 
 def transposed(tensor: LazyTensor) -> LazyTensor:
-    """Each matrix of a stack, with one or two of them in memory."""
+    """Transpose each matrix of a stack, with one or two of them in memory."""
     *count, height, width = tensor.shape
 
     def open_() -> RowReader:
@@ -90,20 +94,23 @@ class _OpenMatrix:
     number: int
 
     def __call__(self) -> RowReader:
-        read, top = self.whole.open(), self.number * self.whole.shape[1]
+        read = self.whole.open()
+        top = self.number * self.whole.shape[1]
         return lambda start, stop: read(top + start, top + stop)
 
 
 def unstacked(whole: LazyTensor) -> list[LazyTensor]:
-    """The matrices of a stack. Their codes are had by way of `restacked`."""
-    shape, encoding = whole.shape[1:], widest_encoding([whole])
+    """Split a stack into its matrices. Their codes can be had again by `restacked`."""
+    shape = whole.shape[1:]
+    encoding = widest_encoding([whole])
     openers = (_OpenMatrix(whole, number) for number in range(whole.shape[0]))
     return [LazyTensor(shape, whole.dtype, open_, encoding) for open_ in openers]
 
 
 def restacked(parts: Sequence[LazyTensor]) -> LazyTensor | None:
-    """The stack that these are all the matrices of, in order, if there is one."""
-    if not isinstance(first := parts[0].open, _OpenMatrix):
+    """Return the stack that these are all the matrices of, in order, if there is one."""
+    first = parts[0].open
+    if not isinstance(first, _OpenMatrix):
         return None
     openers = [_OpenMatrix(first.whole, number) for number in range(first.whole.shape[0])]
     return first.whole if [part.open for part in parts] == openers else None

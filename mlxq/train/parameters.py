@@ -1,4 +1,8 @@
-"""What tuning moves in a quantized model, in steps that are relative to each value's own size."""
+"""The parameters that distillation tunes, as functions of the variables that the optimizer moves.
+
+In a quantized model the codes stay, and the scales, biases and norms are tuned. Each variable
+starts at zero and is relative to its parameter's own size, so one learning rate serves them all.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,52 +17,82 @@ from mlxq.tensor.scheme import Scheme
 
 Arrays = dict[str, mx.array]
 
+# The middle code at 4 bits. Variables are scaled to it, so that a grid's ends move by the same
+# share of a step at any width.
+_MIDDLE_AT_4_BITS = 7.5
+# A bias's variable of 1 shifts the grid by this many steps.
+_STEPS_OF_A_SHIFT = 4
+
 
 @dataclass(frozen=True)
 class Grid:
-    """The names of the parameters that hold a layer's scales and biases."""
+    """The names of the parameters that hold a layer's scales and biases, and its scheme."""
 
     scales: str
     biases: str
     scheme: Scheme
 
-    def moved(self, original: Arrays, variables: Arrays, rounded: bool) -> Arrays:
-        scales, biases = (original[name].astype(mx.float32) for name in (self.scales, self.biases))
+    def tuned(self, original: Arrays, variables: Arrays, rounded: bool) -> Arrays:
+        """Stretch each group's grid about its middle, and shift it."""
+        scales = original[self.scales].astype(mx.float32)
+        biases = original[self.biases].astype(mx.float32)
         middle = (2**self.scheme.bits - 1) / 2
-        # The grid stretches by the same share of a step at any width.
-        stretch = 1 + variables[self.scales] * (7.5 / middle)
-        new = scales * stretch
-        new = rounded_to(new, original[self.scales].dtype) if rounded else new
-        if not self.scheme.is_stock:  # About zero, since such a scheme promises a zero point.
-            return {self.scales: new, self.biases: biases * stretch}
-        shift = 4 * scales * variables[self.biases] - middle * (new - scales)
-        return {self.scales: new, self.biases: biases + shift}
+        stretch = 1 + variables[self.scales] * (_MIDDLE_AT_4_BITS / middle)
+        new_scales = scales * stretch
+        if rounded:
+            new_scales = rounded_to(new_scales, original[self.scales].dtype)
+        if not self.scheme.is_stock:  # Such a scheme promises a zero point, so zero stays put.
+            return {self.scales: new_scales, self.biases: biases * stretch}
+        shift = _STEPS_OF_A_SHIFT * scales * variables[self.biases] - middle * (new_scales - scales)
+        return {self.scales: new_scales, self.biases: biases + shift}
 
 
-def tuned_floats(layers: Mapping[str, nn.Module], biases: bool) -> Arrays:
-    """The parameters of the norms, and perhaps the other layers' own biases."""
-    return {
-        parameter_name(path, key): array
-        for path, layer in layers.items()
-        for key, array in layer.items()
-        if (key == "weight" and is_norm(layer)) or (key == "bias" and (biases or is_norm(layer)))
-        if isinstance(array, mx.array) and is_float(array.dtype)
-    }
+def tunable_floats(layers: Mapping[str, nn.Module], biases: bool) -> Arrays:
+    """Return the parameters of the norms and, with `biases`, the other layers' own biases."""
+    arrays = {}
+    for path, layer in layers.items():
+        keys = ["bias"] if biases else []
+        if is_norm(layer):
+            keys = ["weight", "bias"]
+        for key, array in layer.items():
+            if key in keys and isinstance(array, mx.array) and is_float(array.dtype):
+                arrays[parameter_name(path, key)] = array
+    return arrays
 
 
 class TrainableParams:
-    """`original` has the arrays of the `grids`, and any other floats to tune."""
+    """A model's tuned parameters.
 
-    def __init__(self, original: Arrays, grids: Mapping[str, Grid]) -> None:
-        self.original, self.grids = original, grids
+    Attributes:
+        original: The arrays of the `grids`, and any other floats to tune.
+        grids: By the path of each layer.
+        floats: The names of those other floats.
+        relative: If False, the floats are their own variables, as in ordinary training.
+        start: The variables that give the original parameters.
+    """
+
+    def __init__(self, original: Arrays, grids: Mapping[str, Grid], relative: bool = True) -> None:
+        self.original = original
+        self.grids = grids
+        self.relative = relative
         on_grids = {name for grid in grids.values() for name in (grid.scales, grid.biases)}
         self.floats = [name for name in original if name not in on_grids]
-        self.start = {name: mx.zeros(array.shape) for name, array in original.items()}
+        self.start = {
+            name: mx.zeros(array.shape) if relative else array.astype(mx.float32)
+            for name, array in original.items()
+        }
+
+    def _tuned_float(self, name: str, variable: mx.array) -> mx.array:
+        if not self.relative:
+            return variable
+        original = self.original[name].astype(mx.float32)
+        return original + variable * mx.abs(original).mean()
 
     def tuned(self, variables: Arrays, rounded: bool = False) -> Arrays:
-        """The parameters in float32, or else `rounded` to their own types."""
-        floats = {name: self.original[name].astype(mx.float32) for name in self.floats}
-        arrays = {k: a + variables[k] * mx.abs(a).mean() for k, a in floats.items()}
+        """Return the parameters in float32, or else `rounded` to their own types."""
+        arrays = {name: self._tuned_float(name, variables[name]) for name in self.floats}
         for grid in self.grids.values():
-            arrays |= grid.moved(self.original, variables, rounded)
-        return {k: a.astype(self.original[k].dtype) if rounded else a for k, a in arrays.items()}
+            arrays |= grid.tuned(self.original, variables, rounded)
+        if not rounded:
+            return arrays
+        return {name: array.astype(self.original[name].dtype) for name, array in arrays.items()}

@@ -44,7 +44,8 @@ def prepare_qat(
     Raises:
         OptionError: The model has no layer that can be quantized.
     """
-    config, progress = config or QuantizationConfig(), Progress()
+    config = config or QuantizationConfig()
+    progress = Progress()
     lazy = resident_model(model, forward, convolutions=True, progress=progress)
     batches = [] if calibration is None else listed_batches(calibration)
     plan = plan_module(lazy, config, config._rules(), batches, progress)
@@ -53,7 +54,8 @@ def prepare_qat(
         input_range = None
         if config.activations == "static" and layer_schemes.inputs:
             input_range = ranges.get(path, mx.zeros(2))
-        layer, observer = lazy.layers[path], fresh_observer(config.observer)
+        layer = lazy.layers[path]
+        observer = fresh_observer(config.observer)
         replace_in_place(
             layer, FakeQuantizedLayer(bare(layer), layer_schemes, observer, input_range)
         )

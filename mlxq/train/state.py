@@ -17,7 +17,14 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Distillation:
-    """Mean KL(teacher ‖ student) on held-out batches. The student is that of `best_step`."""
+    """What a distillation gained.
+
+    Attributes:
+        kl_before: The mean of KL(teacher ‖ student) on the held-out batches, at the start.
+        kl_after: The same for the student that was kept.
+        steps: How many steps were taken.
+        best_step: The step whose student was kept. It is 0 if none improved on the start.
+    """
 
     kl_before: float
     kl_after: float
@@ -31,7 +38,7 @@ class Distillation:
 
 @dataclass(frozen=True)
 class State:
-    """After `result.steps` steps. `optimizer` is the optimizer's state, flattened."""
+    """A distillation after `result.steps` steps. `optimizer` is Adam's state, flattened."""
 
     result: Distillation
     variables: Arrays
@@ -52,11 +59,11 @@ class State:
     def load(cls, file: Path) -> "State":
         arrays, metadata = mx.load(str(file), return_metadata=True)
         mx.eval(arrays)
-        facts, tree = json.loads(metadata["mlxq"]), tree_unflatten(arrays)
+        facts = json.loads(metadata["mlxq"])
         check_version(facts, VERSION, file)
-        variables, best = (
-            dict(zip(facts["names"], tree[k], strict=True)) for k in ("variables", "best")
-        )
+        tree = tree_unflatten(arrays)
+        variables = dict(zip(facts["names"], tree["variables"], strict=True))
+        best = dict(zip(facts["names"], tree["best"], strict=True))
         return cls(
             Distillation(**facts["result"]), variables, best, tree_flatten(tree["optimizer"])
         )

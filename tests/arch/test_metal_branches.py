@@ -16,7 +16,7 @@ from mlx_vlm.models import rope_utils
 import mlxq
 from mlxq import Progress, convert_model
 from mlxq.calibration.sets import CalibrationRequest
-from mlxq.engine.backward import Backward, Wanted
+from mlxq.engine.backward import Backward, GradientRequest
 from mlxq.engine.differentiable import gradient_on_any_stream
 from mlxq.engine.lockstep import run_streamed
 from mlxq.engine.model import LazyModel
@@ -157,7 +157,9 @@ def test_a_kernel_without_a_gradient_is_differentiated_on_the_cpu():
             mx.grad(loss)(parameters)
         direct = gradient_on_any_stream(loss, parameters)
         lazy = LazyModel.of(model.update(parameters))
-        wanted = Wanted(lazy.layers, lambda rows: found.update({rows.path: rows.gradient}), {})
+        wanted = GradientRequest(
+            lazy.layers, lambda rows: found.update({rows.path: rows.gradient}), {}
+        )
         Backward(lazy, x)(x, mx.ones_like, wanted)
     for gradient in (found["first"], direct["first"]["weight"]):
         assert relative_error(expected["first.weight"], gradient) < 1e-3

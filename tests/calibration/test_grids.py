@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import mlxq
 from mlxq import MlxqWarning, Scheme, convert_model
 from mlxq.calibration.grids import find_grids
-from mlxq.solvers.given_grid import on_own_grid
+from mlxq.solvers.given_grid import on_given_grid
 from mlxq.solvers.search import weighted_search
 from mlxq.tensor.lazy import LazyTensor
 from tests.support.models import (
@@ -84,7 +84,7 @@ def test_the_grid_is_found_and_kept(name, dtype, size, seed):
     assert scheme in schemes and scheme.bits == min(each.bits for each in schemes)
     for each in schemes:
         assert (
-            relative_error(weight.astype(mx.float32), on_own_grid(weight, each).dequantize())
+            relative_error(weight.astype(mx.float32), on_given_grid(weight, each).dequantize())
             < LOSSLESS
         )
 
@@ -100,7 +100,7 @@ def test_rows_that_are_off_the_grid_get_the_search():
     rounding, scheme = ROUNDINGS["q4_0"]
     rows = mx.random.normal((8, 128))
     weight = mx.concatenate([rounding(rows), rows, mx.zeros((1, 128))]).astype(mx.bfloat16)
-    found = on_own_grid(weight, scheme).dequantize()
+    found = on_given_grid(weight, scheme).dequantize()
     assert relative_error(weight[:8], found[:8]) < LOSSLESS and not found[16].any()
     assert mx.array_equal(found[8:16], weighted_search(weight[8:16], scheme).dequantize())
 

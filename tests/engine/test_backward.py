@@ -8,7 +8,7 @@ from mlx.utils import tree_flatten
 
 from mlxq import Progress
 from mlxq.engine import experts, layer_forward
-from mlxq.engine.backward import Backward, Wanted
+from mlxq.engine.backward import Backward, GradientRequest
 from mlxq.engine.model import LazyModel
 from mlxq.pipeline.open_model import OpenModel
 from mlxq.runtime.streams import evaluated, parallel_map
@@ -28,7 +28,7 @@ def assert_same_gradients(model, module, batch, folder=None):
         def observe(found):
             sums[found.path][found.rows] += np.array(found.gradient)
 
-        found = backward(batch, lambda _: pull, Wanted(model.layers, observe, norms))
+        found = backward(batch, lambda _: pull, GradientRequest(model.layers, observe, norms))
         return {f"{p}.weight": x for p, x in sums.items()} | {k: np.array(found[k]) for k in norms}
 
     for found in parallel_map(gradients, range(2)):
@@ -99,4 +99,4 @@ def test_a_block_that_does_not_repeat_itself_is_refused():
 
     model = LazyModel.of(nn.Sequential(Noisy()))
     with pytest.raises(ValueError, match=r"layers\.0 gives another output"):
-        Backward(model, x := mx.ones((1, 16)))(x, mx.ones_like, Wanted((), print, {}))
+        Backward(model, x := mx.ones((1, 16)))(x, mx.ones_like, GradientRequest((), print, {}))

@@ -96,7 +96,7 @@ def test_a_picture_is_shown_as_a_viewer_shows_it(tmp_path):
 
 def test_a_damaged_or_huge_picture_is_refused_by_name(folder, monkeypatch):
     (folder / "10.png").write_bytes((folder / "10.png").read_bytes()[:45])
-    with pytest.raises(SourceError, match=r"10\.png as a picture"):
+    with pytest.raises(SourceError, match=r"10\.png as an image"):
         only_picture(folder / "10.png")
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 20)
     with pytest.raises(SourceError, match="exceeds limit"):

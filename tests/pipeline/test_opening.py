@@ -93,7 +93,7 @@ def test_nor_is_a_tokenizer_in_its_place(tmp_path, out, monkeypatch):
     source = write_seeing(tmp_path / "vlm")
     bare = AutoTokenizer.from_pretrained(source)
     monkeypatch.setattr(mlx_vlm.utils, "load_processor", lambda *_, **__: bare)
-    with pytest.raises(QuantizationError, match="would take no picture"):
+    with pytest.raises(QuantizationError, match="would take no image"):
         convert_model(source, out, method="rtn")
 
 

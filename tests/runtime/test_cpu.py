@@ -34,14 +34,3 @@ def test_avx_512_is_used_and_the_environment_left_as_it_was(monkeypatch):
 def test_the_users_choice_of_kernels_stands():
     done = python("-c", KERNELS, env={"OPENBLAS_CORETYPE": "Haswell"})
     assert done.stdout.split() == ["Haswell", "Haswell"]
-
-
-@pytest.mark.parametrize(("before", "after"), [("OTHER", "BATCH"), ("IDLE", "IDLE")])
-def test_it_runs_as_a_batch_job_unless_the_user_chose_otherwise(before, after):
-    script = f"""
-import os, mlxq
-os.sched_setscheduler(0, os.SCHED_{before}, os.sched_param(0))
-mlxq.tune_cpu()
-print(os.sched_getscheduler(0) == os.SCHED_{after})
-"""
-    assert python("-c", script).stdout.split() == ["True"]

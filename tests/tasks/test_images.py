@@ -132,12 +132,12 @@ def stock(folder):
 def test_streamed_answers_are_those_of_stock_generation(tmp_path, pictures, family):
     opened = OpenModel(source := write_seeing(tmp_path / "source", family), Silence())
     files = read_media(pictures, IMAGES, 9, Silence())
-    sights = opened.task.sights([open_image(file) for file in files])
+    image_batches = opened.task.image_batches([open_image(file) for file in files])
 
-    def steps(module, sight):
-        return answer_steps(opened.architecture, module, sight)
+    def steps(module, image_inputs):
+        return answer_steps(opened.architecture, module, image_inputs)
 
-    answers = greedy_answers(opened.model, sights, steps, {261}, 6, Silence())
+    answers = greedy_answers(opened.model, image_batches, steps, {261}, 6, Silence())
     model, processor, prompt = stock(source)
     for file, answer in zip(files, answers, strict=True):
         stream = mlx_vlm.stream_generate(model, processor, prompt, [str(file.path)], max_tokens=6)
@@ -153,7 +153,7 @@ def test_a_quantized_tower_is_calibrated_checked_and_scored(tmp_path, family):
     assert coarse.check["image_kl"] > 10 * plain.check["kl"] and "unmeasured" not in coarse.check
     tower = [x for x in coarse.layers if "vision_tower" in x.path and "mlp" in x.path]
     assert tower and all(x.weighted_sqnr_db for x in tower)
-    assert "with 2 pictures" in (coarse.output / "README.md").read_text()
+    assert "with 2 images" in (coarse.output / "README.md").read_text()
     # On three pictures the ratio is uncertain by a quarter, and moves with the CPU's rounding.
     pictures = write_pictures(tmp_path / "pictures", 12)
     for asked in ({"data": pictures, "windows": 12}, {"windows": 2}):
@@ -165,7 +165,7 @@ def test_a_quantized_tower_is_calibrated_checked_and_scored(tmp_path, family):
 def test_the_figure_is_the_one_that_stock_gives(seeing, tmp_path, out):
     convert_model(seeing, out, 8, method="rtn", layers=[TOWER_AT(2)])
     [picture] = drawn_images(1, 5)
-    sight = (opened := OpenModel(seeing, Silence())).task.sights([picture])[0]
+    image_inputs = (opened := OpenModel(seeing, Silence())).task.image_batches([picture])[0]
     logits = []
     for folder in (seeing, out):
         model, processor, prompt = stock(folder)
@@ -173,7 +173,7 @@ def test_the_figure_is_the_one_that_stock_gives(seeing, tmp_path, out):
         count = 1 + len(processor.tokenizer.encode(picture.answer))
         logits.append(model(mask=inputs.pop("attention_mask"), **inputs).logits[:, -count:])
     models = opened.model, [OpenModel(out, Silence()).model]
-    [metrics] = answer_divergences(*models, [sight], Silence())
+    [metrics] = answer_divergences(*models, [image_inputs], Silence())
     assert metrics["kl"] == pytest.approx(kl(*logits), rel=1e-3) and metrics["length"] == count
 
 
@@ -201,7 +201,7 @@ def test_the_command_and_the_card(seeing, pictures, out):
     printed = python(
         "-m", "mlxq", "evaluate", seeing, out, "--data", pictures, "--length", 4
     ).stdout
-    assert printed.endswith("3 pictures\n")
+    assert printed.endswith("3 images\n")
     snippet = (out / "README.md").read_text().split("```python")[1].split("```")[0]
     snippet = snippet.replace("images = []", f"images = [{str(pictures / '0.png')!r}]")
     python("-c", snippet.replace("max_tokens=32", "max_tokens=1"), cwd=out.parent)

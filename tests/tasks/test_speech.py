@@ -69,7 +69,7 @@ def test_scores_are_stocks_on_the_sources_own_transcript(tmp_path, out, vocabula
     assert (report.task, report.library) == ("automatic-speech-recognition", "mlx-audio")
     [result] = evaluate_models(source, out, data=folder, length=8)
     task, models, losses = OpenModel(source, Silence()).task, (stock(source), stock(out)), []
-    for sound in task.listen(folder, 9, Silence())[1]:
+    for sound in task.read_clips(folder, 9, Silence())[1]:
         tokens = [262, 265] if vocabulary == 320 else [262]
         for step in range(8):
             tokens.append(models[0](sound, mx.array([tokens]))[0, -1].argmax().item())
@@ -93,13 +93,13 @@ def test_calibration(source, tmp_path, out, options, given):
 def test_any_rate_and_channels_give_the_same_sound(source, tmp_path):
     task = OpenModel(source, Silence()).task
     folders = record(tmp_path / "a/1.wav", 1), record(tmp_path / "b/1.WAV", 1, 44_100, 2)
-    plain, other = (task.listen(folder, 9, Silence())[1][0] for folder in folders)
+    plain, other = (task.read_clips(folder, 9, Silence())[1][0] for folder in folders)
     assert mx.abs(plain - other).mean() < 0.02 * mx.abs(plain).mean()
 
 
 def test_what_cannot_be_heard_is_refused(source, tmp_path, out):
     folder = record(tmp_path / "a/1.wav", 0.01)
-    with pytest.raises(SourceError, match=r"1\.wav holds no usable sound"):
+    with pytest.raises(SourceError, match=r"1\.wav holds no usable audio"):
         convert_model(source, out, calibration=folder)
     (folder / "1.wav").write_text("not sound")
     with pytest.raises(SourceError, match=r"1\.wav as audio"):

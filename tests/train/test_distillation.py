@@ -8,8 +8,8 @@ import mlxq
 import mlxq.nn as nn
 from mlxq.engine.model import call_model
 from mlxq.pipeline.open_model import OpenModel
-from mlxq.train.packed import PackedStudent
-from mlxq.train.students import QuantizedStudent
+from mlxq.train.resident import resident_student
+from mlxq.train.streamed import streamed_student
 from tests.support.models import TOKENS, assert_same_tensors, relative_error, stock_model
 from tests.support.nets import loss_of, mlp, task, train
 
@@ -39,10 +39,10 @@ def test_a_quantized_student_improves_or_stays_as_it_was(rate):
 
 def test_a_packed_student_has_the_gradients_of_a_dense_one(tiny, out):
     mlxq.convert_model(tiny("qwen3_moe"), out, 3, method="rtn")
-    packed = PackedStudent(OpenModel(out, mlxq.Progress()).model, TOKENS)
-    dense = QuantizedStudent(mlxq.load(out)[0], call_model)
-    variables = {name: 0.01 * mx.random.normal(x.shape) for name, x in packed.start.items()}
-    shaped = {name: variables[name].reshape(x.shape) for name, x in dense.start.items()}
+    packed = streamed_student(OpenModel(out, mlxq.Progress()).model, TOKENS)
+    dense = resident_student(mlxq.load(out)[0], call_model)
+    variables = {name: 0.01 * mx.random.normal(x.shape) for name, x in packed.params.start.items()}
+    shaped = {name: variables[name].reshape(x.shape) for name, x in dense.params.start.items()}
     lesson = [TOKENS], [stock_model(tiny("qwen3_moe"))(TOKENS)], mx.subtract
     mx.eval(lesson[:2])
     found, expected = packed.gradients(variables, *lesson), dense.gradients(shaped, *lesson)

@@ -22,7 +22,8 @@ from mlxq.tensor.lazy import LazyTensor
 Tensors = dict[str, LazyTensor]
 
 _CONFIG = "adapter_config.json"
-_MLX_WEIGHTS, _PEFT_WEIGHTS = "adapters.safetensors", "adapter_model.safetensors"
+_MLX_WEIGHTS = "adapters.safetensors"
+_PEFT_WEIGHTS = "adapter_model.safetensors"
 # What a name ends in -> the part of a layer's update that it is.
 _PARTS = {
     "a": r"lora_(embedding_)?[aA](\.weight)?",
@@ -46,7 +47,10 @@ class Merged:
 
 
 class Adapter:
-    """PEFT names the source's tensors. mlx-lm names the model's, after `sanitize`."""
+    """A LoRA or DoRA adapter (arXiv:2106.09685, arXiv:2402.09353).
+
+    PEFT names the source's tensors. mlx-lm names the model's, after `sanitize`.
+    """
 
     def __init__(self, folder: Folder) -> None:
         files = [n for n in (folder.chosen, _MLX_WEIGHTS, _PEFT_WEIGHTS) if n and n in folder.names]
@@ -55,7 +59,8 @@ class Adapter:
                 f"{folder} is not an adapter: it needs {_CONFIG}, "
                 f"and {_MLX_WEIGHTS} or {_PEFT_WEIGHTS}"
             )
-        self._config, self.folder = folder.json(_CONFIG), folder
+        self._config = folder.json(_CONFIG)
+        self.folder = folder
         self.is_peft = "peft_type" in self._config or files[0] == _PEFT_WEIGHTS
         self._check_settings()
         self._file = folder.path(files[0])
@@ -69,7 +74,8 @@ class Adapter:
             if match := _PART.fullmatch(name):
                 part = next(part for part in _PARTS if match[part])
                 self._parts[match[1]][part] = checked(key, entry.lazy())
-                self._tables |= {match[1]} if "lora_embedding" in name else set()
+                if "lora_embedding" in name:
+                    self._tables.add(match[1])
             elif ".original_module." not in name:
                 self._whole[name] = checked(key, entry.lazy())
         if not self._parts and not self._whole:
@@ -80,8 +86,10 @@ class Adapter:
             return str((self._config, hashlib.file_digest(file, "sha256").hexdigest()))
 
     def _check_settings(self) -> None:
-        config, where = self._config, f"the adapter {self.folder}"
-        if (kind := config.get("peft_type", "LORA")) != "LORA":
+        config = self._config
+        where = f"the adapter {self.folder}"
+        kind = config.get("peft_type", "LORA")
+        if kind != "LORA":
             raise SourceError(f"{self.folder} is a {kind} adapter; mlxq merges only LoRA and DoRA")
         remedy = "merge it with the library that trained it, and convert the result"
         if self.is_peft:
@@ -89,8 +97,9 @@ class Adapter:
         else:
             known = {**dict.fromkeys(config, ".*"), "fine_tune_type": "lora|dora|full"}
             check_settings(config, known, where, remedy)
-            if isinstance(own := config.get("lora_parameters"), dict):
-                check_settings(own, MLX_LORA, where, remedy)
+            parameters = config.get("lora_parameters")
+            if isinstance(parameters, dict):
+                check_settings(parameters, MLX_LORA, where, remedy)
 
     def _peft_scale(self, path: str, rank: int) -> float:
         patterns = (self._config.get("alpha_pattern") or {}).items()
@@ -101,11 +110,13 @@ class Adapter:
     def _with_peft_factors(
         self, path: str, weight: LazyTensor, a: mx.array, b: mx.array, lengths: mx.array | None
     ) -> LazyTensor:
-        scale, is_table = self._peft_scale(path, len(a)), path in self._tables
+        scale = self._peft_scale(path, len(a))
+        is_table = path in self._tables
         if a.ndim != 2 or len(weight.shape) != 2:
             raise SourceError(f"the adapter's LoRA on {path}, which is no matrix, cannot be merged")
         # The flag is one for all layers, and GPT-2 has both kinds. So it settles only squares.
-        square, flag = len(b) == a.shape[1], bool(self._config.get("fan_in_fan_out"))
+        square = len(b) == a.shape[1]
+        flag = bool(self._config.get("fan_in_fan_out"))
         transposed = is_table or (flag if square else weight.shape[0] != len(b))
         start = str(self._config.get("init_lora_weights")).lower()
         if start in ("pissa", "olora"):
@@ -123,24 +134,32 @@ class Adapter:
         self, path: str, weight: LazyTensor, a: mx.array, b: mx.array, is_table: bool
     ) -> LazyTensor:
         b = b * self._config["lora_parameters"]["scale"]
-        factors = (b, a) if a.ndim == 3 else (a, b) if is_table else (b.T, a.T)
-        return updates.plus_product(path, weight, *factors)
+        if a.ndim == 3:  # A stack of experts.
+            return updates.plus_product(path, weight, b, a)
+        if is_table:
+            return updates.plus_product(path, weight, a, b)
+        return updates.plus_product(path, weight, b.T, a.T)
 
     def _trained_tokens(self, path: str) -> list[int]:
         indices = self._config["trainable_token_indices"]
         if isinstance(indices, dict):
-            [indices] = [own for key, own in indices.items() if f".{path}".endswith(f".{key}")]
+            [indices] = [
+                tokens for key, tokens in indices.items() if f".{path}".endswith(f".{key}")
+            ]
         return list(indices)
 
     def _trained_weight(self, path: str, weight: LazyTensor, is_table: bool) -> LazyTensor:
         parts = {k: t.read().astype(mx.float32) for k, t in self._parts[path].items()}
-        if (rows := parts.get("rows")) is not None:
+        rows = parts.get("rows")
+        if rows is not None:
             indices = self._trained_tokens(path)
             in_range = 0 <= min(indices) <= max(indices) < weight.rows
             if rows.shape != (len(indices), weight.width) or not in_range:
                 raise SourceError(f"the adapter's trainable_token_indices do not fit {path}")
             return updates.with_rows(weight, indices, rows)
-        a, b, lengths = parts["a"], parts["b"], parts.get("lengths")
+        a = parts["a"]
+        b = parts["b"]
+        lengths = parts.get("lengths")
         is_dora = self._config.get("use_dora") or self._config.get("fine_tune_type") == "dora"
         if is_dora and lengths is None:
             raise SourceError(f"the adapter says that it is DoRA, and has no magnitudes for {path}")
@@ -160,19 +179,23 @@ class Adapter:
         return any(path.endswith(key) for key in self._config.get("modules_to_save") or ())
 
     def _trained(self, base: Tensors, tables: Collection[str], tied: tuple[str, ...]) -> Tensors:
-        names, result = Names(base), dict(base)
+        names = Names(base)
+        result = dict(base)
         resizable = {table_name(base), head_name(base)}
 
         def find(name: str) -> str:
-            if found := names.find(name):
-                return found
+            if key := names.find(name):
+                return key
             raise SourceError(
                 f"the adapter changes {name}, which the model lacks; is it the adapter's base?"
             )
 
         for name in sorted(self._whole, key=self._is_own_copy):
-            tensor, old = self._whole[name], base[key := find(name)]
-            kept_axes = slice(self.is_peft and key in resizable, None)
+            key = find(name)
+            tensor = self._whole[name]
+            old = base[key]
+            # PEFT may have added tokens, and so rows.
+            kept_axes = slice(1 if self.is_peft and key in resizable else 0, None)
             if tensor.shape[kept_axes] != old.shape[kept_axes]:
                 raise SourceError(f"the adapter's {name} is {tensor.shape}, not {old.shape}")
             shared = key in tied and not self._is_own_copy(name)
@@ -182,31 +205,36 @@ class Adapter:
                 key = find(f"{path}.weight")
                 result[key] = self._trained_weight(path, result[key], path in tables)
                 if "bias" in parts:
-                    if (key := key.removesuffix("weight") + "bias") not in result:
+                    key = key.removesuffix("weight") + "bias"
+                    if key not in result:
                         raise SourceError(f"the adapter has a lora_bias, and {path} has no bias")
                     result[key] = self._trained_bias(path, result[key])
         return result
 
     def _head_follows_table(self, table: str, head: str) -> bool:
-        """Tied layers train apart in PEFT, unless it is told otherwise or only tokens train."""
+        """Whether tied layers stay tied: only if PEFT is told so, or only tokens train."""
         names = Names([table, head])
-        own = {names.find(f"{p}.weight") for p, parts in self._parts.items() if "rows" in parts}
-        return bool(self._config.get("ensure_weight_tying")) or own - {None} == {table}
+        with_tokens = {
+            names.find(f"{p}.weight") for p, parts in self._parts.items() if "rows" in parts
+        }
+        return bool(self._config.get("ensure_weight_tying")) or with_tokens - {None} == {table}
 
     def merged(self, tensors: Mapping[str, LazyTensor], tables: Collection[str] = ()) -> Merged:
-        """`tables` has the paths of embeddings, which mlx-lm's adapters do not mark."""
+        """Merge the adapter. `tables` has the embeddings' paths, which mlx-lm does not mark."""
         base = dict(tensors)
         settings: dict[str, Any] = {}
-        table, head = table_name(base), head_name(base)
+        table = table_name(base)
+        head = head_name(base)
         is_tied = self.is_peft and table and not head
         if table and is_tied:
-            base[head := head_name_beside(table)] = base[table]
+            head = head_name_beside(table)
+            base[head] = base[table]
         trained = self._trained(base, tables, (table, head) if table and head and is_tied else ())
         if table and head and is_tied:
             if self._head_follows_table(table, head) or same_values(trained[table], trained[head]):
                 del trained[head]
             else:
                 settings["tie_word_embeddings"] = False
-        if table and (size := trained[table].shape[0]) != base[table].shape[0]:
-            settings["vocab_size"] = size
+        if table and trained[table].shape[0] != base[table].shape[0]:
+            settings["vocab_size"] = trained[table].shape[0]
         return Merged({k: t for k, t in trained.items() if t is not tensors.get(k)}, settings)

@@ -22,15 +22,16 @@ class Names:
         self._names = set(names)
         self._unwrapped: list[dict[str, list[str]]] = [defaultdict(list) for _ in _WRAPPERS]
         for name in self._names:
-            for wrappers, found in zip(_WRAPPERS, self._unwrapped, strict=True):
-                found[_without(name, wrappers)].append(name)
+            for wrappers, by_short_name in zip(_WRAPPERS, self._unwrapped, strict=True):
+                by_short_name[_without(name, wrappers)].append(name)
 
     def find(self, name: str) -> str | None:
-        """None where no tensor, or more than one, could be meant."""
+        """Return the tensor that a name means, or None where none or several could be meant."""
         for spelling in (name, name.partition(".")[2]):  # The first segment may name the family.
             if spelling in self._names:
                 return spelling
-            for wrappers, found in zip(_WRAPPERS, self._unwrapped, strict=True):
-                if len(same := found.get(_without(spelling, wrappers), [])) == 1:
+            for wrappers, by_short_name in zip(_WRAPPERS, self._unwrapped, strict=True):
+                same = by_short_name.get(_without(spelling, wrappers), [])
+                if len(same) == 1:
                     return same[0]
         return None

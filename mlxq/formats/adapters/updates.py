@@ -19,16 +19,17 @@ def _changed(weight: LazyTensor, change: Callable[[mx.array, int], mx.array]) ->
 
 def plus(weight: LazyTensor, update: mx.array) -> LazyTensor:
     rows = evaluated(update.reshape(weight.rows, weight.width))
-    return _changed(weight, lambda own, start: own + rows[start : start + len(own)])
+    return _changed(weight, lambda values, start: values + rows[start : start + len(values)])
 
 
 def plus_product(name: str, weight: LazyTensor, left: mx.array, right: mx.array) -> LazyTensor:
-    """`weight + left @ right`, for a matrix or a stack of them."""
+    """Add `left @ right` to a matrix or to a stack of them."""
     shape = (*left.shape[:-1], right.shape[-1])
     if shape != weight.shape or left.shape[-1] != right.shape[-2]:
         raise SourceError(f"the adapter makes {name} {shape}, and the model has {weight.shape}")
     left = evaluated(left.reshape(-1, left.shape[-1]))
-    right, height = evaluated(right.reshape(-1, *right.shape[-2:])), shape[-2]
+    right = evaluated(right.reshape(-1, *right.shape[-2:]))
+    height = shape[-2]
 
     def merge(rows: mx.array, start: int) -> mx.array:
         stop = start + len(rows)
@@ -46,9 +47,9 @@ def with_rows(weight: LazyTensor, indices: list[int], rows: mx.array) -> LazyTen
     places[mx.array(indices)] = mx.arange(len(indices))
     mx.eval(places, rows)
 
-    def put(own: mx.array, start: int) -> mx.array:
-        chosen = places[start : start + len(own)]
-        return mx.where(chosen[:, None] < 0, own, rows[mx.maximum(chosen, 0)])
+    def put(values: mx.array, start: int) -> mx.array:
+        chosen = places[start : start + len(values)]
+        return mx.where(chosen[:, None] < 0, values, rows[mx.maximum(chosen, 0)])
 
     return _changed(weight, put)
 
@@ -57,14 +58,14 @@ def with_row_lengths(weight: LazyTensor, lengths: mx.array) -> LazyTensor:
     lengths = evaluated(lengths.reshape(weight.rows, 1))
 
     def stretch(rows: mx.array, start: int) -> mx.array:
-        own = lengths[start : start + len(rows)]
-        return rows * own * mx.rsqrt(mx.square(rows).sum(-1, keepdims=True))
+        row_lengths = lengths[start : start + len(rows)]
+        return rows * row_lengths * mx.rsqrt(mx.square(rows).sum(-1, keepdims=True))
 
     return _changed(weight, stretch)
 
 
 def _prepared(weight: LazyTensor, prepare: Callable[[], LazyTensor]) -> LazyTensor:
-    """A tensor that needs a pass over all of `weight`, which is made once and when it is read."""
+    """Defer a pass over all of `weight` until the tensor is read, and make it only once."""
     prepared = cache(prepare)
 
     def open_() -> RowReader:
@@ -77,7 +78,8 @@ def with_column_lengths(weight: LazyTensor, lengths: mx.array) -> LazyTensor:
     lengths = evaluated(lengths.reshape(weight.width))
 
     def stretched() -> LazyTensor:
-        read, squares = weight.open(), mx.zeros(weight.width)
+        read = weight.open()
+        squares = mx.zeros(weight.width)
         for span in weight.spans():
             squares = evaluated(squares + mx.square(read(*span).astype(mx.float32)).sum(0))
         factors = evaluated(lengths * mx.rsqrt(squares))
@@ -89,20 +91,23 @@ def with_column_lengths(weight: LazyTensor, lengths: mx.array) -> LazyTensor:
 def without_start(
     name: str, weight: LazyTensor, kind: str, rank: int, scale: float, transposed: bool
 ) -> LazyTensor:
-    """What PEFT leaves of a weight when it starts the factors from a part of that weight.
+    """Return what PEFT leaves of a weight when it starts the factors from a part of it.
 
-    PiSSA takes the leading singular components. OLoRA takes the leading ones of the QR
-    factorisation, times the adapter's scale.
+    PiSSA (arXiv:2404.02948) takes the leading singular components. OLoRA (arXiv:2406.01775) takes
+    the leading ones of the QR factorisation, times the adapter's scale.
     """
 
     def residual() -> LazyTensor:
         matrix = weight.read().astype(mx.float32)
         matrix = matrix.T if transposed else matrix
         if kind == "pissa":
-            basis, share = leading_singular_basis(matrix, rank), 1.0
+            basis = leading_singular_basis(matrix, rank)
+            share = 1.0
         else:
-            basis, share = leading_column_basis(matrix, rank), scale
-        left, right = -share * basis, basis.T @ matrix
+            basis = leading_column_basis(matrix, rank)
+            share = scale
+        left = -share * basis
+        right = basis.T @ matrix
         return plus_product(name, weight, *((right.T, left.T) if transposed else (left, right)))
 
     return _prepared(weight, residual)

@@ -28,7 +28,7 @@ _SIGNATURE_PRINT = "signature"
 
 
 def _fingerprint(text: str) -> str:
-    """Editors change spaces and quotation marks unasked, so those do not count."""
+    """Hash a text without its spaces and quotation marks, which editors change unasked."""
     return hashlib.sha256(re.sub(r"[\s'\"]", "", text).encode(errors="replace")).hexdigest()[:6]
 
 
@@ -71,15 +71,18 @@ def places_in(earlier: Sequence[str], lines: Sequence[Line]) -> dict[int, int]:
 
 
 def _split_lines(body: str) -> list[Line]:
-    lines, blanks = [], ""
+    lines = []
+    blanks = ""
     for text in re.findall(r"[^\n]*\n|[^\n]+", body):
         if not text.strip():
             blanks += text
             continue
         # Text that is typed on straight after the signature is a line of its own.
-        if (signature := _SIGNATURE.match(text)) and text[signature.end() :].strip():
+        signature = _SIGNATURE.match(text)
+        if signature and text[signature.end() :].strip():
             lines.append(Line(blanks, f"{signature[0]}\n"))
-            blanks, text = "", text[signature.end() :]
+            blanks = ""
+            text = text[signature.end() :]
         lines.append(Line(blanks, text))
         blanks = ""
     if lines:
@@ -108,7 +111,8 @@ def _split_entries(front_matter: str) -> dict[str, str] | None:
 
 
 def _split(text: str, where: object) -> tuple[dict[str, str], list[Line]]:
-    if not (front_matter := _FRONT_MATTER.match(text)):
+    front_matter = _FRONT_MATTER.match(text)
+    if not front_matter:
         return {}, _split_lines(text)
     if len(front_matter[1]) > MAX_METADATA:
         raise SourceError(f"the metadata of {where} is over the limit of {size_text(MAX_METADATA)}")
@@ -138,7 +142,7 @@ class Card:
 
     @classmethod
     def parse(cls, text: str, where: object = CARD) -> "Card":
-        """Raises SourceError if its metadata is not YAML."""
+        """Split a card into metadata and lines. Metadata that is not YAML is a SourceError."""
         entries, lines = _split(text, where)
         signatures = filter(None, (_SIGNATURE.fullmatch(line.text.strip()) for line in lines))
         if signature := next(signatures, None):

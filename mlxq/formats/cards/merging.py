@@ -42,12 +42,12 @@ def _joined_tags(*cards: Card) -> str:
 
 
 def _may_be_a_converters(key: str, card: Card) -> bool:
-    """Without a signature, such an entry is taken to describe the earlier checkpoint."""
+    """Whether an unsigned card's entry is taken to describe the earlier checkpoint."""
     return card.is_unsigned or (not card.generated.lines and key in GENERATED_KEYS)
 
 
 def _merged_entries(new: Card, base: Fingerprints, edited: Card) -> dict[str, str]:
-    """An entry that the person added, changed or removed stays so."""
+    """Merge the metadata. An entry that the person added, changed or removed stays so."""
     merged = {}
     for key, entry in (new.entries | edited.entries).items():
         theirs = edited.entries.get(key)
@@ -94,8 +94,10 @@ def with_edits(new: Card, edited: Card, sent: Card | None = None) -> Card:
             the person has since changed in `new` does not come back from `edited`.
     """
     if sent and sent.generated == edited.generated:
-        base, lines = sent.fingerprints(), edited.lines
+        base = sent.fingerprints()
+        lines = edited.lines
     else:
-        base, lines = edited.generated, _without_repeats(edited.lines, new.lines)
+        base = edited.generated
+        lines = _without_repeats(edited.lines, new.lines)
     entries = _merged_entries(new, base, edited)
     return replace(new, entries=entries, lines=_merged_lines(new.lines, base.lines, lines))

@@ -32,7 +32,9 @@ def generated_lines(lines: Sequence[str]) -> set[int]:
     """Return the numbers of mlxq's own among the lines that are not blank: none in another card."""
     if not any(map(_SUMMARY.fullmatch, lines)):
         return set()
-    numbers, in_table, in_usage = set(), False, False
+    numbers = set()
+    in_table = False
+    in_usage = False
     for number, line in enumerate(lines):
         in_table = line.startswith(_TABLE_HEADINGS) or (in_table and line.startswith("|"))
         in_usage = in_usage or (line == "```python" and lines[number - 1] == "## Use")

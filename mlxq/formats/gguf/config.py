@@ -26,9 +26,12 @@ _GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3_text": 62}
 
 
 def _llama3_scaling(factors: np.ndarray, theta: float) -> dict[str, Any]:
-    """GGUF has only each frequency's divisor. These are the settings that give them."""
-    waves, factor = 2 * math.pi * theta ** (np.arange(len(factors)) / len(factors)), factors.max()
-    context, low, high = 8192, 1.0, 4.0
+    """Work out the settings that give these divisors of each frequency, which is all GGUF has."""
+    waves = 2 * math.pi * theta ** (np.arange(len(factors)) / len(factors))
+    factor = factors.max()
+    context = 8192
+    low = 1.0
+    high = 4.0
     smooth = np.clip((context / waves - low) / (high - low), 0, 1)
     if not np.allclose(1 / ((1 - smooth) / factor + smooth), factors, rtol=1e-3):
         raise SourceError("the GGUF file's rope_freqs are not Llama 3's, so no config gives them")
@@ -41,34 +44,37 @@ def _llama3_scaling(factors: np.ndarray, theta: float) -> dict[str, Any]:
     }
 
 
-def _rope(own: dict[str, Any], factors: np.ndarray | None) -> dict[str, Any]:
-    theta = own.get("rope.freq_base", 10_000.0)
-    kind = own.get("rope.scaling.type", "linear" if "rope.scale_linear" in own else "none")
+def _rope(stated: dict[str, Any], factors: np.ndarray | None) -> dict[str, Any]:
+    theta = stated.get("rope.freq_base", 10_000.0)
+    kind = stated.get("rope.scaling.type", "linear" if "rope.scale_linear" in stated else "none")
     if factors is not None and factors.max() > 1:
         return {"rope_theta": theta, "rope_scaling": _llama3_scaling(factors, theta)}
     if kind == "none":
         return {"rope_theta": theta}
     if kind not in ("linear", "yarn"):
         raise SourceError(f"the GGUF file scales its rope by {kind}, which mlxq cannot translate")
-    scaling = {"type": kind, "factor": own.get("rope.scale_linear") or own["rope.scaling.factor"]}
+    scaling = {
+        "type": kind,
+        "factor": stated.get("rope.scale_linear") or stated["rope.scaling.factor"],
+    }
     if kind == "yarn":
-        scaling["original_max_position_embeddings"] = own["rope.scaling.original_context_length"]
+        scaling["original_max_position_embeddings"] = stated["rope.scaling.original_context_length"]
     return {"rope_theta": theta, "rope_scaling": scaling}
 
 
 def _experts(
-    own: dict[str, Any], tensors: Mapping[str, StoredTensor], family: str
+    stated: dict[str, Any], tensors: Mapping[str, StoredTensor], family: str
 ) -> dict[str, Any]:
-    if not own.get("expert_count"):
+    if not stated.get("expert_count"):
         return {}
-    config = {"num_experts_per_tok": own["expert_used_count"]}
+    config = {"num_experts_per_tok": stated["expert_used_count"]}
     if family == "llama":
         names = {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]}
-        return config | names | {"num_local_experts": own["expert_count"]}
+        return config | names | {"num_local_experts": stated["expert_count"]}
     if shared := tensors.get("blk.0.ffn_up_shexp.weight"):
         config["shared_expert_intermediate_size"] = shared.shape[0]
     return config | {
-        "num_experts": own["expert_count"],
+        "num_experts": stated["expert_count"],
         "moe_intermediate_size": tensors["blk.0.ffn_down_exps.weight"].shape[2],
         "norm_topk_prob": family != "qwen2moe",
         "decoder_sparse_step": 1,
@@ -76,79 +82,81 @@ def _experts(
     }
 
 
-def _gemma(own: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+def _gemma(stated: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
     is_largest = config["num_hidden_layers"] == _GEMMA_27B_LAYERS[config["model_type"]]
     width = config["hidden_size"] // config["num_attention_heads"]
     settings = {
         "query_pre_attn_scalar": width if is_largest else config["head_dim"],
-        "sliding_window": own["attention.sliding_window"],
+        "sliding_window": stated["attention.sliding_window"],
     }
     if config["model_type"] == "gemma2":
         caps = ("attn_logit_softcapping", "final_logit_softcapping")
-        return settings | {key: own[key] for key in caps}
-    period = own.get("attention.sliding_window_pattern", 6)
-    if own.get("final_logit_softcapping") or not isinstance(period, int):
+        return settings | {key: stated[key] for key in caps}
+    period = stated.get("attention.sliding_window_pattern", 6)
+    if stated.get("final_logit_softcapping") or not isinstance(period, int):
         raise SourceError("the GGUF file caps its logits or lists its windows, as Gemma 3 does not")
-    local = own.get("rope.freq_base_swa", 10_000.0)
+    local = stated.get("rope.freq_base_swa", 10_000.0)
     return settings | {"sliding_window_pattern": period, "rope_local_base_freq": local}
 
 
-def _qwen3_5(own: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+def _qwen3_5(stated: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
     rope = {
         "rope_type": "default",
         "rope_theta": config.pop("rope_theta"),
-        "partial_rotary_factor": own["rope.dimension_count"] / config["head_dim"],
-        "mrope_section": own["rope.dimension_sections"][:3],
+        "partial_rotary_factor": stated["rope.dimension_count"] / config["head_dim"],
+        "mrope_section": stated["rope.dimension_sections"][:3],
         "mrope_interleaved": True,
     }
     if scaling := config.pop("rope_scaling", None):
         rope |= {"rope_type": scaling.pop("type"), **scaling}
     return {
         "rope_parameters": rope,
-        "full_attention_interval": own.get("full_attention_interval", 4),
-        "linear_conv_kernel_dim": own["ssm.conv_kernel"],
-        "linear_num_key_heads": own["ssm.group_count"],
-        "linear_key_head_dim": own["ssm.state_size"],
-        "linear_num_value_heads": own["ssm.time_step_rank"],
-        "linear_value_head_dim": own["ssm.inner_size"] // own["ssm.time_step_rank"],
+        "full_attention_interval": stated.get("full_attention_interval", 4),
+        "linear_conv_kernel_dim": stated["ssm.conv_kernel"],
+        "linear_num_key_heads": stated["ssm.group_count"],
+        "linear_key_head_dim": stated["ssm.state_size"],
+        "linear_num_value_heads": stated["ssm.time_step_rank"],
+        "linear_value_head_dim": stated["ssm.inner_size"] // stated["ssm.time_step_rank"],
     }
 
 
 def rebuild_config(
     metadata: dict[str, Any], tensors: Mapping[str, StoredTensor], rope_factors: np.ndarray | None
 ) -> dict[str, Any]:
-    if (family := str(metadata.get("general.architecture"))) not in _MODEL_TYPES:
+    family = str(metadata.get("general.architecture"))
+    if family not in _MODEL_TYPES:
         raise SourceError(
             f"mlxq cannot read GGUF files of architecture {family}, only {choices(_MODEL_TYPES)}; "
             "convert the model's safetensors"
         )
-    own = {key.removeprefix(f"{family}."): value for key, value in metadata.items()}
+    stated = {key.removeprefix(f"{family}."): value for key, value in metadata.items()}
     try:
-        width, heads = own["embedding_length"], own["attention.head_count"]
-        head_dim = own.get("attention.key_length", width // heads)
-        if own.get("rope.dimension_count", head_dim) != head_dim and "qwen35" not in family:
+        width = stated["embedding_length"]
+        heads = stated["attention.head_count"]
+        head_dim = stated.get("attention.key_length", width // heads)
+        if stated.get("rope.dimension_count", head_dim) != head_dim and "qwen35" not in family:
             raise SourceError("the GGUF file rotates only part of each head, which Llama does not")
         config = {
             "model_type": _MODEL_TYPES[family][0],
             "architectures": [_MODEL_TYPES[family][1]],
             "vocab_size": tensors["token_embd.weight"].shape[0],
             "hidden_size": width,
-            "intermediate_size": own.get("feed_forward_length")
-            or own["expert_feed_forward_length"],
-            "num_hidden_layers": own["block_count"] - own.get("nextn_predict_layers", 0),
+            "intermediate_size": stated.get("feed_forward_length")
+            or stated["expert_feed_forward_length"],
+            "num_hidden_layers": stated["block_count"] - stated.get("nextn_predict_layers", 0),
             "num_attention_heads": heads,
-            "num_key_value_heads": own.get("attention.head_count_kv", heads),
+            "num_key_value_heads": stated.get("attention.head_count_kv", heads),
             "head_dim": head_dim,
-            "max_position_embeddings": own["context_length"],
-            "rms_norm_eps": float(f"{own['attention.layer_norm_rms_epsilon']:.6g}"),
+            "max_position_embeddings": stated["context_length"],
+            "rms_norm_eps": float(f"{stated['attention.layer_norm_rms_epsilon']:.6g}"),
             "tie_word_embeddings": "output.weight" not in tensors,
-            **_rope(own, rope_factors),
-            **_experts(own, tensors, family),
+            **_rope(stated, rope_factors),
+            **_experts(stated, tensors, family),
         }
         if family.startswith("gemma"):
-            config |= _gemma(own, config)
+            config |= _gemma(stated, config)
         elif family.startswith("qwen35"):
-            config |= _qwen3_5(own, config)
+            config |= _qwen3_5(stated, config)
     except (KeyError, TypeError, ZeroDivisionError) as error:
         raise SourceError(f"the GGUF file lacks a valid {error}") from None
     if family == "llama":

@@ -23,7 +23,7 @@ class StoredTensor:
 
 
 class _BoundedReader(gguf.GGUFReader):
-    """The package believes every count, and reads past the end of a file without complaint."""
+    """A reader with limits: the package believes every count, and reads past a file's end."""
 
     _items = 0
 
@@ -53,7 +53,7 @@ class _BoundedReader(gguf.GGUFReader):
 
 
 def read_gguf(file: Path, data: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
-    """`file` has the header. `data` is where the whole file is, or will be after the download."""
+    """Read the header in `file`. `data` is where the whole file is, or will be once fetched."""
     try:
         reader = _BoundedReader(file)
         if reader.byte_order != "I":

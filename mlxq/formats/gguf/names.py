@@ -37,13 +37,15 @@ _BARE_NAMES = {"ssm_a": "linear_attn.A_log", "ssm_dt.bias": "linear_attn.dt_bias
 
 
 def tensor_name(name: str, model_type: str) -> str:
-    """A name that is not known stays, and is then listed as dropped."""
+    """Translate a name. One that is not known stays, and is then listed as dropped."""
     stem, _, part = name.rpartition(".")
-    if not (match := re.fullmatch(r"blk\.(\d+)\.((\w+).*)", name)):
+    match = re.fullmatch(r"blk\.(\d+)\.((\w+).*)", name)
+    if not match:
         return f"{_OUTER_NAMES[stem]}.{part}" if stem in _OUTER_NAMES else name
     if match[2] in _BARE_NAMES:
         return f"model.layers.{match[1]}.{_BARE_NAMES[match[2]]}"
-    if (layer := _BLOCK_NAMES.get(match[3])) is None:
+    layer = _BLOCK_NAMES.get(match[3])
+    if layer is None:
         return name
     if model_type == "mixtral":
         layer = layer.replace("mlp.", "block_sparse_moe.", 1)
@@ -53,20 +55,21 @@ def tensor_name(name: str, model_type: str) -> str:
 
 
 def _in_order(tensor: LazyTensor, order: np.ndarray) -> LazyTensor:
-    """Along its first axis."""
+    """Reorder a tensor along its first axis."""
     if len(tensor.shape) == 1:
         return with_column_blocks(tensor, order)
     return taking_rows(tensor, order)
 
 
 def _regrouped(count: int, tiles: int, size: int = 1) -> np.ndarray:
-    """The order that takes `count` items of `size` from `tiles` runs in turn."""
+    """Return the order that takes `count` items of `size` from `tiles` runs in turn."""
     return np.arange(count * size).reshape(tiles, -1, size).swapaxes(0, 1).ravel()
 
 
 def _linear_attention(part: str, tensor: LazyTensor, config: dict[str, Any]) -> LazyTensor:
-    """GGUF tiles the value heads, where the model has those of each key head together."""
-    keys, heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
+    """Put the value heads of each key head together again, where GGUF tiles them."""
+    keys = config["linear_num_key_heads"]
+    heads = config["linear_num_value_heads"]
     by_head = _regrouped(heads, heads // keys)
     by_channel = _regrouped(heads, heads // keys, config["linear_value_head_dim"])
     if part in ("in_proj_qkv", "conv1d", "in_proj_z"):
@@ -85,7 +88,7 @@ def _linear_attention(part: str, tensor: LazyTensor, config: dict[str, Any]) -> 
 
 
 def restored(name: str, tensor: LazyTensor, config: dict[str, Any]) -> LazyTensor:
-    """`name` is Hugging Face's."""
+    """Undo what llama.cpp's converter did to the tensor of this Hugging Face name."""
     kind = config["model_type"]
     if kind in ("llama", "mixtral") and re.search(r"self_attn\.[qk]_proj", name):
         # GGUF interleaves the two halves of each head.

@@ -31,23 +31,25 @@ _PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 
 def _files(folder: Folder) -> list[str]:
     def parts(name: str) -> tuple[str, ...]:
-        if not (match := _PART.search(name)):
+        match = _PART.search(name)
+        if not match:
             return (name,)
         numbers = range(1, int(match[1]) + 1)
         return tuple(f"{name[: match.start()]}-{n:05d}-of-{match[1]}.gguf" for n in numbers)
 
-    found = [name for name in folder.names if name.endswith(".gguf") and "mmproj" not in name]
-    sets = sorted(set(map(parts, [folder.chosen] if folder.chosen else found)))
+    present = [name for name in folder.names if name.endswith(".gguf") and "mmproj" not in name]
+    sets = sorted(set(map(parts, [folder.chosen] if folder.chosen else present)))
     if len(sets) != 1:
         names = some_of((each[0] for each in sets), 30)
         raise SourceError(f"{folder} holds {len(sets)} GGUF models ({names}); give {folder}/FILE")
     if missing := [name for name in sets[0] if name not in folder.names]:
-        raise SourceError(f"{folder} lacks {some_of(missing)}; it has {some_of(found, 30)}")
+        raise SourceError(f"{folder} lacks {some_of(missing)}; it has {some_of(present, 30)}")
     return list(sets[0])
 
 
 def _lazy(stored: StoredTensor) -> LazyTensor:
-    kind, shape = stored.kind.name, stored.shape
+    kind = stored.kind.name
+    shape = stored.shape
     file = stored.path if stored.path.exists() else None
     if kind in _FLOAT_KINDS:
         return Entry(kind, shape, file, stored.offset).lazy()
@@ -76,7 +78,9 @@ def _lazy(stored: StoredTensor) -> LazyTensor:
 
 class GGUFSource(Source):
     def __init__(self, folder: Folder, progress: Progress) -> None:
-        self.folder, self._progress, self._quantization = folder, progress, {}
+        self.folder = folder
+        self._progress = progress
+        self._quantization = {}
         self.weight_files = _files(folder)
         self._metadata: dict[str, Any] = {}
         self._stored: dict[str, StoredTensor] = {}

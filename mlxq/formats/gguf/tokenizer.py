@@ -7,33 +7,34 @@ from mlxq.formats.text import json_bytes
 from mlxq.runtime import Progress, SourceError
 
 _SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-_CONTROL, _USER_DEFINED = 3, 4
+_CONTROL = 3
+_USER_DEFINED = 4
 _SPLIT_DIGITS = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone")
 _WHOLE_WORDS_FIRST = ("llama3", "llama-v3", "llama-bpe", "tekken")
 # llama.cpp ends a turn at these, whatever the file calls its end of text.
-_TURN_ENDS: tuple[str, ...] = (
+_TURN_ENDS = (
     "<|im_end|>",
     "<|eot_id|>",
     "<|eom_id|>",
     "<|endoftext|>",
     "<|end_of_text|>",
+    "<end_of_turn>",
 )
-_TURN_ENDS += ("<end_of_turn>",)
 
 
-def _own(metadata: dict[str, Any]) -> dict[str, Any]:
-    own = {key: value for key, value in metadata.items() if key.startswith("tokenizer.")}
-    return {key.removeprefix("tokenizer.ggml."): value for key, value in own.items()}
+def _tokenizer_settings(metadata: dict[str, Any]) -> dict[str, Any]:
+    stated = {key: value for key, value in metadata.items() if key.startswith("tokenizer.")}
+    return {key.removeprefix("tokenizer.ggml."): value for key, value in stated.items()}
 
 
 def special_ids(metadata: dict[str, Any]) -> dict[str, Any]:
-    """For config.json."""
-    own = _own(metadata)
-    ends = [own.get(f"{name}_token_id") for name in ("eos", "eot", "eom")]
-    ends += [i for i, token in enumerate(own.get("tokens", ())) if token in _TURN_ENDS]
+    """Return config.json's `bos_token_id` and `eos_token_id`."""
+    stated = _tokenizer_settings(metadata)
+    ends = [stated.get(f"{name}_token_id") for name in ("eos", "eot", "eom")]
+    ends += [i for i, token in enumerate(stated.get("tokens", ())) if token in _TURN_ENDS]
     ends = [i for i in dict.fromkeys(ends) if i is not None]
     end = ends[0] if len(ends) == 1 else ends
-    ids = {"bos_token_id": own.get("bos_token_id"), "eos_token_id": end}
+    ids = {"bos_token_id": stated.get("bos_token_id"), "eos_token_id": end}
     return {key: value for key, value in ids.items() if value not in (None, [])}
 
 
@@ -41,12 +42,13 @@ def _backend(metadata: dict[str, Any], progress: Progress) -> Any:
     from tokenizers import normalizers, pre_tokenizers, processors
     from transformers.integrations.gguf import gguf_tokenizer_mapping as library
 
-    own, names = _own(metadata), library.GGUF_TOKENIZER_MAPPING["tokenizer"]
+    stated = _tokenizer_settings(metadata)
+    names = library.GGUF_TOKENIZER_MAPPING["tokenizer"]
     given = {
         new: metadata[f"tokenizer.{k}"] for k, new in names.items() if f"tokenizer.{k}" in metadata
     }
     backend, _ = library.convert_gguf_tokenizer(metadata["general.architecture"], given)
-    splitting = own.get("pre", "default")
+    splitting = stated.get("pre", "default")
     if splitting in _SPLIT_DIGITS:
         digits = pre_tokenizers.Digits(individual_digits=True)
         backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
@@ -60,26 +62,29 @@ def _backend(metadata: dict[str, Any], progress: Progress) -> Any:
     if "qwen" in splitting:
         backend.normalizer = normalizers.NFC()
     is_gemma = metadata["general.architecture"].startswith("gemma")  # Its own class adds no space.
-    if own["model"] == "llama" and not own.get("add_space_prefix", True) and not is_gemma:
+    if stated["model"] == "llama" and not stated.get("add_space_prefix", True) and not is_gemma:
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never", split=False)
-    opens = own.get("add_bos_token", own["model"] == "llama" or splitting in _WHOLE_WORDS_FIRST)
-    added = [name for name, on in (("bos", opens), ("eos", own.get("add_eos_token"))) if on]
-    ids = {name: own[f"{name}_token_id"] for name in added}
+    opens = stated.get(
+        "add_bos_token", stated["model"] == "llama" or splitting in _WHOLE_WORDS_FIRST
+    )
+    added = [name for name, on in (("bos", opens), ("eos", stated.get("add_eos_token"))) if on]
+    ids = {name: stated[f"{name}_token_id"] for name in added}
     single = [piece for piece in ("bos", "$A", "eos") if piece in (*added, "$A")]
-    special = [{"id": k, "ids": [i], "tokens": [own["tokens"][i]]} for k, i in ids.items()]
+    special = [{"id": k, "ids": [i], "tokens": [stated["tokens"][i]]} for k, i in ids.items()]
     backend.post_processor = processors.TemplateProcessing(single, special_tokens=special)
     return backend
 
 
-def _with_whole_tokens(backend: Any, own: dict[str, Any]) -> str:
-    """Control and user tokens under their own spelling and id, and no token that the file lacks.
+def _with_whole_tokens(backend: Any, stated: dict[str, Any]) -> str:
+    """Return tokenizer.json with control and user tokens under their own spelling and id.
 
     transformers respells those outside the byte alphabet, such as DeepSeek's, as ordinary pieces.
     """
-    saved, tokens = json.loads(backend.to_str()), own["tokens"]
-    kinds = dict(enumerate(own.get("token_type") or ()))
+    saved = json.loads(backend.to_str())
+    tokens = stated["tokens"]
+    kinds = dict(enumerate(stated.get("token_type") or ()))
     whole = {i: kind == _CONTROL for i, kind in kinds.items() if kind in (_CONTROL, _USER_DEFINED)}
-    if own["model"] == "gpt2":
+    if stated["model"] == "gpt2":
         vocabulary = {text: i for text, i in saved["model"]["vocab"].items() if i not in whole}
         known = set(vocabulary.values())
         unknown = {token: i for i, token in enumerate(tokens) if i not in known}
@@ -93,17 +98,21 @@ def _with_whole_tokens(backend: Any, own: dict[str, Any]) -> str:
 
 
 def tokenizer_files(metadata: dict[str, Any], progress: Progress) -> dict[str, bytes]:
-    own = _own(metadata)
-    if "tokens" not in own:
+    stated = _tokenizer_settings(metadata)
+    if "tokens" not in stated:
         return {}
     try:
-        files = {"tokenizer.json": _with_whole_tokens(_backend(metadata, progress), own).encode()}
-        ids = {name: own.get(f"{key}_token_id") for name, key in _SPECIAL.items()}
-        settings = {f"{name}_token": own["tokens"][i] for name, i in ids.items() if i is not None}
+        files = {
+            "tokenizer.json": _with_whole_tokens(_backend(metadata, progress), stated).encode()
+        }
+        ids = {name: stated.get(f"{key}_token_id") for name, key in _SPECIAL.items()}
+        settings = {
+            f"{name}_token": stated["tokens"][i] for name, i in ids.items() if i is not None
+        }
     except Exception as error:  # tokenizers raises plain Exceptions.
         raise SourceError(f"cannot rebuild the GGUF file's tokenizer: {error!r}") from error
     settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     settings["clean_up_tokenization_spaces"] = False
-    if template := own.get("tokenizer.chat_template"):
+    if template := stated.get("tokenizer.chat_template"):
         files["chat_template.jinja"] = template.encode()
     return files | {"tokenizer_config.json": json_bytes(settings)}

@@ -88,7 +88,8 @@ def _zero_jumps(drift: mx.array) -> mx.array:
     """
     energy = (drift * drift).sum(-1)
     ranked = mx.sort(energy)
-    median, low = ranked[len(ranked) // 2], ranked[len(ranked) // 10]
+    median = ranked[len(ranked) // 2]
+    low = ranked[len(ranked) // 10]
     typical = mx.where(low > 0, mx.minimum(median, _MOST_MEDIAN_OVER_LOW * low), median)
     return drift * ((energy <= _JUMP * typical) | (typical == 0))[:, None]
 

@@ -116,11 +116,13 @@ class _Descent:
 
     def refit_grids(self) -> None:
         """Give each group in turn its best scale and bias, with all the codes fixed."""
-        scales, biases = [], []
+        scales = []
+        biases = []
 
         def refit_group(columns: slice, gradient: mx.array) -> list[mx.array]:
             group = columns.start // self._group_size
-            codes, block = self.codes[columns], self._hessian[columns, columns]
+            codes = self.codes[columns]
+            block = self._hessian[columns, columns]
             weighted = block @ codes
             fit = GridFit(
                 codes_codes=(codes * weighted).sum(0),
@@ -129,7 +131,8 @@ class _Descent:
                 codes_gradient=(codes * gradient).sum(0),
                 ones_gradient=gradient.sum(0),
             )
-            old_scale, old_bias = self.scales[group], self.biases[group]
+            old_scale = self.scales[group]
+            old_bias = self.biases[group]
             (scale, bias), _ = fit.refitted(old_scale, old_bias, self._dtype)
             scales.append(scale)
             biases.append(bias)
@@ -156,7 +159,8 @@ def error_feedback(
     Args:
         first_row: Their place in the matrix that `factored` was made for.
     """
-    order, dtype = factored.order, weight.dtype
+    order = factored.order
+    dtype = weight.dtype
     group_order = order[:: scheme.group_size]
     columns = mx.contiguous(weight.astype(mx.float32).T)[order]
     targets = launched(factored.corrected(columns, first_row))

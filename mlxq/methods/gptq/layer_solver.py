@@ -35,7 +35,8 @@ def _joined_reader(
     def read(start: int, stop: int) -> mx.array:
         parts = []
         for reader, height, top in zip(readers, heights, tops, strict=False):
-            first, last = max(start - top, 0), min(stop - top, height)
+            first = max(start - top, 0)
+            last = min(stop - top, height)
             if first < last:
                 parts.append(reader(matrix * height + first, matrix * height + last))
         return mx.concatenate(parts)
@@ -99,7 +100,9 @@ class LayerSolver:
         if all(self._ranks.gather(shareable and is_same)) and self._kept:
             yield self._kept
             return
-        self._kept, self._kept_path, self._kept_group_size = None, path, group_size
+        self._kept = None
+        self._kept_path = path
+        self._kept_group_size = group_size
 
         prior = None
         if is_stack:
@@ -129,7 +132,7 @@ class LayerSolver:
             yield factored
 
     def _rows_at_once(self, rows: int, width: int) -> int:
-        """Each column costs a few operations whatever the number of rows, so runs are long."""
+        """Choose long runs, since a column costs a few operations for any number of rows."""
         candidates = len(self._effort.candidates) / len(NORMAL_EFFORT.candidates)
         most = max(512, int(4 * chunk_elements() / (width * candidates)))
         runs = stream_count() * math.ceil(rows / (most * stream_count()))
@@ -138,7 +141,7 @@ class LayerSolver:
     def _solve_matrix(
         self, read: RowReader, height: int, width: int, scheme: Scheme, factored: FactoredHessian
     ) -> QuantizedTensor:
-        """Every rank solves a part of the rows, on all of its cores, and gets all of them back."""
+        """Solve a share of the rows on each rank's cores, and give every rank all of them."""
         ranks = self._ranks if height >= self._ranks.size else ALONE
         first = height * ranks.rank // ranks.size
         last = height * (ranks.rank + 1) // ranks.size

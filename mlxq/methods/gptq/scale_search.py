@@ -74,7 +74,7 @@ def _loss_change(s: mx.array, b: mx.array, *sums: mx.array) -> mx.array:
 
 @mx.compile
 def _less_feedback(targets: mx.array, *earlier: mx.array) -> mx.array:
-    """`earlier` has a coupling and then the codes, for each earlier column of the block."""
+    """Subtract the feedback of the block's `earlier` columns: a coupling and codes for each."""
     for coupling, codes in zip(earlier[::2], earlier[1::2], strict=True):
         targets = targets - coupling * codes
     return targets
@@ -144,7 +144,8 @@ class GroupSearch:
         """Return the codes, scales and biases of the best candidates, refitted to their codes."""
         top = 2**scheme.bits - 1
         half_top = mx.array(top / 2)
-        low, high = self.moved.min(0), self.moved.max(0)
+        low = self.moved.min(0)
+        high = self.moved.max(0)
         clips, shifts = mx.array(candidates).T[..., None]
         scales = rounded_to((high - low) / (top + clips), dtype)
         biases = rounded_to((low + high) / 2 + scales * (shifts - top / 2), dtype)

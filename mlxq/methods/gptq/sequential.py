@@ -154,7 +154,8 @@ class _SequentialRun:
             if self._schedule.uses[path] > 1:  # Its Hessian is on disk already.
                 inputs = [call for call in inputs if call.is_lookup]
             float_inputs = [by_lane.get(call.lane - lanes) for call in inputs]
-            weights, scheme = self._solved_together(path), self._problem.schemes[path]
+            weights = self._solved_together(path)
+            scheme = self._problem.schemes[path]
             self._solved_early |= self._solver.solve(path, weights, scheme, inputs, float_inputs)
         return self._solved_early.pop(path)
 
@@ -198,7 +199,8 @@ class _SequentialRun:
 
 def solve(problem: Problem) -> Iterator[QuantizedRows]:
     """Yield each layer whole. Each rank runs its share of the batches, and all get every layer."""
-    model, context = problem.model, problem.context
+    model = problem.model
+    context = problem.context
     batches = context.ranks.share(problem.statistics.batches) or problem.statistics.batches[:1]
     schedule = model.schedule(batches)
     passes = _passes(model, batches)

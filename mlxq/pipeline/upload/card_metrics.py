@@ -22,7 +22,7 @@ from mlxq.tasks.task import EvaluationRequest
 
 
 def refuse_scoring_on_calibration(data: Path | None, calibration: Path | None) -> None:
-    """A model loses less on what it was calibrated on, so those figures would mislead."""
+    """Refuse to score on the calibration data, on which a model loses less."""
     if not (data and calibration and calibration.exists()):
         return
     if data.samefile(calibration) or filecmp.cmp(data, calibration, shallow=False):
@@ -51,13 +51,13 @@ def _evaluations(
 
 
 def _saved_with(reports: Sequence[Report], evaluations: Sequence[Metrics]) -> list[Report]:
-    """A size that was not evaluated now loses its figures, which may be of other data."""
-    by_size = {x.output_bytes: own for x, own in zip(reports, evaluations, strict=True)}
+    """Add the evaluations to a report. A size that has none now loses its old one."""
+    by_size = {x.output_bytes: metrics for x, metrics in zip(reports, evaluations, strict=True)}
     results = []
-    for report, own in zip(reports, evaluations, strict=True):
+    for report, metrics in zip(reports, evaluations, strict=True):
         assert report.output
         sizes = [size | {"evaluation": by_size.get(size["bytes"])} for size in report.sizes or ()]
-        results.append(replace(report, evaluation=own, sizes=sizes or None))
+        results.append(replace(report, evaluation=metrics, sizes=sizes or None))
         write_whole(report.output / REPORT, results[-1].to_json())
     return results
 
@@ -100,10 +100,11 @@ def open_source_of(
 
 def evaluate_later(source: OpenModel, report: Report, request: EvaluationRequest) -> None:
     """Evaluate a checkpoint and its other sizes, once `source` is shown to be theirs."""
-    progress, reports = request.progress, _with_siblings(report)
+    progress = request.progress
+    reports = _with_siblings(report)
     results = _opened(source.download(), reports, progress)
-    for result, own in zip(results, reports, strict=True):
-        check_same_source(source, result, own, progress)
+    for result, size_report in zip(results, reports, strict=True):
+        check_same_source(source, result, size_report, progress)
     models = [result.model for result in results]
     if report.check is None:
         with blaming(SourceError, "cannot run the models"):

@@ -36,13 +36,15 @@ def _expected(folder: Path, plan: Plan, files: dict[str, bytes], lineage: Lineag
 
 
 def _expected_upload(planned: Planned, has_plot: bool) -> Upload:
-    plan, reporter = planned.plan, planned.reporter
+    plan = planned.plan
+    reporter = planned.reporter
     lineage = reporter.manifest.lineage
     files = model_files(reporter.opened, plan)
     files |= reporter.files(plan, reporter.report(Result(plan, Silence())))
     if has_plot:
         files[PLOT] = b""
-    model, draft = _expected(reporter.output, plan, files, lineage), None
+    model = _expected(reporter.output, plan, files, lineage)
+    draft = None
     if planned.draft and plan.draft:
         files = draft_files(reporter.opened, planned.draft, plan.draft)
         draft = _expected(draft_folder(reporter.output), as_stored(plan.draft), files, lineage)

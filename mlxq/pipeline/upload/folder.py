@@ -35,7 +35,8 @@ def upload_folder(
     dry_run: bool,
 ) -> UploadPlan:
     """Upload a folder, and return the plan. `mlxq.upload_model` documents the arguments."""
-    repo_id, root = repo_name(repo_id), Path(folder).expanduser().absolute()
+    repo_id = repo_name(repo_id)
+    root = Path(folder).expanduser().absolute()
     request = EvaluationRequest(progress, evaluation_data(text, data))
     if request.data and source is None:
         raise OptionError("--text and --data need --source, the model to compare with")

@@ -27,7 +27,7 @@ def _other_settings(source: OpenModel, result: OpenModel) -> Iterator[str]:
 
 
 def _other_floats(source: OpenModel, result: OpenModel) -> Iterator[str]:
-    """What stays float is only cast by a conversion."""
+    """Find the floats that differ from the source's by more than a cast."""
     for name, ours in result.model.tensors.items():
         if ours.encoding or not ours.size:
             continue
@@ -53,7 +53,7 @@ def _other_errors(
 def _differences(
     source: OpenModel, result: OpenModel, report: Report, progress: Progress
 ) -> Iterator[str]:
-    """Each step relies on the earlier ones having found nothing."""
+    """Yield how the checkpoint differs. Each step relies on the earlier finding nothing."""
     shapes = {name: tensor.shape for name, tensor in source.model.tensors.items()}
     if shapes != {name: tensor.shape for name, tensor in result.model.tensors.items()}:
         yield "its tensors have other names or shapes"

@@ -7,17 +7,19 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 _AVX_512 = {"avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl"}
 _KERNELS = "OPENBLAS_CORETYPE"
 
 
 def _open_blas() -> ctypes.CDLL:
-    """An OpenBLAS that does not know the CPU can fall back to SSE3, at a fifth of the speed."""
+    """Load OpenBLAS. One that does not know the CPU falls back to SSE3, at a fifth of the speed."""
     flags: set[str] = set()
     with suppress(OSError):
         flags = set(Path("/proc/cpuinfo").read_text().split())
-    if chooses := flags >= _AVX_512 and _KERNELS not in os.environ:
+    chooses = flags >= _AVX_512 and _KERNELS not in os.environ
+    if chooses:
         os.environ[_KERNELS] = "SkylakeX"
     try:
         return ctypes.CDLL("libopenblas.so.0", mode=ctypes.RTLD_GLOBAL)
@@ -26,19 +28,13 @@ def _open_blas() -> ctypes.CDLL:
             del os.environ[_KERNELS]
 
 
-def _run_as_batch_job() -> None:
-    """Else each operation wakes a stream's thread, which pushes aside the one that feeds it."""
-    if sys.platform == "linux":
-        with suppress(OSError):
-            if os.sched_getscheduler(0) == os.SCHED_OTHER:
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
 def tune_cpu() -> bool:
-    """On Linux, use the system's OpenBLAS, keep freed memory for reuse, and run as a batch job.
+    """On Linux, use the system's OpenBLAS and keep freed memory for reuse.
 
     Call this before anything imports MLX. It affects the whole process, and does nothing on macOS.
-    Returns whether OpenBLAS took the place of the far slower BLAS in MLX's wheel.
+
+    Returns:
+        Whether OpenBLAS took the place of the far slower BLAS in MLX's wheel.
     """
     if sys.platform != "linux":
         return False
@@ -46,7 +42,7 @@ def tune_cpu() -> bool:
         # Page faults on fresh temporaries otherwise take more time than the arithmetic on them.
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 25)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1 << 27)
-    _run_as_batch_job()
+
     if "mlx.core" in sys.modules:
         return False
     try:

@@ -50,7 +50,7 @@ def _jobs() -> SimpleQueue:
 
 
 def _take_first(pending: deque[Future[Result]]) -> Result:
-    """It stays pending if the wait is interrupted: MLX aborts an exit while a thread works."""
+    """Wait for the first result. It stays pending until then: MLX aborts an exit mid-work."""
     result = pending[0].result()
     pending.popleft()
     return result
