@@ -1,5 +1,7 @@
 from mlxq.runtime.cpu.process import tune_cpu
+from tests.support.pinning import pin_worker
 
+pin_worker()
 tune_cpu()
 
 import shutil  # noqa: E402

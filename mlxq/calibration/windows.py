@@ -38,9 +38,10 @@ def evaluation_text(path: Path | None = None) -> str:
 
 
 def domain_openings() -> list[str]:
-    """Return for each domain the built-in text from the start of its first passage."""
+    """Return for each domain some of the built-in text, from the start of its first passage."""
     names, texts = zip(*_passages(), strict=True)
-    return ["".join(texts[names.index(name) :]) for name in dict.fromkeys(names)]
+    starts = [names.index(name) for name in dict.fromkeys(names)]
+    return ["".join(texts[start:])[:_PASSAGE_CHARACTERS] for start in starts]
 
 
 def domains_of(windows: np.ndarray, tokenizer: Tokenizer) -> Domains:

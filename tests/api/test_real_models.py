@@ -16,6 +16,7 @@ import mlxq
 from mlxq import convert_model, evaluate_models
 from mlxq.calibration.statistics import Statistics
 from mlxq.pipeline import calibrate
+from mlxq.pipeline.float16 import Float16Policy
 from scripts.measuring import local_copy
 from tests.support.commands import python
 from tests.support.models import UNTRAINED, change_tensors, config_of, tensors_of
@@ -105,7 +106,7 @@ def test_gptq_beats_the_default_and_the_default_needs_its_importance(tmp_path, m
 
 def test_a_reranker(tmp_path):
     repo = "cross-encoder/ms-marco-MiniLM-L6-v2"
-    reports = [convert_model(repo, tmp_path / str(n), n, method="rtn", check=True) for n in (8, 2)]
+    reports = convert_model(repo, tmp_path / "ranker", [8, 2], method="rtn", check=True)
     assert [report.check["damaged"] for report in reports] == [False, True]
     eight, two = (vars(r) for r in evaluate_models(repo, [r.output for r in reports], windows=6))
     assert eight["tau"] > 0.97 > two["tau"] and eight["score_error"] < 0.05
@@ -114,7 +115,7 @@ def test_a_reranker(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng to speak")
-def test_whisper(tmp_path):
+def test_whisper(tmp_path, monkeypatch):
     sentences = {
         "heard": "The children walked to school in the morning, and came home for lunch.",
         "scored": "Please open the window, because it is very warm in this room today.",
@@ -125,11 +126,13 @@ def test_whisper(tmp_path):
         subprocess.run(command, check=True)
     repo, clip = "openai/whisper-tiny", str(tmp_path / "scored" / "clip.wav")
     runs = {
-        "eight": {"bits": 8, "method": "rtn"},
         "rtn": {"method": "rtn"},
         "calibrated": {"calibration": tmp_path / "heard", "check": False},
     }
-    folders = [convert_model(repo, tmp_path / k, **options).output for k, options in runs.items()]
+    folders = [convert_model(repo, tmp_path / "eight", 8, method="rtn").output]
+    # That has tried the model in float16, which takes a CPU longer than all the rest.
+    monkeypatch.setattr(Float16Policy, "applies_to", lambda *_: False)
+    folders += [convert_model(repo, tmp_path / k, **options).output for k, options in runs.items()]
     eight, rtn, calibrated = evaluate_models(repo, folders, data=tmp_path / "scored")
     assert eight.top1 == 1 and eight.kl < 0.005 and calibrated.kl < rtn.kl
     assert mlxq.load(folders[0])[0].get_tokenizer("en").encode("window")

@@ -24,6 +24,8 @@ from pathlib import Path
 import mlxq
 if sys.platform != "darwin":
     import mlx_lm.utils, mlxq.api.convert
+    from transformers import AutoTokenizer  # Or else every child would import these anew.
+    AutoTokenizer.from_pretrained(sys.argv[1])
 source, earlier, root = map(Path, sys.argv[1:])
 
 def die_at(moment):
