@@ -30,7 +30,7 @@ def _header(specs: dict[str, TensorSpec]) -> tuple[bytes, dict[str, int]]:
     # Widest types first, which keeps every tensor aligned.
     for name, spec in sorted(specs.items(), key=lambda item: -item[1].dtype.size):
         starts[name] = end
-        end = end + spec.nbytes
+        end += spec.nbytes
         dtype = next(key for key, value in DTYPES.items() if value == spec.dtype)
         described[name] = {"dtype": dtype, "shape": spec.shape, "data_offsets": [starts[name], end]}
     text = json.dumps(described, separators=(",", ":")).encode()
@@ -57,7 +57,9 @@ class Layout:
         self.sizes: dict[str, int] = {}
         self.places: dict[str, tuple[str, int]] = {}
         for number, shard in enumerate(shards, 1):
-            file = stem + f"-{number:05d}-of-{len(shards):05d}" * (len(shards) > 1) + ".safetensors"
+            file = f"{stem}.safetensors"
+            if len(shards) > 1:
+                file = f"{stem}-{number:05d}-of-{len(shards):05d}.safetensors"
             self.headers[file], starts = _header(shard)
             self.sizes[file] = len(self.headers[file]) + sum(s.nbytes for s in shard.values())
             self.places |= {name: (file, start) for name, start in starts.items()}
@@ -85,7 +87,7 @@ class ShardWriter:
         while len(data):
             written = os.pwrite(self._descriptors[file], data[: 1 << 30].data, start + offset)
             data = data[written:]
-            offset = offset + written
+            offset += written
 
     def write(self, name: str, first_row: int, rows: mx.array) -> None:
         spec = self.layout.specs[name]

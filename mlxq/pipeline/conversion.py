@@ -20,7 +20,7 @@ from mlxq.pipeline.identity import JobIdentity
 from mlxq.pipeline.open_model import OpenModel
 from mlxq.pipeline.options import ConvertOptions, PathLike, options_for_each
 from mlxq.pipeline.plan import Planned, size_suffix
-from mlxq.pipeline.report import run_on_streams
+from mlxq.pipeline.report import with_all_sizes
 from mlxq.pipeline.result import Result
 from mlxq.pipeline.run import run
 from mlxq.pipeline.sinks.checkpoint import CheckpointSink
@@ -185,7 +185,7 @@ def _convert(
                 _finish_size(size, result, draft_stage, options)
                 for size, result, draft_stage in zip(planned, results, draft_stages, strict=True)
             ]
-        reports = run_on_streams(reports, [size.output.name for size in sizes])
+        reports = with_all_sizes(reports, [size.output.name for size in sizes])
         if ranks.leads:
             for size, result, report, stage in zip(planned, results, reports, stages, strict=True):
                 _seal(size, result, report, stage)

@@ -43,7 +43,7 @@ def model_files(opened: OpenModel, plan: Plan) -> dict[str, bytes]:
     return without_local_paths(opened.task.origin.companions() | {CONFIG: json_bytes(config)})
 
 
-def run_on_streams(reports: list[Report], names: Sequence[str]) -> list[Report]:
+def with_all_sizes(reports: list[Report], names: Sequence[str]) -> list[Report]:
     """Give each of a run's several reports the table of them all."""
     if len(reports) == 1:
         return reports

@@ -2,13 +2,10 @@
 
 import ctypes
 import os
-import platform
 import sys
 from contextlib import suppress
 from pathlib import Path
 
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_THRESHOLD = -3
 _AVX_512 = {"avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl"}
 _KERNELS = "OPENBLAS_CORETYPE"
 
@@ -29,21 +26,14 @@ def _open_blas() -> ctypes.CDLL:
 
 
 def tune_cpu() -> bool:
-    """On Linux, use the system's OpenBLAS and keep freed memory for reuse.
+    """Use the system's OpenBLAS on Linux.
 
     Call this before anything imports MLX. It affects the whole process, and does nothing on macOS.
 
     Returns:
         Whether OpenBLAS took the place of the far slower BLAS in MLX's wheel.
     """
-    if sys.platform != "linux":
-        return False
-    if platform.libc_ver()[0] == "glibc":
-        # Page faults on fresh temporaries otherwise take more time than the arithmetic on them.
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 25)
-        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1 << 27)
-
-    if "mlx.core" in sys.modules:
+    if sys.platform != "linux" or "mlx.core" in sys.modules:
         return False
     try:
         library = _open_blas()
