@@ -77,6 +77,8 @@ def convert_model(
         seed: For sampled text and the order of distillation.
         adapter: A LoRA or DoRA adapter to merge in first.
         requantize, dequantize: Round a quantized source again, or write it as floats.
+        stream: Read a Hub source as it is needed, and never hold it whole on disk. By default that
+            is done if it does not fit.
         draft: Insist on the draft head for speculative decoding, or leave it out.
         text_only, drop: Leave out the towers, or tensors that have no place in the architecture.
         revision, trust_remote_code: The source's branch or commit, and whether its code may run.

@@ -43,6 +43,7 @@ class ConvertKeywords(_Quantizing, total=False):
     adapter: PathLike | None
     dequantize: bool
     draft: bool | None
+    stream: bool | None
     revision: str | None
     trust_remote_code: bool
     overwrite: bool

@@ -4,7 +4,7 @@ They do not depend on the scheme, so one pass serves every size of a run.
 """
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -30,7 +30,7 @@ from mlxq.tensor.checks import is_finite
 _PEAK = "(peak)"
 _DIRECTIONS = " (directions)"
 # A little over the usual 8,192 tokens, which are rounded up to whole windows.
-_PASS_TOKENS = 9216
+PASS_TOKENS = 9216
 
 
 @dataclass(frozen=True)
@@ -61,9 +61,9 @@ def _peak(call: LayerCall) -> mx.array:
     return mx.stack([mx.abs(array).max().astype(mx.float32) for array in arrays]).max()
 
 
-def _passes(model: LazyModel, batches: Sequence[Any]) -> list[list[int]]:
+def calibration_passes(model: LazyModel, batches: Sequence[Any]) -> list[list[int]]:
     """Return the numbers of each pass's batches: about the usual tokens, or what memory holds."""
-    count = math.ceil(sum(map(token_count, batches)) / _PASS_TOKENS)
+    count = math.ceil(sum(map(token_count, batches)) / PASS_TOKENS)
     sizes = activation_bytes(model, batches)
     room = usable_memory()
     passes = []
@@ -74,7 +74,7 @@ def _passes(model: LazyModel, batches: Sequence[Any]) -> list[list[int]]:
     return passes
 
 
-class _Probe:
+class Probe:
     """Sums up what the float model feeds each layer, over any number of passes."""
 
     def __init__(self, model: LazyModel, find_peak: bool) -> None:
@@ -101,33 +101,42 @@ class _Probe:
         directions = launched(leading_directions([x.samples()[0] for x in calls], importance))
         self._directions |= dict.fromkeys(schedule.siblings[path], directions)
 
+    def observe(self, calls: list[LayerCall], schedule: Schedule) -> int:
+        """Take in the calls that wait at a layer. Return how many show what it multiplies."""
+        inputs = [call for call in calls if call.multiplies_rows]
+        filled = [call for call in inputs if call.x.size]
+        list(on_streams(filled, self._observe))
+        if filled and not filled[0].is_stack and filled[0].path not in self._directions:
+            self._find_directions(filled, schedule)
+        return len(inputs)
+
     def run(self, batches: Sequence[Any], progress: Progress) -> None:
         """Take one pass, which advances the progress by 1 in all."""
         with lockstep(self._model, batches) as run:
             unseen = expected = run.schedule.inputs.total()
             for calls in run:
-                path = calls[0].path
-                inputs = [call for call in calls if call.multiplies_rows]
-                filled = [call for call in inputs if call.x.size]
-                list(on_streams(filled, self._observe))
-                if filled and not filled[0].is_stack and path not in self._directions:
-                    self._find_directions(filled, run.schedule)
-                progress.advance(len(inputs) / max(expected, 1))
-                unseen -= len(inputs)
+                seen = self.observe(calls, run.schedule)
+                progress.advance(seen / max(expected, 1))
+                unseen -= seen
                 # Only the peak needs the last layer's output, which is often the costliest.
                 if unseen == 0 and not self._find_peak:
                     break
-                run_layer(calls, self._model.weight(path))
-                if self._find_peak and inputs:
+                run_layer(calls, self._model.weight(calls[0].path))
+                if self._find_peak and seen:
+                    inputs = [call for call in calls if call.multiplies_rows]
                     self._peak = max(self._peak, *map(float, on_streams(inputs, _peak)))
         mx.eval([observer.sums for observer in self._observers.values()], self._directions)
 
-    def statistics(self) -> Statistics:
-        for path, observer in self._observers.items():
+    def statistics(self, paths: Iterable[str] | None = None) -> Statistics:
+        """Return the statistics so far of these layers, or of all."""
+        paths = list(self._observers if paths is None else paths)
+        observers = {path: self._observers[path] for path in paths if path in self._observers}
+        for path, observer in observers.items():
             if not is_finite(observer.sums):
                 raise FloatingPointError(f"the input of {path} is not finite")
-        importance = {path: observer.importance() for path, observer in self._observers.items()}
-        return Statistics(evaluated(importance), self._directions, self._peak)
+        importance = {path: observer.importance() for path, observer in observers.items()}
+        directions = {path: self._directions[path] for path in paths if path in self._directions}
+        return Statistics(evaluated(importance), evaluated(directions), self._peak)
 
 
 def probe(
@@ -138,9 +147,9 @@ def probe(
     Raises:
         FloatingPointError: The activations are not finite.
     """
-    passes = _passes(model, batches)
+    passes = calibration_passes(model, batches)
     progress.stage("Calibrating", len(passes))
-    sums = _Probe(model, find_peak)
+    sums = Probe(model, find_peak)
     for numbers in passes:
         sums.run([batches[number] for number in numbers], progress)
     return sums.statistics()

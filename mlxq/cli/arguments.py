@@ -92,6 +92,8 @@ def _convert(parser: argparse.ArgumentParser) -> None:
     _model_access(group)
     _switch(group, "--requantize", help="accept a source that is quantized already")
     _switch(group, "--dequantize", "-d", help="write a quantized source as floats")
+    stream = "hold only part of a Hub source on disk (default: if it does not fit)"
+    group.add_argument("--stream", action=argparse.BooleanOptionalAction, help=stream)
     draft = "keep the draft head for speculative decoding (default: where mlx-vlm runs it)"
     group.add_argument("--draft", action=argparse.BooleanOptionalAction, help=draft)
     _switch(group, "--text-only", help="leave out the vision and audio towers")

@@ -10,7 +10,7 @@ from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
 
-from mlxq.runtime import Progress
+from mlxq.runtime import Progress, size_text
 from mlxq.runtime.wording import time_text
 
 
@@ -82,9 +82,13 @@ class TerminalProgress(Progress):
             label = f"{name:<22}"
             columns = (bars.BarColumn(), bars.TaskProgressColumn(), bars.TimeElapsedColumn())
             self._bar = bars.Progress(
-                label, *columns, "{task.fields[left]}", console=self._console, refresh_per_second=4
+                label,
+                *columns,
+                "{task.fields[fetched]}{task.fields[left]}",
+                console=self._console,
+                refresh_per_second=4,
             )
-            self._bar.add_task(name, total=total, left="")
+            self._bar.add_task(name, total=total, fetched="", left="")
             self._bar.start()
 
     def advance(self, amount: float = 1) -> None:
@@ -95,6 +99,12 @@ class TerminalProgress(Progress):
         if self._bar:
             left = f"about {time_text(seconds)} left in all" if seconds >= 1 else ""
             self._bar.update(self._bar.task_ids[0], left=left)
+
+    def fetched(self, done: int, total: int) -> None:
+        if self._bar:
+            self._bar.update(
+                self._bar.task_ids[0], fetched=f"{size_text(done)} of {size_text(total)} "
+            )
 
     def _show_note(self, message: str) -> None:
         self._console.print(message, soft_wrap=True)

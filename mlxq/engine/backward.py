@@ -18,6 +18,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
+from mlxq.engine.blocks import pure_blocks
 from mlxq.engine.differentiable import stream_with_gradients
 from mlxq.engine.gradients import Observe, layer_gradients, with_inputs
 from mlxq.engine.hooks import LayerCall, hooked
@@ -34,36 +35,6 @@ from mlxq.tensor.names import parameter_name
 Arrays = dict[str, mx.array]
 # Gives arrays back, from memory or from disk.
 Recorded = Callable[[], list[mx.array]]
-_PLAIN = mx.array | int | float | str | None
-
-
-def _leaves(tree: Any) -> list[Any]:
-    return [x for _, x in tree_flatten(tree, is_leaf=nn.Module.is_module)]
-
-
-def _blocks(model: LazyModel, batch: Any) -> set[str]:
-    """Find the numbered modules that take and give arrays alone, and so can be run twice."""
-    holders = {
-        path.rsplit(".", n)[0] for path in model.layers for n in range(1, path.count(".") + 1)
-    }
-    modules = model.module.named_modules()
-    numbered = {p: x for p, x in modules if p in holders and p.rpartition(".")[2].isdigit()}
-    impure = set()
-
-    def check(call: LayerCall) -> Any:
-        if call.path in model.layers:
-            return model.traced(call)
-        before = _leaves((call.args, call.kwargs))
-        result = call.run()
-        after = _leaves((call.args, call.kwargs))
-        changed = list(map(id, before)) != list(map(id, after))
-        if changed or not all(isinstance(x, _PLAIN) for x in before + _leaves(result)):
-            impure.add(call.path)
-        return result
-
-    with hooked(model.layers | numbered, check):
-        model.forward(model.module, batch)
-    return numbered.keys() - impure
 
 
 @dataclass(frozen=True)
@@ -223,7 +194,7 @@ class Backward:
         self._model = model
         self._folder = folder
         with model.holding(model.schedule([batch])):
-            self._blocks = _blocks(model, batch)
+            self._blocks = pure_blocks(model, batch)
             self._module = for_gradients(deep_copy(model.module))
         twin = deep_copy(self._module)
         layers = {path: layer for path, layer in twin.named_modules() if path in model.layers}

@@ -50,7 +50,12 @@ class Lockstep:
             calls = [self._waiting.pop(number) for number in sorted(lanes)]
             yield calls
             for call in calls:
-                self._resume(call.lane, call.result)
+                if not self.lanes[call.lane].dead:
+                    self._resume(call.lane, call.result)
+
+    def end(self, call: LayerCall) -> None:
+        """End the lane of a call that was yielded, in place of giving it a result."""
+        self.lanes[call.lane].throw()
 
     def close(self) -> None:
         for lane in filter(None, self.lanes):

@@ -120,7 +120,8 @@ def prepare_generation(
     A CPU needs float32, and reads a large model anew for each step rather than hold all of that.
     """
     is_large = 4 * sum(tensor.size for tensor in model.tensors.values()) > _SMALL_COPY
-    if streamed or (on_cpu() and is_large and _stored_bytes(model) < usable_memory()):
+    is_cheap_to_read = not model.is_remote and _stored_bytes(model) < usable_memory()
+    if streamed or (on_cpu() and is_large and is_cheap_to_read):
         caller = replace(model, forward=lambda _, step: step())
         # Outside training mode, some models compile a whole step on Metal, with its layers in it.
         module = for_gradients(model.module) if streamed else model.module

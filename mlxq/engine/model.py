@@ -98,6 +98,7 @@ class LazyModel:
         tensors: Every parameter of `module`.
         layers: The quantizable layers, which passes stop at.
         resident: The module holds its parameters itself.
+        is_remote: Each read of a weight is a download.
         ties: Maps each head that its loader gives an embedding's weight to that embedding.
     """
 
@@ -107,6 +108,7 @@ class LazyModel:
     forward: Forward = call_model
     resident: bool = False
     ties: dict[str, str] = field(default_factory=dict)
+    is_remote: bool = False
 
     @classmethod
     def of(cls, module: nn.Module, forward: Forward = call_model) -> "LazyModel":

@@ -1,15 +1,16 @@
 """The files of a model, whether on disk or still on the Hub."""
 
+import hashlib
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mlxq.formats.tensor_files import Entry, read_bytes, read_header
+from mlxq.formats.tensor_files import ByteReader, Entry, read_bytes, read_header, read_metadata
 from mlxq.formats.text import read_json_object
 from mlxq.runtime import SourceError
 
@@ -80,6 +81,30 @@ class Folder:
 
     def header(self, name: str) -> dict[str, Entry]:
         return read_header(self.path(name))
+
+    def metadata(self, name: str) -> dict[str, str]:
+        """Return what the header of a safetensors file says beside its tensors."""
+        return read_metadata(self.path(name))
+
+    def sha256(self, name: str) -> str:
+        with self.path(name).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def is_streamed(self, name: str) -> bool:
+        """Tell whether a file's tensors are fetched as they are read, and it is never on disk."""
+        return False
+
+    def reader(self, name: str, offset: int, shape: tuple[int, ...]) -> ByteReader | None:
+        """Return the reader of the tensor at an offset of a file, if that is streamed."""
+        return None
+
+    def keeping_reads(self) -> AbstractContextManager[None]:
+        """Keep all that is read of streamed files meanwhile, for `stock_copy`."""
+        return nullcontext()
+
+    def stock_copy(self, name: str) -> Path:
+        """Return a file for a stock loader. A streamed one has its header, and what was kept."""
+        return self.path(name)
 
     def part(self, name: str, offset: int, count: int) -> np.ndarray:
         """Read some bytes of a file, without downloading the rest."""

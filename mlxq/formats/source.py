@@ -18,7 +18,7 @@ from mlxq.formats.mlx_checkpoint import MLX, read_mlx
 from mlxq.formats.packed import ACTIVATION_SCALES, read_packed
 from mlxq.formats.quantization import coded_format, pop_settings
 from mlxq.formats.shards import is_counted, module_files, read_entries, weight_files
-from mlxq.formats.tensor_files import Entry, written_by
+from mlxq.formats.tensor_files import Entry
 from mlxq.runtime import Progress, SourceError
 from mlxq.runtime.streams import parallel_map
 from mlxq.tensor.lazy import LazyTensor
@@ -98,11 +98,21 @@ class Source:
         return all((self.folder.root / name).exists() for name in self.weight_files)
 
     @property
+    def is_streamed(self) -> bool:
+        return any(map(self.folder.is_streamed, self.weight_files))
+
+    @property
     def is_from_mlx(self) -> bool:
-        """Whether MLX wrote the files, as far as can be told before they are downloaded."""
-        first = self.folder.root / self.weight_files[0]
-        says_so = first.suffix == ".safetensors" and first.exists() and written_by(first) == "mlx"
+        """Whether MLX wrote the files."""
+        first = self.weight_files[0]
+        says_so = (
+            first.endswith(".safetensors") and self.folder.metadata(first).get("format") == "mlx"
+        )
         return self.format == MLX or says_so
+
+    def places(self, file: str) -> dict[str, tuple[int, int]]:
+        """Return the offset and the bytes of each tensor in one of the weight files."""
+        return {name: (x.offset, x.nbytes) for name, x in self.folder.header(file).items()}
 
     def download(self) -> None:
         self.folder.fetch([*self.weight_files, *self.module_files, *self._companions])
@@ -136,14 +146,12 @@ class Source:
     def digest(self) -> str:
         """Hash all that makes the model, so that any copy of it gives the same."""
 
-        def of_file(name: str) -> str:
-            with self.folder.path(name).open("rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()
-
         companions = [
             x for x in self._companions if matches(x, TOKENIZER_PATTERNS) or x.endswith(".py")
         ]
-        files = sorted(parallel_map(of_file, [*self.weight_files, *self.module_files, *companions]))
+        files = sorted(
+            parallel_map(self.folder.sha256, [*self.weight_files, *self.module_files, *companions])
+        )
         facts = json.dumps([self.config, self._quantization, files], sort_keys=True, default=str)
         return hashlib.sha256(facts.encode()).hexdigest()
 

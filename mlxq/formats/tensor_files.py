@@ -5,7 +5,8 @@ library validates the header here, and rows are read straight from their offsets
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import mlx.core as mx
@@ -14,6 +15,9 @@ from safetensors import SafetensorError, safe_open
 
 from mlxq.runtime import SourceError
 from mlxq.tensor.lazy import LazyTensor
+
+# The first of some bytes of a tensor, and their count -> those bytes.
+ByteReader = Callable[[int, int], np.ndarray]
 
 # In the metadata of a file of `--statistics`.
 STATISTICS_KEY = "mlxq.statistics"
@@ -31,12 +35,13 @@ _DECODED = {
 
 @dataclass(frozen=True)
 class Entry:
-    """A tensor in a file. Without a path, only its header has been downloaded."""
+    """A tensor in a file. With neither a path nor a reader, only its header has been downloaded."""
 
     dtype: str
     shape: tuple[int, ...]
     path: Path | None = None
     offset: int = 0
+    reader: ByteReader | None = field(default=None, compare=False)
 
     @property
     def itemsize(self) -> int:
@@ -58,9 +63,13 @@ class Entry:
         dtype = DTYPES[self.dtype] if self.dtype in DTYPES else _DECODED[self.dtype][1]
 
         def read(start: int, stop: int) -> mx.array:
-            if self.path is None:
+            count = (stop - start) * row_bytes
+            if self.reader:
+                raw = self.reader(start * row_bytes, count)
+            elif self.path:
+                raw = read_bytes(self.path, self.offset + start * row_bytes, count)
+            else:
                 return mx.zeros((stop - start, width), dtype)
-            raw = read_bytes(self.path, self.offset + start * row_bytes, (stop - start) * row_bytes)
             raw = raw.reshape(stop - start, row_bytes)
             if self.dtype in DTYPES:
                 # Checking these values must not wait for what a GPU is busy with.
@@ -101,10 +110,10 @@ def read_header(path: Path) -> dict[str, Entry]:
     return entries
 
 
-def written_by(path: Path) -> str | None:
-    """Return the framework that a valid file's metadata names."""
+def read_metadata(path: Path) -> dict[str, str]:
+    """Return a valid file's metadata."""
     with safe_open(path, "np") as file:
-        return (file.metadata() or {}).get("format")
+        return file.metadata() or {}
 
 
 def holds_statistics(path: Path) -> bool:

@@ -1,11 +1,13 @@
 """From what the user typed to a folder, downloading only the files that are asked for."""
 
+import hashlib
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -25,8 +27,11 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, tqdm
 
 from mlxq.formats.folder import Folder
 from mlxq.formats.source import CONFIG
-from mlxq.formats.tensor_files import Entry
+from mlxq.formats.tensor_files import ByteReader, Entry
 from mlxq.hub.failures import beneath, hub_request, in_time, status_of
+from mlxq.hub.ranges import fetch_range
+from mlxq.hub.spool import RemoteTensor
+from mlxq.hub.stream import Stream
 from mlxq.runtime import HubError, OptionError, SourceError
 
 _HOST = re.compile(r"hf://|(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/", re.IGNORECASE)
@@ -37,6 +42,7 @@ _WITHIN_REPO = re.compile(
 )
 _WEIGHTS = (".safetensors", ".gguf")
 _FILES_AT_ONCE = 8
+_HASHED_AT_ONCE = 1 << 26
 
 
 class NoBar(tqdm):
@@ -50,10 +56,15 @@ class HubFolder(Folder):
     """A repo at one commit, of which the local cache has the files fetched so far."""
 
     repo_id: str
+    commit: str
 
     def __init__(self, repo_id: str, revision: str | None, chosen: str | None) -> None:
         self.repo_id = repo_id
         self._headers: dict[str, dict[str, Entry]] = {}
+        self._metadata: dict[str, dict[str, str]] = {}
+        self._hashes: dict[str, str] = {}
+        self._streamed: dict[str, int] = {}
+        self.stream: Stream | None = None
         super().__init__(self._snapshot(revision), chosen)
         self.commit = self.root.name
 
@@ -76,7 +87,9 @@ class HubFolder(Folder):
 
     def _listed_sizes(self) -> dict[str, int]:
         tree = HfApi().list_repo_tree(self.repo_id, revision=self.commit, recursive=True)
-        return {file.path: file.size for file in tree if isinstance(file, RepoFile)}
+        files = [file for file in tree if isinstance(file, RepoFile)]
+        self._hashes = {file.path: file.lfs.sha256 for file in files if file.lfs}
+        return {file.path: file.size for file in files}
 
     @cached_property
     def _sizes(self) -> dict[str, int]:
@@ -99,27 +112,92 @@ class HubFolder(Folder):
         return self._sizes[name]
 
     def fetch(self, names: Iterable[str]) -> None:
-        missing = [name for name in names if not (self.root / name).exists()]
+        missing = [name for name in names if not (self._is_cached(name) or self.is_streamed(name))]
         pool = ThreadPoolExecutor(_FILES_AT_ONCE)
         try:
             list(pool.map(lambda name: self._download(name, self.commit), missing))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def header(self, name: str) -> dict[str, Entry]:
-        if (self.root / name).exists():
-            return super().header(name)
+    def _is_cached(self, name: str) -> bool:
+        return (self.root / name).exists()
+
+    def _remote_header(self, name: str) -> dict[str, Entry]:
         if name not in self._headers:
             with hub_request(f"read the header of {name} in", self.repo_id):
                 parse = HfApi().parse_safetensors_file_metadata
-                tensors = parse(self.repo_id, name, revision=self.commit).tensors
+                header = parse(self.repo_id, name, revision=self.commit)
+            self._metadata[name] = header.metadata
+            # The tensors fill a file from the end of its header on.
+            ends = [tensor.data_offsets[1] for tensor in header.tensors.values()]
+            start = self.size(name) - max(ends, default=0)
+            ordered = sorted(header.tensors.items(), key=lambda item: item[1].data_offsets)
             self._headers[name] = {
-                key: Entry(t.dtype, tuple(t.shape)) for key, t in tensors.items()
+                key: Entry(tensor.dtype, tuple(tensor.shape), offset=start + tensor.data_offsets[0])
+                for key, tensor in ordered
             }
         return self._headers[name]
 
+    def header(self, name: str) -> dict[str, Entry]:
+        if self._is_cached(name) and not self.is_streamed(name):
+            return super().header(name)
+        entries = self._remote_header(name)
+        return {
+            key: replace(entry, reader=self.reader(name, entry.offset, entry.shape))
+            for key, entry in entries.items()
+        }
+
+    def metadata(self, name: str) -> dict[str, str]:
+        if self._is_cached(name):
+            return super().metadata(name)
+        self._remote_header(name)
+        return self._metadata[name]
+
+    def is_streamed(self, name: str) -> bool:
+        return self.stream is not None and name in self._streamed
+
+    def reader(self, name: str, offset: int, shape: tuple[int, ...]) -> ByteReader | None:
+        if not (self.stream and self.is_streamed(name)):
+            return None
+        return partial(self.stream.read, name, offset, len(shape) == 2)
+
+    @contextmanager
+    def streaming(
+        self, tensors: Sequence[RemoteTensor], room: int, scratch: Path
+    ) -> Iterator[Stream]:
+        """Read these tensors from the Hub for a while, with `room` bytes of them in `scratch`."""
+        self._streamed = {tensor.file: self.size(tensor.file) for tensor in tensors}
+        fetch = partial(fetch_range, self.repo_id, self.commit)
+        self.stream = Stream(fetch, self._streamed, tensors, room, scratch)
+        try:
+            yield self.stream
+        finally:
+            self.stream.close()
+            self.stream = None
+
+    def keeping_reads(self) -> AbstractContextManager[None]:
+        return self.stream.keeping_reads() if self.stream else nullcontext()
+
+    def stock_copy(self, name: str) -> Path:
+        if not (self.stream and self.is_streamed(name)):
+            return super().stock_copy(name)
+        self.stream.keep(name, 0, min(entry.offset for entry in self._remote_header(name).values()))
+        return self.stream.sparse_copy(name)
+
+    def sha256(self, name: str) -> str:
+        if not (self.stream and self.is_streamed(name)):
+            return super().sha256(name)
+        if name not in self._hashes:
+            hashed = hashlib.sha256()
+            for start in range(0, self.size(name), _HASHED_AT_ONCE):
+                hashed.update(
+                    self.stream.fetch(name, start, min(_HASHED_AT_ONCE, self.size(name) - start))
+                )
+            self._hashes[name] = hashed.hexdigest()
+        return self._hashes[name]
+
     def part(self, name: str, offset: int, count: int) -> np.ndarray:
-        if (self.root / name).exists():
+        if self._is_cached(name):
             return super().part(name, offset, count)
         url = hf_hub_url(self.repo_id, name, revision=self.commit)
         headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + count - 1}"}
@@ -134,7 +212,7 @@ class HubFolder(Folder):
 
     @contextmanager
     def beginning(self, name: str, count: int) -> Iterator[Path]:
-        if (self.root / name).exists():
+        if self._is_cached(name):
             yield self.path(name)
             return
         with tempfile.NamedTemporaryFile() as file:

@@ -1,11 +1,13 @@
 """The calibration stage: all that a run learns of the source before it solves anything."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from typing import Any
 
 import mlx.core as mx
 
+from mlxq.calibration.float_pass import FloatPass
 from mlxq.calibration.grids import Grids, find_grids, report_grids
 from mlxq.calibration.statistics import Statistics, gather_statistics
 from mlxq.methods.method import Method
@@ -17,6 +19,22 @@ from mlxq.plan.request import Inventory
 from mlxq.runtime import Progress, SourceError, blaming
 from mlxq.runtime.ranks import Ranks
 from mlxq.tensor.dtypes import FLOATS, dtype_name
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    """What the calibration stage returns.
+
+    Attributes:
+        source: With a calibration set that reaches every layer to be solved.
+        plans: With a float type that is safe.
+        float_pass: The pass that is still to be taken, and whose statistics `statistics` lacks.
+    """
+
+    source: ModelSource
+    plans: Sequence[Plan]
+    statistics: Statistics
+    float_pass: FloatPass | None = None
 
 
 @contextmanager
@@ -67,23 +85,26 @@ def _cast(plan: Plan, inventory: Inventory, dtype: mx.Dtype) -> Plan:
     return replace(with_dtype(plan, inventory, dtype), draft=draft)
 
 
+def _smoke_batches(source: ModelSource) -> list[Any]:
+    assert source.opened
+    with suppress(SourceError):  # The check itself will say why it cannot run.
+        return source.opened.task.smoke_batches()
+    return []
+
+
 def calibrate(
     source: ModelSource,
     plans: Sequence[Plan],
     method: Method,
     has_budget: bool,
     distills: bool,
+    checks: bool,
     ranks: Ranks,
     progress: Progress,
-) -> tuple[ModelSource, Sequence[Plan], Statistics]:
-    """Look at the source once for all the plans, which differ in their schemes alone.
-
-    Returns:
-        The source with a calibration set that reaches every layer to be solved, the plans with a
-        float type that is safe, and the statistics.
-    """
+) -> Calibrated:
+    """Look at the source once for all the plans, which differ in their schemes alone."""
     if source.calibration is None:
-        return source, plans, Statistics()
+        return Calibrated(source, plans, Statistics())
     paths = list(dict.fromkeys(path for plan in plans for path in plan.solved))
     grids = _find_grids(source, paths) if method.keeps_grids or source.opened else {}
     if source.opened:
@@ -91,6 +112,8 @@ def calibrate(
             for plan in plans:
                 report_grids(plan, grids, method.keeps_grids, progress)
         source.cache.check_source(source.opened.digest)
+    if not method.keeps_grids:
+        grids = {}
 
     # The trial in float16 is short and may refuse the model, so it comes first.
     policy = source.float16
@@ -98,14 +121,21 @@ def calibrate(
     headroom = policy.try_source(fullest, progress) if policy else None
 
     calibration = source.calibration.reaching(paths)
+    source = replace(source, calibration=calibration)
     needs = _needs(source, plans, method, runs_model=has_budget or distills)
+    # Solving can go along with the pass unless something needs all the statistics before it.
+    needs_all_first = has_budget or source.cache.is_persistent or ranks.size > 1
+    statistics = Statistics()
+    float_pass = None
     with calibrating(has_budget or distills) if source.opened else nullcontext():
-        statistics = gather_statistics(source.model, calibration, needs, progress, source.cache)
-    if method.keeps_grids:
-        statistics = replace(statistics, grids=grids)
+        if source.opened and needs == {"importance"} and not needs_all_first:
+            checked = _smoke_batches(source) if checks else []
+            float_pass = FloatPass(source.model, calibration.short(), checked, progress)
+        else:
+            statistics = gather_statistics(source.model, calibration, needs, progress, source.cache)
 
     if policy and headroom:
         dtype = policy.safe_dtype(headroom, statistics.peak, progress)
         dtype = FLOATS[ranks.from_leader(dtype_name(dtype))]
         plans = [_cast(plan, policy.opened.inventory, dtype) for plan in plans]
-    return replace(source, calibration=calibration), plans, statistics
+    return Calibrated(source, plans, replace(statistics, grids=grids), float_pass)

@@ -25,7 +25,15 @@ from mlxq.pipeline.result import Result
 from mlxq.pipeline.run import run
 from mlxq.pipeline.sinks.checkpoint import CheckpointSink
 from mlxq.pipeline.source import ModelSource
-from mlxq.pipeline.start import Size, download, plan_sizes, read_inputs, shared_options, source_of
+from mlxq.pipeline.start import (
+    Size,
+    plan_from_headers,
+    plan_sizes,
+    read_inputs,
+    shared_options,
+    source_of,
+)
+from mlxq.pipeline.streaming import streaming_if_due
 from mlxq.pipeline.upload.converted import plan_before_converting, upload_converted
 from mlxq.quality.report import Report
 from mlxq.runtime import Progress, QuantizationError, Silence
@@ -150,7 +158,11 @@ def _seal(planned: Planned, result: Result, report: Report, stage: Stage) -> Non
 
 
 def _convert(
-    opened: OpenModel, sizes: Sequence[Size], ranks: Ranks, progress: TimeEstimator
+    opened: OpenModel,
+    sizes: Sequence[Size],
+    ranks: Ranks,
+    progress: TimeEstimator,
+    until_uploaded: ExitStack,
 ) -> list[Report]:
     options = shared_options(sizes)
     calibration, cache = read_inputs(opened, sizes, ranks, progress)
@@ -160,14 +172,15 @@ def _convert(
     if options.upload_repo and ranks.leads:
         plan_before_converting(opened, sizes, Silence())
 
-    def check_draft(planned: Planned) -> None:
-        if ranks.leads:
-            check_draft_folder(planned.reporter.output, planned.plan, options.overwrite)
-
     inputs = [opened.source.location, *options.input_paths]
     with ExitStack() as stack:
         stages = _stage_outputs(sizes, inputs, ranks, stack)
-        download(opened, sizes, options.chosen_method, check_draft)
+        from_headers = plan_from_headers(opened, sizes, options.chosen_method)
+        if ranks.leads:
+            for size in from_headers:
+                check_draft_folder(size.reporter.output, size.plan, options.overwrite)
+        until_uploaded.enter_context(streaming_if_due(opened, sizes, from_headers, progress))
+        opened.download()
         planned = plan_sizes(opened, sizes, options.chosen_method, progress)
         draft_stages: list[Stage | None] = [None] * len(sizes)
         if ranks.leads:
@@ -220,5 +233,6 @@ def convert(
         first.adapter,
         omissions=first.omissions,
     )
-    reports = _convert(opened, _sizes(opened, each, output, several), ranks, estimator)
+    with ExitStack() as stack:
+        reports = _convert(opened, _sizes(opened, each, output, several), ranks, estimator, stack)
     return reports if ranks.leads else [replace(report, output=None) for report in reports]

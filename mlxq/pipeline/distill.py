@@ -2,10 +2,9 @@
 
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
 
 import mlx.core as mx
 
@@ -15,9 +14,8 @@ from mlxq.engine.lockstep import run_streamed
 from mlxq.engine.model import LazyModel
 from mlxq.methods.driver import planned_tensors
 from mlxq.methods.method import Method
-from mlxq.output.files import put_in_place, write_arrays
+from mlxq.output.files import write_arrays
 from mlxq.output.shards import Layout, open_shards
-from mlxq.output.staging import Stage
 from mlxq.pipeline.open_model import OpenModel
 from mlxq.pipeline.result import Tuned
 from mlxq.pipeline.sinks.broadcast import share_file
@@ -70,26 +68,21 @@ def check_can_distill(opened: OpenModel, plan: Plan) -> None:
         backward(batch, mx.ones_like, GradientRequest(plan.quantized, lambda _: None, {}))
 
 
-def _save(stage: Stage, name: str, write: Callable[[Path], None]) -> None:
-    write(stage.scratch / name)
-    put_in_place(stage.scratch / name, stage.file(name))
-
-
-def _batches(calibration: CalibrationSet, stage: Stage) -> Sequence[mx.array]:
+def _batches(calibration: CalibrationSet, sink: ShardSink) -> Sequence[mx.array]:
     """Return the batches to tune on. They are saved, since a model takes long to sample them."""
-    if not stage.file(_TEXT).exists():
+    if not sink.kept_file(_TEXT).exists():
         batches = calibration.for_distillation()
         numbered = {str(number): batch for number, batch in enumerate(batches)}
-        _save(stage, _TEXT, lambda file: write_arrays(file, numbered))
-    numbered = evaluated(mx.load(str(stage.file(_TEXT))))
+        sink.keep(_TEXT, lambda file: write_arrays(file, numbered))
+    numbered = evaluated(mx.load(str(sink.kept_file(_TEXT))))
     return [numbered[str(number)] for number in range(len(numbered))]
 
 
-def _train(tuning: Tuning, stage: Stage, progress: Progress) -> State:
+def _train(tuning: Tuning, sink: ShardSink, progress: Progress) -> State:
     """Return the last state. It is saved as often as costs 1% of the time, and on Ctrl-C."""
     state = None
-    if stage.file(_STATE).exists():
-        state = State.load(stage.file(_STATE))
+    if sink.kept_file(_STATE).exists():
+        state = State.load(sink.kept_file(_STATE))
         progress.note(f"Resuming the distillation after step {state.result.steps}.")
     next_save = 0.0
     states = tuning.run(progress, state)
@@ -97,11 +90,11 @@ def _train(tuning: Tuning, stage: Stage, progress: Progress) -> State:
         for state in states:
             now = time.monotonic()
             if now > next_save:
-                _save(stage, _STATE, state.save)
+                sink.keep(_STATE, state.save)
                 next_save = now + _WORK_FOR_EACH_SAVE * (time.monotonic() - now)
     except KeyboardInterrupt:
         if state:
-            _save(stage, _STATE, state.save)
+            sink.keep(_STATE, state.save)
         raise
     assert state
     return state
@@ -111,7 +104,7 @@ def _tune(
     teacher: LazyModel,
     quantized: LazyModel,
     batches: Sequence[mx.array],
-    stage: Stage,
+    sink: ShardSink,
     compensated: bool,
     seed: int,
     ranks: Ranks,
@@ -123,10 +116,10 @@ def _tune(
         student = streamed_student(quantized, batches[0], compensated=compensated)
         training, validation = held_out(batches, _HELD_OUT_BATCHES)
         tuning = Tuning(run_teacher, student, training, validation, seed=seed, ranks=ranks)
-        state = _train(tuning, stage, progress)
+        state = _train(tuning, sink, progress)
     tensors = tuning.tuned(state)
     metadata = {"result": json.dumps(asdict(state.result))}
-    _save(stage, _TUNED, lambda file: write_arrays(file, tensors, metadata))
+    sink.keep(_TUNED, lambda file: write_arrays(file, tensors, metadata))
 
 
 def distill(
@@ -140,16 +133,15 @@ def distill(
 ) -> Tuned:
     """Tune what a sink's shards hold. The result is stored apart before any shard is changed."""
     assert isinstance(sink, ShardSink) and source.calibration
-    stage = sink.stage
     for name in (_TEXT, _STATE, _TUNED):
-        share_file(ranks, stage.file(name))
-    if not stage.file(_TUNED).exists():
+        share_file(ranks, sink.kept_file(name))
+    if not sink.kept_file(_TUNED).exists():
         weights = {f"{path}.weight": weight for path, weight in sink.layers().items()}
         quantized = replace(source.model, tensors=planned_tensors(source.model, plan) | weights)
-        batches = _batches(source.calibration, stage)
-        _tune(source.model, quantized, batches, stage, method.sequential, seed, ranks, progress)
+        batches = _batches(source.calibration, sink)
+        _tune(source.model, quantized, batches, sink, method.sequential, seed, ranks, progress)
 
-    tensors, metadata = mx.load(str(stage.file(_TUNED)), return_metadata=True)
+    tensors, metadata = mx.load(str(sink.kept_file(_TUNED)), return_metadata=True)
     outcome = Distillation(**json.loads(metadata["result"]))
     if not outcome.improved:
         progress.note("Distillation did not help on held-out text; the model stays as it was.")

@@ -1,9 +1,15 @@
-"""How long a conversion's stages usually take. Only their proportions matter for long."""
+"""What a conversion's stages usually take: their time, and their passes over the source."""
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
+import mlx.core as mx
+
+from mlxq.calibration.statistics import PASS_TOKENS
 from mlxq.pipeline.open_model import OpenModel
 from mlxq.pipeline.options import ConvertOptions
+from mlxq.pipeline.plan import narrows
 from mlxq.plan.plan import Plan
 from mlxq.runtime.clock import StageEstimate
 from mlxq.tasks.text import SHORT_TOKENS, full_tokens
@@ -17,11 +23,52 @@ _BUILT_IN_TOKENS = 512
 _SENSITIVITY_TOKENS = 1024
 _CHECK_TOKENS = 192
 _SCORED_TOKENS = 4096
+_DISTILL_STEP_TOKENS = 1024
+# A backward pass reads a weight twice. A distillation validates five times, in two steps each.
+_SENSITIVITY_PASSES = 4
+_VALIDATION_PASSES = 10
+_EVALUATION_GROUPS = 4
 
 
 def _has_tied_embedding(opened: OpenModel, plan: Plan) -> bool:
     has_head = any(path.endswith("lm_head") for path in plan.layers)
     return not has_head and any(path in plan.solved for path in opened.model.embeddings)
+
+
+def _takes_one_pass(opened: OpenModel, options: ConvertOptions) -> bool:
+    needs_all_first = options.has_budget or options.statistics or narrows(opened, options)
+    return options.calibrates and not options.chosen_method.sequential and not needs_all_first
+
+
+def source_passes(opened: OpenModel, plans: Sequence[Plan], options: ConvertOptions) -> int:
+    """Return about how often a conversion reads its source."""
+    method = options.chosen_method
+    checks = options.has_smoke_check(len(plans))
+    samples_text = options.calibration is None and opened.task.distills
+    passes = len(plans) if method.sequential else 1
+    if narrows(opened, options):
+        passes += 2
+    elif plans[0].dtype == mx.float16 and (checks or options.must_run_the_model or options.dtype):
+        passes += 1
+    if not method.sequential:
+        passes += math.ceil((options.calibration_tokens or 1) / PASS_TOKENS) - 1
+    if not _takes_one_pass(opened, options):
+        passes += options.calibrates or options.must_run_the_model
+        passes += checks
+    if method.sequential:
+        passes += samples_text
+        passes += len(plans) if _has_tied_embedding(opened, plans[0]) else 0
+        passes += len(plans) if checks and method.may_be_worse_than_rounding else 0
+    if options.has_budget:
+        passes += _SENSITIVITY_PASSES + method.sequential
+    if options.tokens_to_distill:
+        steps = math.ceil(options.tokens_to_distill / _DISTILL_STEP_TOKENS)
+        passes += samples_text + len(plans) * (steps + _VALIDATION_PASSES)
+    if options.exact_errors:
+        passes += len(plans)
+    if options.upload_repo and options.check is not False:
+        passes += _EVALUATION_GROUPS * (1 + len(plans))
+    return passes
 
 
 def _stages(
@@ -40,9 +87,14 @@ def _stages(
         billions = fullest.parameters / 1e9
         return StageEstimate(name, count * billions * (_READ_SECONDS + _TOKEN_SECONDS * tokens))
 
+    along = 0.0  # The seconds of a float pass that goes along with the quantizing.
     if options.calibrates or options.must_run_the_model:
         is_short = options.calibration is None or method.sequential
-        yield passes("Calibrating", 1, _BUILT_IN_TOKENS if is_short else SHORT_TOKENS)
+        calibration = passes("Calibrating", 1, _BUILT_IN_TOKENS if is_short else SHORT_TOKENS)
+        if _takes_one_pass(opened, options):
+            along = calibration.seconds
+            calibration = replace(calibration, seconds=0)
+        yield calibration
     if samples_text and hessian_tokens:
         yield passes("Sampling text", 1.5, hessian_tokens)
     if options.has_budget:
@@ -59,7 +111,7 @@ def _stages(
             yield passes("Observing inputs", 1, hessian_tokens)
         if size:
             seconds = size / 1e9 * (method.seconds + 4 * _TOKEN_SECONDS * hessian_tokens)
-            yield StageEstimate("Quantizing", seconds, size)
+            yield StageEstimate("Quantizing", seconds + along, size)
 
     if options.distill:
         if samples_text:

@@ -24,7 +24,7 @@ from mlxq.pipeline.options import ConvertOptions, PathLike
 from mlxq.pipeline.run import run
 from mlxq.pipeline.saving import restore_saved
 from mlxq.pipeline.sinks.memory import MemorySink
-from mlxq.pipeline.start import Size, download, plan_sizes, read_inputs, source_of
+from mlxq.pipeline.start import Size, plan_from_headers, plan_sizes, read_inputs, source_of
 from mlxq.pipeline.stock_checks import as_stock_reads_it
 from mlxq.plan.precision import stored_dtype
 from mlxq.runtime import OptionError, Progress, SourceError, blaming
@@ -51,7 +51,8 @@ def _load_quantized(opened: OpenModel, options: ConvertOptions, progress: Progre
     sizes = [Size(options, Path(os.devnull))]
     method = options.chosen_method
     calibration, cache = read_inputs(opened, sizes, ALONE, progress, streams=True)
-    download(opened, sizes, method)
+    plan_from_headers(opened, sizes, method)
+    opened.download()
     [planned] = plan_sizes(opened, sizes, method, progress)
     source = source_of(opened, options, calibration, cache)
     sink = MemorySink()

@@ -174,6 +174,7 @@ class OpenModel:
             )
         model = binding.model
         model.forward = protecting_batches(self.task.forward)
+        model.is_remote = self.source.is_streamed
         if self.adapter and not self.adapter.is_peft:
             model.tensors |= self.adapter.merged(model.tensors, model.embeddings).tensors
         return binding

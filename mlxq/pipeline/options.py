@@ -116,6 +116,7 @@ class ConvertOptions:
     create_pr: bool = False
     text: PathLike | None = None
     data: PathLike | None = None
+    stream: bool | None = None
 
     def __post_init__(self) -> None:
         self._check_choices()

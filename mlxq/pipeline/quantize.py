@@ -1,29 +1,43 @@
 """The quantization stage: solving each plan's layers, and handing all its tensors to its sink."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from mlxq.calibration.statistics import Statistics
 from mlxq.engine.model import LazyModel
 from mlxq.methods.driver import layers_by_rank, planned_tensors, solve_plan
-from mlxq.methods.method import Method, SolveContext
+from mlxq.methods.method import Method, QuantizedRows, SolveContext
 from mlxq.pipeline.sinks.sink import Sink
 from mlxq.plan.plan import Plan
 from mlxq.runtime import Progress
 from mlxq.runtime.progress import WithinStage
 from mlxq.runtime.ranks import Ranks
+from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.names import parameter_name
 from mlxq.tensor.shared import once_for, shared
 
 
 @dataclass(eq=False)
-class _Work:
+class Work:
     """One plan's work. Each of its `steps` does some, and yields how many of the values `left`."""
 
     steps: Iterator[int]
     left: int
-    layers_by_rank: list[int]
+    layers_by_rank: list[int] = field(default_factory=list)
+
+
+def copied_tensors(model: LazyModel, plan: Plan, done: set[str]) -> dict[str, LazyTensor]:
+    """Return the tensors that stay float or keep their codes, less those that are `done`."""
+    others = done | set(map(parameter_name, [*plan.solved, *plan.copies]))
+    return {name: x for name, x in planned_tensors(model, plan).items() if name not in others}
+
+
+def written(runs: Iterable[QuantizedRows], sink: Sink) -> Iterator[int]:
+    """Write each run of rows, and yield how many values it has."""
+    for solved in runs:
+        sink.write(solved)
+        yield solved.rows.shape[0] * solved.rows.shape[1]
 
 
 @contextmanager
@@ -34,7 +48,7 @@ def _begin(
     method: Method,
     statistics: Statistics,
     context: SolveContext,
-) -> Iterator[_Work]:
+) -> Iterator[Work]:
     """Open the sink, and lay out the work that an earlier run has not finished."""
     with sink.open(plan, context.progress) as done:
         finished = {}
@@ -43,25 +57,20 @@ def _begin(
                 path: x for path, x in sink.layers().items() if parameter_name(path) in done
             }
         unsolved = plan.solved.keys() - finished
-        not_copied = done | set(map(parameter_name, [*plan.solved, *plan.copies]))
-        copied = {
-            name: x for name, x in planned_tensors(model, plan).items() if name not in not_copied
-        }
+        copied = copied_tensors(model, plan, done)
         solving = solve_plan(model, plan, method, statistics, context, finished)
 
         def steps() -> Iterator[int]:
             yield from sink.copy(copied, context.progress)
-            for solved in solving:
-                sink.write(solved)
-                yield solved.rows.shape[0] * solved.rows.shape[1]
+            yield from written(solving, sink)
 
         left = sum(tensor.size for tensor in copied.values())
         left += sum(model.weight(path).size for path in unsolved)
         with closing(solving):
-            yield _Work(steps(), left, layers_by_rank(method, len(unsolved), context.ranks))
+            yield Work(steps(), left, layers_by_rank(method, len(unsolved), context.ranks))
 
 
-def _finish_in_step(works: Sequence[_Work], progress: Progress) -> None:
+def finish_in_step(works: Sequence[Work], progress: Progress) -> None:
     """Let the one with the most left go on, so that all read about the same rows."""
     unfinished = list(works)
     while unfinished:
@@ -97,7 +106,7 @@ def quantize(
     if method.sequential or len(plans) == 1:
         for plan, sink, context in zip(plans, sinks, contexts, strict=True):
             with _begin(model, plan, sink, method, statistics, context) as work:
-                _finish_in_step([work], context.progress)
+                finish_in_step([work], context.progress)
             works.append(work)
         return [work.layers_by_rank for work in works]
 
@@ -110,5 +119,5 @@ def quantize(
                 stack.enter_context(_begin(model, plan, sink, method, statistics, context))
             )
         logs[0].stage("Quantizing", sum(work.left for work in works))
-        _finish_in_step(works, logs[0])
+        finish_in_step(works, logs[0])
     return [work.layers_by_rank for work in works]

@@ -1,11 +1,13 @@
 """The pipeline: the stages of every quantization, in order."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from mlxq.methods.method import Method
 from mlxq.pipeline.allocate import allocate
 from mlxq.pipeline.calibrate import calibrate
 from mlxq.pipeline.distill import distill
+from mlxq.pipeline.one_pass import quantize_in_one_pass
 from mlxq.pipeline.quantize import quantize
 from mlxq.pipeline.result import Result
 from mlxq.pipeline.sinks.sink import Sink
@@ -44,9 +46,10 @@ def run(
     """
     distills = distill_seed is not None
     source_tensors = verify_source(source, progress) if ranks.leads else None
-    source, plans, statistics = calibrate(
-        source, plans, method, bool(budget), distills, ranks, progress
-    )
+    calibrated = calibrate(source, plans, method, bool(budget), distills, checks, ranks, progress)
+    source = calibrated.source
+    plans = calibrated.plans
+    statistics = calibrated.statistics
     logs = branches(progress, [sink.name for sink in sinks])
     if budget:
         plans = [
@@ -54,7 +57,13 @@ def run(
                 source, plans[0], budget, method, statistics, sinks[0].scratch, ranks, progress
             )
         ]
-    shares = quantize(source.model, plans, sinks, method, statistics, distills, ranks, logs)
+    if float_pass := calibrated.float_pass:
+        shares = quantize_in_one_pass(
+            source.model, plans, sinks, method, float_pass, statistics.grids, distills, logs
+        )
+        statistics = replace(statistics, importance=float_pass.importance)
+    else:
+        shares = quantize(source.model, plans, sinks, method, statistics, distills, ranks, logs)
 
     results = []
     for plan, sink, share, log in zip(plans, sinks, shares, logs, strict=True):
@@ -68,5 +77,7 @@ def run(
             )
         results.append(Result(plan, log, share, source_tensors, tuned, verified))
     if checks and ranks.leads:
+        if float_pass:
+            source = replace(source, model=float_pass.with_known_outputs())
         results = smoke_check(source, results, sinks, method, progress)
     return results

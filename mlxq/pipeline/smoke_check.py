@@ -31,18 +31,20 @@ def _read_back(sink: Sink, trust_remote_code: bool) -> LazyModel:
 
 
 def _compare(
-    source: OpenModel, models: list[LazyModel], method: Method, progress: Progress
+    source: ModelSource, models: list[LazyModel], method: Method, progress: Progress
 ) -> list[Metrics]:
+    opened = source.opened
+    assert opened
     if not method.may_be_worse_than_rounding:
-        return source.task.smoke_check(source.model, models, progress)
-    baselines = [stock_rounding(source.model, model) for model in models]
-    metrics = source.task.smoke_check(source.model, models + baselines, progress)
+        return opened.task.smoke_check(source.model, models, progress)
+    baselines = [stock_rounding(opened.model, model) for model in models]
+    metrics = opened.task.smoke_check(source.model, models + baselines, progress)
     checks = metrics[: len(models)]
     baseline_checks = metrics[len(models) :]
     for number, model in enumerate(models):
         pair = (model, baselines[number])
         their_checks = (checks[number], baseline_checks[number])
-        refuse_if_worse_than_rounding(source, method, pair, their_checks, progress)
+        refuse_if_worse_than_rounding(opened, method, pair, their_checks, progress)
     return checks
 
 
@@ -83,7 +85,7 @@ def smoke_check(
     try:
         with blaming(SourceError, "the model does not run"):
             models = [_read_back(sink, opened.trust_remote_code) for sink in sinks]
-            checks = _compare(opened, models, method, progress)
+            checks = _compare(source, models, method, progress)
             return [
                 _with_verdict(result, model, check, opened.task)
                 for result, model, check in zip(results, models, checks, strict=True)

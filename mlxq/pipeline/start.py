@@ -1,6 +1,6 @@
 """How a run on a source in files starts: all that can be refused is, and then it is downloaded."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -80,17 +80,11 @@ def plan_sizes(
     return [plan_checkpoint(opened, size.options, size.output, method, progress) for size in sizes]
 
 
-def download(
-    opened: OpenModel,
-    sizes: Sequence[Size],
-    method: Method,
-    check: Callable[[Planned], None] = lambda _: None,
-) -> None:
-    """Download the weights, once a twin made of their headers is planned and passes `check`."""
-    if not opened.source.is_downloaded:
-        for planned in plan_sizes(opened.twin(), sizes, method, Silence()):
-            check(planned)
-    opened.download()
+def plan_from_headers(opened: OpenModel, sizes: Sequence[Size], method: Method) -> list[Planned]:
+    """Plan a twin of a source that is not downloaded yet, to refuse all that its headers can."""
+    if opened.source.is_downloaded:
+        return []
+    return plan_sizes(opened.twin(), sizes, method, Silence())
 
 
 def source_of(

@@ -21,6 +21,7 @@ from mlxq.quality.agreement import (
     NotLoadable,
     check_shapes,
     compare_with_stock,
+    read_compared_values,
     stock_code,
 )
 from mlxq.runtime import Progress, QuantizationError, SourceError, is_machine_failure
@@ -39,7 +40,7 @@ def as_stock_reads_it(opened: OpenModel) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as name:
         for link, file in links.items():
             Path(name, link).parent.mkdir(exist_ok=True)
-            Path(name, link).symlink_to(source.folder.path(file).absolute())
+            Path(name, link).symlink_to(source.folder.stock_copy(file).absolute())
         Path(name, CONFIG).write_bytes(json_bytes(config))
         yield Path(name)
 
@@ -59,6 +60,10 @@ def verify_reading(opened: OpenModel, progress: Progress) -> int:
     if source.stock_settings() is None or (is_foreign and library != "mlx-lm"):
         raise NotLoadable("its loader does not read this format faithfully")
     streamed = {name: set() if is_foreign else parts for name, parts in binding.streamed.items()}
+    if source.is_streamed:
+        # The loader gets just these bytes. If mlxq reads the wrong ones, the loader reads zeros.
+        with source.folder.keeping_reads():
+            read_compared_values(binding.model.tensors, streamed)
     with as_stock_reads_it(opened) as folder:
         try:
             return compare_with_stock(

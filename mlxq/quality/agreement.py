@@ -58,6 +58,12 @@ def _our_values(tensor: LazyTensor, rows: list[int] | None) -> mx.array:
     return read_spans(tensor.open(), [(top + row, top + row + 1) for top in tops for row in rows])
 
 
+def read_compared_values(ours: Mapping[str, LazyTensor], streamed: Mapping[str, set[str]]) -> None:
+    """Read all that `compare_with_stock` will compare, and keep none of it."""
+    for name in _sample(ours, streamed):
+        mx.eval(_our_values(ours[name], _rows_of(ours[name])))
+
+
 def _as_numpy(array: mx.array) -> np.ndarray:
     if array.dtype != mx.bfloat16:
         return np.array(array)

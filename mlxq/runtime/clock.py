@@ -24,6 +24,7 @@ class TimeEstimator(Relay):
 
     def __init__(self, receiver: Progress, now: Callable[[], float] = monotonic) -> None:
         super().__init__(receiver)
+        self._download: tuple[Callable[[], int], int] | None = None
         self._now = now
         self._ahead = list[StageEstimate]()
         self._taken = self._expected = _PRIOR_SECONDS
@@ -35,6 +36,10 @@ class TimeEstimator(Relay):
     def expect(self, stages: Sequence[StageEstimate]) -> None:
         """Set the stages to come, in order. Any may be left out, and others come between."""
         self._ahead = [*stages]
+
+    def watch_download(self, fetched: Callable[[], int], total: int) -> None:
+        """Report a streamed source's bytes with each estimate."""
+        self._download = fetched, total
 
     def _so_far(self) -> tuple[float, float]:
         """Return the seconds that the current stage has taken, and those expected for its work."""
@@ -67,6 +72,9 @@ class TimeEstimator(Relay):
         self._report()
 
     def _report(self) -> None:
+        if self._download:
+            fetched, total = self._download
+            self.receiver.fetched(fetched(), total)
         taken, expected = self._so_far()
         pace = (self._taken + taken) / (self._expected + expected)
         # The current stage soon shows a pace of its own.

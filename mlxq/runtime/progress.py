@@ -42,6 +42,9 @@ class Progress:
     def time_left(self, seconds: float) -> None:
         """Called with each new estimate for all the rest of a conversion."""
 
+    def fetched(self, done: int, total: int) -> None:
+        """Called with the bytes of a streamed source so far, and about how many it will be."""
+
     def note(self, message: str) -> None:
         """Record something that the user may want to know."""
         self.notes.append(message)

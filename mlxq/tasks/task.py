@@ -144,6 +144,10 @@ class Task:
         """Score each of `others`. The chief metric comes first; `windows` and `length` follow."""
         raise self._unable("score")
 
+    def smoke_batches(self) -> list[Any]:
+        """Return batches that the smoke check will run the source on, to be run beforehand."""
+        return []
+
     def smoke_check(
         self, source: LazyModel, results: list[LazyModel], progress: Progress
     ) -> list[Metrics]:

@@ -172,12 +172,19 @@ class TextTask(Task):
         windows = self._scored_windows(text, asked.windows, asked.length, opened=True)
         return self.compare(source, others, windows, asked.progress)
 
-    def smoke_check(
-        self, source: LazyModel, results: list[LazyModel], progress: Progress
-    ) -> list[Metrics]:
+    @cached_property
+    def _smoke_windows(self) -> np.ndarray:
         length = min(_CHECK_LENGTH, self.context_length - 2)
         # Each window starts as a text does: a sound model can go astray from a start in mid-line.
         starts = [self._scored_windows(text, 1, length, opened=True) for text in domain_openings()]
-        compared = self.compare(source, results, np.concatenate(starts), progress)
-        size = len(starts) * length
+        return np.concatenate(starts)
+
+    def smoke_batches(self) -> list[Any]:
+        return as_batches(self._smoke_windows)
+
+    def smoke_check(
+        self, source: LazyModel, results: list[LazyModel], progress: Progress
+    ) -> list[Metrics]:
+        compared = self.compare(source, results, self._smoke_windows, progress)
+        size = len(self._smoke_windows) * min(_CHECK_LENGTH, self.context_length - 2)
         return [self.verdict(metrics, source, progress) | {"tokens": size} for metrics in compared]

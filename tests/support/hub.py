@@ -6,6 +6,7 @@ import json
 import re
 import threading
 import time
+from functools import lru_cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib import import_module
 from types import SimpleNamespace
@@ -28,6 +29,8 @@ class StandInHub(ThreadingHTTPServer):
         pulls: The repo and the files of each pull request.
         faults: Maps a pattern for "METHOD path" to its next answers: a status, 0 to hang up,
             "silence", or a function to call before the usual answer.
+        ranges: The file, the offset and the size of each range that was asked for.
+        spoil: Gives the status and the body of a range's reply, and may change its headers.
         head: A commit for the API to name in place of the true one, as a mirror may.
     """
 
@@ -50,6 +53,7 @@ class StandInHub(ThreadingHTTPServer):
         self.repos, self.private, self.gated, self.renamed = {}, set(), {}, {}
         self.pulls, self.objects, self.faults, self.log = [], {}, {}, []
         self.head, self.token = None, {"role": "write"}
+        self.ranges, self.spoil = [], lambda offset, part, headers: (206, part)
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -189,7 +193,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
         headers = {"X_Repo_Commit": commit, "ETag": f'"{_digest(content)}"'}
         if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-            return self._send(206, content[int(span[1]) : int(span[2]) + 1], **headers)
+            part = content[int(span[1]) : int(span[2]) + 1]
+            self.server.ranges.append((name, int(span[1]), len(part)))
+            return self._send(*self.server.spoil(int(span[1]), part, headers), **headers)
         if self.command == "GET":
             self.server.log.append(("whole", name))
         self._send(200, content, **headers)
@@ -243,6 +249,7 @@ class _Handler(BaseHTTPRequestHandler):
         self._send(200, {"commitUrl": f"{url}/commit/{commit}", "commitOid": commit} | pull)
 
 
+@lru_cache(maxsize=32)
 def _digest(content):
     return hashlib.sha256(content).hexdigest()
 

@@ -47,14 +47,15 @@ def _files(folder: Folder) -> list[str]:
     return list(sets[0])
 
 
-def _lazy(stored: StoredTensor) -> LazyTensor:
+def _lazy(stored: StoredTensor, folder: Folder) -> LazyTensor:
     kind = stored.kind.name
     shape = stored.shape
     file = stored.path if stored.path.exists() else None
+    reader = folder.reader(stored.path.relative_to(folder.root).as_posix(), stored.offset, shape)
     if kind in _FLOAT_KINDS:
-        return Entry(kind, shape, file, stored.offset).lazy()
+        return Entry(kind, shape, file, stored.offset, reader).lazy()
     rows = math.prod(shape[:-1])
-    raw = Entry("U8", (rows, stored.nbytes // rows), file, stored.offset).lazy().open()
+    raw = Entry("U8", (rows, stored.nbytes // rows), file, stored.offset, reader).lazy().open()
     if kind == "MXFP4":
         return LazyTensor.of_codes(
             shape, mx.float16, kind, Scheme("mxfp4"), lambda *span: repack_mxfp4(raw(*span))
@@ -130,6 +131,10 @@ class GGUFSource(Source):
     def has_tokenizer(self) -> bool:
         return bool(self._tokenizer_files)
 
+    def places(self, file: str) -> dict[str, tuple[int, int]]:
+        path = self.folder.root / file
+        return {name: (x.offset, x.nbytes) for name, x in self._stored.items() if x.path == path}
+
     def stock_settings(self) -> None:
         return None
 
@@ -144,7 +149,10 @@ class GGUFSource(Source):
         config = self.config
         named = {tensor_name(k, config["model_type"]): t for k, t in self._stored.items()}
         with blaming(SourceError, f"the tensors of {self.location} do not fit its metadata"):
-            return {name: restored(name, _lazy(stored), config) for name, stored in named.items()}
+            return {
+                name: restored(name, _lazy(stored, self.folder), config)
+                for name, stored in named.items()
+            }
 
     def stored_sizes(self, names: Collection[str]) -> Counter[str]:
         model_type = self.config["model_type"]

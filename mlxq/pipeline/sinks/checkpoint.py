@@ -83,6 +83,9 @@ class CheckpointSink(ShardSink):
     def _finished(self, name: str) -> None:
         self._journal.add(name)
 
+    def flush(self) -> None:
+        self._journal.wait()
+
     def copy(self, tensors: Mapping[str, LazyTensor], progress: Progress) -> Iterator[int]:
         if self._keeps_tensors:
             yield from super().copy(tensors, progress)

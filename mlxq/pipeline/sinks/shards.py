@@ -1,6 +1,6 @@
 """A sink that fills safetensors shards in a folder, a run of rows at a time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -8,6 +8,7 @@ from mlxq.formats.mlx_checkpoint import read_mlx
 from mlxq.formats.tensor_files import read_header
 from mlxq.methods.driver import by_layer
 from mlxq.methods.method import QuantizedRows
+from mlxq.output.files import put_in_place
 from mlxq.output.shards import Layout, open_shards, shards_in
 from mlxq.output.staging import Stage
 from mlxq.pipeline.sinks.sink import Sink
@@ -38,6 +39,13 @@ class ShardSink(Sink):
             self._plan = plan
             self._writer = writer
             yield set()
+
+    def keep(self, name: str, write: Callable[[Path], None]) -> None:
+        write(self.stage.scratch / name)
+        put_in_place(self.stage.scratch / name, self.kept_file(name))
+
+    def kept_file(self, name: str) -> Path:
+        return self.stage.file(name)
 
     def _finished(self, name: str) -> None:
         """Called with the name of each tensor that is whole."""

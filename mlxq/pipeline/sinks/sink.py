@@ -1,7 +1,7 @@
 """The interface of a sink, which takes a model's tensors as the pipeline makes them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -38,6 +38,16 @@ class Sink(ABC):
     @abstractmethod
     def layers(self) -> dict[str, LazyTensor]:
         """Return the weight of each quantized layer as the sink has it, by the layer's path."""
+
+    def flush(self) -> None:  # noqa: B027
+        """See that a later run will find every tensor that is whole now."""
+
+    def keep(self, name: str, write: Callable[[Path], None]) -> None:  # noqa: B027
+        """Keep a file for a later run that goes on from this one, if there can be such a run."""
+
+    def kept_file(self, name: str) -> Path | None:
+        """Return where `keep` puts a file."""
+        return None
 
     def check_space(self, scratch_bytes: int) -> None:  # noqa: B027
         """Raise OutputError unless there is room for the result and for so much in `scratch`."""

@@ -1,0 +1,202 @@
+"""The default method's one pass over the source.
+
+A layer's statistics are complete when the lockstep run reaches it. So its weight is read once, and
+serves the calibration batches, the smoke check's batches and the solver.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import mlx.core as mx
+from greenlet import getcurrent
+
+from mlxq.calibration.cache import digest
+from mlxq.calibration.milestone import Milestone
+from mlxq.calibration.statistics import Probe, Statistics, calibration_passes
+from mlxq.engine.blocks import can_skip, main_stack, modules_at
+from mlxq.engine.hooks import LayerCall, hooked
+from mlxq.engine.in_place import snapshot
+from mlxq.engine.layer_forward import run_layer
+from mlxq.engine.lockstep import Lockstep, lockstep
+from mlxq.engine.model import LazyModel
+from mlxq.runtime import Progress
+from mlxq.runtime.memory import usable_memory
+from mlxq.runtime.streams import evaluated
+from mlxq.tensor.held import held, held_bytes
+from mlxq.tensor.lazy import LazyTensor
+
+# Small layers wait for each other up to this size, so that the solver has work for every core.
+_BYTES_AT_ONCE = 1 << 25
+# A weight is held if it is within the first, or within the second's share of the whole model.
+_ALWAYS_HELD_BYTES = 1 << 28
+_HELD_SHARE = 1 / 128
+
+
+@dataclass(frozen=True)
+class ReadyLayers:
+    """Layers whose statistics are complete, with their weights, in memory unless too large."""
+
+    weights: dict[str, LazyTensor]
+    statistics: Statistics
+
+
+def _most_held_bytes(model: LazyModel) -> float:
+    share = _HELD_SHARE * sum(map(held_bytes, model.tensors.values()))
+    return min(max(_ALWAYS_HELD_BYTES, share), usable_memory() / 4)
+
+
+class FloatPass:
+    """The last calibration pass, which is taken while the layers are solved.
+
+    Args:
+        batches: The calibration set. What does not fit in one pass is run now.
+        checked: Batches whose outputs the smoke check will ask for.
+    """
+
+    def __init__(
+        self, model: LazyModel, batches: Sequence[Any], checked: Sequence[Any], progress: Progress
+    ) -> None:
+        self._model = model
+        self._probe = Probe(model, find_peak=False)
+        *earlier, last = calibration_passes(model, batches)
+        progress.stage("Calibrating", len(earlier) + 1)
+        for numbers in earlier:
+            self._probe.run([batches[number] for number in numbers], progress)
+        self._calibrating = len(last)
+        self._batches = [*(batches[number] for number in last), *checked]
+        self._schedule = model.schedule(self._batches[: len(last)])
+        progress.advance()
+
+        self._blocks: list[str] = []
+        if model.is_remote and not earlier:
+            with model.holding(self._schedule):
+                self._blocks = main_stack(model, self._batches[0])
+        self._resumed: Milestone | None = None
+        self._skipped: list[str] = []
+        # For each lane: the last block that it has left, and that block's output.
+        self._reached: dict[int, tuple[str, mx.array]] = {}
+        self._importance: dict[str, mx.array] = {}
+        self._outputs: dict[str, Any] = {}
+
+    def _layers_in(self, blocks: Sequence[str]) -> set[str]:
+        prefixes = tuple(f"{block}." for block in blocks)
+        return {path for path in self._model.layers if path.startswith(prefixes)}
+
+    def resume(self, milestone: Milestone, unsolved: Collection[str]) -> bool:
+        """Leave out the blocks up to a milestone, if that changes nothing. Tell whether it will."""
+        if milestone.block not in self._blocks or milestone.batches != digest(self._batches):
+            return False
+        blocks = self._blocks[: self._blocks.index(milestone.block) + 1]
+        if self._layers_in(blocks).intersection(unsolved):
+            return False
+        # A layer that several blocks call would miss the inputs from those that are left out.
+        if any(self._schedule.inputs[path] > self._calibrating for path in unsolved):
+            return False
+        if not can_skip(self._model, self._schedule, blocks, self._batches[0]):
+            return False
+        self._resumed = milestone
+        self._skipped = blocks
+        self._importance = dict(milestone.importance)
+        return True
+
+    def milestone(self) -> Milestone | None:
+        """Return where the pass stands, if every lane has left the same block last."""
+        blocks = {block for block, _ in self._reached.values()}
+        if len(self._reached) < len(self._batches) or len(blocks) > 1:
+            return None
+        outputs = [self._reached[lane][1] for lane in range(len(self._batches))]
+        block = blocks.pop()
+        passed = self._layers_in(self._blocks[: self._blocks.index(block) + 1])
+        self._importance |= self._probe.statistics(passed - self._importance.keys()).importance
+        return Milestone(digest(self._batches), block, outputs, dict(self._importance))
+
+    def _run_block(self, call: LayerCall, run: Lockstep) -> mx.array:
+        lane = run.lanes.index(getcurrent())
+        if self._resumed and call.path in self._skipped:
+            return snapshot(self._resumed.outputs[lane])
+        output = call.run()
+        self._reached[lane] = call.path, snapshot(output)
+        return output
+
+    def _run_layer(self, calls: list[LayerCall], weight: LazyTensor) -> None:
+        """Run the two kinds of lanes apart, so that neither's arithmetic depends on the other."""
+        calibrating = [call for call in calls if call.lane < self._calibrating]
+        checking = [call for call in calls if call.lane >= self._calibrating]
+        for group in filter(None, (calibrating, checking)):
+            run_layer(group, weight)
+
+    def _ready(self, weights: dict[str, LazyTensor]) -> ReadyLayers:
+        return ReadyLayers(weights, self._probe.statistics(weights))
+
+    def _walk(self, run: Lockstep, waiting: set[str]) -> Iterator[ReadyLayers]:
+        unseen = Counter(self._schedule.inputs)
+        for path in self._layers_in(self._skipped):
+            del unseen[path]
+        most_bytes = _most_held_bytes(self._model)
+        bytes_at_once = min(_BYTES_AT_ONCE, self._block_bytes)
+        weights: dict[str, LazyTensor] = {}
+        for calls in run:
+            path = calls[0].path
+            calibrating = [call for call in calls if call.lane < self._calibrating]
+            unseen[path] -= self._probe.observe(calibrating, self._schedule)
+            if unseen.total() <= 0:  # The statistics need no output of the last layer.
+                for call in calibrating:
+                    run.end(call)
+                calls = [call for call in calls if call not in calibrating]
+
+            weight = self._model.weight(path)
+            if unseen[path] <= 0 and path in waiting:
+                waiting.remove(path)
+                if calls and held_bytes(weight) <= most_bytes:
+                    weight = held(weight)
+                weights[path] = weight
+            self._run_layer(calls, weight)
+            del weight
+            if sum(map(held_bytes, weights.values())) >= bytes_at_once:
+                yield self._ready(weights)
+                weights.clear()
+        # A tower that no batch reaches is among the rest.
+        rest = {path: self._model.weight(path) for path in self._model.layers if path in waiting}
+        yield self._ready(weights | rest)
+
+    @property
+    def _block_bytes(self) -> float:
+        """The size of a block, so that a milestone follows each however small the model."""
+        layers = self._layers_in(self._blocks[:1])
+        return sum(held_bytes(self._model.weight(path)) for path in layers) or float("inf")
+
+    def layers(self, paths: Collection[str]) -> Generator[ReadyLayers, None, None]:
+        """Take the pass, and yield each of these layers once, a few at a time.
+
+        Raises:
+            FloatingPointError: The activations are not finite.
+        """
+        blocks = modules_at(self._model, self._blocks)
+        with (
+            lockstep(self._model, self._batches, self._schedule) as run,
+            hooked(blocks, lambda call: self._run_block(call, run)),
+        ):
+            yield from self._walk(run, set(paths))
+            outputs = evaluated(run.outputs[self._calibrating :])
+        checked = self._batches[self._calibrating :]
+        self._outputs = dict(zip(map(digest, checked), outputs, strict=True))
+        self._importance |= self._probe.statistics().importance
+        self._reached.clear()
+
+    @property
+    def importance(self) -> Mapping[str, mx.array]:
+        """Of every layer, once the pass is over."""
+        return self._importance
+
+    def with_known_outputs(self) -> LazyModel:
+        """Return the model, which now gives the checked batches' outputs without being run."""
+        model = self._model
+        outputs = self._outputs
+
+        def forward(module: Any, batch: Any) -> Any:
+            known = outputs.get(digest(batch)) if isinstance(batch, mx.array) else None
+            return model.forward(module, batch) if known is None else known
+
+        return replace(model, forward=forward)
