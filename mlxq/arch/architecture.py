@@ -48,6 +48,7 @@ class Architecture:
             configs.add_rope_settings(section)
         configs.add_window_pattern(section, arguments)
         configs.add_expert_count(section, known)
+        configs.add_global_heads(section, known)
 
     def change(self, **settings: Any) -> None:
         """Change the language model's settings in every section, as loaders differ on that."""

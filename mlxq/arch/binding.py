@@ -8,6 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxq.arch.architecture import Architecture
+from mlxq.arch.config import sections
 from mlxq.arch.layouts import Layout, layouts
 from mlxq.arch.sanitizing import sanitize_lazily
 from mlxq.engine.model import LazyModel
@@ -110,7 +111,8 @@ def bind(architecture: Architecture, tensors: Tensors, join: Join | None = None)
     """
     failures: list[MlxqError] = []
     module = architecture.build()
-    for layout in layouts(tensors, parameter_shapes(module)):
+    model_types = [section.get("model_type", "") for section in sections(architecture.config)]
+    for layout in layouts(tensors, parameter_shapes(module), model_types):
         try:
             # A `sanitize` that was tried may have changed its model.
             return _bind(architecture, architecture.build() if failures else module, layout, join)

@@ -95,6 +95,25 @@ def add_window_pattern(section: Config, arguments: type | None) -> None:
         section["sliding_window_pattern"] = section["layer_types"].index("full_attention") + 1
 
 
+def add_global_heads(section: Config, known: set[str]) -> None:
+    """Spell out the full-attention layers' heads, where only `per_layer_config` gives them."""
+    by_layer = section.get("per_layer_config")
+    if not by_layer or "global_head_dim" not in known or "per_layer_config" in known:
+        return
+    names = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}
+    kinds = section.get("layer_types") or []
+    full = [number for number, kind in enumerate(kinds) if kind == "full_attention"]
+    first, *others = by_layer.values()
+    is_regular = sorted(map(int, by_layer)) == full and all(other == first for other in others)
+    if not is_regular or first.keys() - names:
+        raise SourceError(
+            "the per_layer_config of config.json sets more than the full-attention layers' heads, "
+            "which no MLX library can follow"
+        )
+    section.setdefault("global_head_dim", first.get("head_dim", section.get("head_dim")))
+    section |= {names[key]: value for key, value in first.items()}
+
+
 def add_expert_count(section: Config, known: set[str]) -> None:
     """Add the count under the name among `known`, since transformers 5 may save another."""
     names = [key for key in _EXPERT_COUNTS if key in known]

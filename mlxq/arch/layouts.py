@@ -5,11 +5,12 @@ The shapes that the module tree wants decide what is what. No family is named he
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from mlxq.arch.renamings import as_released
 from mlxq.formats.tables import head_name, table_name
 from mlxq.tensor.lazy import LazyTensor, stack
 from mlxq.tensor.views import taking_rows, transposed, unstacked
@@ -59,6 +60,9 @@ def _spellings(names: list[str], wanted: Shapes) -> Iterator[dict[str, str]]:
     # transformers 5 saves a CLIP or SigLIP tower without the module that used to wrap it.
     yield {re.sub(r"vision_tower\.(?!vision_model)", r"\g<0>vision_model.", n): n for n in names}
     yield _under_wanted_root(names, wanted)
+    # Two slips of earlier releases, which transformers' own table no longer has.
+    yield {re.sub(r"(^|\.)embedding\.weight$", r"\1embeddings.weight", n): n for n in names}
+    yield {re.sub(r"language_model\.(?=visual\.|\w+_tower\.)", "", n): n for n in names}
 
 
 def _outputs_first(layout: Layout) -> Layout:
@@ -177,11 +181,23 @@ def _arrangements(layout: Layout, wanted: Shapes) -> Iterator[Layout]:
     yield _stacked_as_wanted(turned, wanted)
 
 
-def layouts(tensors: Mapping[str, LazyTensor], wanted: Shapes) -> Iterator[Layout]:
+def _stored_layouts(
+    tensors: Mapping[str, LazyTensor], wanted: Shapes, model_types: Sequence[str]
+) -> Iterator[Layout]:
+    for spelling in _spellings(list(tensors), wanted):
+        yield {new: Candidate(tensors[name], {name}) for new, name in spelling.items()}
+    released = as_released(model_types, {name: (x, {name}) for name, x in tensors.items()})
+    if released:
+        for spelling in _spellings(list(released), wanted):
+            yield {new: Candidate(*released[name]) for new, name in spelling.items()}
+
+
+def layouts(
+    tensors: Mapping[str, LazyTensor], wanted: Shapes, model_types: Sequence[str] = ()
+) -> Iterator[Layout]:
     """Yield the source as it is, and then each other way in which it could have been saved."""
     tried = []
-    for spelling in _spellings(list(tensors), wanted):
-        stored = {new: Candidate(tensors[name], {name}) for new, name in spelling.items()}
+    for stored in _stored_layouts(tensors, wanted, model_types):
         for layout in _arrangements(stored, wanted):
             if layout.keys() not in tried:
                 tried.append(layout.keys())

@@ -55,6 +55,8 @@ class MultimodalArchitecture(Architecture):
         if not (configs.has_rope_by_layer(section) and "rope_parameters" in known_to_both):
             configs.add_rope_settings(section)
         configs.add_expert_count(section, known)
+        if in_mlx_lm:
+            configs.add_global_heads(section, configs.field_names(in_mlx_lm[1]))
 
     def load_stock(self, folder: Path, strict: bool) -> nn.Module:
         module = mlx_vlm().utils.load_model(folder, lazy=True, strict=strict)

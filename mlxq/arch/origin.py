@@ -112,7 +112,10 @@ class Origin:
         if package is None:
             return None
         architecture = MultimodalArchitecture(config, package, self.repair)
-        has_towers = not all(map(_LANGUAGE_TENSOR.match, self._tensor_names))
+        # Some releases of transformers saved a tower inside the language model.
+        has_towers = any(
+            TOWER.search(name) or not _LANGUAGE_TENSOR.match(name) for name in self._tensor_names
+        )
         architecture.has_towers = has_towers and not self.text_only
         return architecture
 

@@ -19,7 +19,8 @@ from mlxq.tensor.names import natural_key
 _BUFFER = re.compile(
     r"(inv_freq|position_ids|token_type_ids|(attn|attention)\.(masked_)?bias|causal_mask|"
     r"(cos|sin)_cached|rope\.freqs|num_batches_tracked|_extra_state|"
-    r"[._](input|output|activation|prob|[qkv]|kv)_((global_)?scale|scale_ub|zero_point))$"
+    r"[._](input|output|activation|prob|[qkv]|kv|[kv]_cache)_"
+    r"((global_)?scale|scale_ub|zero_point))$"
 )
 _DRAFT = re.compile(r"(^|[._])(mtp|nextn|draft)")
 TOWER = re.compile("vis(ion|ual)|audio")

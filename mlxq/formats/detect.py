@@ -1,6 +1,7 @@
 """Which reader a folder needs."""
 
 from mlxq.formats.folder import Folder
+from mlxq.formats.mistral import MistralSource, has_mistral_layout
 from mlxq.formats.source import Source
 from mlxq.runtime import Progress
 
@@ -12,4 +13,6 @@ def open_source(folder: Folder, progress: Progress) -> Source:
         from mlxq.formats.gguf.source import GGUFSource
 
         return GGUFSource(folder, progress)
+    if has_mistral_layout(folder):
+        return MistralSource(folder, progress)
     return Source(folder, progress)

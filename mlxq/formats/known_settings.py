@@ -8,7 +8,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from mlxq.formats.bitnet import BITNET
+from mlxq.formats.bitsandbytes import BITSANDBYTES
+from mlxq.formats.gemma_qat import GEMMA_QAT
 from mlxq.formats.mlx_checkpoint import MLX
+from mlxq.formats.packed import AUTOROUND
 from mlxq.runtime import SourceError
 
 # A setting -> a pattern for the values that are known.
@@ -50,6 +53,18 @@ _FORMATS: dict[str, Known] = {
         config_groups group_size weight_per_tensor act_per_tensor"""
     )
     | {"fmt": "e4m3|e5m2|(float8_)?e4m3fn", "scale_fmt": "float|ue8m0", "expert_dtype": "fp[48]"},
+    # A layer's entry may change its width, but not its kind of number.
+    AUTOROUND: _SEARCH
+    | _any_value("packing_format backend act_group_size act_sym act_dynamic act_data_type")
+    | {"extra_config": r"(?!.*'(data_type': '(?!int'|float|fp'|bf16|fp16)|act_bits': \d\b)).*"},
+    # The `llm_int8` settings are always saved, and only the list of layers bears on 4 bits.
+    BITSANDBYTES: _any_value(
+        """load_in_4bit _load_in_4bit bnb_4bit_use_double_quant bnb_4bit_compute_dtype
+        bnb_4bit_quant_storage llm_int8_skip_modules llm_int8_threshold llm_int8_has_fp16_weight
+        llm_int8_enable_fp32_cpu_offload"""
+    )
+    | {"bnb_4bit_quant_type": "nf4|fp4"},
+    GEMMA_QAT: _any_value("num_bits quantize_embeddings module_quant_configs"),
     "MXFP4": _any_value("dequantize"),
     "NVFP4": _any_value("quant_algo config_groups")
     | {
@@ -75,10 +90,20 @@ PEFT = _any_value(
     r rank_pattern lora_alpha alpha_pattern lora_dropout target_modules exclude_modules
     layers_to_transform layers_pattern fan_in_fan_out bias lora_bias use_rslora use_dora
     modules_to_save trainable_token_indices ensure_weight_tying modules_to_tie target_modules_to_tie
-    megatron_core runtime_config qalora_group_size eva_config velora_config loraplus_lr_ratio"""
+    megatron_core runtime_config qalora_group_size eva_config velora_config loraplus_lr_ratio
+    target_parameters"""
 ) | {
     # The others rewrite the base weights by means that cannot be repeated from the adapter's files.
     "init_lora_weights": "true|gaussian|eva|orthogonal|mica|nora|pissa|olora"
+}
+MISTRAL_PARAMS = _any_value(
+    """dim n_layers head_dim hidden_dim n_heads n_kv_heads rope_theta norm_eps vocab_size
+    max_seq_len max_position_embeddings tied_embeddings yarn llama_4_scaling vision_encoder
+    causal"""
+) | {
+    "sliding_window": r"\d+",
+    "moe": r"\{('num_experts(_per_tok)?': \d+(, )?){2}\}",
+    "quantization": r"\{('qformat_weight': 'fp8_e4m3'|'qscheme_act': '\w+'|, )+\}",
 }
 MLX_LORA = _any_value("rank scale dropout keys alpha use_dora")
 

@@ -1,4 +1,4 @@
-"""The layouts of AutoAWQ, GPTQ and compressed-tensors. A weight is scale * (code - zero)."""
+"""The layouts of AutoAWQ, GPTQ, AutoRound and compressed-tensors: scale * (code - zero)."""
 
 import re
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from mlxq.tensor.packing import unpack
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import BITS, Scheme, largest_group
 
+AUTOROUND = "AutoRound"
 Tensors = dict[str, LazyTensor]
 # Which nibble of an AWQ word holds each of its eight outputs.
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
@@ -23,7 +24,7 @@ _AFTER_ACTIVATION = ("c_proj", "dense_4h_to_h", "fc_out", "fc2", "down_proj")
 
 
 @dataclass(frozen=True)
-class _Layer:
+class IntegerLayer:
     """Readers by output row: `codes` gives [rows, inputs], `scales` and `zeros` [rows, groups]."""
 
     shape: tuple[int, int]
@@ -101,7 +102,7 @@ def _group_size(stated: Any, groups: int, width: int) -> int:
     return width // groups
 
 
-def _awq(part: Callable[..., Any], settings: dict[str, Any]) -> _Layer:
+def _awq(part: Callable[..., Any], settings: dict[str, Any]) -> IntegerLayer:
     weight = part("qweight")
     zeros = part("qzeros")
     scales = part("scales")
@@ -121,10 +122,10 @@ def _awq(part: Callable[..., Any], settings: dict[str, Any]) -> _Layer:
 
     size = _group_size(settings.get("group_size"), groups, width)
     readers = nibbles(weight), _columns(scales), nibbles(zeros)
-    return _Layer((height, width), scales.dtype, 4, size, *readers)
+    return IntegerLayer((height, width), scales.dtype, 4, size, *readers)
 
 
-def _gptq(part: Callable[..., Any], settings: dict[str, Any]) -> _Layer:
+def _gptq(part: Callable[..., Any], settings: dict[str, Any]) -> IntegerLayer:
     weight = part("qweight")
     zeros = part("qzeros")
     scales = part("scales")
@@ -152,7 +153,7 @@ def _gptq(part: Callable[..., Any], settings: dict[str, Any]) -> _Layer:
 
     size = _group_size(settings.get("group_size"), groups, width)
     readers = read_codes, _columns(scales), read_zeros, _group_index(index, groups, width)
-    return _Layer((height, width), scales.dtype, bits, size, *readers)
+    return IntegerLayer((height, width), scales.dtype, bits, size, *readers)
 
 
 def weight_settings(settings: dict[str, Any]) -> list[dict[str, Any]]:
@@ -161,7 +162,7 @@ def weight_settings(settings: dict[str, Any]) -> list[dict[str, Any]]:
     return [group["weights"] for group in groups if group.get("weights")]
 
 
-def _compressed(part: Callable[..., Any], settings: dict[str, Any]) -> _Layer:
+def _compressed(part: Callable[..., Any], settings: dict[str, Any]) -> IntegerLayer:
     packed = part("weight_packed", None)
     zeros = part("weight_zero_point", None)
     scales = part("weight_scale")
@@ -195,10 +196,25 @@ def _compressed(part: Callable[..., Any], settings: dict[str, Any]) -> _Layer:
     size = _group_size(stated.get("group_size"), groups, width)
     readers = read_codes, lambda *span: by_row(mx.array(_whole(scales)), *span), read_zeros
     index = _group_index(part("weight_g_idx", None), groups, width)
-    return _Layer((height, width), scales.dtype, bits, size, *readers, index)
+    return IntegerLayer((height, width), scales.dtype, bits, size, *readers, index)
 
 
-_READERS = {"AWQ": _awq, "GPTQ": _gptq, "compressed-tensors": _compressed}
+def _autoround(part: Callable[..., Any], settings: dict[str, Any]) -> IntegerLayer:
+    """Read a layer in the layout that `packing_format` names. Its shapes give its own width."""
+    layout = autoround_layout(settings)
+    if layout == "awq":
+        return _awq(part, settings)
+    return _gptq(part, {"group_size": settings.get("group_size"), "checkpoint_format": layout})
+
+
+def autoround_layout(settings: dict[str, Any]) -> str | None:
+    """Return whose layout AutoRound has packed its codes in, if that is one of the three."""
+    packing = settings.get("packing_format") or settings.get("backend") or "auto_round:auto_gptq"
+    layouts = {"": "gptq_v2", "gptqmodel": "gptq_v2", "gptq": "gptq", "awq": "awq"}
+    return layouts.get(re.sub("auto_round:?|auto_", "", str(packing)))
+
+
+_READERS = {"AWQ": _awq, "GPTQ": _gptq, "compressed-tensors": _compressed, AUTOROUND: _autoround}
 
 
 def _holds_codes(name: str, tensors: Tensors) -> bool:

@@ -3,11 +3,13 @@
 from typing import Any
 
 from mlxq.formats.bitnet import BITNET
+from mlxq.formats.bitsandbytes import BITSANDBYTES
 from mlxq.formats.folder import Folder
 from mlxq.formats.fp4 import has_fp4
+from mlxq.formats.gemma_qat import GEMMA_QAT
 from mlxq.formats.known_settings import check_quantization_settings
 from mlxq.formats.mlx_checkpoint import MLX
-from mlxq.formats.packed import weight_settings
+from mlxq.formats.packed import AUTOROUND, autoround_layout, weight_settings
 from mlxq.runtime import SourceError
 
 _KEYS = ("quantization", "quantization_config", "compression_config")
@@ -16,6 +18,7 @@ _FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 _MODELOPT = "hf_quant_config.json"
 _COMPRESSED = ("pack", "int", "float", "naive", "mxfp4-pack", "nvfp4-pack", "mxfp8")
 _NAMED = dict.fromkeys(("fp8", "fbgemm_fp8", "mxfp8"), "FP8") | {"mxfp4": "MXFP4", "bitnet": BITNET}
+_NAMED |= {"gemma": GEMMA_QAT}
 _MODELOPT_FORMATS = dict.fromkeys(("FP8", "MXFP8"), "FP8")
 _MODELOPT_FORMATS |= dict.fromkeys(("NVFP4", "W4A16_NVFP4", "MIXED_PRECISION"), "NVFP4")
 
@@ -55,7 +58,7 @@ def _format(settings: dict[str, Any], folder: Folder) -> str:
         if "group_size" in settings:
             return MLX
         is_bnb = {"load_in_4bit", "load_in_8bit"} & {*settings}
-        method = "bitsandbytes" if is_bnb else "an unnamed method"
+        method = BITSANDBYTES if is_bnb else "an unnamed method"
     try:
         if method == "awq":
             variant = str(settings.get("version") or settings.get("format") or "gemm").lower()
@@ -65,6 +68,14 @@ def _format(settings: dict[str, Any], folder: Folder) -> str:
             variant = settings.get("checkpoint_format") or settings.get("format") or "gptq"
             if variant in ("gptq", "gptq_v2") and not settings.get("is_marlin_format"):
                 return "GPTQ"
+        elif method.replace("_", "-").endswith("auto-round"):
+            variant = settings.get("packing_format")
+            if autoround_layout(settings):
+                return AUTOROUND
+        elif method == BITSANDBYTES:
+            variant = "8 bits"
+            if settings.get("load_in_4bit") or settings.get("_load_in_4bit"):
+                return BITSANDBYTES
         elif method == "compressed-tensors":
             variant = _compressed_variant(settings)
             if not variant:

@@ -9,15 +9,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from mlxq.formats.bitnet import BITNET, read_bitnet
+import numpy as np
+
+from mlxq.formats.chat_template import with_findable_template
 from mlxq.formats.companions import TOKENIZER_PATTERNS, companion_files, matches, read_companion
 from mlxq.formats.folder import Folder
-from mlxq.formats.fp4 import read_fp4
-from mlxq.formats.fp8 import read_fp8
 from mlxq.formats.mlx_checkpoint import MLX, read_mlx
-from mlxq.formats.packed import ACTIVATION_SCALES, read_packed
+from mlxq.formats.packed import ACTIVATION_SCALES
 from mlxq.formats.quantization import coded_format, pop_settings
+from mlxq.formats.readers import MISREAD_BY_STOCK, READERS, Stored
 from mlxq.formats.shards import is_counted, module_files, read_entries, weight_files
+from mlxq.formats.tekken import TEKKEN, tokenizer_files
 from mlxq.formats.tensor_files import Entry
 from mlxq.runtime import Progress, SourceError
 from mlxq.runtime.streams import parallel_map
@@ -59,11 +61,14 @@ class Source:
     def __init__(self, folder: Folder, progress: Progress) -> None:
         self.folder = folder
         self._progress = progress
-        self.config = _read_config(folder)
+        self.config = self._read_config()
         self._quantization = pop_settings(self.config, folder)
         self.weight_files = weight_files(folder, progress)
         self.module_files = module_files(folder)
         self.format = coded_format(self._quantization, folder, self.weight_files)
+
+    def _read_config(self) -> dict[str, Any]:
+        return _read_config(self.folder)
 
     @property
     def is_encoded(self) -> bool:
@@ -128,7 +133,14 @@ class Source:
     def companions(self) -> dict[str, bytes]:
         """Read the tokenizer, the licence and the like."""
         self.folder.fetch(self._companions)
-        return {name: read_companion(self.folder, name) for name in self._companions}
+        files = {name: read_companion(self.folder, name) for name in self._companions}
+        return with_findable_template(self._from_tekken | files, self.folder)
+
+    @cached_property
+    def _from_tekken(self) -> dict[str, bytes]:
+        if TEKKEN not in self._companions or "tokenizer.json" in self._companions:
+            return {}
+        return tokenizer_files(self.folder, self._progress)
 
     @property
     def has_tokenizer(self) -> bool:
@@ -157,6 +169,9 @@ class Source:
 
     @cached_property
     def _entries(self) -> dict[str, Entry]:
+        return self._read_entries()
+
+    def _read_entries(self) -> dict[str, Entry]:
         entries = read_entries(self.folder, self.weight_files, self._progress)
         for file in self.module_files:
             module = file.partition("/")[0]
@@ -178,17 +193,25 @@ class Source:
         """Join each weight of an MLX checkpoint with its scales and biases."""
         return read_mlx(tensors, self._quantization, shapes)
 
+    def _contents(self, text: str) -> dict[str, np.ndarray]:
+        return {
+            name: self.folder.part(file, entry.offset, entry.nbytes)
+            for file in self.weight_files
+            for name, entry in self.folder.header(file).items()
+            if text in name
+        }
+
     def tensors(self, unpack_ternary: bool = True) -> dict[str, LazyTensor]:
         """Return the decoded tensors by their Hugging Face names."""
-        tensors = self.stored_tensors()
-        settings = self._quantization
-        if self.format == MLX:
-            return self.joined(tensors)
-        if self.format == BITNET:
-            return read_bitnet(tensors, settings, unpack_ternary)
-        if self.format:
-            tensors = read_packed(self.format, read_fp4(tensors, self._entries), settings)
-        return read_fp8(tensors, self._entries, settings, keep_codes=bool(self.format))
+        stored = Stored(
+            self.format,
+            self.stored_tensors(),
+            self._entries,
+            self._quantization,
+            self._contents,
+            unpack_ternary,
+        )
+        return READERS[self.format](stored)
 
     @property
     def has_fp8(self) -> bool:
@@ -203,7 +226,7 @@ class Source:
         odd_fp8 = odd_types or self._quantization.get("weight_block_size") != [128, 128]
         # It drops AWQ's activation scales without a word.
         scaled = any(map(ACTIVATION_SCALES.fullmatch, entries))
-        if repeats or (self.has_fp8 and odd_fp8) or scaled or self.format in ("GPTQ", BITNET):
+        if repeats or (self.has_fp8 and odd_fp8) or scaled or self.format in MISREAD_BY_STOCK:
             return None
         keys = ["quantization_config"]
         if self.format == MLX:
@@ -219,6 +242,6 @@ class Source:
         sizes: Counter[str] = Counter()
         for name, entry in self._entries.items():
             owners = name, re.sub("_(blocks|scales|(weight_)?scale(_inv|_2)?)$", "", name)
-            layer = f"{name.rpartition('.')[0]}.weight"
+            layer = re.sub(r"\.(weight\..+|\w+)$", ".weight", name)
             sizes[next((owner for owner in owners if owner in names), layer)] += entry.nbytes
         return sizes

@@ -161,8 +161,8 @@ def test_the_stock_loader_finds_a_misreading_of_a_stream(hub, deep, out, monkeyp
     first, second = (f"model.layers.0.mlp.{name}_proj.weight" for name in ("up", "gate"))
     layouts = binding.layouts
 
-    def swapped(tensors, wanted):
-        return layouts(tensors | {first: tensors[second], second: tensors[first]}, wanted)
+    def swapped(tensors, *rest):
+        return layouts(tensors | {first: tensors[second], second: tensors[first]}, *rest)
 
     monkeypatch.setattr(binding, "layouts", swapped)
     with pytest.raises(SourceError, match="otherwise than mlx-lm"):

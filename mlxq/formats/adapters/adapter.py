@@ -11,6 +11,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxq.formats.adapters import updates
+from mlxq.formats.adapters.experts import EXPERT_FACTOR, with_trained_experts
 from mlxq.formats.adapters.names import Names
 from mlxq.formats.folder import Folder
 from mlxq.formats.known_settings import MLX_LORA, PEFT, check_settings
@@ -69,16 +70,21 @@ class Adapter:
         self._whole: Tensors = {}
         self._parts: dict[str, Tensors] = defaultdict(dict)
         self._tables: set[str] = set()
+        # For each module of fused experts: the factors by their depth in PEFT's wrappers.
+        self._experts: dict[str, dict[tuple[int, str], LazyTensor]] = defaultdict(dict)
         for key, entry in folder.header(files[0]).items():
             name = _WRAPPER.sub("", key.removeprefix("base_model.model."))
-            if match := _PART.fullmatch(name):
+            if match := EXPERT_FACTOR.fullmatch(key.removeprefix("base_model.model.")):
+                place = len(match["depth"]), match["factor"]
+                self._experts[match["path"]][place] = checked(key, entry.lazy())
+            elif match := _PART.fullmatch(name):
                 part = next(part for part in _PARTS if match[part])
                 self._parts[match[1]][part] = checked(key, entry.lazy())
                 if "lora_embedding" in name:
                     self._tables.add(match[1])
             elif ".original_module." not in name:
                 self._whole[name] = checked(key, entry.lazy())
-        if not self._parts and not self._whole:
+        if not (self._parts or self._whole or self._experts):
             raise SourceError(f"the adapter {folder} holds no tensors")
 
     def digest(self) -> str:
@@ -173,6 +179,19 @@ class Adapter:
         scale = self._peft_scale(path, parts["a"].shape[0])
         return updates.plus(bias, scale * parts["bias"].read().astype(mx.float32))
 
+    def _trained_experts(self, path: str, tensors: Tensors) -> Tensors:
+        stored = {key: x.read().astype(mx.float32) for key, x in self._experts[path].items()}
+        depths = sorted({depth for depth, _ in stored}, reverse=True)
+        factors = [(stored[depth, "A"], stored[depth, "B"]) for depth in depths]
+        targets = [f".{name}" for name in self._config.get("target_parameters") or ()]
+        targets = [x for x in targets if f".{path}".endswith(x.rpartition(".")[0])]
+        if not targets:
+            # PEFT targets both by itself where `target_modules` names the MLP's layers.
+            targets = [".gate_up_proj", ".up_proj", ".down_proj"]
+        version = re.findall(r"\d+", str(self._config.get("peft_version", "0")))
+        is_early = list(map(int, version[:2])) < [0, 19]
+        return with_trained_experts(tensors, path, factors, targets, self._peft_scale, is_early)
+
     def _is_own_copy(self, name: str) -> bool:
         """Whether PEFT trained a copy of this tensor, apart from any that is tied to it."""
         path = name.rpartition(".")[0]
@@ -209,6 +228,9 @@ class Adapter:
                     if key not in result:
                         raise SourceError(f"the adapter has a lora_bias, and {path} has no bias")
                     result[key] = self._trained_bias(path, result[key])
+        for path in self._experts:
+            with blaming(SourceError, f"the adapter {self.folder} is not valid for {path}"):
+                result |= self._trained_experts(path, result)
         return result
 
     def _head_follows_table(self, table: str, head: str) -> bool:

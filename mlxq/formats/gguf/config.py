@@ -19,6 +19,7 @@ _MODEL_TYPES = {
     "qwen35moe": ("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM"),
     "gemma2": ("gemma2", "Gemma2ForCausalLM"),
     "gemma3": ("gemma3_text", "Gemma3ForCausalLM"),
+    "gemma4": ("gemma4_text", "Gemma4ForCausalLM"),
 }
 # No key gives Gemma's scale of attention. As in llama.cpp, these depths mark the 27B models, where
 # it follows the model's width.
@@ -99,6 +100,59 @@ def _gemma(stated: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
     return settings | {"sliding_window_pattern": period, "rope_local_base_freq": local}
 
 
+def _by_layer(value: Any, depth: int) -> list[Any]:
+    return value if isinstance(value, list) else [value] * depth
+
+
+def _gemma4(
+    stated: dict[str, Any], tensors: Mapping[str, StoredTensor], factors: np.ndarray | None
+) -> dict[str, Any]:
+    """Return its settings, several of which GGUF lists layer by layer."""
+    depth = stated["block_count"]
+    slides = stated["attention.sliding_window_pattern"]
+    first_sliding = slides.index(True)
+    first_full = slides.index(False)
+    heads = _by_layer(stated["attention.head_count_kv"], depth)
+    widths = _by_layer(stated["feed_forward_length"], depth)
+    head_dim = stated["attention.key_length_swa"]
+    # The frequencies that the full-attention layers leave unrotated have a huge divisor.
+    rotated = 1.0 if factors is None else float(np.mean(factors == 1))
+    rope = {
+        "full_attention": {
+            "rope_type": "proportional",
+            "partial_rotary_factor": rotated,
+            "rope_theta": stated["rope.freq_base"],
+        },
+        "sliding_attention": {"rope_type": "default", "rope_theta": stated["rope.freq_base_swa"]},
+    }
+    if stated.get("rope.dimension_count_swa", head_dim) != head_dim:
+        raise SourceError("the GGUF file rotates only part of each head, which Gemma 4 does not")
+    config = {
+        "intermediate_size": widths[0],
+        "use_double_wide_mlp": widths[-1] == 2 * widths[0],
+        "head_dim": head_dim,
+        "global_head_dim": stated["attention.key_length"],
+        "num_key_value_heads": heads[first_sliding],
+        "attention_k_eq_v": f"blk.{first_full}.attn_v.weight" not in tensors,
+        "num_kv_shared_layers": stated.get("attention.shared_kv_layers", 0),
+        "hidden_size_per_layer_input": stated.get("embedding_length_per_layer_input", 0),
+        "layer_types": ["sliding_attention" if x else "full_attention" for x in slides],
+        "sliding_window": stated["attention.sliding_window"],
+        "final_logit_softcapping": stated.get("final_logit_softcapping"),
+        "rope_parameters": rope,
+    }
+    if config["attention_k_eq_v"]:
+        config["num_global_key_value_heads"] = heads[first_full]
+    if table := tensors.get("per_layer_token_embd.weight"):
+        config["vocab_size_per_layer_input"] = table.shape[0]
+    if stated.get("expert_count"):
+        config["enable_moe_block"] = True
+        config["num_experts"] = stated["expert_count"]
+        config["top_k_experts"] = stated["expert_used_count"]
+        config["moe_intermediate_size"] = tensors["blk.0.ffn_down_exps.weight"].shape[2]
+    return config
+
+
 def _qwen3_5(stated: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
     rope = {
         "rope_type": "default",
@@ -150,14 +204,15 @@ def rebuild_config(
             "max_position_embeddings": stated["context_length"],
             "rms_norm_eps": float(f"{stated['attention.layer_norm_rms_epsilon']:.6g}"),
             "tie_word_embeddings": "output.weight" not in tensors,
-            **_rope(stated, rope_factors),
-            **_experts(stated, tensors, family),
         }
+        if family == "gemma4":
+            return config | _gemma4(stated, tensors, rope_factors)
+        config |= _rope(stated, rope_factors) | _experts(stated, tensors, family)
         if family.startswith("gemma"):
             config |= _gemma(stated, config)
         elif family.startswith("qwen35"):
             config |= _qwen3_5(stated, config)
-    except (KeyError, TypeError, ZeroDivisionError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise SourceError(f"the GGUF file lacks a valid {error}") from None
     if family == "llama":
         config["attention_bias"] = "blk.0.attn_q.bias" in tensors

@@ -11,6 +11,11 @@ from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.views import taking_rows, with_column_blocks
 
 _OUTER_NAMES = dict(token_embd="model.embed_tokens", output_norm="model.norm", output="lm_head")
+_OUTER_NAMES |= {
+    "per_layer_token_embd": "model.embed_tokens_per_layer",
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
+}
 _PROJECTIONS = ("gate", "up", "down")
 _BLOCK_NAMES = {
     "attn_norm": "input_layernorm",
@@ -34,6 +39,20 @@ _BLOCK_NAMES = {
     "ssm_norm": "linear_attn.norm",
 }
 _BARE_NAMES = {"ssm_a": "linear_attn.A_log", "ssm_dt.bias": "linear_attn.dt_bias"}
+_GEMMA4_NAMES = {
+    "inp_gate.weight": "per_layer_input_gate.weight",
+    "proj.weight": "per_layer_projection.weight",
+    "post_norm.weight": "post_per_layer_input_norm.weight",
+    "layer_output_scale.weight": "layer_scalar",
+    "pre_ffw_norm_2.weight": "pre_feedforward_layernorm_2.weight",
+    "post_ffw_norm_1.weight": "post_feedforward_layernorm_1.weight",
+    "post_ffw_norm_2.weight": "post_feedforward_layernorm_2.weight",
+    "ffn_gate_inp.weight": "router.proj.weight",
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
+    "ffn_gate_up_exps.weight": "experts.gate_up_proj",
+    "ffn_down_exps.weight": "experts.down_proj",
+}
 
 
 def tensor_name(name: str, model_type: str) -> str:
@@ -42,8 +61,9 @@ def tensor_name(name: str, model_type: str) -> str:
     match = re.fullmatch(r"blk\.(\d+)\.((\w+).*)", name)
     if not match:
         return f"{_OUTER_NAMES[stem]}.{part}" if stem in _OUTER_NAMES else name
-    if match[2] in _BARE_NAMES:
-        return f"model.layers.{match[1]}.{_BARE_NAMES[match[2]]}"
+    whole_names = _GEMMA4_NAMES if model_type == "gemma4_text" else _BARE_NAMES
+    if match[2] in whole_names:
+        return f"model.layers.{match[1]}.{whole_names[match[2]]}"
     layer = _BLOCK_NAMES.get(match[3])
     if layer is None:
         return name
@@ -99,6 +119,7 @@ def restored(name: str, tensor: LazyTensor, config: dict[str, Any]) -> LazyTenso
     if match := re.search(r"linear_attn\.(\w+)", name):
         return _linear_attention(match[1], tensor, config)
     if kind.startswith("gemma"):
-        tensor = tensor.map(lambda x, _: x - 1) if name.endswith("norm.weight") else tensor
+        if name.endswith("norm.weight") and kind != "gemma4_text":  # GGUF has added their 1.
+            tensor = tensor.map(lambda x, _: x - 1)
         return replace(tensor, dtype=mx.bfloat16)  # Its activations overflow float16.
     return tensor

@@ -19,6 +19,7 @@ _TURN_ENDS = (
     "<|endoftext|>",
     "<|end_of_text|>",
     "<end_of_turn>",
+    "<turn|>",
 )
 
 
