@@ -1,6 +1,7 @@
 """A config, and mlx-lm's code for it."""
 
 import copy
+import inspect
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from mlxq.arch.library import mlx_lm
 from mlxq.arch.opening import Opened, open_in_mlx_lm
 from mlxq.arch.private import decode_floats, lm_classes
 from mlxq.runtime import SourceError, blaming
+from mlxq.tensor import matrix_scales
 
 
 class Architecture:
@@ -95,6 +97,20 @@ class Architecture:
         """Return the names that `cast_predicate` sets apart, such as the biases of routers."""
         predicates = model_predicates(module, "cast_predicate")
         return {name for name in names if not all(may_cast(name) for may_cast in predicates)}
+
+    def matrix_scale_name(self, module: nn.Module, path: str, layer: nn.Module) -> str:
+        """Return the name under which the loader takes NVFP4's scale for a layer, if it does."""
+        name = matrix_scales.LARGEST
+        quantize = getattr(layer, "to_quantized", None)
+        return name if quantize and name in inspect.signature(quantize).parameters else ""
+
+    def attach_matrix_scales(self, module: nn.Module, factors: dict[str, mx.array]) -> None:
+        """Give layers that hold NVFP4's codes the factors of their matrices, by their paths."""
+        layers = dict(module.named_modules())
+        name = matrix_scales.LARGEST
+        for path, factor in factors.items():
+            setattr(layers[path], name, matrix_scales.as_stored(name, factor))
+            layers[path].freeze()
 
     @property
     def context_length(self) -> int:

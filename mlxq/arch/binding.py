@@ -1,7 +1,7 @@
 """Joining a source's tensors to its module tree, with every tensor accounted for."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import mlx.core as mx
@@ -15,7 +15,7 @@ from mlxq.engine.model import LazyModel
 from mlxq.nn._modules import parameter_shapes, weighted_layers
 from mlxq.runtime import MlxqError, SourceError, blaming, some_of
 from mlxq.tensor.dtypes import is_float
-from mlxq.tensor.lazy import LazyTensor
+from mlxq.tensor.lazy import LazyTensor, widest_encoding
 from mlxq.tensor.names import natural_key
 
 Tensors = dict[str, LazyTensor]
@@ -65,6 +65,23 @@ def _stand_in(tensor: LazyTensor) -> mx.array:
     return mx.broadcast_to(mx.array(0, dtype), tensor.shape)
 
 
+def _with_places(architecture: Architecture, module: nn.Module, tensors: Tensors) -> Tensors:
+    """Let a weight with a scale for each matrix keep its codes only where its layer takes one."""
+    layers = dict(module.named_modules())
+    placed = dict(tensors)
+    for name, tensor in tensors.items():
+        encoding = tensor.encoding
+        if not (encoding and encoding.scaled_rows and encoding.read):
+            continue
+        path = name.removesuffix(".weight")
+        scale_name = ""
+        if path in layers and encoding.scaled_rows % tensor.shape[-2] == 0:
+            scale_name = architecture.matrix_scale_name(module, path, layers[path])
+        kept = replace(encoding, obstacle="", scale_name=scale_name)
+        placed[name] = replace(tensor, encoding=kept if scale_name else widest_encoding([tensor]))
+    return placed
+
+
 def _bind(
     architecture: Architecture, module: nn.Module, layout: Layout, join: Join | None
 ) -> Binding:
@@ -88,8 +105,10 @@ def _bind(
     used = {key for names in parts.values() for key in sources(names, sanitized.origins)}
     streamed = {k: names for k, names in parts.items() if sanitized.streamed.keys() >= {*names}}
     ordered = {name: results[name] for name in sorted(expected, key=natural_key)}
+    ordered = _with_places(architecture, module, ordered)
     module.load_weights([(name, _stand_in(tensor)) for name, tensor in ordered.items()])
     model = LazyModel(module, ordered, weighted_layers(module)).with_ties(sanitized.tensors)
+    model.attach_matrix_scales = architecture.attach_matrix_scales
     unclaimed = {name: tensor for name, tensor in results.items() if name not in expected}
     return Binding(
         model,

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -16,6 +17,8 @@ from mlxq.arch.library import mlx_vlm
 from mlxq.arch.opening import Opened, open_in_mlx_vlm
 from mlxq.arch.private import continue_text, lm_classes, without_positions
 from mlxq.nn._modules import parameter_shapes
+from mlxq.runtime import SourceError, blaming
+from mlxq.tensor import matrix_scales
 
 _PARTS = dict(VisionModel="vision_config", LanguageModel="text_config", AudioModel="audio_config")
 
@@ -43,6 +46,7 @@ class MultimodalArchitecture(Architecture):
     has_towers = True
 
     def __init__(self, config: configs.Config, package: Any, repair: bool = True) -> None:
+        self._takes_mlx_lms_scales: bool | None = None
         self._package = package
         super().__init__(config, package.Model, None, repair)
 
@@ -117,6 +121,23 @@ class MultimodalArchitecture(Architecture):
         names = list(names)
         routing = {name for name in names if name.endswith(("correction_bias", "expert_bias"))}
         return routing | super().kept_in_own_type(module, names)
+
+    def matrix_scale_name(self, module: nn.Module, path: str, layer: nn.Module) -> str:
+        is_stack = isinstance(layer, mlx_vlm().models.switch_layers.SwitchLinear)
+        if not lm_classes(self.config):
+            return matrix_scales.FACTOR if is_stack or type(layer) is nn.Linear else ""
+        # The result has to open in mlx-lm too, so its name serves only if `sanitize` knows it.
+        if is_stack and self._takes_mlx_lms_scales is None:
+            self._takes_mlx_lms_scales = False
+            with suppress(SourceError), blaming(SourceError, "sanitize needs other tensors"):
+                given = {f"{path}.{matrix_scales.LARGEST}": mx.ones(len(layer.weight))}
+                renamed = self.sanitize(self.build(), given)
+                self._takes_mlx_lms_scales = f"{path}.{matrix_scales.FACTOR}" in renamed
+        return matrix_scales.LARGEST if is_stack and self._takes_mlx_lms_scales else ""
+
+    def attach_matrix_scales(self, module: nn.Module, factors: dict[str, mx.array]) -> None:
+        weights = {f"{path}.{matrix_scales.FACTOR}": factor for path, factor in factors.items()}
+        mlx_vlm().utils.replace_scaled_quantized_linears(module, weights)
 
     def stop_tokens(self) -> Any:
         """Return mlx-vlm's own, since any at the top of the config would replace those."""

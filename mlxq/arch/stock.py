@@ -26,10 +26,15 @@ def sampled_rows(height: int) -> list[int]:
 
 @dataclass(frozen=True)
 class StockWeight:
-    """A float array, or codes, scales and biases with the `arguments` that dequantize them."""
+    """A float array, or codes, scales and biases with the `arguments` that dequantize them.
+
+    Attributes:
+        factors: What the layer multiplies each matrix by, in NVFP4.
+    """
 
     arrays: list[mx.array]
     arguments: dict[str, Any] | None = None
+    factors: mx.array | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -51,7 +56,23 @@ class StockWeight:
         if self.arguments is None:
             return arrays[0]
         grid = [x if x.dtype == mx.uint8 else x.astype(mx.float32) for x in arrays[1:]]
-        return mx.dequantize(arrays[0], *grid, **self.arguments, dtype=mx.float32)
+        values = mx.dequantize(arrays[0], *grid, **self.arguments, dtype=mx.float32)
+        if self.factors is None:
+            return values
+        return (values.reshape(self.factors.size, -1) * self.factors.reshape(-1, 1)).reshape(
+            values.shape
+        )
+
+
+def _pop_factors(weights: dict[str, StockWeight], path: str) -> mx.array | None:
+    """Take out a layer's scale for each matrix, in any of the three forms that loaders hold."""
+    if f"{path}.weight_scale_2" in weights:
+        return weights.pop(f"{path}.weight_scale_2").arrays[0]
+    if f"{path}.weight_global_scale" in weights:
+        return 1 / weights.pop(f"{path}.weight_global_scale").arrays[0]
+    if f"{path}.global_scale" in weights:
+        return weights.pop(f"{path}.global_scale").arrays[0] / 2688
+    return None
 
 
 def _weights(model: nn.Module, apart: Collection[str]) -> dict[str, StockWeight]:
@@ -63,7 +84,7 @@ def _weights(model: nn.Module, apart: Collection[str]) -> dict[str, StockWeight]
             arrays = [weights.pop(name).arrays[0] for name in names if name in weights]
             arguments = {"bits": layer.bits, "group_size": layer.group_size}
             arguments["mode"] = getattr(layer, "mode", "affine")
-            weights[names[0]] = StockWeight(arrays, arguments)
+            weights[names[0]] = StockWeight(arrays, arguments, _pop_factors(weights, path))
     # An array stays in memory once it is read, for as long as anything refers to it.
     for layer in model.modules():
         dict.clear(layer)

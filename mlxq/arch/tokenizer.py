@@ -33,6 +33,8 @@ def small_files(origin: Origin, architecture: Architecture, what: str) -> Iterat
             if is_machine_failure(error):
                 raise
             cause = str(error).strip().split("\n")[0].replace(name, where)
+            if not origin.trusted and "trust_remote_code" in str(error):
+                cause = "it needs the source's own code; read that, and pass --trust-remote-code"
             raise SourceError(f"the {what} of {where} does not load: {cause}") from error
 
 

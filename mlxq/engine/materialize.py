@@ -22,6 +22,7 @@ from mlxq.runtime.streams import evaluated, has_gpu, on_cpu, parallel_map, strea
 from mlxq.solvers.search import weighted_search
 from mlxq.tensor.dtypes import is_float
 from mlxq.tensor.lazy import LazyTensor
+from mlxq.tensor.matrix_scales import matrix_factors
 from mlxq.tensor.quantized import QuantizedTensor, join_rows
 from mlxq.tensor.scheme import Scheme
 
@@ -44,12 +45,18 @@ def materialize(
         return evaluated(array.astype(dtype or stored) if is_float(array.dtype) else array)
 
     arrays = {}
+    factors = {}
     packed = model.layers if packed is None else packed
     for name, tensor in model.tensors.items():
         path = name.removesuffix(".weight")
         encoding = tensor.encoding
-        if path in packed and encoding and encoding.scheme and encoding.read:
-            for part, array in encoding.read(0, tensor.rows).to_mlx().items():
+        # MLX applies the scale of an expert's matrix on a GPU only.
+        runs_here = not (encoding and encoding.scaled_rows) or has_gpu()
+        if path in packed and encoding and encoding.scheme and encoding.read and runs_here:
+            rows = encoding.read(0, tensor.rows)
+            if encoding.scaled_rows:
+                factors[path] = evaluated(matrix_factors(rows, tensor.shape))
+            for part, array in rows.to_mlx().items():
                 shaped = array.reshape(*tensor.shape[:-1], -1)
                 arrays[f"{path}.{part}"] = loaded(shaped, tensor.dtype)
         else:
@@ -57,7 +64,11 @@ def materialize(
     for head, table in model.ties.items():
         if model.weight(head) is model.weight(table):
             arrays[f"{head}.weight"] = arrays[f"{table}.weight"]
-    return load_weights(model.module, arrays, strict=False)
+    module = load_weights(model.module, arrays, strict=False)
+    if factors:
+        assert model.attach_matrix_scales
+        model.attach_matrix_scales(module, factors)
+    return module
 
 
 def _quantized_lazily(weight: LazyTensor, scheme: Scheme) -> LazyTensor:

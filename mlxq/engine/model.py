@@ -100,6 +100,7 @@ class LazyModel:
         resident: The module holds its parameters itself.
         is_remote: Each read of a weight is a download.
         ties: Maps each head that its loader gives an embedding's weight to that embedding.
+        attach_matrix_scales: Gives a filled module's NVFP4 layers their matrices' factors, by path.
     """
 
     module: nn.Module
@@ -109,6 +110,7 @@ class LazyModel:
     resident: bool = False
     ties: dict[str, str] = field(default_factory=dict)
     is_remote: bool = False
+    attach_matrix_scales: Callable[[nn.Module, dict[str, mx.array]], None] | None = None
 
     @classmethod
     def of(cls, module: nn.Module, forward: Forward = call_model) -> "LazyModel":

@@ -1,7 +1,7 @@
 """Weights in E2M1, two to a byte with the low half first, which is also MLX's layout.
 
 MXFP4 has a power of two for each 32 weights. NVFP4 has an E4M3 scale for each 16, and one more for
-the whole matrix, for which MLX's layers have no place.
+the whole matrix.
 """
 
 import math
@@ -13,7 +13,9 @@ import numpy as np
 
 from mlxq.formats.tensor_files import Entry
 from mlxq.runtime import QuantizationError, SourceError
-from mlxq.tensor.lazy import Encoding, LazyTensor, stored_codes
+from mlxq.runtime.streams import evaluated
+from mlxq.tensor.lazy import LazyTensor, stored_codes
+from mlxq.tensor.matrix_scales import as_factors, with_matrix_scales
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
 
@@ -87,23 +89,23 @@ def _folded(codes: LazyTensor, factor: float) -> LazyTensor | None:
     return LazyTensor.of_codes(codes.shape, codes.dtype, name, scheme, lambda *span: read(*span)[0])
 
 
-def _scaled(name: str, codes: LazyTensor, overall: LazyTensor, divides: bool) -> LazyTensor:
-    height = codes.shape[-2]
-    if overall.size not in (1, codes.rows // height):
+def _scaled(name: str, codes: LazyTensor, scale_name: str, overall: LazyTensor) -> LazyTensor:
+    matrices = codes.rows // codes.shape[-2]
+    # Fused experts may have one scale for each of their halves.
+    by_halves = overall.shape == (matrices, 2) and codes.shape[-2] % 2 == 0
+    if overall.size not in (1, matrices) and not by_halves:
         raise SourceError(f"the scale of {name}, {overall.shape}, does not fit {codes.shape}")
-    with np.errstate(divide="ignore"):  # A header that was fetched alone reads as zeros.
-        factors = np.array(overall.read().astype(mx.float32)).ravel() ** (-1 if divides else 1)
-    if np.ptp(np.nan_to_num(factors)) == 0:
-        folded = _folded(codes, float(factors[0]))
-        if folded:
-            return folded
+    factors = evaluated(as_factors(scale_name, overall.read()))
+    values = np.unique(np.array(factors))
+    folded = _folded(codes, float(values[0])) if len(values) == 1 else None
 
-    def scale(rows: mx.array, first: int) -> mx.array:
-        matrices = np.arange(first, first + len(rows)) // height
-        return rows * mx.array(factors[matrices % len(factors)])[:, None]
+    def finite_factors() -> mx.array:
+        # This waits for a read, since a header that was fetched alone reads as zeros.
+        if not np.isfinite(values).all():
+            raise QuantizationError(f"{scale_name} is not finite; the source model is damaged")
+        return factors
 
-    obstacle = "NVFP4 has a scale for the whole matrix, which its layers lack"
-    return replace(codes.map(scale), encoding=Encoding("NVFP4", 4, 16, obstacle=obstacle))
+    return folded or with_matrix_scales(codes, overall.size, finite_factors)
 
 
 def read_fp4(tensors: dict[str, LazyTensor], entries: Mapping[str, Entry]) -> dict[str, LazyTensor]:
@@ -113,8 +115,7 @@ def read_fp4(tensors: dict[str, LazyTensor], entries: Mapping[str, Entry]) -> di
         del tensors[packed], tensors[scales]
         tensors[name] = _codes(name, entries[packed], entries[scales])
         if overall in tensors:
-            divides = overall.endswith("global_scale")
-            tensors[name] = _scaled(name, tensors[name], tensors.pop(overall), divides)
+            tensors[name] = _scaled(name, tensors[name], overall, tensors.pop(overall))
         elif overall and entries[scales].dtype == "F8_E4M3":
             raise SourceError(f"{name} is NVFP4, and the source lacks its {overall}")
     return tensors

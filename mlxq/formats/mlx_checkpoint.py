@@ -1,11 +1,13 @@
 """MLX's own quantized checkpoints as lazy tensors."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 
 from mlxq.runtime import OptionError, SourceError
+from mlxq.tensor import matrix_scales
 from mlxq.tensor.dtypes import is_float
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.quantized import QuantizedTensor
@@ -46,13 +48,22 @@ def read_mlx(
         weight = tensors.get(f"{path}.weight")
         if weight is None or weight.dtype != mx.uint32 or f"{path}.scales" in shapes:
             continue
-        if f"{path}.global_scale" in tensors:
-            raise SourceError(f"{path} has an nvfp4 global_scale, which mlxq cannot read")
+
         names = [f"{path}.{part}" for part in ("scales", "biases")]
         parts = [weight, *(tensors.pop(name) for name in names if name in tensors)]
         width = shapes.get(f"{path}.weight", (0,))[-1]
-        tensors[f"{path}.weight"] = _joined(_scheme(path, settings, width, *parts[:2]), parts)
+        joined = _joined(_scheme(path, settings, width, *parts[:2]), parts)
+        for key in matrix_scales.NAMES:
+            if f"{path}.{key}" in tensors and f"{path}.{key}" not in shapes:
+                overall = tensors.pop(f"{path}.{key}")
+                factors = partial(_factors, key, overall)
+                joined = matrix_scales.with_matrix_scales(joined, overall.size, factors)
+        tensors[f"{path}.weight"] = joined
     return tensors
+
+
+def _factors(key: str, overall: LazyTensor) -> mx.array:
+    return matrix_scales.as_factors(key, overall.read())
 
 
 def _joined(scheme: Scheme, parts: list[LazyTensor]) -> LazyTensor:

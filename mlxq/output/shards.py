@@ -16,6 +16,7 @@ from mlxq.formats.shards import INDEX
 from mlxq.formats.tensor_files import DTYPES
 from mlxq.formats.text import json_bytes
 from mlxq.plan.plan import TensorSpec
+from mlxq.tensor import matrix_scales
 from mlxq.tensor.dtypes import raw_bytes
 from mlxq.tensor.quantized import QuantizedTensor
 
@@ -101,6 +102,14 @@ class ShardWriter:
         for part, array in (("scales", rows.scales), ("biases", rows.biases)):
             if array is not None:
                 self.write(f"{path}.{part}", first_row, array)
+
+    def write_matrix_scale(
+        self, path: str, key: str, first_row: int, rows: QuantizedTensor
+    ) -> None:
+        """Write the scale of the matrix that these rows belong to, as the layer's `key`."""
+        factor = matrix_scales.as_stored(key, matrix_scales.matrix_factors(rows, rows.shape))
+        matrix = first_row // self.layout.specs[f"{path}.weight"].shape[-2]
+        self.write_bytes(f"{path}.{key}", matrix * factor.nbytes, raw_bytes(factor))
 
 
 @contextmanager

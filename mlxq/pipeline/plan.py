@@ -149,6 +149,11 @@ def _comment_on_plan(
         progress.warn("The source is quantized, and 16 bits do not bring back what it has lost.")
     if not plan.solved and (options.method or options.calibration):
         progress.warn("The source's codes are kept, so no method has anything to solve.")
+    if any(layer.scale_name for layer in plan.layers.values()):
+        progress.note(
+            "Keeping NVFP4's scale for each matrix, which takes a GPU and a current release of "
+            f"{reporter.opened.task.library}. For apps that lag, pass --mode affine --requantize."
+        )
     if options.dry_run and narrows(reporter.opened, options):
         progress.note("The source is float32: it becomes float16, or bfloat16 if it must.")
 

@@ -32,6 +32,7 @@ from mlxq.pipeline.stock_checks import verify_checkpoint, verify_opening
 from mlxq.plan.plan import LayerPlan, Plan, TensorSpec
 from mlxq.plan.precision import stored_dtype
 from mlxq.runtime import OptionError, Progress, Silence, SourceError, is_machine_failure
+from mlxq.tensor import matrix_scales
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.scheme import Scheme
 
@@ -81,7 +82,8 @@ def _source_files(model: nn.Module, state: State, opened: OpenModel) -> dict[str
     for path, x in leaves(model).items():
         scheme = Scheme.for_mlx(x.bits, x.group_size, x.mode) if is_packed(x) else None
         if scheme or hasattr(x, "to_quantized"):
-            layers[path] = LayerPlan(shapes[f"{path}.weight"], scheme)
+            scale_name = next((key for key in matrix_scales.NAMES if scheme and key in x), "")
+            layers[path] = LayerPlan(shapes[f"{path}.weight"], scheme, scale_name=scale_name)
     dtype = stored_dtype(map(LazyTensor.of, state.arrays.values()))
     plan = Plan(None, layers, dtype=dtype).with_commonest_default()
     architecture = opened.architecture

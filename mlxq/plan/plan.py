@@ -33,12 +33,14 @@ class LayerPlan:
     Attributes:
         reason: Why it is not the default scheme.
         keeps_codes: The source's own codes are repacked, not solved again.
+        scale_name: The tensor that holds NVFP4's scale for each of its matrices, if it has one.
     """
 
     shape: tuple[int, ...]
     scheme: Scheme | None
     reason: str = ""
     keeps_codes: bool = False
+    scale_name: str = field(default="", repr=False)
 
     @property
     def rows(self) -> int:
@@ -53,7 +55,10 @@ class LayerPlan:
         weight = TensorSpec((*rows, width * self.scheme.bits // 32), mx.uint32)
         groups = (*rows, width // self.scheme.group_size)
         if not self.scheme.is_integer:
-            return {"weight": weight, "scales": TensorSpec(groups, mx.uint8)}
+            specs = {"weight": weight, "scales": TensorSpec(groups, mx.uint8)}
+            if self.scale_name:
+                specs[self.scale_name] = TensorSpec(self.shape[:-2], mx.float32)
+            return specs
         per_group = TensorSpec(groups, dtype)
         return {"weight": weight, "scales": per_group, "biases": per_group}
 
@@ -109,7 +114,9 @@ class Plan:
 
     def with_commonest_default(self) -> "Plan":
         """Make the commonest scheme the default, which loaders show as the model's width."""
-        counts = Counter(self.quantized.values())
+        # mlx-lm looks for a matrix's scale only in the layers that have no entry of their own.
+        scaled = [layer.scheme for layer in self.layers.values() if layer.scale_name]
+        counts = Counter(scaled or self.quantized.values())
         return replace(self, default=max(counts, key=counts.__getitem__, default=self.default))
 
     def dtype_of(self, path: str) -> mx.Dtype:

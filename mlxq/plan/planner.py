@@ -97,7 +97,17 @@ def _with_codes(
             f"{path} is {encoding.name} ({source_scheme}), and making it {layer.scheme} rounds it "
             "a second time; pass --requantize to accept that, or keep the source's own widths"
         )
-    return replace(layer, keeps_codes=layer.scheme == encoding.scheme)
+    if layer.scheme != encoding.scheme:
+        return layer
+    return replace(layer, keeps_codes=True, scale_name=encoding.scale_name)
+
+
+def _few_without_a_place(model: Inventory) -> list[str]:
+    """List the NVFP4 layers that cannot keep their codes, if they are the smaller part."""
+    scaled = {p: x for p, x in model.layers.items() if x.encoding and x.encoding.scaled_rows}
+    without = [path for path, x in scaled.items() if x.encoding and x.encoding.obstacle]
+    is_few = 2 * sum(scaled[path].size for path in without) < sum(x.size for x in scaled.values())
+    return without if is_few else []
 
 
 def _planned_layers(
@@ -120,6 +130,9 @@ def _layers(model: Inventory, request: Request) -> dict[str, LayerPlan]:
     if request.scheme:
         encodings = {path: _counted(x.encoding, asked) for path, x in model.layers.items()}
         defaults = {path: _default_for(x, request.scheme, asked) for path, x in encodings.items()}
+        if not asked.requantize:
+            decoded = Advice(None, "NVFP4 whose scale has no place; --requantize rounds it again")
+            defaults |= dict.fromkeys(_few_without_a_place(model), decoded)
         # Protection cannot win back what the source has lost already.
         advice = {
             path: given

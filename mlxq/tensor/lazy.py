@@ -25,6 +25,8 @@ class Encoding:
         scheme, read: Set where MLX can hold the codes unchanged.
         obstacle: Why its values lie on no grid of neighbouring columns, where they do not.
         is_float: It has lost too little for another rounding to count as a second.
+        scaled_rows: How many rows share one of NVFP4's scales for a whole matrix, if it has those.
+        scale_name: What the layer's loader calls that scale, once it is known to take one.
     """
 
     name: str
@@ -34,6 +36,8 @@ class Encoding:
     read: CodeReader | None = None
     obstacle: str = ""
     is_float: bool = False
+    scaled_rows: int = 0
+    scale_name: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,6 +154,9 @@ def stored_codes(tensor: LazyTensor, start: int, stop: int) -> QuantizedTensor:
 
 def widest_encoding(parts: Sequence[LazyTensor]) -> Encoding | None:
     """Return the encoding of something computed from `parts`: their width, without codes."""
-    widest = max((p.encoding for p in parts if p.encoding), key=lambda e: e.bits, default=None)
-    obstacle = max((part.encoding.obstacle for part in parts if part.encoding), default="")
-    return widest and replace(widest, scheme=None, read=None, obstacle=obstacle)
+    encodings = [part.encoding for part in parts if part.encoding]
+    if not encodings:
+        return None
+    widest = max(encodings, key=lambda encoding: (encoding.bits, encoding.scaled_rows))
+    obstacle = max(encoding.obstacle for encoding in encodings)
+    return replace(widest, scheme=None, read=None, obstacle=obstacle, scale_name="")

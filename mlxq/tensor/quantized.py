@@ -24,6 +24,7 @@ class QuantizedTensor:
         scales, biases: One for each block, on as many axes as the tensor has. A plain cast has
             neither, and MLX's microscaled modes have no biases.
         minimum, maximum: The range that each scale was made from, where there was one.
+        row_scales: NVFP4's scale for a whole matrix, repeated for each row: [..., rows, 1].
     """
 
     codes: mx.array = field(repr=False)
@@ -33,6 +34,7 @@ class QuantizedTensor:
     shape: tuple[int, ...]
     minimum: mx.array | None = field(default=None, repr=False)
     maximum: mx.array | None = field(default=None, repr=False)
+    row_scales: mx.array | None = field(default=None, repr=False)
 
     @classmethod
     def from_codes(
@@ -108,7 +110,8 @@ class QuantizedTensor:
         if self.biases is None:
             words = self.codes.view(mx.uint32)
             arguments = self.scheme.mlx_arguments()
-            return mx.dequantize(words, self.scales, **arguments, dtype=mx.float32).astype(dtype)
+            values = mx.dequantize(words, self.scales, **arguments, dtype=mx.float32).astype(dtype)
+            return values if self.row_scales is None else values * self.row_scales
         codes = unpack(self.codes, self.scheme.bits, self.shape).astype(dtype)
         scales = self.scales.astype(dtype)
         biases = self.biases.astype(dtype)
@@ -154,7 +157,7 @@ class QuantizedTensor:
         return {name: array for name, array in arrays.items() if array is not None}
 
     def _evaluated(self) -> "QuantizedTensor":
-        mx.eval(self.codes, self.scales, self.biases, self.minimum, self.maximum)
+        mx.eval(self.codes, self.scales, self.biases, self.minimum, self.maximum, self.row_scales)
         return self
 
 
@@ -166,13 +169,18 @@ def join_rows(pieces: list[QuantizedTensor], shape: tuple[int, ...]) -> Quantize
         return None if parts[0] is None else mx.concatenate(parts).reshape(*shape[:-1], -1)
 
     arrays: dict[str, Any] = {name: joined(name) for name in ("codes", "scales", "biases")}
+    if any(piece.row_scales is not None for piece in pieces):
+        parts = [
+            mx.ones((len(x.codes), 1)) if x.row_scales is None else x.row_scales for x in pieces
+        ]
+        arrays["row_scales"] = mx.concatenate(parts).reshape(*shape[:-1], 1)
     return replace(pieces[0], shape=shape, minimum=None, maximum=None, **arrays)._evaluated()
 
 
 def with_parts(
     rows: QuantizedTensor, shape: tuple[int, int], change: Callable[[mx.array], mx.array]
 ) -> QuantizedTensor:
-    """Apply `change` to the codes, the scales and the biases."""
-    parts = {name: getattr(rows, name) for name in ("codes", "scales", "biases")}
+    """Apply `change` to each of the arrays that have a row for each of its rows."""
+    parts = {name: getattr(rows, name) for name in ("codes", "scales", "biases", "row_scales")}
     changed: dict[str, Any] = {name: change(x) for name, x in parts.items() if x is not None}
     return replace(rows, shape=shape, **changed)

@@ -10,7 +10,7 @@ import numpy as np
 
 from mlxq.runtime.streams import evaluated
 from mlxq.tensor.lazy import LazyTensor, RowReader, stored_codes, widest_encoding
-from mlxq.tensor.quantized import QuantizedTensor, join_rows
+from mlxq.tensor.quantized import QuantizedTensor, join_rows, with_parts
 
 # Rows that lie no further apart are read together. It spans a head.
 _LONGEST_STEP = 256
@@ -46,15 +46,15 @@ def taking_rows(tensor: LazyTensor, order: np.ndarray) -> LazyTensor:
 
 
 def _changed(rows: QuantizedTensor, change: Callable[[mx.array], mx.array]) -> QuantizedTensor:
-    arrays = (rows.codes, rows.scales, rows.biases)
-    codes, scales, biases = (None if x is None else change(x) for x in arrays)
-    return replace(rows, codes=codes, scales=scales, biases=biases)
+    return with_parts(rows, (rows.shape[0], rows.shape[1]), change)
 
 
 def with_column_blocks(tensor: LazyTensor, order: np.ndarray) -> LazyTensor:
     """Cut the columns into as many equal blocks as `order` has entries, and reorder them."""
 
     def reordered(rows: mx.array, _: int = 0) -> mx.array:
+        if rows.shape[1] == 1:  # One scale for the whole row.
+            return rows
         return rows.reshape(len(rows), len(order), -1)[:, mx.array(order, mx.int32)].flatten(1)
 
     encoding = tensor.encoding

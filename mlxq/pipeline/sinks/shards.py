@@ -16,6 +16,7 @@ from mlxq.plan.plan import Plan
 from mlxq.runtime import Progress
 from mlxq.runtime.streams import bulk_elements
 from mlxq.tensor.lazy import LazyTensor, stored_codes
+from mlxq.tensor.quantized import QuantizedTensor
 
 # Copying gets a stage of its own if it concerns more than this share of the parameters.
 _NOTABLE_SHARE = 0.1
@@ -50,6 +51,11 @@ class ShardSink(Sink):
     def _finished(self, name: str) -> None:
         """Called with the name of each tensor that is whole."""
 
+    def _copy_codes(self, path: str, start: int, rows: QuantizedTensor) -> None:
+        self._writer.write_layer(path, start, rows)
+        if key := self._plan.layers[path].scale_name:
+            self._writer.write_matrix_scale(path, key, start, rows)
+
     def copy(self, tensors: Mapping[str, LazyTensor], progress: Progress) -> Iterator[int]:
         values = sum(tensor.size for tensor in tensors.values())
         if values > _NOTABLE_SHARE * self._plan.parameters:
@@ -62,7 +68,7 @@ class ShardSink(Sink):
                 if read:
                     self._writer.write(name, start, read(start, stop))
                 else:
-                    self._writer.write_layer(path, start, stored_codes(tensor, start, stop))
+                    self._copy_codes(path, start, stored_codes(tensor, start, stop))
                 yield (stop - start) * tensor.width
             self._finished(name)
 
