@@ -1,6 +1,6 @@
 """Merge adapters that PEFT itself saved, and compare the logits with PEFT's. Needs torch and peft.
 
-python -m scripts.check_peft
+python -m scripts.check_peft [MODEL...]
 """
 
 import sys
@@ -26,6 +26,13 @@ _MODELS: dict[str, dict[str, Any]] = {
     "untied": _LLAMA | {"tie_word_embeddings": False, "attention_bias": True},
     "tied": _LLAMA | {"tie_word_embeddings": True},
     "gpt2": {"model_type": "gpt2", "vocab_size": 320, "n_embd": 128, "n_head": 4, "n_layer": 2},
+    "experts": _LLAMA
+    | {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 4, "head_dim": 32}
+    | {"moe_intermediate_size": 64},
+    "mixtral": _LLAMA | {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 4},
+    "gpt_oss": _LLAMA
+    | {"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 4, "head_dim": 32}
+    | {"intermediate_size": 128},
     "llava": {
         "model_type": "llava",
         "text_config": _LLAMA | {"tie_word_embeddings": False},
@@ -53,6 +60,12 @@ _SETTINGS: list[dict[str, Any]] = [
     {"target_modules": ["embed_tokens"], "use_dora": True},
     {"trainable_token_indices": _TRAINED},
     {"trainable_token_indices": {"embed_tokens": _TRAINED, "lm_head": [7, 9]}},
+    {"target_modules": "all-linear"},
+    *(
+        {"target_modules": modules, "target_parameters": [f"mlp.experts.{x}" for x in names]}
+        for modules in ([], ["q_proj"])
+        for names in (["down_proj", "gate_up_proj"], ["gate_up_proj"], ["down_proj"])
+    ),
     {"resize": 330},
     {"resize": 330, "trainable_token_indices": [*_TRAINED, 325]},
     {"resize": 300, "modules_to_save": _BOTH},
@@ -94,7 +107,7 @@ def main() -> int:
     warnings.simplefilter("ignore")
     print_heading("model", "settings", "relative error of the logits at 8 bits")
     wrong = 0
-    for kind in _MODELS:
+    for kind in sys.argv[1:] or _MODELS:
         for settings in _SETTINGS:
             with tempfile.TemporaryDirectory() as name:
                 try:

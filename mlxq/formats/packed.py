@@ -162,21 +162,33 @@ def weight_settings(settings: dict[str, Any]) -> list[dict[str, Any]]:
     return [group["weights"] for group in groups if group.get("weights")]
 
 
+def _own_settings(settings: dict[str, Any], words: int, groups: int) -> dict[str, Any]:
+    """Return the first weight settings that fit a layer with so many words and groups in a row."""
+    integers = [each for each in weight_settings(settings) if each.get("type", "int") == "int"]
+    for each in integers:
+        size = each.get("group_size") or -1
+        is_by_channel = size < 0 and groups == 1
+        if is_by_channel or 32 * words == groups * size * each.get("num_bits", 8):
+            return each
+    return (integers or weight_settings(settings))[0]
+
+
 def _compressed(part: Callable[..., Any], settings: dict[str, Any]) -> IntegerLayer:
     packed = part("weight_packed", None)
     zeros = part("weight_zero_point", None)
     scales = part("weight_scale")
-    stated = weight_settings(settings)[0]
+    groups = scales.width if len(scales.shape) == 2 else 1
     weight = packed or part("weight")
+    stated = _own_settings(settings, weight.width if packed else weight.width // 4, groups)
     (height, width) = weight.shape
     bits = 8
     if packed:
+        # A header that was fetched alone gives a shape of zeros.
         width = part("weight_shape").read().tolist()[1] or 32 * packed.width // stated["num_bits"]
         options = [each["num_bits"] for each in weight_settings(settings)]
         [bits] = {n for n in options if -(-width * n // 32) == packed.width}
     if zeros is None and not any(each.get("symmetric", True) for each in weight_settings(settings)):
         raise ValueError("the config has symmetric false, and the layer has no zero points")
-    groups = scales.width if len(scales.shape) == 2 else 1
     if scales.size not in (1, height * groups):
         raise ValueError("its scales are not per tensor, channel or group")
 

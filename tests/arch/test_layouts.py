@@ -5,18 +5,22 @@ import pytest
 from mlx_vlm.models import glm_moe_dsa
 
 from mlxq import SourceError, convert_model
+from mlxq.arch.renamings import as_released
 from mlxq.formats import tensor_files
 from mlxq.pipeline.open_model import OpenModel
 from mlxq.runtime import Silence
+from mlxq.tensor.lazy import LazyTensor
 from tests.support.models import (
     FAMILIES,
     GRANITE,
     assert_same_tensors,
+    change_tensors,
     config_of,
     stock_model,
     tensors_of,
 )
 from tests.support.published import (
+    GEMMA4,
     GLM,
     GPT_OSS,
     QWEN3_5,
@@ -29,6 +33,7 @@ from tests.support.published import (
     varied,
     whole_config,
     write,
+    write_gemma4,
 )
 
 
@@ -109,6 +114,44 @@ def test_the_count_of_experts_under_another_name(tmp_path):
     config = dict(QWEN3_5_MOE)
     config["num_local_experts"] = config.pop("num_experts")
     assert_same_result(tmp_path, QWEN3_5_MOE, fused(weights), config, apart(weights))
+
+
+def test_transformers_own_table_is_read_backwards():
+    """It fails if a release of transformers changes how that table is written."""
+    stack = mx.random.normal((2, 6, 4))
+    held = {"model.layers.0.mlp.experts.gate_up_proj": (LazyTensor.of(stack), {"stack"})}
+    released = as_released(["mixtral"], held)
+    tensor, origins = released["model.layers.0.block_sparse_moe.experts.1.w3.weight"]
+    assert len(released) == 4 and origins == {"stack"}
+    assert mx.array_equal(tensor.read(), stack[1, 3:])
+
+
+def test_an_embedding_in_the_singular(tmp_path):
+    config = {"model_type": "mamba", "vocab_size": 320, "hidden_size": 64, "state_size": 8}
+    config |= {"intermediate_size": 128, "num_hidden_layers": 1, "conv_kernel": 4}
+    config |= {"use_bias": False, "use_conv_bias": True, "time_step_rank": 32}
+    weights = own_weights(config)
+    saved = renamed(weights, ("embeddings", "embedding"))
+    assert_same_result(tmp_path, config, weights, config, saved)
+
+
+def test_a_tower_inside_the_language_model(tmp_path):
+    usual, inside = (write_gemma4(tmp_path / name) for name in ("usual", "inside"))
+    tensors = tensors_of(usual)
+    moved = renamed(tensors, ("vision_tower.", "language_model.vision_tower."))
+    change_tensors(inside, dict.fromkeys(tensors) | moved)
+    reports = [convert_model(x, f"{x}-4bit", method="rtn", check=False) for x in (usual, inside)]
+    assert_same_tensors(*(report.output for report in reports))
+
+
+def test_heads_that_only_per_layer_config_gives(tmp_path, out):
+    weights = own_weights(GEMMA4)
+    config = {key: value for key, value in GEMMA4.items() if key != "global_head_dim"}
+    saved = config | {"per_layer_config": {"1": {"head_dim": 64}}}
+    assert_same_result(tmp_path, GEMMA4, weights, saved, weights)
+    irregular = config | {"per_layer_config": {"0": {"intermediate_size": 64}}}
+    with pytest.raises(SourceError, match="per_layer_config"):
+        convert_model(write(tmp_path / "irregular", irregular, weights), out)
 
 
 def test_experts_with_one_missing_are_refused(tmp_path, out):

@@ -16,6 +16,7 @@ from mlxq.formats.gguf.tokenizer import tokenizer_files
 from tests.support.gguf_files import Type, write_gguf
 from tests.support.models import config_of, stock_kl, stock_model, tensors_of, write_model
 from tests.support.published import (
+    GEMMA4,
     QWEN3_5,
     QWEN3_5_MOE,
     output_error,
@@ -58,6 +59,12 @@ def test_qwen3_5_keeps_its_codes_though_its_heads_are_reordered(tmp_path, out, t
     assert {x.reason for x in report.layers if "linear_attn" in x.path} == {
         "Q8_0 codes, repacked unchanged"
     }
+
+
+def test_gemma4_has_two_sizes_of_head_and_norms_that_are_not_shifted(tmp_path, out):
+    source = write(tmp_path / "source", GEMMA4, own_weights(GEMMA4))
+    report = convert_model(write_gguf(source, tmp_path / "m.gguf", Type.F32), out, 16)
+    assert report.dropped == [] and output_error(source, out) < 1e-4
 
 
 def assert_repacked(file, out, tolerance):

@@ -78,7 +78,6 @@ def test_a_start_taken_from_the_weight_is_taken_out_of_it(llama, write, path, st
         {"init_lora_weights": "loftq"},
         {"alora_invocation_tokens": [1, 2]},
         {"layer_replication": [[0, 2], [1, 2]]},
-        {"target_parameters": ["experts.down_proj"]},
         {"not_yet_invented": True},
     ],
     ids=str,

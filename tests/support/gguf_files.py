@@ -10,7 +10,12 @@ from mlx.utils import tree_flatten
 from tests.support.models import config_of, stock_model
 
 _FAMILIES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe"}
-_FAMILIES |= {"gemma3_text": "gemma3", "qwen3_5": "qwen35", "qwen3_5_moe": "qwen35moe"}
+_FAMILIES |= {
+    "gemma3_text": "gemma3",
+    "gemma4_text": "gemma4",
+    "qwen3_5": "qwen35",
+    "qwen3_5_moe": "qwen35moe",
+}
 Type = gguf.GGMLQuantizationType
 
 
@@ -39,6 +44,17 @@ def _add_gemma(writer, config):
         writer.add_final_logit_softcapping(config["final_logit_softcapping"])
     else:
         writer.add_sliding_window_pattern(config["sliding_window_pattern"])
+
+
+def _add_gemma4(writer, config):
+    """The usual keys are those of its full-attention layers."""
+    writer.add_sliding_window(config["sliding_window"])
+    writer.add_sliding_window_pattern([x == "sliding_attention" for x in config["layer_types"]])
+    writer.add_key_length_swa(config["head_dim"])
+    writer.add_rope_freq_base_swa(config["rope_parameters"]["sliding_attention"]["rope_theta"])
+    writer.add_final_logit_softcapping(30.0)
+    pairs = np.arange(config["global_head_dim"] // 2)
+    writer.add_tensor("rope_freqs.weight", np.where(pairs < len(pairs) / 4, 1, 1e30).astype("f4"))
 
 
 def _add_qwen3_5(writer, config):
@@ -78,11 +94,14 @@ def write_gguf(folder, path, kind=Type.F16, splitting="gpt-2", extra_tensors=(),
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_head_count(config["num_attention_heads"])
     writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_key_length(head)
+    writer.add_key_length(config.get("global_head_dim", head))
     writer.add_value_length(head)
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
-    if family.startswith(("gemma", "qwen35")):
+    rope = config.get("rope_parameters", config)
+    writer.add_rope_freq_base(rope.get("full_attention", rope)["rope_theta"])
+    if family == "gemma4":
+        _add_gemma4(writer, config)
+    elif family.startswith(("gemma", "qwen35")):
         (_add_gemma if "gemma" in family else _add_qwen3_5)(writer, config)
     if experts := config.get("num_local_experts") or config.get("num_experts"):
         writer.add_expert_count(experts)
@@ -102,9 +121,10 @@ def write_gguf(folder, path, kind=Type.F16, splitting="gpt-2", extra_tensors=(),
             )
         if "linear_attn" in name and "norm" not in name:
             array = _tiled(name, array, config)
-        if "gemma" in family and "norm" in name:
+        if family in ("gemma2", "gemma3") and "norm" in name:
             array = array + 1
         name = name.removeprefix("language_model.").replace("dt_bias", "dt_proj.bias")
+        name = name.replace("layer_scalar", "layer_scalar.weight")
         new = names.get_name(name, (".weight", ".bias"))
         array = array.flatten() if "gate_inp_shexp" in new else array
         own = Type.F32 if array.ndim == 1 or "gate_inp" in new or "conv1d" in new else kind

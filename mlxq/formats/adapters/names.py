@@ -12,6 +12,9 @@ _WRAPPERS = (
     {"model", "transformer", "language_model", "text_model", "vision_model"},
 )
 
+# transformers 5 holds these as `mlp`.
+_EXPERT_BLOCKS = ("block_sparse_moe", "feed_forward")
+
 
 def _without(name: str, wrappers: set[str]) -> str:
     return ".".join(part for part in name.split(".") if part not in wrappers)
@@ -27,7 +30,9 @@ class Names:
 
     def find(self, name: str) -> str | None:
         """Return the tensor that a name means, or None where none or several could be meant."""
-        for spelling in (name, name.partition(".")[2]):  # The first segment may name the family.
+        spellings = [name, name.partition(".")[2]]  # The first segment may name the family.
+        spellings += [name.replace(".mlp.", f".{block}.") for block in _EXPERT_BLOCKS]
+        for spelling in spellings:
             if spelling in self._names:
                 return spelling
             for wrappers, by_short_name in zip(_WRAPPERS, self._unwrapped, strict=True):
