@@ -6,7 +6,7 @@ without PyTorch, so its file is run here with classes that only keep their argum
 
 import ast
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.util import find_spec
@@ -20,6 +20,7 @@ from mlxq.tensor.views import taking_rows, unstacked
 
 # A tensor, and the names of the source's tensors that it is made from.
 Traced = tuple[LazyTensor, set[str]]
+_IN_A_TOWER = re.compile(r"_tower\.|visual\.")
 _GROUP = re.compile(r"\((?!\?)[^()]*\)")
 _LOOKAROUND = re.compile(r"\(\?[<!=][^()]*\)")
 
@@ -32,6 +33,7 @@ class _Recorded:
         names = "source_patterns", "target_patterns", "operations"
         given = dict(zip(names, arguments, strict=False)) | keywords
         self.dim = given.get("dim", arguments[0] if arguments else 0)
+        self.offset = given.get("offset", 0)
         self.operations: list[_Recorded] = given.get("operations") or []
         self.source_patterns = _listed(given.get("source_patterns"))
         self.target_patterns = _listed(given.get("target_patterns"))
@@ -77,8 +79,14 @@ class _Inverse:
         anchor = "^" if source.startswith("^") and not pattern.startswith("^") else ""
         return cls(anchor + pattern, replacement.replace("\\.", "."))
 
-    def __call__(self, name: str) -> str:
-        return re.sub(self.pattern, self.replacement, name, count=1)
+    def __call__(self, name: str, offset: int = 0) -> str:
+        """Give the name back. The step has added `offset` to the number in its first group."""
+
+        def replaced(match: re.Match[str]) -> str:
+            number = str(int(match[1]) - offset) if offset else r"\g<1>"
+            return match.expand(self.replacement.replace(r"\g<1>", number))
+
+        return re.sub(self.pattern, replaced, name, count=1)
 
 
 def _cut(tensor: LazyTensor, axis: int, count: int) -> list[LazyTensor]:
@@ -128,22 +136,28 @@ def _undo(steps: list[_Recorded], name: str, tensor: LazyTensor) -> dict[str, La
             tensors = _undo_conversion(step, name, tensor) or tensors
             break
     for step in reversed(steps):
-        if step.kind == "WeightRenaming":
+        if step.kind == "WeightRenaming" or step.offset:
             inverse = _Inverse.of(step.source_patterns[0], step.target_patterns[0])
-            tensors = {inverse(key): part for key, part in tensors.items()}
+            tensors = {inverse(key, step.offset): part for key, part in tensors.items()}
     return tensors
 
 
-def as_released(model_types: Iterable[str], held: dict[str, Traced]) -> dict[str, Traced]:
-    """Give tensors the names and the form that a model of these types was released with.
+def as_released(model_types: Sequence[str], held: dict[str, Traced]) -> dict[str, Traced]:
+    """Give tensors the names and the form that a model was released with.
 
     Nothing comes back where that fails. Whether a result is right shows when it is bound.
+
+    Args:
+        model_types: That of the whole model, and then that of its language model, if it has one.
     """
     try:
-        table = renaming_table()
-        steps = [step for kind in dict.fromkeys(model_types) for step in table.get(kind, ())]
+        of_whole, *of_parts = (renaming_table().get(kind, []) for kind in model_types)
+        # What the whole model has renamed is not there for its language model to rename.
+        taken = [step.source_patterns for step in of_whole]
+        of_text = [x for steps in of_parts for x in steps if x.source_patterns not in taken]
         released: dict[str, Traced] = {}
         for name, (tensor, origins) in held.items():
+            steps = of_whole if _IN_A_TOWER.search(name) else of_whole + of_text
             released |= {key: (x, origins) for key, x in _undo(steps, name, tensor).items()}
         return released
     except (OSError, LookupError, AttributeError, TypeError, ValueError, NameError, re.error):
