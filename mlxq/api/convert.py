@@ -63,7 +63,7 @@ def convert_model(
         distributed: Share the work with the other ranks that `mlx.launch` started, all of which
             must make the same call. Without it, this process works alone.
         mode: `affine` (the default), `mxfp4`, `nvfp4` or `mxfp8`.
-        method: `imatrix` (the default), `gptq` or `rtn`.
+        method: `imatrix` (the default), `gptq`, `learned` or `rtn`.
         layers: Other schemes for some layers, as `{"lm_head": 8}` or `["mlp=6:32"]`.
         quant_predicate: One of mlx-lm's mixed recipes, as `mixed_4_6`.
         target_bpw, max_size: A size budget: in bits per weight, or for the folder, as `"5GB"`.

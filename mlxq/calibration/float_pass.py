@@ -6,16 +6,19 @@ serves the calibration batches, the smoke check's batches and the solver.
 
 from collections import Counter
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import mlx.core as mx
 from greenlet import getcurrent
 
 from mlxq.calibration.cache import digest
+from mlxq.calibration.head import Head
 from mlxq.calibration.milestone import Milestone
 from mlxq.calibration.statistics import Probe, Statistics, calibration_passes
 from mlxq.engine.blocks import can_skip, main_stack, modules_at
+from mlxq.engine.head import Recording, at_head
 from mlxq.engine.hooks import LayerCall, hooked
 from mlxq.engine.in_place import snapshot
 from mlxq.engine.layer_forward import run_layer
@@ -28,7 +31,9 @@ from mlxq.tensor.held import held, held_bytes
 from mlxq.tensor.lazy import LazyTensor
 
 # Small layers wait for each other up to this size, so that the solver has work for every core.
+# They are never more than a small share of the model.
 _BYTES_AT_ONCE = 1 << 25
+_SHARE_AT_ONCE = 1 / 16
 # A weight is held if it is within the first, or within the second's share of the whole model.
 _ALWAYS_HELD_BYTES = 1 << 28
 _HELD_SHARE = 1 / 128
@@ -42,9 +47,8 @@ class ReadyLayers:
     statistics: Statistics
 
 
-def _most_held_bytes(model: LazyModel) -> float:
-    share = _HELD_SHARE * sum(map(held_bytes, model.tensors.values()))
-    return min(max(_ALWAYS_HELD_BYTES, share), usable_memory() / 4)
+def _most_held_bytes(model_bytes: int) -> float:
+    return min(max(_ALWAYS_HELD_BYTES, _HELD_SHARE * model_bytes), usable_memory() / 4)
 
 
 class FloatPass:
@@ -52,20 +56,30 @@ class FloatPass:
 
     Args:
         batches: The calibration set. What does not fit in one pass is run now.
+        head: The output head, if its Hessian is wanted.
         checked: Batches whose outputs the smoke check will ask for.
     """
 
     def __init__(
-        self, model: LazyModel, batches: Sequence[Any], checked: Sequence[Any], progress: Progress
+        self,
+        model: LazyModel,
+        batches: Sequence[Any],
+        head: Head | None,
+        checked: Sequence[Any],
+        progress: Progress,
     ) -> None:
         self._model = model
-        self._probe = Probe(model, find_peak=False)
+        self._probe = Probe(model, find_peak=False, head=head)
         *earlier, last = calibration_passes(model, batches)
         progress.stage("Calibrating", len(earlier) + 1)
         for numbers in earlier:
             self._probe.run([batches[number] for number in numbers], progress)
+        self._head = head.path if head else None
+        # The lanes: so many that calibrate, then the head's own, then those of the check.
         self._calibrating = len(last)
-        self._batches = [*(batches[number] for number in last), *checked]
+        for_head = head.batches if head else ()
+        self._first_checked = len(last) + len(for_head)
+        self._batches = [*(batches[number] for number in last), *for_head, *checked]
         self._schedule = model.schedule(self._batches[: len(last)])
         progress.advance()
 
@@ -78,7 +92,8 @@ class FloatPass:
         # For each lane: the last block that it has left, and that block's output.
         self._reached: dict[int, tuple[str, mx.array]] = {}
         self._importance: dict[str, mx.array] = {}
-        self._outputs: dict[str, Any] = {}
+        self._final_states: dict[int, mx.array] = {}
+        self._outputs: list[Any] = []
 
     def _layers_in(self, blocks: Sequence[str]) -> set[str]:
         prefixes = tuple(f"{block}." for block in blocks)
@@ -120,12 +135,10 @@ class FloatPass:
         self._reached[lane] = call.path, snapshot(output)
         return output
 
-    def _run_layer(self, calls: list[LayerCall], weight: LazyTensor) -> None:
-        """Run the two kinds of lanes apart, so that neither's arithmetic depends on the other."""
-        calibrating = [call for call in calls if call.lane < self._calibrating]
-        checking = [call for call in calls if call.lane >= self._calibrating]
-        for group in filter(None, (calibrating, checking)):
-            run_layer(group, weight)
+    def _by_kind(self, calls: list[LayerCall]) -> list[list[LayerCall]]:
+        """Split calls by their kind of lane, so that no kind's arithmetic depends on another."""
+        bounds = pairwise([0, self._calibrating, self._first_checked, len(self._batches)])
+        return [[call for call in calls if first <= call.lane < end] for first, end in bounds]
 
     def _ready(self, weights: dict[str, LazyTensor]) -> ReadyLayers:
         return ReadyLayers(weights, self._probe.statistics(weights))
@@ -134,25 +147,34 @@ class FloatPass:
         unseen = Counter(self._schedule.inputs)
         for path in self._layers_in(self._skipped):
             del unseen[path]
-        most_bytes = _most_held_bytes(self._model)
-        bytes_at_once = min(_BYTES_AT_ONCE, self._block_bytes)
+        if self._head:
+            unseen[self._head] += self._first_checked - self._calibrating
+        model_bytes = sum(map(held_bytes, self._model.tensors.values()))
+        most_bytes = _most_held_bytes(model_bytes)
+        bytes_at_once = min(_BYTES_AT_ONCE, _SHARE_AT_ONCE * model_bytes, self._block_bytes)
         weights: dict[str, LazyTensor] = {}
         for calls in run:
             path = calls[0].path
-            calibrating = [call for call in calls if call.lane < self._calibrating]
+            calibrating, for_head, checking = self._by_kind(calls)
             unseen[path] -= self._probe.observe(calibrating, self._schedule)
+            going_on = self._probe.end_at_head(for_head, run)
+            unseen[path] -= len(for_head) - len(going_on)
+            for call in at_head(checking, self._head):
+                self._final_states[call.lane - self._first_checked] = call.x
             if unseen.total() <= 0:  # The statistics need no output of the last layer.
                 for call in calibrating:
                     run.end(call)
-                calls = [call for call in calls if call not in calibrating]
+                calibrating = []
+            groups = list(filter(None, (calibrating, going_on, checking)))
 
             weight = self._model.weight(path)
             if unseen[path] <= 0 and path in waiting:
                 waiting.remove(path)
-                if calls and held_bytes(weight) <= most_bytes:
+                if groups and held_bytes(weight) <= most_bytes:
                     weight = held(weight)
                 weights[path] = weight
-            self._run_layer(calls, weight)
+            for group in groups:
+                run_layer(group, weight)
             del weight
             if sum(map(held_bytes, weights.values())) >= bytes_at_once:
                 yield self._ready(weights)
@@ -179,9 +201,7 @@ class FloatPass:
             hooked(blocks, lambda call: self._run_block(call, run)),
         ):
             yield from self._walk(run, set(paths))
-            outputs = evaluated(run.outputs[self._calibrating :])
-        checked = self._batches[self._calibrating :]
-        self._outputs = dict(zip(map(digest, checked), outputs, strict=True))
+            self._outputs = evaluated(run.outputs[self._first_checked :])
         self._importance |= self._probe.statistics().importance
         self._reached.clear()
 
@@ -190,13 +210,7 @@ class FloatPass:
         """Of every layer, once the pass is over."""
         return self._importance
 
-    def with_known_outputs(self) -> LazyModel:
-        """Return the model, which now gives the checked batches' outputs without being run."""
-        model = self._model
-        outputs = self._outputs
-
-        def forward(module: Any, batch: Any) -> Any:
-            known = outputs.get(digest(batch)) if isinstance(batch, mx.array) else None
-            return model.forward(module, batch) if known is None else known
-
-        return replace(model, forward=forward)
+    @property
+    def recording(self) -> Recording:
+        """Of the checked batches, once the pass is over."""
+        return Recording(self._batches[self._first_checked :], self._outputs, self._final_states)

@@ -25,6 +25,7 @@ class CalibrationRequest:
         data: The user's file, folder or list of records. None stands for the task's built-in data.
         tokens, distill_tokens: How much to take for calibration and for distillation.
         needs_full: The run will ask for `CalibrationSet.full`.
+        least_tokens: What the method wants of that, unless the user has said otherwise.
         calibrates: The method uses statistics, so a part that gets none deserves a warning.
         streams: The copy of the model must never be held whole.
     """
@@ -36,6 +37,7 @@ class CalibrationRequest:
     distill_tokens: int | None = None
     seed: int = 0
     needs_full: bool = False
+    least_tokens: int = 0
     ranks: Ranks = ALONE
     calibrates: bool = True
     cache: StatisticsCache = NO_CACHE
@@ -73,6 +75,10 @@ class CalibrationSet:
     def short(self) -> Sequence[Any]:
         """Return enough batches for the mean square of each input column."""
         return self._batches
+
+    def more_for_head(self, tokens: int) -> Sequence[Any]:
+        """Return batches that bring `short` up to so many tokens, if there is more data."""
+        return []
 
     def full(self) -> Sequence[Any]:
         """Return enough batches for the correlations between columns, that is, for a Hessian."""

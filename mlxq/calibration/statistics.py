@@ -6,21 +6,25 @@ They do not depend on the scheme, so one pass serves every size of a run.
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache as once
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 
+from mlxq.calibration import head as head_entries
 from mlxq.calibration.cache import NO_CACHE, Entry, StatisticsCache
 from mlxq.calibration.grids import Grids
+from mlxq.calibration.head import Head, HeadInputs
 from mlxq.calibration.passes import activation_bytes, groups_within, token_count
 from mlxq.calibration.sets import CalibrationSet
 from mlxq.engine.hooks import LayerCall
 from mlxq.engine.layer_forward import on_streams, run_layer
-from mlxq.engine.lockstep import lockstep
+from mlxq.engine.lockstep import Lockstep, lockstep
 from mlxq.engine.model import LazyModel, Schedule
 from mlxq.observers.directions import leading_directions
+from mlxq.observers.hessian import Hessian
 from mlxq.observers.moments import MeanSquares
 from mlxq.runtime import Progress
 from mlxq.runtime.memory import usable_memory
@@ -42,6 +46,7 @@ class Statistics:
             the diagonal of the Hessian, and llama.cpp's "importance matrix".
         directions: [count, width] for each layer that is one matrix: the few directions in which
             its inputs vary together.
+        hessians: For the output head, if the model has one: the whole Hessian.
         peak: The largest magnitude that entered or left a layer.
         batches: The full calibration set, for a method that runs the model itself.
         grids: The layers whose weights lie on a quantization grid already.
@@ -49,6 +54,7 @@ class Statistics:
 
     importance: Mapping[str, mx.array] = field(default_factory=dict)
     directions: Mapping[str, mx.array] = field(default_factory=dict)
+    hessians: Mapping[str, Hessian] = field(default_factory=dict)
     peak: float = 0.0
     batches: Sequence[Any] = ()
     grids: Grids = field(default_factory=dict)
@@ -77,8 +83,9 @@ def calibration_passes(model: LazyModel, batches: Sequence[Any]) -> list[list[in
 class Probe:
     """Sums up what the float model feeds each layer, over any number of passes."""
 
-    def __init__(self, model: LazyModel, find_peak: bool) -> None:
+    def __init__(self, model: LazyModel, find_peak: bool, head: Head | None) -> None:
         self._model = model
+        self._head_inputs = HeadInputs(head) if head else None
         self._find_peak = find_peak
         self._observers: dict[str, MeanSquares] = {}
         self._directions: dict[str, mx.array] = {}
@@ -108,22 +115,42 @@ class Probe:
         list(on_streams(filled, self._observe))
         if filled and not filled[0].is_stack and filled[0].path not in self._directions:
             self._find_directions(filled, schedule)
+        if self._head_inputs:
+            self._head_inputs.observe(filled)
         return len(inputs)
 
-    def run(self, batches: Sequence[Any], progress: Progress) -> None:
-        """Take one pass, which advances the progress by 1 in all."""
-        with lockstep(self._model, batches) as run:
-            unseen = expected = run.schedule.inputs.total()
+    def end_at_head(self, calls: list[LayerCall], run: Lockstep) -> list[LayerCall]:
+        """Take in calls of the lanes that run for the head alone. Return those that go on."""
+        arrived = self._head_inputs.observe(calls) if self._head_inputs else []
+        for call in arrived:
+            run.end(call)
+        return [call for call in calls if call not in arrived]
+
+    def run(self, batches: Sequence[Any], progress: Progress, for_head: Sequence[Any] = ()) -> None:
+        """Take one pass, which advances the progress by 1 in all.
+
+        Args:
+            for_head: Further batches, which the head alone is to see.
+        """
+        schedule = self._model.schedule(batches)
+        with lockstep(self._model, [*batches, *for_head], schedule) as run:
+            unseen = expected = schedule.inputs.total()
             for calls in run:
-                seen = self.observe(calls, run.schedule)
+                weight = self._model.weight(calls[0].path)
+                calibrating = [call for call in calls if call.lane < len(batches)]
+                seen = self.observe(calibrating, schedule)
                 progress.advance(seen / max(expected, 1))
                 unseen -= seen
+                further = self.end_at_head(calls[len(calibrating) :], run)
                 # Only the peak needs the last layer's output, which is often the costliest.
                 if unseen == 0 and not self._find_peak:
-                    break
-                run_layer(calls, self._model.weight(calls[0].path))
+                    for call in calibrating:
+                        run.end(call)
+                    calibrating = []
+                for group in filter(None, (calibrating, further)):
+                    run_layer(group, weight)
                 if self._find_peak and seen:
-                    inputs = [call for call in calls if call.multiplies_rows]
+                    inputs = [call for call in calibrating if call.multiplies_rows]
                     self._peak = max(self._peak, *map(float, on_streams(inputs, _peak)))
         mx.eval([observer.sums for observer in self._observers.values()], self._directions)
 
@@ -136,11 +163,18 @@ class Probe:
                 raise FloatingPointError(f"the input of {path} is not finite")
         importance = {path: observer.importance() for path, observer in observers.items()}
         directions = {path: self._directions[path] for path in paths if path in self._directions}
-        return Statistics(evaluated(importance), evaluated(directions), self._peak)
+        hessians = {}
+        if self._head_inputs and self._head_inputs.head.path in observers:
+            hessians[self._head_inputs.head.path] = self._head_inputs.hessian()
+        return Statistics(evaluated(importance), evaluated(directions), hessians, self._peak)
 
 
 def probe(
-    model: LazyModel, batches: Sequence[Any], progress: Progress, find_peak: bool = False
+    model: LazyModel,
+    batches: Sequence[Any],
+    progress: Progress,
+    find_peak: bool = False,
+    head: Head | None = None,
 ) -> Statistics:
     """Run the float model on the batches, in passes whose memory does not grow with their number.
 
@@ -149,9 +183,10 @@ def probe(
     """
     passes = calibration_passes(model, batches)
     progress.stage("Calibrating", len(passes))
-    sums = Probe(model, find_peak)
+    sums = Probe(model, find_peak, head)
     for numbers in passes:
-        sums.run([batches[number] for number in numbers], progress)
+        for_head = head.batches if head and numbers is passes[-1] else ()
+        sums.run([batches[number] for number in numbers], progress, for_head)
     return sums.statistics()
 
 
@@ -170,7 +205,7 @@ def _from_entry(entry: Entry) -> Statistics:
             directions[name.removesuffix(_DIRECTIONS)] = mx.array(array)
         elif name != _PEAK:
             importance[name] = mx.array(array)
-    return Statistics(importance, directions, float(entry[_PEAK][0]))
+    return Statistics(importance, directions, peak=float(entry[_PEAK][0]))
 
 
 def gather_statistics(
@@ -179,18 +214,33 @@ def gather_statistics(
     needs: Collection[str],
     progress: Progress,
     cache: StatisticsCache = NO_CACHE,
+    head: Head | None = None,
 ) -> Statistics:
-    """Return statistics with the fields that `needs` names: importance, peak and batches."""
+    """Return statistics with the fields that `needs` names: importance, peak and batches.
+
+    Args:
+        head: The output head, if its Hessian is wanted beside the importance.
+    """
     statistics = Statistics()
     if "importance" in needs or "peak" in needs:
         batches = calibration.short()
         find_peak = "peak" in needs
 
-        def compute() -> Entry:
-            return _to_entry(probe(model, batches, progress, find_peak))
-
-        entry = cache.get_or_compute("calibration", (batches, find_peak), compute, all_ranks=True)
+        # One pass gives both entries. A file may have the first alone.
+        probed = once(lambda: probe(model, batches, progress, find_peak, head))
+        entry = cache.get_or_compute(
+            "calibration", (batches, find_peak), lambda: _to_entry(probed()), all_ranks=True
+        )
         statistics = _from_entry(entry)
+        if head:
+            entry = cache.get_or_compute(
+                "head's Hessian",
+                (batches, head.batches),
+                lambda: head_entries.to_entry(probed().hessians[head.path]),
+                all_ranks=True,
+            )
+            hessians = {head.path: head_entries.from_entry(entry)}
+            statistics = replace(statistics, hessians=hessians)
     if "batches" in needs:
         statistics = replace(statistics, batches=calibration.full())
     return statistics

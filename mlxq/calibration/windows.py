@@ -82,6 +82,14 @@ def built_in_windows(tokenizer: Tokenizer) -> list[list[int]]:
     return _windows(tokens, tokenizer)
 
 
+def head_windows(tokenizer: Tokenizer, budget: int) -> list[list[int]]:
+    """Return further built-in windows of varied text, of `budget` tokens at most."""
+    texts = json.loads(_built_in("head.json"))
+    tokens = [t for text in texts for t in tokenizer.encode(f"{text}\n", special=False)]
+    windows = _windows(tokens, tokenizer)
+    return spread(windows, max(budget, 0) // len(windows[0]))
+
+
 def trial_windows(tokenizer: Tokenizer) -> list[list[int]]:
     """Return the built-in texts, and a chat, on whose special tokens activations often peak."""
     windows = [tokenizer.encode(text) for text in built_in_texts()]

@@ -79,7 +79,7 @@ def _convert(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group("method")
     add = group.add_argument
-    add("--method", metavar="M", help="imatrix (default), gptq (best), or rtn (stock rounding)")
+    add("--method", metavar="M", help="rtn (stock), imatrix (default), gptq, or learned (best)")
     add("--calibration", metavar="PATH", help="your own texts or chats, or images or audio")
     add("--calibration-tokens", type=int, metavar="N", help="how many tokens to calibrate on")
     _switch(group, "--distill", help="then tune scales, biases and norms against the source")

@@ -1,14 +1,12 @@
 """`mlxq convert`."""
 
 import re
-import shlex
-import shutil
-import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 from mlxq.api.convert import convert_model
+from mlxq.cli.commands import budget_command, command_to_try
 from mlxq.cli.terminal import TerminalProgress, number, print_table
 from mlxq.cli.upload import print_how_to_open, print_plan
 from mlxq.methods.table import METHODS, RTN
@@ -43,17 +41,8 @@ def _print_schemes(report: Report) -> None:
     print_table(["scheme", "layers", "why"], rows, text_columns=3)
 
 
-def _command_to_try(report: Report, source: str, trusted: bool) -> str:
-    program = ["mlxq"] if shutil.which("mlxq") else [sys.executable, "-m", "mlxq"]
-    output = str(report.output)
-    operands = {"generate": [output, "--prompt", "Hello"], "evaluate": [source, output]}
-    arguments = operands.get(report.command, [output])
-    if trusted and report.command in operands:
-        arguments.append("--trust-remote-code")
-    return shlex.join([*program, report.command, *arguments])
-
-
-def _print_report(report: Report, dry_run: bool, verbose: bool, command: str) -> None:
+def _print_report(report: Report, source: str, options: dict[str, Any], verbose: bool) -> None:
+    dry_run = options["dry_run"]
     if dry_run or any(layer.reason for layer in report.layers):
         _print_schemes(report)
         print()
@@ -83,6 +72,12 @@ def _print_report(report: Report, dry_run: bool, verbose: bool, command: str) ->
             verdict += "; THE SOURCE DOES NOT WORK"
         scope = f"in a smoke check on {extent(check)}"
         lines["Check"] = f"{check_text(check)} {scope}{verdict}"
+    if better := budget_command(report, source, options):
+        lines["Head"] = (
+            f"{report.head_share:.0%} of that loss is in the output head. At the same size, a "
+            "budget gives it more bits and loses less:"
+        )
+        lines["Instead"] = better
     if metrics := report.evaluation:
         lines["Evaluated"] = f"{check_text(main_metric(metrics))} on {extent(metrics)}"
     if verified := report.verified:
@@ -100,7 +95,7 @@ def _print_report(report: Report, dry_run: bool, verbose: bool, command: str) ->
         lines["Dry run"] = f"nothing was written to {report.output}"
     else:
         lines["Output"] = str(report.output)
-        lines["Try it"] = command
+        lines["Try it"] = command_to_try(report, source, options["trust_remote_code"])
     if report.url:
         lines["Uploaded"] = report.url
     for label, text in lines.items():
@@ -131,7 +126,6 @@ def run(
         if report.output:
             if place:
                 print()
-            command = _command_to_try(report, source, options["trust_remote_code"])
-            _print_report(report, options["dry_run"], verbose, command)
+            _print_report(report, source, options, verbose)
     if not options["dry_run"]:
         print_how_to_open([report.upload for report in reports if report.upload])

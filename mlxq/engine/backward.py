@@ -39,11 +39,16 @@ Recorded = Callable[[], list[mx.array]]
 
 @dataclass(frozen=True)
 class GradientRequest:
-    """What to differentiate: weights of `layers` go to `observe`, and `arrays` are returned."""
+    """What to differentiate: weights of `layers` go to `observe`, and `arrays` are returned.
+
+    Attributes:
+        observe_block: Takes each block's path, and the gradient of its first output.
+    """
 
     layers: Collection[str]
     observe: Observe
     arrays: Mapping[str, mx.array]
+    observe_block: Callable[[str, mx.array], None] = lambda *_: None
 
 
 class _Pass:
@@ -161,6 +166,7 @@ class _Pass:
             [cotangent] = cotangents
             weight = self._tensors[parameter_name(call.path)]
             return layer_gradients(call, weight, cotangent, observe)
+        self._request.observe_block(call.path, cotangents[0])
         inputs = float_arrays((call.args, call.kwargs))
         outputs, gradients = self._vjp(
             lambda floats: self._output(with_inputs(call, floats)),

@@ -1,5 +1,6 @@
 """A model's numbered blocks, and taking up a run after one of them."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -49,10 +50,46 @@ def modules_at(model: LazyModel, paths: Sequence[str]) -> dict[str, nn.Module]:
     return {path: modules[path] for path in paths}
 
 
+def _outermost(paths: set[str]) -> list[str]:
+    return sorted(path for path in paths if not any(path.startswith(f"{x}.") for x in paths))
+
+
+def _single_blocks_of(model: LazyModel, batch: Any) -> tuple[set[str], set[str]]:
+    """Return the blocks that a batch runs, and those of them that cannot be taken by themselves."""
+    blocks = _outermost(pure_blocks(model, batch))
+    runs: Counter[str] = Counter()
+    irregular: set[str] = set()
+    current: str | None = None
+
+    def record(call: LayerCall) -> Any:
+        nonlocal current
+        if call.path in model.layers:
+            owner = next((x for x in blocks if call.path.startswith(f"{x}.")), None)
+            if owner != current:
+                irregular.update(filter(None, (owner, current)))
+            return model.traced(call)
+        runs[call.path] += 1
+        outer, current = current, call.path
+        result = call.run()
+        current = outer
+        if outer or runs[call.path] > 1 or not float_arrays(result):
+            irregular.add(call.path)
+        return result
+
+    with hooked(model.layers | modules_at(model, blocks), record):
+        model.forward(model.module, batch)
+    return set(runs), irregular
+
+
+def single_blocks(model: LazyModel, batches: Sequence[Any]) -> list[str]:
+    """Return the blocks that run once for a batch, and that alone call all their own layers."""
+    reached, irregular = zip(*(_single_blocks_of(model, x) for x in batches), strict=True)
+    return _outermost(set().union(*reached) - set().union(*irregular))
+
+
 def main_stack(model: LazyModel, batch: Any) -> list[str]:
     """Return the last stack's blocks in order, if each runs once and maps one array to another."""
-    pure = pure_blocks(model, batch)
-    outermost = [path for path in pure if not any(path.startswith(f"{x}.") for x in pure)]
+    outermost = _outermost(pure_blocks(model, batch))
     called: list[str] = []
     irregular = set()
 

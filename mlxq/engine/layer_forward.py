@@ -132,7 +132,10 @@ def _separate_outputs(calls: Sequence[LayerCall], weight: LazyTensor) -> Iterato
         for parts, result in zip(outputs, results, strict=True):
             parts.append(result)
     axis = 0 if routes else -1  # Experts split the tokens, and rows the outputs.
-    return (mx.concatenate(parts, axis) if len(parts) > 1 else parts[0] for parts in outputs)
+    for parts in outputs:
+        # Joined now and one at a time, so that no two calls hold both their parts and the whole.
+        yield paced(mx.concatenate(parts, axis)) if len(parts) > 1 else parts[0]
+        parts.clear()
 
 
 def _looked_up(calls: Sequence[LayerCall], weight: LazyTensor) -> Iterator[Any]:

@@ -1,15 +1,21 @@
 """The default method: a search for each group's scale and bias, weighted by the layer's inputs.
 
 It is named after llama.cpp's importance matrix, which weighs each column's error by the mean square
-of its input. `solvers/search.py` has the search.
+of its input. `solvers/search.py` has the search. The output head alone gets error feedback, as
+`gptq/head.py` says.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from functools import partial
 
 import mlx.core as mx
 
+from mlxq.calibration.statistics import Statistics
+from mlxq.engine.model import LazyModel
+from mlxq.methods.gptq import head
 from mlxq.methods.method import Problem, QuantizedRows, by_rows
+from mlxq.runtime import Progress
 from mlxq.runtime.streams import chunk_elements
 from mlxq.solvers.search import Groups, weighted_search
 from mlxq.tensor.quantized import QuantizedTensor
@@ -34,4 +40,16 @@ def solve(problem: Problem) -> Iterator[QuantizedRows]:
         directions = statistics.directions.get(path)
         return weighted_search(rows, problem.schemes[path], importance, directions, make_groups)
 
-    return by_rows(problem, search, max(chunk_elements(), _LEAST_ELEMENTS))
+    heads = [path for path in problem.schemes if path in statistics.hessians]
+    others = {path: scheme for path, scheme in problem.schemes.items() if path not in heads}
+    elements = max(chunk_elements(), _LEAST_ELEMENTS)
+    yield from by_rows(replace(problem, schemes=others), search, elements)
+    for path in heads:
+        yield from head.solve_head(problem, path)
+
+
+def error_left(
+    model: LazyModel, paths: Collection[str], statistics: Statistics, progress: Progress
+) -> dict[str, float]:
+    """Estimate the share of the head's rounding error that error feedback cannot pass on."""
+    return {path: head.factored(x).error_left for path, x in statistics.hessians.items()}

@@ -39,6 +39,7 @@ class SolveContext:
     Attributes:
         scratch: A folder for temporary files.
         check_space: Takes the bytes that will go into `scratch`, and raises if they do not fit.
+        flush: Sees that a later run will find every layer that has been yielded.
         once: Takes a key and a function. The sizes of a run that go in step share its result.
         thorough: Far longer work follows, so the method may take a few times as long.
     """
@@ -47,6 +48,7 @@ class SolveContext:
     ranks: Ranks = ALONE
     scratch: Path | None = None
     check_space: Callable[[int], None] = lambda _: None
+    flush: Callable[[], None] = lambda: None
     once: Once = lambda _, compute: compute()
     thorough: bool = False
 
@@ -80,9 +82,10 @@ class Method:
     """A row of the table of methods.
 
     Attributes:
-        needs: The fields of `Statistics` that it reads: `importance`, `batches`, both or neither.
+        needs: The fields of `Statistics` that it reads: `importance`, `hessians` or `batches`.
         sequential: Each layer builds on those before it. Ranks then share each layer's rows.
             Otherwise they are dealt whole layers.
+        tokens: How many it takes for `batches`, where that is more than usual.
         seconds: About what solving a billion weights takes on two CPU cores.
         loss_db: What it may give up in the weights' own SQNR, for a better output.
         scratch: Gives the bytes that it keeps on disk for some schemes and batches.
@@ -96,6 +99,7 @@ class Method:
     solve: Callable[[Problem], Iterator[QuantizedRows]]
     needs: Collection[str] = ()
     sequential: bool = False
+    tokens: int = 0
     seconds: float = 12
     loss_db: float = 0
     scratch: ScratchBytes | None = None

@@ -1,12 +1,17 @@
 """The table of methods. No other code goes by their names."""
 
+from dataclasses import replace
+
 from mlxq.methods import imatrix, rtn
 from mlxq.methods.gptq import sequential
 from mlxq.methods.gptq.collecting import error_left
+from mlxq.methods.learned import sequential as learned
 from mlxq.methods.method import Method
 from mlxq.runtime import OptionError, choices
 
-DEFAULT = Method("imatrix", imatrix.solve, needs={"importance"})
+DEFAULT = Method(
+    "imatrix", imatrix.solve, needs={"importance", "hessians"}, error_left=imatrix.error_left
+)
 RTN = Method("rtn", rtn.solve, seconds=4, keeps_grids=False)
 _GPTQ = Method(
     "gptq",
@@ -19,7 +24,15 @@ _GPTQ = Method(
     error_left=error_left,
     may_be_worse_than_rounding=True,
 )
-METHODS = {method.name: method for method in (DEFAULT, RTN, _GPTQ)}
+_LEARNED = replace(
+    _GPTQ,
+    name="learned",
+    solve=learned.solve,
+    tokens=32_768,
+    seconds=16_000,
+    scratch=learned.scratch_bytes,
+)
+METHODS = {method.name: method for method in (DEFAULT, RTN, _GPTQ, _LEARNED)}
 
 
 def find_method(name: str | None) -> Method:

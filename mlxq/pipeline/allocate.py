@@ -49,6 +49,8 @@ def _error_left(
     paths = source.opened.inventory.layers
     if measure is None:
         return {}
+    if not statistics.batches:  # It takes no pass, so nothing is worth keeping.
+        return measure(source.model, paths, statistics, progress)
 
     def compute() -> Entry:
         shares = measure(source.model, paths, statistics, progress)

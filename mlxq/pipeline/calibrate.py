@@ -9,6 +9,7 @@ import mlx.core as mx
 
 from mlxq.calibration.float_pass import FloatPass
 from mlxq.calibration.grids import Grids, find_grids, report_grids
+from mlxq.calibration.head import Head
 from mlxq.calibration.statistics import Statistics, gather_statistics
 from mlxq.methods.method import Method
 from mlxq.methods.table import RTN
@@ -66,6 +67,8 @@ def _needs(
     weighs_errors = source.opened is not None or any(plan.copies for plan in plans)
     if runs_model or (needs and weighs_errors):
         needs.add("importance")
+    if needs and any(plan.copies for plan in plans):
+        needs.add("hessians")
     if needs and source.float16 and source.float16.narrows:
         needs.add("peak")
     return needs
@@ -128,11 +131,15 @@ def calibrate(
     statistics = Statistics()
     float_pass = None
     with calibrating(has_budget or distills) if source.opened else nullcontext():
-        if source.opened and needs == {"importance"} and not needs_all_first:
+        head = Head.of(source.model, calibration, paths) if "hessians" in needs else None
+        if source.opened and needs - {"hessians"} == {"importance"} and not needs_all_first:
             checked = _smoke_batches(source) if checks else []
-            float_pass = FloatPass(source.model, calibration.short(), checked, progress)
+
+            float_pass = FloatPass(source.model, calibration.short(), head, checked, progress)
         else:
-            statistics = gather_statistics(source.model, calibration, needs, progress, source.cache)
+            statistics = gather_statistics(
+                source.model, calibration, needs, progress, source.cache, head
+            )
 
     if policy and headroom:
         dtype = policy.safe_dtype(headroom, statistics.peak, progress)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import mlx.core as mx
 
+from mlxq.calibration.head import HEAD_TOKENS
 from mlxq.calibration.statistics import PASS_TOKENS
 from mlxq.pipeline.open_model import OpenModel
 from mlxq.pipeline.options import ConvertOptions
@@ -17,6 +18,8 @@ from mlxq.tasks.text import SHORT_TOKENS, full_tokens
 # Seconds for a billion weights on two CPU cores: to read them, and to take one token through them.
 _READ_SECONDS = 2.0
 _TOKEN_SECONDS = 0.012
+# The same for the default's error feedback in an output head.
+_HEAD_SECONDS = 140
 _LAYERS_TRIED_A_SECOND = 60
 # The tokens of each kind of pass.
 _BUILT_IN_TOKENS = 512
@@ -33,6 +36,12 @@ _EVALUATION_GROUPS = 4
 def _has_tied_embedding(opened: OpenModel, plan: Plan) -> bool:
     has_head = any(path.endswith("lm_head") for path in plan.layers)
     return not has_head and any(path in plan.solved for path in opened.model.embeddings)
+
+
+def _head_size(opened: OpenModel, plan: Plan) -> int:
+    """Return about how many weights the output head has: as many as the largest embedding."""
+    tables = opened.model.embeddings & plan.solved.keys() if opened.task.distills else ()
+    return max((opened.model.weight(path).size for path in tables), default=0)
 
 
 def _takes_one_pass(opened: OpenModel, options: ConvertOptions) -> bool:
@@ -80,7 +89,7 @@ def _stages(
     distill_tokens = options.tokens_to_distill or 0
     hessian_tokens = 0
     if "batches" in method.needs:
-        hessian_tokens = full_tokens(options.calibration_tokens, distill_tokens)
+        hessian_tokens = full_tokens(options.calibration_tokens, distill_tokens, method.tokens)
 
     def passes(name: str, count: float, tokens: int) -> StageEstimate:
         """Estimate a stage that costs as much as `count` forward passes over so many tokens."""
@@ -90,7 +99,8 @@ def _stages(
     along = 0.0  # The seconds of a float pass that goes along with the quantizing.
     if options.calibrates or options.must_run_the_model:
         is_short = options.calibration is None or method.sequential
-        calibration = passes("Calibrating", 1, _BUILT_IN_TOKENS if is_short else SHORT_TOKENS)
+        built_in = HEAD_TOKENS if "hessians" in method.needs else _BUILT_IN_TOKENS
+        calibration = passes("Calibrating", 1, built_in if is_short else SHORT_TOKENS)
         if _takes_one_pass(opened, options):
             along = calibration.seconds
             calibration = replace(calibration, seconds=0)
@@ -111,6 +121,8 @@ def _stages(
             yield passes("Observing inputs", 1, hessian_tokens)
         if size:
             seconds = size / 1e9 * (method.seconds + 4 * _TOKEN_SECONDS * hessian_tokens)
+            if "hessians" in method.needs:
+                seconds += len(plans) * _head_size(opened, fullest) / 1e9 * _HEAD_SECONDS
             yield StageEstimate("Quantizing", seconds + along, size)
 
     if options.distill:

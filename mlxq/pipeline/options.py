@@ -287,6 +287,7 @@ class ConvertOptions:
             distill_tokens=self.tokens_to_distill,
             seed=self.seed or 0,
             needs_full="batches" in self.chosen_method.needs,
+            least_tokens=self.chosen_method.tokens,
             ranks=ranks,
             calibrates=self.calibrates,
             cache=cache,

@@ -99,7 +99,7 @@ def quantize(
     runs the model as it goes, and so takes one plan after another.
     """
     contexts = [
-        SolveContext(log, ranks, sink.scratch, sink.check_space, thorough=thorough)
+        SolveContext(log, ranks, sink.scratch, sink.check_space, sink.flush, thorough=thorough)
         for sink, log in zip(sinks, logs, strict=True)
     ]
     works = []

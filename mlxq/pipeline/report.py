@@ -25,6 +25,7 @@ from mlxq.pipeline.open_model import OpenModel
 from mlxq.pipeline.result import Result
 from mlxq.plan.plan import Plan
 from mlxq.quality.layers import LayerError
+from mlxq.quality.metrics import HEAD_KL
 from mlxq.quality.report import Report, figure, layer_reports, with_placeholders
 from mlxq.runtime import Silence
 from mlxq.tensor.dtypes import dtype_name
@@ -177,6 +178,7 @@ class Reporter:
     def _longest_report(self, plan: Plan) -> Report:
         """Return a report with every figure at its longest."""
         check: dict[str, Any] = dict.fromkeys(("kl", "top1", "source_ppl"), _LONGEST_FLOAT)
+        check[HEAD_KL] = _LONGEST_FLOAT
         check |= {"source_works": False, "tokens": 10**4, "damaged": True}
         towers = tower_layers(self.opened.model.module, plan.layers)
         if unmeasured := parts_of(plan.quantized.keys() & towers, plan.layers.keys() - towers):

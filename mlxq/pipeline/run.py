@@ -77,7 +77,6 @@ def run(
             )
         results.append(Result(plan, log, share, source_tensors, tuned, verified))
     if checks and ranks.leads:
-        if float_pass:
-            source = replace(source, model=float_pass.with_known_outputs())
-        results = smoke_check(source, results, sinks, method, progress)
+        recording = float_pass.recording if float_pass else None
+        results = smoke_check(source, recording, results, sinks, method, progress)
     return results

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from mlxq.engine.head import Recording
 from mlxq.engine.layers import unreached_parts
 from mlxq.engine.model import LazyModel
 from mlxq.formats.folder import Folder
@@ -70,12 +71,16 @@ def _with_verdict(result: Result, model: LazyModel, check: Metrics, task: Task) 
 
 def smoke_check(
     source: ModelSource,
+    recording: Recording | None,
     results: list[Result],
     sinks: Sequence[Sink],
     method: Method,
     progress: Progress,
 ) -> list[Result]:
     """Return the results with their checks. If the model does not run, they get a warning.
+
+    Args:
+        recording: The source's run on the task's smoke batches, if it has been taken already.
 
     Raises:
         WorseThanRounding: The method has done clearly more harm than plain rounding would.
@@ -85,7 +90,11 @@ def smoke_check(
     try:
         with blaming(SourceError, "the model does not run"):
             models = [_read_back(sink, opened.trust_remote_code) for sink in sinks]
+            recording = recording or Recording.of(source.model, opened.task.smoke_batches())
+            source = replace(source, model=recording.replayed_by(source.model))
             checks = _compare(source, models, method, progress)
+            for check, model in zip(checks, models, strict=True):
+                check |= opened.task.head_metrics(recording, model)
             return [
                 _with_verdict(result, model, check, opened.task)
                 for result, model, check in zip(results, models, checks, strict=True)

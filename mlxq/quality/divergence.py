@@ -76,6 +76,16 @@ def map_positions(work: Callable[..., mx.array], *outputs: mx.array) -> mx.array
     return evaluated(mx.concatenate(parts).reshape(*outputs[0].shape[:-1], -1))
 
 
+def mean_kl(source: Sequence[mx.array], other: Sequence[mx.array]) -> float:
+    """Return the KL from the source's logits to the other's, over all positions of all batches."""
+
+    def kl(expected: mx.array, actual: mx.array) -> mx.array:
+        return Predictions.of(expected).kl_to(Predictions.of(actual))
+
+    batches = [map_positions(kl, *pair).flatten() for pair in zip(source, other, strict=True)]
+    return float(mx.concatenate(batches).mean())
+
+
 def kl_fisher_probe(rows: mx.array, signs: mx.array) -> mx.array:
     """Mix random signs so that their covariance is the KL's Fisher matrix, diag(p) - p pᵀ."""
     probs = softmax(rows)

@@ -26,6 +26,8 @@ _MEASURES = {
     "cosine_stderr": ("± error", ".2g"),
     "cosine_min": ("least cosine", ".5f"),
 }
+# In a smoke check: the KL on text of the source's final states through the result's head.
+HEAD_KL = "head_kl"
 # Those for which 1 is the best.
 _SIMILARITIES = {"cosine", "tau"}
 # What was scored, where that is not just windows of text: its key, and its word in a message.
@@ -66,11 +68,11 @@ def inputs_of(metrics: Metrics) -> str:
 
 
 def check_text(check: Metrics) -> str:
-    """List a smoke check's metrics of the result, without those of the source."""
+    """List a smoke check's metrics of the whole result, without those of the source."""
     return ", ".join(
         f"{heading(key)} {shown(key, value)}"
         for key, value in check.items()
-        if isinstance(value, float) and not key.startswith("source")
+        if isinstance(value, float) and not key.startswith("source") and key != HEAD_KL
     )
 
 

@@ -16,7 +16,7 @@ from mlxq.memory.fit import Fit
 from mlxq.plan.plan import Plan
 from mlxq.plan.upload import UploadPlan
 from mlxq.quality.layers import LayerError
-from mlxq.quality.metrics import has_loss
+from mlxq.quality.metrics import HEAD_KL, has_loss
 from mlxq.runtime import SourceError
 from mlxq.tensor.dtypes import dtype_name
 
@@ -195,6 +195,14 @@ class Report:
         """Whether the smoke check says so, or an evaluation's chief figure is not finite."""
         is_infinite = bool(self.evaluation) and not has_loss(self.evaluation)
         return is_infinite or bool(self.check and self.check["damaged"])
+
+    @property
+    def head_share(self) -> float | None:
+        """The share of the check's KL on text that the output head alone causes, if it is known."""
+        check = self.check or {}
+        whole = check.get("text_kl", check.get("kl"))
+        head = check.get(HEAD_KL)
+        return min(head / whole, 1) if whole and head is not None else None
 
     @property
     def opened_text(self) -> str:

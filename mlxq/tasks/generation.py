@@ -16,14 +16,15 @@ from mlxq.calibration.cache import Entry
 from mlxq.calibration.sampler import sample_windows
 from mlxq.calibration.sets import CalibrationRequest, CalibrationSet
 from mlxq.calibration.windows import WINDOW, domains_of, evaluation_text, opening_tokens, spread
+from mlxq.engine.head import Recording
 from mlxq.engine.materialize import prepare_generation
 from mlxq.engine.model import LazyModel
 from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.memory.footprint import MemoryFootprint
 from mlxq.memory.measuring import measure_footprint
 from mlxq.quality.breakdown import split_divergences
-from mlxq.quality.divergence import DAMAGED_KL, divergences, kl_fisher_probe
-from mlxq.quality.metrics import Metrics
+from mlxq.quality.divergence import DAMAGED_KL, divergences, kl_fisher_probe, mean_kl
+from mlxq.quality.metrics import HEAD_KL, Metrics
 from mlxq.runtime import Progress, SourceError, blaming, some_of
 from mlxq.runtime.streams import as_batches
 from mlxq.tasks.task import EvaluationRequest, Task
@@ -193,6 +194,10 @@ class Generation(TextTask):
             )
         check = {key: metrics[key] for key in ("kl", "top1", "source_ppl")}
         return check | {"source_works": works, "damaged": not metrics["kl"] < DAMAGED_KL}
+
+    def head_metrics(self, source: Recording, result: LazyModel) -> Metrics:
+        logits = source.through_head_of(result)
+        return {} if logits is None else {HEAD_KL: mean_kl(source.outputs, logits)}
 
     def causal_lm(self, load: Callable[[], nn.Module]) -> CausalLM:
         return CausalLM(self.architecture, load())

@@ -16,6 +16,7 @@ from mlxq.arch.opening import Opened
 from mlxq.arch.origin import Origin
 from mlxq.arch.tokenizer import load_stock_tokenizer
 from mlxq.calibration.sets import CalibrationRequest, CalibrationSet
+from mlxq.engine.head import Recording
 from mlxq.engine.model import LazyModel
 from mlxq.memory.footprint import MemoryFootprint
 from mlxq.plan.request import Inventory
@@ -153,6 +154,10 @@ class Task:
     ) -> list[Metrics]:
         """Give each result a few metrics, the chief one first, with `tokens` and `damaged`."""
         raise self._unable("score")
+
+    def head_metrics(self, source: Recording, result: LazyModel) -> Metrics:
+        """Return what a result's output head alone loses on the smoke batches, if that is known."""
+        return {}
 
     def footprint(self, dtype: mx.Dtype) -> MemoryFootprint | None:
         """Return what it takes beside its weights, if it keeps a cache of its context."""

@@ -15,6 +15,7 @@ from mlxq.calibration.windows import (
     document_windows,
     domain_openings,
     evaluation_text,
+    head_windows,
     rendered,
     spread,
     trial_windows,
@@ -29,17 +30,18 @@ from mlxq.tasks.task import EvaluationRequest, Task
 
 SHORT_TOKENS = 8192
 DISTILL_TOKENS = 65_536
+
 _FULL_TOKENS = 16_384
 _MOST_TOKENS = 49_152
 _DISTILL_BATCH_TOKENS = 512
 _CHECK_LENGTH = 48
 
 
-def full_tokens(asked: int | None, distill_tokens: int | None) -> int:
+def full_tokens(asked: int | None, distill_tokens: int | None, least: int) -> int:
     """Choose the size of the full set. Before a long distillation, a larger one pays."""
     if asked:
         return asked
-    return min(max(_FULL_TOKENS, 3 * (distill_tokens or 0) // 4), _MOST_TOKENS)
+    return min(max(_FULL_TOKENS, least, 3 * (distill_tokens or 0) // 4), _MOST_TOKENS)
 
 
 class TextCalibrationSet(CalibrationSet):
@@ -52,7 +54,7 @@ class TextCalibrationSet(CalibrationSet):
         if request.data is not None:
             self.documents = read_calibration(request.data, request.progress)
         self.given = self.documents or None
-        self.full_tokens = full_tokens(request.tokens, request.distill_tokens)
+        self.full_tokens = full_tokens(request.tokens, request.distill_tokens, request.least_tokens)
         self._distill_tokens = request.distill_tokens or DISTILL_TOKENS
 
     @cached_property
@@ -84,6 +86,12 @@ class TextCalibrationSet(CalibrationSet):
 
     def short(self) -> Sequence[mx.array]:
         return as_batches(self.short_windows)
+
+    def more_for_head(self, tokens: int) -> Sequence[mx.array]:
+        if self.documents:
+            return []
+        windows = head_windows(self.task.tokenizer, tokens - sum(map(len, self.short_windows)))
+        return as_batches(windows) if windows else []
 
     def full(self) -> Sequence[mx.array]:
         return as_batches(self._full_windows)

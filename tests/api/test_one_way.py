@@ -27,7 +27,7 @@ def test_both_give_the_same_tensors_bit_for_bit(tiny, tmp_path, out, monkeypatch
     monkeypatch.chdir(tmp_path)
     (tmp_path / "text.txt").write_text("The ferry leaves at nine, and at noon when it rains. " * 20)
     source = write_vlm(tmp_path / "vlm", "gemma3") if family == "vision" else tiny(family)
-    if options.get("method") == "gptq":
+    if options.get("method") in ("gptq", "learned"):
         options = options | {"calibration_tokens": 256}
     mlxq.convert_model(source, out, check=False, **options)
     model = mlxq.quantize_model(mlxq.load(source)[0], **options)

@@ -20,14 +20,14 @@ def batches(count):
 
 def test_several_passes_give_the_importance_of_one(model, monkeypatch):
     whole = statistics.probe(model, batches(7), Progress(), find_peak=True)
-    monkeypatch.setattr(statistics, "_PASS_TOKENS", 128)
+    monkeypatch.setattr(statistics, "PASS_TOKENS", 128)
     parted = statistics.probe(model, DiskBatches(batches(7)), Progress(), find_peak=True)
     assert parted.peak == whole.peak and parted.directions.keys() == whole.directions.keys()
     for path, importance in whole.importance.items():
         assert mx.allclose(parted.importance[path], importance, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("name", "limit"), [("_PASS_TOKENS", 256), ("usable_memory", lambda: 1)])
+@pytest.mark.parametrize(("name", "limit"), [("PASS_TOKENS", 256), ("usable_memory", lambda: 1)])
 def test_no_pass_grows_with_the_number_of_batches(model, monkeypatch, name, limit):
     lockstep, held = statistics.lockstep, []
 

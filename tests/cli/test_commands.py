@@ -139,6 +139,7 @@ def test_the_scored_text_shares_no_phrase_with_the_calibration_text():
     openings = json.loads(texts._built_in("openings.json"))
     calibration = [
         *json.loads(texts._built_in("calibration.json")),
+        *json.loads(texts._built_in("head.json")),
         *openings["text"],
         *openings["chat"],
     ]

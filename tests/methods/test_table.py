@@ -5,6 +5,7 @@ from mlx.utils import tree_flatten
 
 import mlxq
 from mlxq.arch.advice import take_inventory
+from mlxq.calibration.head import Head
 from mlxq.calibration.sets import CalibrationSet
 from mlxq.calibration.statistics import gather_statistics
 from mlxq.methods.driver import solve_plan
@@ -42,9 +43,10 @@ def test_a_new_method_is_a_function_and_a_row(llama, out, monkeypatch):
 
 def test_statistics_are_a_value_that_serves_any_scheme(llama, tmp_path):
     model = OpenModel(llama, mlxq.Progress()).model
-    statistics = gather_statistics(
-        model, CalibrationSet([TOKENS]), {"importance", "batches"}, mlxq.Progress()
-    )
+    calibration = CalibrationSet([TOKENS])
+    head = Head.of(model, calibration, model.layers)
+    needs = {"importance", "batches"}
+    statistics = gather_statistics(model, calibration, needs, mlxq.Progress(), head=head)
     statistics, inventory = pickle.loads(pickle.dumps(statistics)), take_inventory(model, [])
     for bits, method in ((3, "gptq"), (6, "imatrix")):
         plan = make_plan(inventory, Request(mlxq.Scheme.for_mlx(bits)))

@@ -35,7 +35,13 @@ def assert_resumes(source, out, **options):
 
 
 @pytest.mark.parametrize(
-    "options", [{"method": "rtn"}, {}, {"method": "gptq", "calibration_tokens": 512}], ids=str
+    "options",
+    [
+        {"method": "rtn"},
+        {},
+        *({"method": x, "calibration_tokens": 512} for x in ("gptq", "learned")),
+    ],
+    ids=str,
 )
 def test_an_interrupted_run_resumes_and_gives_the_same_tensors(llama, out, options):
     interrupt(llama, out, **options)

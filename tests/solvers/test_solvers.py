@@ -10,8 +10,8 @@ from mlxq import Scheme
 from mlxq.calibration.sampler import draw
 from mlxq.methods.gptq import error_feedback as gptq
 from mlxq.methods.gptq.factoring import FactoredHessian, OrderedHessian
-from mlxq.methods.gptq.hessian import Hessian, hessian_bytes
 from mlxq.observers.directions import leading_directions
+from mlxq.observers.hessian import Hessian, hessian_bytes
 from mlxq.observers.moments import MeanSquares
 from mlxq.runtime import streams
 from mlxq.solvers import search

@@ -20,13 +20,15 @@ The files, from the whole model down to one group:
     sequential.py      the layers in the order of the forward pass
     residuals.py       which layers add to the residual stream
     collecting.py      a layer's Hessian, from the calls that wait at it
-    hessian.py         the running sums, and their damping
     hessian_files.py   Hessians that wait on disk
     layer_solver.py    one layer, on all cores and ranks
+    head.py            the output head alone, for the default method
     factoring.py       the order of the columns, and the Cholesky factor
     error_feedback.py  the algorithm itself, on some rows
     scale_search.py    one group's scale and bias
     sweep.py           the walk over the columns
+
+The Hessian's running sums, and their damping, are in `mlxq/observers/hessian.py`.
 """
 
 __all__: list[str] = []

@@ -12,7 +12,7 @@ from mlxq.engine.layer_forward import on_streams, run_layer
 from mlxq.engine.lockstep import lockstep
 from mlxq.engine.model import LazyModel
 from mlxq.methods.gptq.factoring import FactoredHessian, OrderedHessian
-from mlxq.methods.gptq.hessian import Hessian
+from mlxq.observers.hessian import Hessian
 from mlxq.runtime import Progress
 from mlxq.runtime.streams import evaluated, paced, streams
 

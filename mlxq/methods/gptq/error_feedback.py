@@ -30,6 +30,8 @@ class Effort(NamedTuple):
     sweeps: int
 
 
+# A third of the next one's time. On a head it loses about 2% more.
+QUICK_EFFORT = Effort(candidate_grids(0.2, 1.6, 3), 0)
 NORMAL_EFFORT = Effort(candidate_grids(0.0, 1.8, 4), 1)
 # More of either gains under 1% for twice the time.
 THOROUGH_EFFORT = Effort(candidate_grids(-0.3, 2.1, 8), 4)
@@ -147,6 +149,26 @@ def _as_stored(array: mx.array, order: mx.array) -> mx.array:
     return mx.contiguous(array[mx.argsort(order)].T)
 
 
+def code_residuals(
+    weight: mx.array, solved: QuantizedTensor, factored: FactoredHessian, first_row: int
+) -> mx.array:
+    """Return how many steps from its code each weight would best lie, with all the others fixed.
+
+    Args:
+        weight, solved: [rows, columns], before and after `error_feedback` in an affine scheme.
+    """
+    assert solved.scales is not None
+    order = factored.order
+    columns, values = (
+        mx.contiguous(x.astype(mx.float32).T)[order] for x in (weight, solved.dequantize())
+    )
+    gradient = product(factored.hessian, factored.corrected(columns, first_row) - values)
+    changes = _as_stored(gradient / mx.diagonal(factored.hessian)[:, None], order)
+    inverse_scales = reciprocal(solved.scales.astype(mx.float32))[..., None]
+    steps = mx.unflatten(changes, 1, (-1, solved.scheme.group_size)) * inverse_scales
+    return steps.flatten(1).astype(mx.float16)
+
+
 def error_feedback(
     weight: mx.array,
     scheme: Scheme,
@@ -176,10 +198,11 @@ def error_feedback(
     )
     descent = _Descent(targets, rounded, scheme, factored.hessian, dtype)
     del rounded
-    for _ in range(effort.sweeps):
+    if effort.sweeps:
         descent.refit_grids()
+    for _ in range(effort.sweeps):
         descent.choose_codes()
-    descent.refit_grids()
+        descent.refit_grids()
     return QuantizedTensor.from_codes(
         _as_stored(descent.codes.astype(mx.uint8), order),
         _as_stored(descent.scales.astype(dtype), group_order),

@@ -11,7 +11,7 @@ from mlxq.engine.layer_forward import run_layer
 from mlxq.engine.lockstep import lockstep
 from mlxq.engine.model import LazyModel
 from mlxq.methods.gptq.collecting import hessians_of
-from mlxq.methods.gptq.hessian import Hessian
+from mlxq.observers.hessian import Hessian
 from mlxq.runtime import Progress
 from mlxq.runtime.streams import evaluated
 

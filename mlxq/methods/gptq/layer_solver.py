@@ -9,13 +9,20 @@ import mlx.core as mx
 from mlxq.engine.hooks import LayerCall
 from mlxq.engine.model import Schedule
 from mlxq.methods.gptq.collecting import hessians_of
-from mlxq.methods.gptq.error_feedback import NORMAL_EFFORT, Effort, error_feedback
+from mlxq.methods.gptq.error_feedback import NORMAL_EFFORT, Effort, code_residuals, error_feedback
 from mlxq.methods.gptq.factoring import FactoredHessian, OrderedHessian
-from mlxq.methods.gptq.hessian import Hessian
 from mlxq.methods.gptq.hessian_files import HessianFiles
+from mlxq.observers.hessian import LOOKUP_DAMPING, Hessian
 from mlxq.runtime import QuantizationError
 from mlxq.runtime.ranks import ALONE, Ranks
-from mlxq.runtime.streams import chunk_elements, evaluated, paced, parallel_map, stream_count
+from mlxq.runtime.streams import (
+    chunk_elements,
+    evaluated,
+    even_runs,
+    paced,
+    parallel_map,
+    stream_count,
+)
 from mlxq.tensor.checks import is_finite
 from mlxq.tensor.lazy import LazyTensor, RowReader
 from mlxq.tensor.quantized import QuantizedTensor, join_rows, with_parts
@@ -64,6 +71,12 @@ class LayerSolver:
         self._kept: FactoredHessian | None = None
         self._kept_path = ""
         self._kept_group_size = 0
+        self._residuals: dict[str, mx.array] | None = None
+
+    def keep_residuals(self) -> dict[str, mx.array]:
+        """Return a dict that gets the `code_residuals` of each affine layer from now on."""
+        self._residuals = {}
+        return self._residuals
 
     def _summed(self, array: mx.array | None) -> mx.array | None:
         """Sum an array that only some ranks may have."""
@@ -121,7 +134,7 @@ class LayerSolver:
             hessian = self._of_all_ranks(self._files.add_to(next(hessians), path, matrix), path)
             if not is_stack:
                 del hessians
-            damped = paced(hessian.damped(prior, is_looked_up))
+            damped = paced(hessian.damped(prior, LOOKUP_DAMPING if is_looked_up else 0))
             del hessian
             ordered = OrderedHessian.of(*damped, group_size)
             del damped
@@ -155,6 +168,19 @@ class LayerSolver:
         share = join_rows(runs, (last - first, width))
         return with_parts(share, (height, width), ranks.gather_rows)
 
+    def _matrix_residuals(
+        self, read: RowReader, matrix: QuantizedTensor, factored: FactoredHessian
+    ) -> mx.array:
+        height, width = matrix.shape
+
+        def residuals(run: slice) -> mx.array:
+            rows = with_parts(matrix, (run.stop - run.start, width), lambda x: x[run])
+            return evaluated(code_residuals(read(run.start, run.stop), rows, factored, run.start))
+
+        matrix._evaluated()
+        runs = even_runs(height, math.ceil(height / self._rows_at_once(height, width)))
+        return mx.concatenate(list(parallel_map(residuals, runs)))
+
     def solve(
         self,
         path: str,
@@ -175,8 +201,14 @@ class LayerSolver:
         weight = weights[path]
         hessians = self._factored_hessians(path, calls, float_calls, weight, scheme.group_size)
         matrices = []
+        residuals = []
         for number, factored in enumerate(hessians):
             read = _joined_reader(tensors, readers, number)
             matrices.append(self._solve_matrix(read, tops[-1], weight.width, scheme, factored))
-        spans = zip(weights, pairwise(tops), strict=True)
-        return {name: _cut_rows(matrices, top, end) for name, (top, end) in spans}
+            if self._residuals is not None and scheme.is_integer:
+                residuals.append(self._matrix_residuals(read, matrices[-1], factored))
+        spans = dict(zip(weights, pairwise(tops), strict=True))
+        if self._residuals is not None and residuals:
+            for name, (top, end) in spans.items():
+                self._residuals[name] = evaluated(mx.concatenate([x[top:end] for x in residuals]))
+        return {name: _cut_rows(matrices, top, end) for name, (top, end) in spans.items()}

@@ -5,7 +5,8 @@ far. A layer is fitted to give the first run's outputs from the second run's inp
 """
 
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,15 +16,15 @@ import mlx.core as mx
 from mlxq.calibration.passes import activation_bytes, groups_within
 from mlxq.engine.hooks import LayerCall
 from mlxq.engine.layer_forward import run_layer
-from mlxq.engine.lockstep import lockstep
+from mlxq.engine.lockstep import Lockstep, lockstep
 from mlxq.engine.model import LazyModel, Schedule
 from mlxq.methods import imatrix
 from mlxq.methods.gptq.error_feedback import NORMAL_EFFORT, THOROUGH_EFFORT
-from mlxq.methods.gptq.hessian import hessian_bytes
 from mlxq.methods.gptq.hessian_files import HessianFiles
 from mlxq.methods.gptq.layer_solver import LayerSolver
 from mlxq.methods.gptq.residuals import ResidualStreams, find_residual_projections
 from mlxq.methods.method import Problem, QuantizedRows
+from mlxq.observers.hessian import hessian_bytes
 from mlxq.runtime import Progress
 from mlxq.runtime.memory import total_memory, usable_memory
 from mlxq.solvers.search import weighted_search
@@ -108,16 +109,30 @@ def _searched_as_read(weight: LazyTensor, scheme: Scheme) -> LazyTensor:
     return weight.map(lambda rows, _: weighted_search(rows, scheme).dequantize())
 
 
-class _SequentialRun:
+class SequentialRun:
     """The float and the quantized run of one pass's batches, which solves layers as it meets them.
 
     The first half of the lanes are the float model's, and the second half the quantized model's.
+
+    Args:
+        paths: The layers to solve.
+
+    Attributes:
+        batches: What runs. A subclass may add more, which no layer is fitted to.
+        fitted: The number of those at the start that the layers are fitted to.
     """
 
     def __init__(
-        self, problem: Problem, paths: set[str], schedule: Schedule, solver: LayerSolver
+        self,
+        problem: Problem,
+        paths: set[str],
+        schedule: Schedule,
+        solver: LayerSolver,
+        batches: list[Any],
     ) -> None:
-        self._problem = problem
+        self.problem = problem
+        self.batches = batches
+        self.fitted = len(batches)
         self._schedule = schedule
         self._solver = solver
         self._waiting = set(paths)
@@ -134,7 +149,7 @@ class _SequentialRun:
 
         Finished layers count too, so that a resumed run does the arithmetic of a whole one.
         """
-        problem = self._problem
+        problem = self.problem
         schemes = {name: x.encoding and x.encoding.scheme for name, x in problem.finished.items()}
         schemes |= problem.schemes
 
@@ -145,60 +160,85 @@ class _SequentialRun:
         siblings = self._schedule.alike(path, schemes.keys() - problem.tied_heads, kind)
         return {name: problem.weights[name] for name in siblings}
 
-    def _solve(self, calls: list[LayerCall], lanes: int) -> QuantizedTensor:
-        """Solve the layer at which these calls wait. `lanes` is the number of float lanes."""
+    def solve_layer(self, calls: list[LayerCall]) -> QuantizedTensor:
+        """Solve the layer at which these calls wait."""
         path = calls[0].path
+        lanes = len(self.batches)
         if path not in self._solved_early:
             by_lane = {call.lane: call for call in calls}
-            inputs = [call for call in calls if call.lane >= lanes] or calls
+            fitted = [call for call in calls if call.lane % lanes < self.fitted]
+            inputs = [call for call in fitted if call.lane >= lanes] or fitted
             if self._schedule.uses[path] > 1:  # Its Hessian is on disk already.
                 inputs = [call for call in inputs if call.is_lookup]
             float_inputs = [by_lane.get(call.lane - lanes) for call in inputs]
             weights = self._solved_together(path)
-            scheme = self._problem.schemes[path]
+            scheme = self.problem.schemes[path]
             self._solved_early |= self._solver.solve(path, weights, scheme, inputs, float_inputs)
         return self._solved_early.pop(path)
 
-    def _run_layer(self, calls: list[LayerCall], lanes: int) -> None:
-        path = calls[0].path
-        weight = self._problem.model.weight(path)
-        if float_calls := [call for call in calls if call.lane < lanes]:
-            run_layer(float_calls, weight)
-        if quantized_calls := [call for call in calls if call.lane >= lanes]:
-            run_layer(quantized_calls, self._quantized.get(path, weight))
-        if self._schedule.uses[path] == 1:
-            self._quantized.pop(path, None)
-            self._solved_early.pop(path, None)
+    def as_weight(self, path: str, rows: QuantizedTensor) -> LazyTensor:
+        weight = self.problem.weights[path]
+        return LazyTensor.of_rows(rows, weight.shape, weight.dtype)
 
-    def _solve_in_order(self, batches: list[Any]) -> Iterator[QuantizedRows]:
-        model = self._problem.model
-        residuals = ResidualStreams(find_residual_projections(model, batches[0]))
-        with lockstep(model, 2 * batches) as run, residuals.watching(model):
+    def quantized_weight(self, path: str) -> LazyTensor:
+        """Return a layer's weight in the quantized run, until the run has left that layer."""
+        return self._quantized.get(path, self.problem.model.weight(path))
+
+    @property
+    def is_finished(self) -> bool:
+        return not self._waiting
+
+    def running(self) -> AbstractContextManager[Lockstep]:
+        return lockstep(self.problem.model, 2 * self.batches)
+
+    def step(self, calls: list[LayerCall]) -> Iterator[QuantizedRows]:
+        """Solve the layer at which these calls wait, if it is unsolved, and give them results."""
+        path = calls[0].path
+        if path in self._waiting:
+            rows = self.solve_layer(calls)
+            self._quantized[path] = self.as_weight(path, rows)
+            yield QuantizedRows(path, 0, rows)
+            self._waiting.remove(path)
+        if self.is_finished:
+            return
+        lanes = len(self.batches)
+        if float_calls := [call for call in calls if call.lane < lanes]:
+            run_layer(float_calls, self.problem.model.weight(path))
+        if quantized_calls := [call for call in calls if call.lane >= lanes]:
+            run_layer(quantized_calls, self.quantized_weight(path))
+
+    def _solve_in_order(self) -> Iterator[QuantizedRows]:
+        model = self.problem.model
+        residuals = ResidualStreams(find_residual_projections(model, self.batches[0]))
+        with self.running() as run, residuals.watching(model):
             for calls in run:
                 path = calls[0].path
                 for call in calls:
                     call.residual = residuals.take(path, run.lanes[call.lane])
-                if path in self._waiting:
-                    self._waiting.remove(path)
-                    rows = self._solve(calls, len(batches))
-                    weight = self._problem.weights[path]
-                    self._quantized[path] = LazyTensor.of_rows(rows, weight.shape, weight.dtype)
-                    yield QuantizedRows(path, 0, rows)
-                if not self._waiting:
+                yield from self.step(calls)
+                if self.is_finished:
                     return
-                self._run_layer(calls, len(batches))
+                if self._schedule.uses[path] == 1:
+                    self._quantized.pop(path, None)
+                    self._solved_early.pop(path, None)
 
-    def solve(self, batches: list[Any]) -> Iterator[QuantizedRows]:
+    def solve(self) -> Iterator[QuantizedRows]:
         if self._waiting:
-            yield from self._solve_in_order(batches)
+            yield from self._solve_in_order()
         for path in sorted(self._waiting):  # Only the batches of a later pass reached these.
-            weights = {path: self._problem.weights[path]}
-            solved = self._solver.solve(path, weights, self._problem.schemes[path], [], [])
+            weights = {path: self.problem.weights[path]}
+            solved = self._solver.solve(path, weights, self.problem.schemes[path], [], [])
             yield QuantizedRows(path, 0, solved[path])
 
 
-def solve(problem: Problem) -> Iterator[QuantizedRows]:
-    """Yield each layer whole. Each rank runs its share of the batches, and all get every layer."""
+def solve(
+    problem: Problem, start: Callable[..., SequentialRun] = SequentialRun
+) -> Iterator[QuantizedRows]:
+    """Yield each layer whole. Each rank runs its share of the batches, and all get every layer.
+
+    Args:
+        start: Takes the arguments of `SequentialRun`, for a method that builds on this one.
+    """
     model = problem.model
     context = problem.context
     batches = context.ranks.share(problem.statistics.batches) or problem.statistics.batches[:1]
@@ -213,9 +253,10 @@ def solve(problem: Problem) -> Iterator[QuantizedRows]:
         _collect_beforehand(files, model, passes, paths, schedule, context.progress)
         effort = THOROUGH_EFFORT if context.thorough else NORMAL_EFFORT
         solver = LayerSolver(files, context.ranks, schedule, effort)
+        run = start(problem, paths, schedule, solver, passes[0])
         values = sum(problem.weights[path].size for path in problem.schemes)
         context.progress.stage("Quantizing", values)
-        yield from _SequentialRun(problem, paths, schedule, solver).solve(passes[0])
+        yield from run.solve()
 
     others = {path: scheme for path, scheme in problem.schemes.items() if path not in paths}
     yield from imatrix.solve(replace(problem, schemes=others))

@@ -14,9 +14,10 @@ _LOUDEST = 8.0
 _PRIOR_SAMPLES_PER_COLUMN = 0.25
 # An expert also borrows correlations from the tokens of the others.
 _POOLED_SAMPLES_PER_COLUMN = 0.5
-# As shares of the diagonal's mean, and of its median.
+# As a share of the diagonal's mean.
 _DAMPING = 0.01
-_LOOKUP_DAMPING = 0.3
+# For a matrix whose rows are also read as they are, as those of a tied embedding.
+LOOKUP_DAMPING = 0.3
 # Thinner strips would spare more of a symmetric product, and multiply slowly.
 _MOST_STRIPS = 8
 _LEAST_STRIP_ROWS = 384
@@ -59,6 +60,7 @@ class Hessian:
     def __init__(
         self, width: int, weight: mx.array | None = None, streams: Sequence[mx.Stream] = ()
     ) -> None:
+        self.width = width
         self._weight = weight
         self._rows = _strip_rows(width)
         self._streams = streams
@@ -121,16 +123,16 @@ class Hessian:
         return mx.concatenate(rows)
 
     def damped(
-        self, prior: "Hessian | None" = None, lookups: bool = False
+        self, prior: "Hessian | None" = None, evenly: float = 0
     ) -> tuple[mx.array, mx.array | None, mx.array | None]:
         """Return a positive definite Hessian, and `drift` and `shortfall` on the same scale.
 
         Args:
             prior: What to expect where there are few samples: for an expert, all of them together.
-            lookups: The rows are also read as they are, as those of a tied embedding.
+            evenly: Further damping that all columns get alike, as a share of the median column.
         """
         strips = self.strips
-        width = strips[0].shape[1]
+        width = self.width
         typical = prior or self
         columns_per_sample = width / max(typical.count, 1)
         if prior:
@@ -141,8 +143,8 @@ class Hessian:
         diagonal = _diagonal(strips)
         damping = _PRIOR_SAMPLES_PER_COLUMN * columns_per_sample * _diagonal(typical.strips)
         damping = damping + _DAMPING * (diagonal + damping).mean()
-        if lookups:
-            damping = damping + _LOOKUP_DAMPING * median(diagonal)
+        if evenly:
+            damping = damping + evenly * median(diagonal)
         damping = mx.where(damping > 1e-30, damping, 1.0)
 
         unit = (diagonal + damping).mean()

@@ -1,0 +1,96 @@
+"""The Hessian of the output head's inputs, which the default method rounds the head by.
+
+The other layers need few tokens, for the mean square of each column. A Hessian needs more. So
+further batches run beside the calibration set, are seen by the head alone, and end there.
+"""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxq.calibration.cache import Entry
+from mlxq.calibration.sets import CalibrationSet
+from mlxq.engine.head import at_head, find_head
+from mlxq.engine.hooks import LayerCall
+from mlxq.engine.model import LazyModel
+from mlxq.observers.hessian import Hessian
+from mlxq.runtime.streams import evaluated, streams
+from mlxq.tensor.checks import is_finite
+
+HEAD_TOKENS = 2048
+_TOKENS_PER_COLUMN = 4
+# The tokens run through the whole model, and only the head gains. So one that has less than this
+# share of the weights gets fewer.
+_LARGE_SHARE = 1 / 12
+_COUNT = "count"
+
+
+@dataclass(frozen=True)
+class Head:
+    """A model's output head, and the `batches` that run for its sake alone."""
+
+    path: str
+    width: int
+    batches: Sequence[Any]
+
+    @classmethod
+    def of(
+        cls, model: LazyModel, calibration: CalibrationSet, among: Container[str]
+    ) -> "Head | None":
+        """Return the model's head, if it has one `among` the layers that are to be solved."""
+        path = find_head(model, model.schedule(calibration.short()[:1]))
+        if path is None or path not in among:
+            return None
+        weight = model.weight(path)
+        share = weight.size / sum(model.weight(layer).size for layer in model.layers)
+        tokens = min(
+            round(HEAD_TOKENS * min(share / _LARGE_SHARE, 1)), _TOKENS_PER_COLUMN * weight.width
+        )
+        return cls(path, weight.width, calibration.more_for_head(tokens))
+
+
+def _hessian_of(strips: list[mx.array], count: int) -> Hessian:
+    """Wrap finished sums as a plain value, which belongs to no stream."""
+    hessian = Hessian(strips[0].shape[1])
+    hessian.strips = evaluated(strips)
+    hessian.count = count
+    return hessian
+
+
+class HeadInputs:
+    """Sums up what the float model feeds the head, over any number of passes."""
+
+    def __init__(self, head: Head) -> None:
+        self.head = head
+        self._sums = Hessian(head.width, streams=streams())
+
+    def observe(self, calls: Sequence[LayerCall]) -> list[LayerCall]:
+        """Take in those of the calls that give the head its input, and return them."""
+        inputs = at_head(calls, self.head.path)
+        for call in inputs:
+            self._sums.update(call.samples()[0])
+            mx.eval(self._sums.strips)
+        return inputs
+
+    def hessian(self) -> Hessian:
+        """Return the sum so far.
+
+        Raises:
+            FloatingPointError: The inputs are not finite.
+        """
+        if not all(map(is_finite, self._sums.strips)):
+            raise FloatingPointError(f"the input of {self.head.path} is not finite")
+        return _hessian_of(self._sums.strips, self._sums.count)
+
+
+def to_entry(hessian: Hessian) -> Entry:
+    entry = {str(number): np.asarray(strip) for number, strip in enumerate(hessian.strips)}
+    return entry | {_COUNT: np.array([hessian.count])}
+
+
+def from_entry(entry: Entry) -> Hessian:
+    strips = [mx.array(entry[str(number)]) for number in range(len(entry) - 1)]
+    return _hessian_of(strips, int(entry[_COUNT][0]))

@@ -1,0 +1,44 @@
+"""GPTQ on the output head alone, which the default method can afford.
+
+In a small model the head is a tenth of the weights or more, and rounding it may cause half of the
+loss. It is one matrix with one Hessian, and no later layer depends on it. Its rows are solved in
+runs as they are read, so memory does not grow with the vocabulary.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import mlx.core as mx
+
+from mlxq.methods.gptq.error_feedback import QUICK_EFFORT, error_feedback
+from mlxq.methods.gptq.factoring import FactoredHessian, OrderedHessian
+from mlxq.methods.method import Problem, QuantizedRows, by_rows
+from mlxq.observers.hessian import LOOKUP_DAMPING, Hessian
+from mlxq.runtime.streams import chunk_elements, paced
+from mlxq.tensor.quantized import QuantizedTensor
+
+# A column costs a few operations for any number of rows, so runs are longer than a search's.
+_CHUNKS_IN_A_RUN = 4
+
+
+def factored(hessian: Hessian, group_size: int = 1) -> FactoredHessian:
+    """Damp and factor a head's Hessian, which may have fewer samples than columns.
+
+    Other texts have states in directions that the samples missed. So the fewer they are, the more
+    an error counts in any direction at all.
+    """
+    columns_per_sample = hessian.width / max(hessian.count, 1)
+    damped = paced(hessian.damped(evenly=max(LOOKUP_DAMPING, min(columns_per_sample, 4))))
+    return FactoredHessian.of(OrderedHessian.of(*damped, group_size))
+
+
+def solve_head(problem: Problem, path: str) -> Iterator[QuantizedRows]:
+    """Yield the rows of the head at `path`, whose Hessian is among the problem's statistics."""
+    scheme = problem.schemes[path]
+    hessian = factored(problem.statistics.hessians[path], scheme.group_size)
+
+    def solve(path: str, start: int, rows: mx.array) -> QuantizedTensor:
+        return error_feedback(rows, scheme, hessian, start, QUICK_EFFORT)
+
+    head_alone = replace(problem, schemes={path: scheme})
+    return by_rows(head_alone, solve, _CHUNKS_IN_A_RUN * chunk_elements())

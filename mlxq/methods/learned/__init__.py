@@ -1,0 +1,30 @@
+"""Learned rounding: GPTQ, and then gradient descent on each block's codes, scales and biases.
+
+GPTQ makes each layer's own output right. Here a whole block's output is made right, so its layers
+can make up for each other, and an error counts by what it costs the model's predictions. That is
+the block reconstruction of BRECQ (Li et al., 2021, arXiv:2102.05426). The codes move by a
+straight-through estimator, as in SignRound (Cheng et al., 2023, arXiv:2309.05516).
+
+What differs here:
+
+- The start is GPTQ's result, not rounding to nearest. GPTQ solves a block on the outputs of the
+  blocks that have been learned before it.
+- The error is weighted by the whole Fisher matrix of the residual stream, not by its diagonal.
+- The gradient of a code is corrected by the loss's curvature, so that codes settle.
+- As in GPTQ here, the target makes up for only half of the earlier blocks' error.
+- The output head is learned against the KL divergence itself.
+- What is learned is kept only if it is better on held-out batches.
+
+The files, from the whole model down to one weight:
+
+    sequential.py  the blocks in the order of the forward pass
+    batches.py     small batches, of which some are held out
+    fisher.py      what an error in each block's output costs
+    block.py       one block's loss
+    head.py        the head's loss, and which of its rows are learned
+    training.py    the steps on any loss, and the choice by held-out batches
+    weight.py      one weight's variables, and Adam on them
+    outcomes.py    what the report says of it all
+"""
+
+__all__: list[str] = []

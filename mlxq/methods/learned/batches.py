@@ -1,0 +1,43 @@
+"""The calibration set as batches of half a step each, of which some are held out."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+
+_BATCH_TOKENS = 512
+# A short set is cut finer, so that little of it need be held out.
+_LEAST_BATCHES = 4
+_HELD_OUT_STRIDE = 16
+
+
+def _is_tokens(batch: Any) -> bool:
+    return (
+        isinstance(batch, mx.array) and batch.ndim == 2 and mx.issubdtype(batch.dtype, mx.integer)
+    )
+
+
+def _small_batches(batches: Sequence[mx.array]) -> list[mx.array]:
+    most = min(_BATCH_TOKENS, math.ceil(sum(batch.size for batch in batches) / _LEAST_BATCHES))
+    small = []
+    for batch in batches:
+        windows = max(1, most // batch.shape[1])
+        small += [batch[start : start + windows] for start in range(0, len(batch), windows)]
+    return small
+
+
+def split_batches(batches: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """Return the batches to train on, and those to hold out.
+
+    Tokens and other inputs are held out apart, since a tower sees only the images.
+    """
+    tokens = _small_batches([batch for batch in batches if _is_tokens(batch)])
+    others = [batch for batch in batches if not _is_tokens(batch)]
+    training: list[Any] = []
+    held_out: list[Any] = []
+    for kind in (tokens, others):
+        for number, batch in enumerate(kind):
+            is_held_out = number % _HELD_OUT_STRIDE == 1
+            (held_out if is_held_out else training).append(batch)
+    return training, held_out

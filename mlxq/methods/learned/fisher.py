@@ -1,0 +1,89 @@
+"""What an error in each block's output costs the model's own output.
+
+To second order, an error e in a token's residual stream costs e F eᵀ / 2 in KL, where F is the
+Fisher matrix, [width, width]. It is the covariance of the stream's gradient, when the model's
+output gets a random cotangent as in `calibration/sensitivity.py`. A few backward passes give those
+gradients for all blocks at once, so they wait on disk until their block's turn.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxq.calibration.passes import token_count
+from mlxq.calibration.windows import spread
+from mlxq.engine.backward import Backward, GradientRequest
+from mlxq.engine.head import find_head
+from mlxq.engine.model import LazyModel
+from mlxq.observers.hessian import Hessian
+from mlxq.output.files import write_arrays
+from mlxq.quality.divergence import kl_fisher_probe, map_positions
+from mlxq.runtime import Progress
+from mlxq.runtime.streams import evaluated, parallel_map
+from mlxq.tensor.checks import is_finite
+
+FISHER_TOKENS = 4096
+# So much of the diagonal is added, since the directions that are cheap on one text may not be so
+# on another.
+_DIAGONAL_SHARE = 0.3
+
+
+class Fishers:
+    """The gradients of the blocks' outputs, in a folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files: dict[str, set[Path]] = defaultdict(set)
+
+    def measure(
+        self, model: LazyModel, blocks: Collection[str], batches: Sequence[Any], progress: Progress
+    ) -> None:
+        """Take the backward passes. Each ends early at an operation that has no gradient."""
+        tokens = sum(map(token_count, batches))
+        batches = evaluated(spread(batches, max(1, round(len(batches) * FISHER_TOKENS / tokens))))
+        head = find_head(model, model.schedule(batches[:1]))
+        vocabulary = model.weight(head).rows if head else None
+        backward = Backward(model, batches[-1], self._folder)
+
+        def take_pass(number: int) -> dict[str, Path]:
+            generator = np.random.default_rng(number)
+            files: dict[str, Path] = {}
+
+            def probe(rows: mx.array) -> mx.array:
+                signs = mx.array(2 * generator.integers(2, size=rows.shape, dtype=np.int8) - 1)
+                if rows.shape[-1] == vocabulary:
+                    return kl_fisher_probe(rows, signs)
+                return signs.astype(mx.float32)  # Any other output counts by its squared error.
+
+            def store(block: str, gradient: mx.array) -> None:
+                if block in blocks:
+                    files[block] = self._folder / f"{number}-{len(files)}.safetensors"
+                    write_arrays(files[block], {"gradient": gradient.astype(mx.bfloat16)})
+
+            request = GradientRequest((), lambda _: None, {}, store)
+            with suppress(ValueError):  # MLX's "[Primitive::vjp] Not implemented".
+                backward(batches[number], lambda output: map_positions(probe, output), request)
+            return files
+
+        progress.stage("Measuring sensitivity", len(batches))
+        for files in parallel_map(take_pass, range(len(batches))):
+            for block, file in files.items():
+                self._files[block].add(file)
+            progress.advance()
+
+    def take(self, block: str, width: int) -> mx.array | None:
+        """Return a block's Fisher matrix on the scale of 1, unless no gradient reached it."""
+        sums = Hessian(width)
+        for file in sorted(self._files.pop(block, ())):
+            sums.update(mx.load(str(file))["gradient"].astype(mx.float32).reshape(-1, width))
+            mx.eval(sums.strips)
+            file.unlink()
+        if not sums.count or not all(map(is_finite, sums.strips)):
+            return None
+        fisher, _, _ = sums.damped()
+        return evaluated(fisher + _DIAGONAL_SHARE * mx.diag(mx.diagonal(fisher)))

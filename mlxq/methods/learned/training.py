@@ -1,0 +1,173 @@
+"""Learning some weights against a loss, and keeping them only if held-out batches gain."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count, cycle, islice
+from typing import Generic, TypeVar
+
+import mlx.core as mx
+import numpy as np
+
+from mlxq.engine.differentiable import gradient_on_any_stream
+from mlxq.methods.learned.weight import LearnedWeight
+from mlxq.runtime.ranks import Ranks
+from mlxq.runtime.streams import differentiating, evaluated, paced, streams
+from mlxq.tensor.quantized import QuantizedTensor
+
+Example = TypeVar("Example")
+# Each layer's weight in float32, by its path.
+Weights = Mapping[str, mx.array]
+
+# How much of the earlier blocks' error a block tries to undo. Most of that error is beyond it, and
+# so is noise, which its many codes would otherwise learn by heart.
+CORRECTION = 0.5
+_BATCHES_A_STEP = 2
+_MOST_STEPS = 256
+_CURVATURE_STEPS = 4
+# With few batches, more steps would only learn them by heart.
+_MOST_EPOCHS = 8
+
+
+class NotLearned(Exception):
+    """A part of the model keeps GPTQ's result. The message completes "since ..."."""
+
+
+@dataclass(frozen=True)
+class Objective(Generic[Example]):
+    """What is minimised.
+
+    Attributes:
+        loss: Gives a scalar whose gradient is that of the loss on an example.
+        probe: Also takes a random key. The mean square of its gradient is the loss's curvature,
+            as in Hutchinson's estimator of the diagonal of the Gauss-Newton matrix.
+        score: Gives the loss itself.
+        training, held_out: This rank's examples, one for each batch.
+    """
+
+    loss: Callable[[Weights, Example], mx.array]
+    probe: Callable[[Weights, Example, mx.array], mx.array]
+    score: Callable[[Weights, Example], mx.array]
+    training: Sequence[Example]
+    held_out: Sequence[Example]
+
+
+@dataclass(frozen=True)
+class Learned:
+    """The layers' new codes, and the held-out loss as a share of what it was."""
+
+    layers: dict[str, QuantizedTensor]
+    loss_left: float
+
+
+def check_batches(training: int, held_out: int, ranks: Ranks) -> None:
+    """Raise NotLearned unless each rank has batches to train on, and some rank holds one out."""
+    of_training, of_held_out = zip(*ranks.gather([training, held_out]), strict=True)
+    if not (all(of_training) and any(of_held_out)):
+        raise NotLearned("the calibration data is too short to hold some of it out")
+
+
+def _shuffled(examples: Sequence[Example]) -> Iterator[Example]:
+    generator = np.random.default_rng(0)
+    while True:
+        yield from (examples[number] for number in generator.permutation(len(examples)))
+
+
+class _Training(Generic[Example]):
+    def __init__(
+        self, layers: Mapping[str, LearnedWeight], objective: Objective[Example], ranks: Ranks
+    ) -> None:
+        self._layers = layers
+        self._objective = objective
+        self._ranks = ranks
+        self._examples = _shuffled(objective.training)
+
+    def _each_layer(self) -> Iterator[tuple[str, LearnedWeight]]:
+        """Yield the layers, each with a stream of its own as the current one."""
+        for (path, layer), stream in zip(self._layers.items(), cycle(streams())):
+            with mx.stream(stream):
+                yield path, layer
+
+    def _values(self) -> dict[str, mx.array]:
+        return {path: layer.values() for path, layer in self._each_layer()}
+
+    def _as_weights(self, values: Weights) -> Weights:
+        return {path: layer.as_weight(values[path]) for path, layer in self._layers.items()}
+
+    def held_out_loss(self) -> float:
+        weights = self._as_weights(paced(self._values()))
+        scores = []
+        for example, stream in zip(self._objective.held_out, cycle(streams())):
+            with mx.stream(stream):
+                scores.append(self._objective.score(weights, example))
+        return float(sum(self._ranks.gather(sum(map(float, evaluated(scores))))))
+
+    def _gradients(self, loss: Callable[[Weights, Example], mx.array]) -> list[Weights]:
+        """Return the gradient of the layers' values on each of this rank's examples of a step."""
+        values = self._values()
+
+        def of_values(values: Weights, example: Example) -> mx.array:
+            return loss(self._as_weights(values), example)
+
+        share = math.ceil(_BATCHES_A_STEP / self._ranks.size)
+        gradients = []
+        for example, stream in zip(islice(self._examples, share), cycle(streams())):
+            with mx.stream(stream), differentiating():
+                gradients.append(gradient_on_any_stream(of_values, values, example))
+        return gradients
+
+    def check_gradient(self) -> None:
+        """Build one gradient's graph, and raise NotLearned on every rank if that fails on any."""
+        try:
+            self._gradients(self._objective.loss)
+            has_gradient = True
+        except ValueError:  # MLX's "[Primitive::vjp] Not implemented".
+            has_gradient = False
+        if not all(self._ranks.gather(has_gradient)):
+            raise NotLearned("MLX has no gradient for it")
+
+    def measure_curvature(self) -> None:
+        keys = map(mx.random.key, count(self._ranks.rank, self._ranks.size))
+
+        def probe(weights: Weights, example: Example) -> mx.array:
+            return self._objective.probe(weights, example, next(keys))
+
+        squares = dict.fromkeys(self._layers, mx.zeros(()))
+        for _ in range(_CURVATURE_STEPS):
+            for gradients in self._gradients(probe):
+                squares = {path: x + mx.square(gradients[path]) for path, x in squares.items()}
+            mx.eval(squares)
+        for path, layer in self._layers.items():
+            layer.set_curvature(self._ranks.total(squares[path]) / _CURVATURE_STEPS)
+
+    def run(self) -> None:
+        """Take all the steps, with one wait for the device in each."""
+        examples = sum(self._ranks.gather(len(self._objective.training)))
+        steps = min(_MOST_STEPS, math.ceil(_MOST_EPOCHS * examples / _BATCHES_A_STEP))
+        for step in range(steps):
+            first, *others = self._gradients(self._objective.loss)
+            for path, layer in self._each_layer():
+                gradient = sum((other[path] for other in others), first[path])
+                layer.step(self._ranks.total(gradient), step + 1, 1 - step / steps)
+            del first, others, gradient
+            mx.eval([layer.arrays for layer in self._layers.values()])
+
+
+def learn(
+    layers: Mapping[str, LearnedWeight], objective: Objective[Example], ranks: Ranks
+) -> Learned:
+    """Learn the layers together. Every rank takes each step, on examples of its own.
+
+    Raises:
+        NotLearned: There is no gradient, or the held-out examples did not gain.
+    """
+    mx.eval([layer.arrays for layer in layers.values()])
+    training = _Training(layers, objective, ranks)
+    training.check_gradient()
+    before = training.held_out_loss()
+    training.measure_curvature()
+    training.run()
+    after = training.held_out_loss()
+    if not after < before:
+        raise NotLearned("learning did not help on held-out data")
+    return Learned({path: layer.quantized() for path, layer in layers.items()}, after / before)
