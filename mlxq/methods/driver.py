@@ -105,6 +105,7 @@ def solve_plan(
         statistics=statistics,
         context=context,
         finished={**repacked, **finished},
+        resumed={k: x for k, x in plan.solved.items() if k in finished and k not in gridded},
         tied_heads=set(plan.copies.values()),
     )
     if lossless := {path: scheme for path, scheme in unsolved.items() if path in gridded}:

@@ -61,6 +61,7 @@ class Problem:
         weights: Of every quantized layer, in the float type that the scales are to have.
         schemes: Of the layers to solve.
         finished: The layers that are quantized already.
+        resumed: The schemes of those among them that an interrupted run of this method solved.
         tied_heads: The heads whose codes an embedding will have too.
     """
 
@@ -70,6 +71,7 @@ class Problem:
     statistics: Statistics
     context: SolveContext
     finished: Mapping[str, LazyTensor]
+    resumed: Mapping[str, Scheme]
     tied_heads: Collection[str]
 
 

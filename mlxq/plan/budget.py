@@ -19,6 +19,8 @@ _STATES = 4096
 _REASON = "the size budget"
 # With so few free layers, the steps between sizes may be wider than the shortfall.
 _FEW_LAYERS = 32
+# The report and the card quote the size that was asked, so a longer number takes more room.
+_BYTES_OF_THE_FLAG = 50
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?")
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
@@ -145,6 +147,7 @@ class Budget:
         most = self.most
         if self.max_size:
             asked = f"--max-size {self.max_size}"
+            least += _BYTES_OF_THE_FLAG
             span = f"{math.ceil(least / 1e3) / 1e3}MB to {math.ceil(most / 1e3) / 1e3}MB"
         else:
             asked = f"--target-bpw {self.target_bpw}"

@@ -8,8 +8,8 @@ from mlx.utils import tree_flatten
 import mlxq
 import mlxq.nn as nn
 from mlxq import MlxqWarning, OptionError, QuantizationConfig, QuantizationError, quantize_model
-from mlxq.methods.gptq import hessian
 from mlxq.methods.gptq import sequential as gptq
+from mlxq.observers import hessian
 from tests.support.models import TOKENS, assert_same_tensors, relative_error
 from tests.support.nets import ConvNet, images, mlp, task, train
 

@@ -18,7 +18,7 @@ from mlxq.calibration.statistics import Probe, Statistics
 from mlxq.pipeline.float16 import Float16Policy
 from scripts.measuring import local_copy
 from tests.support.commands import python
-from tests.support.models import UNTRAINED, change_tensors, config_of, tensors_of
+from tests.support.models import UNTRAINED, change_config, change_tensors, config_of, tensors_of
 
 pytestmark = pytest.mark.real
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -86,19 +86,23 @@ def test_a_source_that_is_misread_is_called_so_and_more_bits_are_not_advised(tmp
 
 def test_gptq_beats_the_default_and_the_default_needs_its_importance(tmp_path, monkeypatch):
     """On the first blocks alone, which keeps it quick."""
-    asked = {"bits": 3, "layers": ["*=none", "layers.[0-3]=3"], "check": False}
+    source = shutil.copytree(local_copy(SMOL), tmp_path / "source")
+    later = [name for name in tensors_of(source) if re.search(r"layers\.([4-9]|\d\d)\.", name)]
+    change_tensors(source, dict.fromkeys(later))
+    change_config(source, num_hidden_layers=4)
+    asked = {"bits": 3, "layers": ["embed_tokens=none"], "check": False}
     # One kind of text: on a few windows of mixed kinds, the KL's error is as large as the gain.
     text = "\n".join(topics[name] for name in sorted(topics))
     (seen := tmp_path / "seen.txt").write_text(text[: len(text) // 2], "utf-8")
     (unseen := tmp_path / "unseen.txt").write_text(text[len(text) // 2 :], "utf-8")
     gptq = {"method": "gptq", "calibration": seen, "calibration_tokens": 8192}
     folders = [
-        convert_model(SMOL, tmp_path / "gptq", **gptq, **asked).output,
-        convert_model(SMOL, tmp_path / "imatrix", **asked).output,
+        convert_model(source, tmp_path / "gptq", **gptq, **asked).output,
+        convert_model(source, tmp_path / "imatrix", **asked).output,
     ]
     monkeypatch.setattr(Probe, "statistics", lambda *_: Statistics())
-    folders.append(convert_model(SMOL, tmp_path / "unweighted", **asked).output)
-    scores = evaluate_models(SMOL, folders, text=unseen, windows=16, length=96)
+    folders.append(convert_model(source, tmp_path / "unweighted", **asked).output)
+    scores = evaluate_models(source, folders, text=unseen, windows=16, length=96)
     gptq, imatrix, unweighted = (score.kl for score in scores)
     assert gptq < 0.6 * imatrix and imatrix < 0.6 * unweighted
 

@@ -31,9 +31,9 @@ def test_several_passes_give_the_importance_of_one(model, monkeypatch):
 def test_no_pass_grows_with_the_number_of_batches(model, monkeypatch, name, limit):
     lockstep, held = statistics.lockstep, []
 
-    def counted(model, batches):
+    def counted(model, batches, schedule):
         held.append(len(batches))
-        return lockstep(model, batches)
+        return lockstep(model, batches, schedule)
 
     monkeypatch.setattr(statistics, name, limit)
     monkeypatch.setattr(statistics, "lockstep", counted)

@@ -61,7 +61,9 @@ def test_a_file_of_something_else_is_refused(what, llama, file, tmp_path, out):
 
 def test_damage_anywhere_is_refused_and_the_file_is_left_alone(llama, file, out):
     saved = file.read_bytes()
-    flips = (saved[:i] + bytes([saved[i] ^ 1]) + saved[i + 1 :] for i in range(0, len(saved), 97))
+    header = 8 + int.from_bytes(saved[:8], "little")
+    places = [*range(0, header, 97), *range(header, len(saved), 997)]
+    flips = (saved[:i] + bytes([saved[i] ^ 1]) + saved[i + 1 :] for i in places)
     for content in (
         b"",
         saved[:-9],

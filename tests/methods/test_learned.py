@@ -1,5 +1,7 @@
 """`--method learned`, judged by stock mlx-lm."""
 
+import random
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -16,7 +18,6 @@ from scripts.counting import counting
 from tests.support.interrupting import Interrupting
 from tests.support.models import (
     assert_same_tensors,
-    own_text,
     stock_kl,
     tensors_of,
     with_own_code,
@@ -30,23 +31,62 @@ def notes(report):
     return "\n".join(report.notes)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "lfm2"])
-def test_it_loses_less_than_its_own_start(tmp_path, out, monkeypatch, family):
-    """The hybrid's head is tied."""
+@pytest.fixture
+def from_rounding(monkeypatch):
+    """A tiny random model has little to learn after GPTQ, so start from rounding to nearest."""
+
+    def rounded(rows, scheme, *_):
+        return round_to_nearest(rows, scheme)
+
+    monkeypatch.setattr("mlxq.methods.gptq.layer_solver.error_feedback", rounded)
+    monkeypatch.setattr("mlxq.methods.learned.batches._BATCH_TOKENS", 128)
+    # The grids have far to go, in a fifth of the usual steps.
+    monkeypatch.setattr(weight, "_MOST_RELATIVE_RATE", 0.012)
+    monkeypatch.setattr(weight, "_END_RATE", 0.02)
+    return QUICK | {"calibration_tokens": 1024}
+
+
+@pytest.mark.parametrize(
+    ("family", "part"),
+    [
+        ("qwen3_moe", "layers.0"),
+        ("lfm2", "layers.0"),
+        ("qwen3", "lm_head"),
+    ],
+)
+def test_it_learns_experts_hybrids_and_a_head(tmp_path, out, from_rounding, family, part):
     narrow = {"hidden_size": 64, "block_dim": 64, "intermediate_size": 64, "block_ff_dim": 64}
     source = write_model(tmp_path / "source", family, **narrow)
-    options = QUICK | {"calibration_tokens": 4096, "statistics": tmp_path / "statistics"}
-    report = mlxq.convert_model(source, out, 2, **options)
-    assert "Learning lowered" in notes(report) and "model.layers" not in notes(report)
-    monkeypatch.setattr("mlxq.methods.learned.training._MOST_STEPS", 0)
-    start = mlxq.convert_model(source, tmp_path / "start", 2, **options)
-    assert "Learning lowered" not in notes(start)
-    text = own_text(source)
-    assert stock_kl(source, out, text) < 0.96 * stock_kl(source, start.output, text)
+    asked = {"bits": 2, "layers": ["*=none", f"{part}=2", "mlp.gate=none"][: 2 + ("moe" in family)]}
+    # So few tokens teach a random model only about texts of the same few letters.
+    seen, unseen = ("".join(random.Random(seed).choices("abcdefgs", k=1024)) for seed in (0, 1))
+    report = mlxq.convert_model(source, out, calibration=[seen], **asked, **from_rounding)
+    assert "in 1 of 1 parts" in notes(report)
+    start = mlxq.convert_model(source, tmp_path / "start", method="rtn", **asked).output
+    text = mx.array(mlxq.load(source)[1].encode(unseen)).reshape(8, 128)
+    assert stock_kl(source, out, text) < 0.7 * stock_kl(source, start, text)
+    learned, rounded = tensors_of(out), tensors_of(start)
+    for name in (name for name, array in learned.items() if array.dtype == mx.uint32):
+        assert not mx.array_equal(learned[name], rounded[name]), name
 
 
-def test_what_is_worse_on_held_out_data_is_not_kept(tiny, tmp_path, out, monkeypatch):
+def test_a_tied_table_that_gains_as_a_head_and_loses_more_by_its_lookups_is_not_kept(
+    tmp_path, out, from_rounding
+):
+    source = write_model(tmp_path / "source", hidden_size=64, intermediate_size=64)
+    asked = {"bits": 2, "layers": ["*=none", "embed_tokens=2"]}
+    report = mlxq.convert_model(source, out, **asked, **from_rounding)
+    assert "it is also the embedding" in notes(report)
+    assert_same_tensors(
+        out, mlxq.convert_model(source, tmp_path / "start", method="rtn", **asked).output
+    )
+
+
+def test_what_is_worse_on_held_out_data_is_not_kept(
+    tiny, tmp_path, out, monkeypatch, from_rounding
+):
     monkeypatch.setattr(weight, "_CODE_RATE", 3.0)
+    monkeypatch.setattr("mlxq.methods.learned.training._MOST_STEPS", 4)
     report = mlxq.convert_model(tiny("qwen3"), out, 3, **QUICK | {"calibration_tokens": 512})
     assert "learning did not help on held-out data" in notes(report)
     monkeypatch.setattr("mlxq.methods.learned.training._MOST_STEPS", 0)
@@ -76,11 +116,13 @@ def __init__(self, args):
 """
 
 
-def test_a_block_without_a_gradient_keeps_gptqs_result_and_the_others_learn(tmp_path, out):
+def test_a_block_without_a_gradient_keeps_gptqs_result_and_the_others_learn(
+    tmp_path, out, from_rounding
+):
     source = with_own_code(
         write_model(tmp_path / "source", num_hidden_layers=3), WITHOUT_A_GRADIENT
     )
-    options = QUICK | {"calibration_tokens": 2048, "trust_remote_code": True}
+    options = from_rounding | {"trust_remote_code": True}
     told = notes(mlxq.convert_model(source, out, 2, **options))
     assert "model.layers.1: gptq's result is kept, since MLX has no gradient for it" in told
     assert "model.layers.0: learned by the plain error" in told and "of 4 parts" in told
@@ -111,7 +153,7 @@ def test_it_works_with_a_budget_and_distillation(tiny, out):
     assert 3.45 < report.bits_per_weight <= 3.5 and report.distillation
 
 
-def test_memory_is_flat_in_depth(tmp_path):
+def test_memory_is_flat_in_depth(tmp_path, from_rounding):
     def held_between_blocks(depth):
         source = write_model(tmp_path / str(depth), num_hidden_layers=depth)
         progress, held = Interrupting(), []
@@ -125,7 +167,7 @@ def test_memory_is_flat_in_depth(tmp_path):
     assert memory < 0.3 * size
 
 
-def test_a_step_waits_for_the_device_once(tiny, tmp_path, monkeypatch):
+def test_a_step_waits_for_the_device_once(tiny, tmp_path, monkeypatch, from_rounding):
     monkeypatch.setenv("MLXQ_WORK_AS", "gpu")
 
     def waits(steps):

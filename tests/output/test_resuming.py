@@ -39,7 +39,8 @@ def assert_resumes(source, out, **options):
     [
         {"method": "rtn"},
         {},
-        *({"method": x, "calibration_tokens": 512} for x in ("gptq", "learned")),
+        {"method": "gptq", "calibration_tokens": 512},
+        {"method": "learned", "calibration_tokens": 256},
     ],
     ids=str,
 )

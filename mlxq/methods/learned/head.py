@@ -14,6 +14,7 @@ import mlx.core as mx
 from mlxq.engine.head import at_head
 from mlxq.engine.hooks import LayerCall, hooked
 from mlxq.engine.layer_forward import run_layer
+from mlxq.engine.lockstep import run_streamed
 from mlxq.engine.model import LazyModel
 from mlxq.methods.learned.training import (
     CORRECTION,
@@ -25,10 +26,11 @@ from mlxq.methods.learned.training import (
     learn,
 )
 from mlxq.methods.learned.weight import LearnedWeight
-from mlxq.quality.divergence import exp
+from mlxq.quality.divergence import exp, mean_kl
 from mlxq.runtime.ranks import Ranks
 from mlxq.runtime.streams import evaluated
 from mlxq.tensor.lazy import LazyTensor
+from mlxq.tensor.names import parameter_name
 from mlxq.tensor.quantized import QuantizedTensor, join_rows, with_parts
 
 _LEARNED_ROWS = 4096
@@ -148,6 +150,25 @@ def _objective(
         return (log_normaliser - (p * change).sum(-1, keepdims=True)).sum()
 
     return Objective(loss, probe, score, training, held_out)
+
+
+def check_tied_head(
+    model: LazyModel,
+    path: str,
+    start: LazyTensor,
+    learned: LazyTensor,
+    held_out: Sequence[Any],
+    ranks: Ranks,
+) -> None:
+    """Raise NotLearned unless the whole model gains by a learned head that is also looked up."""
+    change = 0.0
+    for batch in held_out:
+        expected = run_streamed(model, [batch])
+        for table, sign in ((learned, 1), (start, -1)):
+            with_table = replace(model, tensors=model.tensors | {parameter_name(path): table})
+            change += sign * mean_kl(expected, run_streamed(with_table, [batch]))
+    if not sum(ranks.gather(change)) < 0:
+        raise NotLearned("it is also the embedding, and lost more as that than it gained")
 
 
 def learn_head(

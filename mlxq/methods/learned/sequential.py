@@ -34,7 +34,7 @@ from mlxq.methods.learned.block import (
     with_nearer_targets,
 )
 from mlxq.methods.learned.fisher import FISHER_TOKENS, Fishers
-from mlxq.methods.learned.head import FinalStates, learn_head
+from mlxq.methods.learned.head import FinalStates, check_tied_head, learn_head
 from mlxq.methods.learned.outcomes import Outcomes
 from mlxq.methods.learned.training import NotLearned, Weights, check_batches, learn
 from mlxq.methods.learned.weight import LearnedWeight
@@ -162,6 +162,10 @@ class _LearningRun(gptq.SequentialRun):
                 *self._split(states),
                 problem.context.ranks,
             )
+            if self._schedule.uses[path] > 1:
+                before, after = (self.as_weight(path, x) for x in (start, learned.layers[path]))
+                held_out = self.batches[self.fitted :]
+                check_tied_head(self._twin, path, before, after, held_out, problem.context.ranks)
         except NotLearned as reason:
             self._outcomes.not_learned(path, str(reason))
             return start
@@ -254,8 +258,23 @@ def scratch_bytes(model: LazyModel, schemes: Mapping[str, Scheme], batches: Sequ
     return gradients + gptq.scratch_bytes(model, schemes, batches)
 
 
+def _with_whole_blocks(problem: Problem) -> Problem:
+    """Return the problem with any block unsolved again that was cut off while it was written."""
+    if not problem.resumed:
+        return problem
+    batches = [problem.statistics.batches[0], problem.statistics.batches[-1]]
+    inputs = problem.model.schedule(batches).inputs
+    again: dict[str, Scheme] = {}
+    for block in single_blocks(problem.model, batches):
+        if any(inputs[path] for path in _within(block, problem.schemes)):
+            again |= {path: problem.resumed[path] for path in _within(block, problem.resumed)}
+    finished = {path: weight for path, weight in problem.finished.items() if path not in again}
+    return replace(problem, schemes={**problem.schemes, **again}, finished=finished)
+
+
 def solve(problem: Problem) -> Iterator[QuantizedRows]:
     """Yield each layer whole, once its block has been learned."""
+    problem = _with_whole_blocks(problem)
     training, held_out = split_batches(problem.statistics.batches)
     context = replace(problem.context, thorough=True)
     statistics = replace(problem.statistics, batches=training)
