@@ -68,6 +68,7 @@ def convert_model(
         quant_predicate: One of mlx-lm's mixed recipes, as `mixed_4_6`.
         target_bpw, max_size: A size budget: in bits per weight, or for the folder, as `"5GB"`.
         fit, context: The best model for a Mac of this memory, as `"16GB"`, at so many tokens.
+        kv_bits, prefill_step_size: Let `fit` plan for these arguments of mlx-lm's `generate`.
         recipe: A saved plan to replay.
         dtype: The type of the scales and of all that stays float.
         calibration: A file, a folder of images or recordings, or a list of strings or chats.
@@ -86,8 +87,9 @@ def convert_model(
         dry_run: Only plan, from headers alone.
         check, exact_errors: Run the smoke check or not, and measure errors on all the rows.
         base_model: The Hub id that the card names, for a local source.
-        upload_repo: Upload the result there, with `private`, `public`, `force`, `create_pr`, `text`
-            and `data` as for `upload_model`.
+        upload_repo: Upload the result there, with `private`, `public`, `force`, `create_pr`,
+            `text`,
+            `data`, `tasks` and `task_limit` as for `upload_model`.
 
     Returns:
         The report, or a list of them for a list of `bits`.

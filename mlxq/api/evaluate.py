@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 
 from mlxq.pipeline.evaluation import Model, Score, evaluate
 from mlxq.pipeline.options import PathLike
+from mlxq.quality.behaviour import ProbeResults, TaskResults
 from mlxq.runtime import Progress
 from mlxq.runtime.arguments import checked_arguments
 from mlxq.runtime.long_work import long_work
@@ -30,6 +31,12 @@ class Evaluation:
         tau, tau_stderr: For a reranker: Kendall's tau between its ranking and the source's.
         score_error, source_spread: Its scores' mean error, and how much the source's differ.
         pictures, clips, queries: How many of each were scored.
+        kv_bits: The bits of the KV cache that the checkpoint ran with.
+        probes: By each probe's name: its `count` of items, the shares that `source` and
+            `checkpoint` get right, the `interval` of the second less the first, and whether that
+            shows a `loss`. Or else the reason why it is `not_applicable`.
+        tasks: By each task's name and then its metric's: `source`, `checkpoint`, `source_stderr`
+            and `checkpoint_stderr`.
     """
 
     checkpoint: str
@@ -57,6 +64,9 @@ class Evaluation:
     pictures: int | None = None
     clips: int | None = None
     queries: int | None = None
+    kv_bits: int | None = None
+    probes: ProbeResults | None = field(default=None, hash=False)
+    tasks: TaskResults | None = field(default=None, hash=False)
 
 
 def _evaluation(score: Score) -> Evaluation:
@@ -77,6 +87,10 @@ def evaluate_models(
     trust_remote_code: bool = False,
     progress: Progress | None = None,
     data: PathLike | None = None,
+    probes: bool = False,
+    kv_bits: int | None = None,
+    tasks: str | Sequence[str] | None = None,
+    task_limit: int | None = None,
 ) -> list[Evaluation]:
     """Compare quantized models with their source, in float32.
 
@@ -90,6 +104,10 @@ def evaluate_models(
             a file of queries with passages.
         windows, length: By default 8 of 512 tokens (for embeddings, 64 of 32), spread
             evenly over the text.
+        probes: Also try whether each still stops, calls tools, reasons, copies and retrieves.
+        kv_bits: Run the checkpoints, and not the source, with the stock quantized KV cache.
+        tasks, task_limit: Also run these tasks of lm-evaluation-harness, by name or YAML file,
+            on so many items each at most.
         revision: The source's branch, tag or commit.
         trust_remote_code: Let the repos' own Python files run.
         progress: Receives the stages, notes and warnings.
@@ -98,7 +116,7 @@ def evaluate_models(
         The scores of each checkpoint.
 
     Raises:
-        OptionError: `windows` or `length` is out of range.
+        OptionError: A number is out of range, or the models cannot take `kv_bits` or `tasks`.
         SourceError: A model or the data cannot be read, or the models are of different kinds.
 
     Example:
@@ -112,6 +130,10 @@ def evaluate_models(
         data=data,
         windows=windows,
         length=length,
+        probes=probes,
+        kv_bits=kv_bits,
+        tasks=tasks,
+        task_limit=task_limit,
         revision=revision,
         trust_remote_code=trust_remote_code,
         progress=progress or Progress(),

@@ -16,6 +16,8 @@ class _Quantizing(TypedDict, total=False):
     target_bpw: float | None
     fit: str | int | None
     context: int | None
+    kv_bits: int | None
+    prefill_step_size: int | None
     recipe: PathLike | None
     dtype: str | mx.Dtype | None
     requantize: bool
@@ -58,3 +60,5 @@ class ConvertKeywords(_Quantizing, total=False):
     create_pr: bool
     text: PathLike | None
     data: PathLike | None
+    tasks: str | Sequence[str] | None
+    task_limit: int | None

@@ -1,5 +1,6 @@
 """`upload_model`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from mlxq.pipeline.options import PathLike
@@ -24,6 +25,8 @@ def upload_model(
     text: PathLike | None = None,
     data: PathLike | None = None,
     dry_run: bool = False,
+    tasks: str | Sequence[str] | None = None,
+    task_limit: int | None = None,
 ) -> Any:
     """Upload a checkpoint in one commit.
 
@@ -36,7 +39,7 @@ def upload_model(
         repo_id: Such as `you/model-4bit`. It is created if it does not exist.
         private, public: Without either, a new repo is public only if the source is.
         source: The model that it was converted from. The card then gets a proper evaluation.
-        text, data: What to evaluate on, as for `evaluate_models`.
+        text, data, tasks, task_limit: What to evaluate on, as for `evaluate_models`.
         force: Upload a model that its check found badly damaged.
         create_pr: Open a pull request, and leave the repo's files as they are.
         trust_remote_code: Let the source's own Python files run.
@@ -58,6 +61,8 @@ def upload_model(
         source=source,
         text=text,
         data=data,
+        tasks=tasks,
+        task_limit=task_limit,
         trust_remote_code=trust_remote_code,
         dry_run=dry_run,
     )

@@ -59,12 +59,18 @@ def load_pair_tokenizer(origin: Origin, architecture: Architecture) -> Any:
         return auto_tokenizer(folder, origin.trusted)
 
 
-def render_chat(stock: Any, chat: Chat, prompt: bool) -> str:
-    """Render each message's content as text or, if the template needs that, as typed parts."""
+def render_chat(stock: Any, chat: Chat, prompt: bool, **settings: Any) -> str:
+    """Render each message's content as text or, if the template needs that, as typed parts.
+
+    Args:
+        settings: They go to the template, as `tools` does.
+    """
 
     def rendered(messages: Chat) -> str:
         with blaming(SourceError, "the model's chat template rejects a chat"):
-            return stock.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt)
+            return stock.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=prompt, **settings
+            )
 
     def shows_text(text: str) -> bool:
         contents = (str(message.get("content") or "").strip() for message in chat)
@@ -90,13 +96,13 @@ def render_chat(stock: Any, chat: Chat, prompt: bool) -> str:
 
 class Tokenizer:
     def __init__(self, stock: Any, config: configs.Config, context_length: int) -> None:
-        self._stock = stock
+        self.stock = stock
         self._config = config
         self.context_length = context_length
 
     def encode(self, text: str, special: bool = True) -> list[int]:
         """Encode text, less the tokens that the model has no embedding for: MLX checks no index."""
-        tokens = self._stock.encode(text, add_special_tokens=special, verbose=False)
+        tokens = self.stock.encode(text, add_special_tokens=special, verbose=False)
         vocabulary = configs.setting(self._config, "vocab_size") or 1 << 31
         return [token for token in tokens if token < vocabulary]
 
@@ -112,10 +118,15 @@ class Tokenizer:
         return [] if last == self.encode("a", special=False)[-1:] else last
 
     @property
+    def stops(self) -> frozenset[int]:
+        """The tokens at which stock generation stops."""
+        return frozenset(self.stock.eos_token_ids)
+
+    @property
     def has_chat_template(self) -> bool:
-        return bool(self._stock.has_chat_template)
+        return bool(self.stock.has_chat_template)
 
     def render(self, chat: Chat, prompt: bool = False) -> str:
         if not self.has_chat_template:
             return "\n".join(f"{message['role']}: {message.get('content', '')}" for message in chat)
-        return render_chat(self._stock, chat, prompt)
+        return render_chat(self.stock, chat, prompt)

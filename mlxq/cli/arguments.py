@@ -48,6 +48,12 @@ def _model_access(parser: Any, runs_code: bool = True) -> None:
         _switch(parser, "--trust-remote-code", help="let the model's own Python files run")
 
 
+def _tasks(parser: Any) -> None:
+    tasks = "score on these tasks of lm-evaluation-harness too, by name or YAML file"
+    parser.add_argument("--tasks", metavar="NAME,...", help=tasks)
+    parser.add_argument("--task-limit", type=int, metavar="N", help="the most items of each task")
+
+
 def _publishing(parser: Any) -> None:
     _switch(parser, "--private", help="keep the upload private, whatever its source is")
     _switch(parser, "--public", help="make it public (default: only if its source is)")
@@ -56,6 +62,7 @@ def _publishing(parser: Any) -> None:
     add = parser.add_argument
     add("--text", metavar="FILE", help="what to score on for the card (default: built-in text)")
     add("--data", metavar="PATH", help="the same for a folder of images or audio, or queries")
+    _tasks(parser)
 
 
 def _convert(parser: argparse.ArgumentParser) -> None:
@@ -64,6 +71,9 @@ def _convert(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("size").add_argument
     add("--fit", metavar="MEMORY", help="the best model for a Mac of this memory: 16GB, or auto")
     add("--context", type=_tokens, metavar="N", help="the tokens that must fit too (default: 8192)")
+    add("--kv-bits", type=int, metavar="N", help="plan for a KV cache of so many bits")
+    step = "plan for reading the prompt in steps of N tokens (default: 2048)"
+    add("--prefill-step-size", type=_tokens, metavar="N", help=step)
     widths = "2, 3, 4 (default), 5, 6, 8 or 16; several, as 3,4,6,8, give a checkpoint each"
     add("--bits", "--q-bits", type=_widths, metavar="N", help=widths)
     add("--group-size", "--q-group-size", type=int, metavar="N", help="32, 64 (default) or 128")
@@ -125,6 +135,9 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
     add("--data", metavar="PATH", help="the same for a folder of images or audio, or queries")
     add("--windows", type=int, metavar="N", help="spread evenly over the text (default: 8)")
     add("--length", type=int, metavar="N", help="tokens in a window (default: 512)")
+    _switch(parser, "--probes", help="try stopping, tool calls, reasoning, copying and retrieval")
+    add("--kv-bits", type=int, metavar="N", help="run the checkpoints with a quantized KV cache")
+    _tasks(parser)
     _switch(parser, "--json", help="print one JSON object for each checkpoint")
     add("--plot", type=Path, metavar="FILE", help="draw KL against size, as .png or .svg")
     _model_access(parser)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from collections import Counter
 from typing import Any
 
@@ -9,10 +10,12 @@ import yaml
 
 from mlxq.formats.cards.card import Card
 from mlxq.formats.cards.merging import with_edits
+from mlxq.formats.recipe import RECIPE
 from mlxq.formats.source import REPORT
 from mlxq.hub.card_quality import Links, quality_section, with_public_quality
-from mlxq.hub.markdown import literal, macs_for, table
+from mlxq.hub.markdown import code_block, literal, table
 from mlxq.hub.source_card import Inherited
+from mlxq.memory.macs import macs_for
 from mlxq.quality.report import Report, with_placeholders
 from mlxq.runtime import size_text
 from mlxq.tasks.task import Task
@@ -20,12 +23,40 @@ from mlxq.tasks.task import Task
 # The source's repo may hold these formats. The checkpoint does not.
 _OTHER_FORMATS = {"onnx", "transformers.js", "openvino", "gguf", "pytorch", "tf", "jax"}
 _BEYOND_TEXT = re.compile("image|vis(ion|ual)|video|audio|speech|modal|any-to|vlm", re.IGNORECASE)
+_LAST_ARGUMENT = re.compile(r"max_tokens=\d+")
 _MODEL_LINE = re.compile(r'^MODEL = ".*"$', re.MULTILINE)
 
 
 def _with_model_name(card: str, name: str) -> str:
     """Make the card's usage snippet load `name`."""
     return _MODEL_LINE.sub(lambda _: f"MODEL = {json.dumps(name)}", card, count=1)
+
+
+def _generation_settings(report: Report) -> dict[str, int]:
+    """Return the arguments of `generate` that the memory was planned for."""
+    settings: dict[str, int] = {}
+    if kv_bits := report.settings.get("kv_bits"):
+        settings |= {"kv_bits": kv_bits, "quantized_kv_start": 0}
+    if step := report.settings.get("prefill_step_size"):
+        settings["prefill_step_size"] = step
+    return settings
+
+
+def _snippet(usage: str, name: str, report: Report) -> str:
+    settings = "".join(f", {key}={x}" for key, x in _generation_settings(report).items())
+    return _with_model_name(_LAST_ARGUMENT.sub(rf"\g<0>{settings}", usage), name)
+
+
+def _how_it_was_made(report: Report) -> list[str]:
+    versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
+    if not report.arguments:
+        return [f"Made with {versions}."]
+    words = f"With {versions}, this gives the same tensors on the same kind of machine."
+    if any(argument.startswith("YOUR_") for argument in report.arguments):
+        words += " A name that starts with `YOUR_` stands for a file that is not public."
+    if RECIPE in report.arguments:
+        words += f" `{RECIPE}` is among this model's files."
+    return [words, code_block("sh", shlex.join(["mlxq", "convert", *report.arguments]))]
 
 
 def _memory(report: Report) -> str:
@@ -37,9 +68,11 @@ def _memory(report: Report) -> str:
     rows = [
         [f"{x['context']:,}", size_text(x["bytes"]), macs_for(x["bytes"])] for x in report.memory
     ]
+    settings = ", ".join(f"{key}={x}" for key, x in _generation_settings(report).items())
     return table(["context in tokens", "memory", "runs on"], rows) + (
         "\n\nThis is a prediction for text, from the model's shapes: the weights, the KV cache and "
         "the reading of a prompt, within the share of memory that macOS gives the GPU by default."
+        + (f" It holds with the settings of the snippet below: `{settings}`." if settings else "")
     )
 
 
@@ -113,16 +146,18 @@ def model_card(
         _front_matter(metadata, inherited),
         f"# {literal(report.source.rpartition('/')[2])} for MLX",
         f"{origin}, converted for MLX with mlxq: "
-        f"{size_text(report.output_bytes)}, {report.bits_per_weight:.2f} bits per weight.",
-        "## Recipe",
-        "\n".join([*recipe, f"- schemes (bits/group): {counts}"]),
-        "## Memory",
-        _memory(report),
+        f"{size_text(report.output_bytes)}, {report.bits_per_weight:.2f} bits per weight. "
+        f"It runs on {report.macs_text}.",
         "## Quality",
         quality_section(report),
         f"`{REPORT}` has the figures for each layer.",
+        "## Memory",
+        _memory(report),
+        "## Recipe",
+        "\n".join([*recipe, f"- schemes (bits/group): {counts}"]),
+        *_how_it_was_made(report),
         *_draft(report),
-        f"## Use\n\n```python\n{_with_model_name(usage, name)}\n```",
+        f"## Use\n\n```python\n{_snippet(usage, name, report)}\n```",
     ]
     return Card.signed("\n\n".join(paragraphs))
 

@@ -6,8 +6,18 @@ from urllib.parse import quote
 
 from huggingface_hub import constants
 
-from mlxq.hub.markdown import literal, macs_for, table
-from mlxq.quality.metrics import Metrics, check_text, extent, has_loss, inputs_of, main_loss
+from mlxq.hub.card_evaluation import STOCK, evaluation_paragraphs, loss_text
+from mlxq.hub.markdown import literal, table
+from mlxq.memory.macs import macs_for
+from mlxq.quality.metrics import (
+    WHAT_KL_IS,
+    Metrics,
+    check_text,
+    extent,
+    has_loss,
+    inputs_of,
+    main_loss,
+)
 from mlxq.quality.plots import Point, plot_loss_against_size
 from mlxq.quality.report import Report
 from mlxq.runtime import size_text
@@ -16,33 +26,9 @@ PLOT = "mlxq_sizes.png"
 _OPEN = "<!-- mlxq writes what follows -->"
 _CLOSE = "<!-- up to here -->"
 _SECTION = re.compile(f"^{_OPEN}$.*?^{_CLOSE}$", re.MULTILINE | re.DOTALL)
-_STOCK = "stock rounding"
+
 # The name of each size that is on the Hub, and its repo.
 Links = dict[str, str]
-
-
-def _loss_text(metrics: Metrics | None) -> str:
-    if not has_loss(metrics):
-        return "-"
-    assert metrics
-    _, loss, error = main_loss(metrics)
-    return f"{loss:.3g}" + (f" ± {error:.2g}" if error is not None else "")
-
-
-def _evaluation(metrics: Metrics) -> list[str]:
-    if not has_loss(metrics):
-        return ["- **The evaluation gave figures that are not finite.**"]
-    measure = main_loss(metrics)[0].replace("KL", "KL divergence")
-    stock = metrics.get("stock")
-    beside = f", where {_STOCK} to the same size gives {_loss_text(stock)}" if stock else ""
-    data = "the publisher's own data" if "data" in metrics else "built-in data"
-    lines = [
-        f"- {measure}, with its standard error: {_loss_text(metrics)}{beside}. "
-        f"Measured as by `mlxq evaluate`, on {extent(metrics)} of {data}."
-    ]
-    if parts := [f"{k} {x:.3g}" for k, x in metrics.get("by_domain", {}).items() if x is not None]:
-        lines.append(f"- By domain: {', '.join(parts)}")
-    return lines
 
 
 def _smoke_check(check: Metrics, with_figures: bool) -> list[str]:
@@ -53,6 +39,8 @@ def _smoke_check(check: Metrics, with_figures: bool) -> list[str]:
             "model, and its figures cannot be compared with those of a proper evaluation, such as "
             "`mlxq evaluate`'s."
         )
+        if "kl" in check:
+            verdict += f" {WHAT_KL_IS}"
     lines = [f"- Smoke check against the source, on {extent(check)}: {verdict}"]
     if not check.get("source_works", True):
         lines.append("- **The source itself, as read, predicts text little better than chance.**")
@@ -65,10 +53,11 @@ def _smoke_check(check: Metrics, with_figures: bool) -> list[str]:
 
 
 def _findings(report: Report, public: bool) -> list[str]:
-    lines = _evaluation(report.evaluation) if report.evaluation else []
+    lines = []
     if report.check:
-        lines += _smoke_check(report.check, with_figures=not (public or lines))
-    lines = lines or ["- Not compared with the source end to end"]
+        lines += _smoke_check(report.check, with_figures=not (public or report.evaluation))
+    elif not report.evaluation:
+        lines.append("- Not compared with the source end to end")
     tuning = report.distillation
     if tuning and not public:
         before = tuning["kl_before"]
@@ -114,7 +103,7 @@ def _sizes(report: Report, links: Links | None) -> list[str]:
     measured = next(filter(None, metrics), None)
     notes = []
     if measured:
-        columns[main_loss(measured)[0]] = [*map(_loss_text, metrics)]
+        columns[main_loss(measured)[0]] = [*map(loss_text, metrics)]
         if kind == "check":
             notes.append(
                 "These figures are the smoke check's, and rough. An upload measures them properly."
@@ -122,7 +111,7 @@ def _sizes(report: Report, links: Links | None) -> list[str]:
         notes.append(f"![Loss against size]({PLOT})")
     stock = [each and each.get("stock") for each in metrics]
     if any(stock):
-        columns[_STOCK] = [*map(_loss_text, stock)]
+        columns[STOCK] = [*map(loss_text, stock)]
     return ["### All sizes", table([*columns], zip(*columns.values(), strict=True)), *notes]
 
 
@@ -133,7 +122,7 @@ def sizes_plot(report: Report, public: bool) -> bytes | None:
         return None
     points = [Point("mlxq", size["bpw"], *main_loss(x)[1:]) for size, x in measured]
     stock = [(size, x["stock"]) for size, x in measured if has_loss(x.get("stock"))]
-    points += [Point(_STOCK, size["bpw"], *main_loss(x)[1:]) for size, x in stock]
+    points += [Point(STOCK, size["bpw"], *main_loss(x)[1:]) for size, x in stock]
     title = report.source.rpartition("/")[2]
     if kind == "check":
         title += " (smoke check)"
@@ -145,7 +134,8 @@ def sizes_plot(report: Report, public: bool) -> bytes | None:
 def quality_section(report: Report, links: Links | None = None) -> str:
     """Return the section for a folder or, with `links`, for the Hub."""
     findings = "\n".join(_findings(report, public=links is not None))
-    return "\n\n".join([_OPEN, findings, *_sizes(report, links), _CLOSE])
+    paragraphs = [*evaluation_paragraphs(report), findings, *_sizes(report, links)]
+    return "\n\n".join([_OPEN, *filter(None, paragraphs), _CLOSE])
 
 
 def with_public_quality(text: str, report: Report, links: Links) -> str:

@@ -28,8 +28,8 @@ def main() -> None:
     from mlxq.tensor.dtypes import FLOATS
 
     mlx_lm()
-    architecture, dtype = pickle.load(sys.stdin.buffer)
-    footprint = trace_footprint(architecture, FLOATS[dtype])
+    architecture, dtype, kv_bits = pickle.load(sys.stdin.buffer)
+    footprint = trace_footprint(architecture, FLOATS[dtype], kv_bits)
     Path(sys.argv[1]).write_bytes(pickle.dumps(footprint))
 
 

@@ -1,14 +1,17 @@
 """`--fit`: the room that a Mac's memory leaves for the weights, and what would make more."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
-from mlxq.memory.footprint import PREFILL_STEP, MemoryFootprint
+from mlxq.memory.footprint import MemoryFootprint
 from mlxq.memory.macs import mac_text, parse_memory, smallest_mac
-from mlxq.runtime import OptionError, size_text
+from mlxq.runtime import OptionError, SourceError, size_text
 
 _CONTEXT_STEP = 256
+# The bits of the KV cache and the steps through the prompt that may make room, the mildest first.
+_CHEAPER_WAYS = [(None, 512), (8, 256), (8, 32), (4, 256), (4, 32)]
 
 
 @dataclass(frozen=True)
@@ -52,17 +55,24 @@ class FitTarget:
 
     Attributes:
         memory: The value of `--fit`.
-        footprint, draft_bytes: With the draft head's cache, and the head's weights.
+        kv_bits, prefill_step: The settings that it will generate with.
+        footprint: Takes the bits of a KV cache, and raises OptionError if there can be none such.
+            It counts the draft head's cache too.
+        draft_bytes: The draft head's weights.
+        command: Takes changed options, and gives the conversion's command with them.
     """
 
     memory: str | int
     context: int
-    footprint: MemoryFootprint
+    kv_bits: int | None
+    prefill_step: int
+    footprint: Callable[[int | None], MemoryFootprint]
     draft_bytes: int
+    command: Callable[..., str]
 
     def fit(self, weights: int) -> Fit:
         memory, limit = parse_memory(self.memory)
-        need = self.footprint.at(self.context)
+        need = self.footprint(self.kv_bits).at(self.context, self.prefill_step)
         all_weights = weights + self.draft_bytes
         return Fit(
             memory_bytes=memory,
@@ -76,39 +86,44 @@ class FitTarget:
             draft_bytes=self.draft_bytes,
         )
 
-    def _cheaper_ways_to_run(self, fit: Fit) -> Iterator[str]:
-        """Yield the settings of mlx-lm's that leave room for these weights, the mildest first."""
-        ways: list[tuple[int | None, int]] = [(None, PREFILL_STEP // 4)]
-        if self.footprint.cache_quantizes:
-            ways += [(8, 256), (8, 32), (4, 256), (4, 32)]
-        for kv_bits, step in ways:
-            room = fit.limit_bytes - self.footprint.at(fit.context, step, kv_bits).total
-            if room <= fit.weights_bytes:
-                continue
-            what = "shorter steps through the prompt"
-            flags = f"--prefill-step-size {step}"
-            if kv_bits:
-                what = "a quantized KV cache"
-                flags = f"--kv-bits {kv_bits} {flags}"
-            size = room - fit.draft_bytes
-            yield f"{what} (convert with --max-size {size}, and run mlx-lm with {flags})"
+    def _fits(self, weights: int, **changes: Any) -> bool:
+        fit = replace(self, **changes).fit(weights)
+        return fit.peak_bytes <= fit.limit_bytes
 
-    def _remedies(self, fit: Fit) -> Iterator[str]:
-        room = fit.limit_bytes - fit.weights_bytes
-        contexts = range(_CONTEXT_STEP, fit.context, _CONTEXT_STEP)
-        fitting = bisect_right(contexts, room, key=lambda tokens: self.footprint.at(tokens).total)
+    def _cheaper_ways_to_run(self, weights: int) -> Iterator[str]:
+        """Yield the settings of mlx-lm's that leave room for these weights."""
+        for kv_bits, step in _CHEAPER_WAYS:
+            if self.kv_bits:
+                kv_bits = min(kv_bits or self.kv_bits, self.kv_bits)
+            step = min(step, self.prefill_step)
+            try:
+                fits = self._fits(weights, kv_bits=kv_bits, prefill_step=step)
+            except (OptionError, SourceError):
+                return
+            if fits:
+                what = (
+                    "shorter steps through the prompt"
+                    if kv_bits == self.kv_bits
+                    else "a quantized KV cache"
+                )
+                yield f"{what} (`{self.command(kv_bits=kv_bits, prefill_step_size=step)}`)"
+
+    def _remedies(self, weights: int) -> Iterator[str]:
+        contexts = range(_CONTEXT_STEP, self.context, _CONTEXT_STEP)
+        fitting = bisect_right(contexts, False, key=lambda x: not self._fits(weights, context=x))
         if fitting:
-            yield f"a shorter context (--context {contexts[fitting - 1]})"
-        if 0 < fit.peak_bytes - fit.limit_bytes <= fit.draft_bytes:
-            yield "no draft head (--no-draft)"
-        if way := next(self._cheaper_ways_to_run(fit), None):
+            yield f"a shorter context (`{self.command(context=contexts[fitting - 1])}`)"
+        if self.draft_bytes and self._fits(weights, draft_bytes=0):
+            yield f"no draft head (`{self.command(draft=False)}`)"
+        if way := next(self._cheaper_ways_to_run(weights), None):
             yield way
-        if mac := smallest_mac(fit.peak_bytes):
-            yield f"a Mac of {mac_text(mac)}"
+        if mac := smallest_mac(self.fit(weights).peak_bytes):
+            memory = mac_text(mac)
+            yield f"a Mac of {memory} (`{self.command(fit=memory.replace(' ', ''))}`)"
 
     def advice(self, weights: int) -> str:
         """Say what would make these weights fit, in words that follow "it"."""
-        remedies = ", or ".join(self._remedies(self.fit(weights)))
+        remedies = ", or ".join(self._remedies(weights))
         return f"would fit with {remedies}" if remedies else "would fit no Mac at this context"
 
     def room_for_weights(self, smallest: int) -> int:

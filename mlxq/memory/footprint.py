@@ -16,14 +16,13 @@ class LayerCache:
         token_bytes: What it grows by for each token. A recurrent state does not grow.
         window: The most tokens that it keeps, for sliding-window attention.
         step: It grows by this many tokens at a time.
-        quantizes: The stock library can keep it in fewer bits.
+
     """
 
     fixed_bytes: int
     token_bytes: float
     window: int | None = None
     step: int = 1
-    quantizes: bool = False
 
     def tokens(self, context: int, prefill_step: int) -> int:
         """Return the most tokens that it holds on the way to this context."""
@@ -31,10 +30,9 @@ class LayerCache:
             return 0
         return min(context, self.window + prefill_step) if self.window else context
 
-    def nbytes(self, context: int, prefill_step: int, bits: int | None) -> int:
+    def nbytes(self, context: int, prefill_step: int) -> int:
         capacity = math.ceil(self.tokens(context, prefill_step) / self.step) * self.step
-        share = (bits + 0.5) / 16 if bits else 1
-        return self.fixed_bytes + math.ceil(capacity * self.token_bytes * share)
+        return self.fixed_bytes + math.ceil(capacity * self.token_bytes)
 
 
 @dataclass(frozen=True)
@@ -56,31 +54,38 @@ class MemoryFootprint:
 
     Attributes:
         prefill_peak: Takes the tokens of the step, the keys that they attend to, and whether
-            attention runs as Metal's fused kernel.
+            attention runs as Metal's fused kernel where it can. Over a quantized cache it cannot.
+        unquantized: If the caches are quantized: the footprint of the prompt's first step, after
+            which the stock libraries quantize them.
     """
 
     caches: Sequence[LayerCache]
     prefill_peak: Callable[[int, int, bool], int]
-
-    @property
-    def cache_quantizes(self) -> bool:
-        growing = [cache for cache in self.caches if cache.token_bytes]
-        return bool(growing) and all(cache.quantizes for cache in growing)
+    unquantized: "MemoryFootprint | None" = None
 
     def with_draft_head(self) -> "MemoryFootprint":
         """Add one more layer, with a cache like the largest of the others."""
         largest = sorted(self.caches, key=lambda cache: (cache.token_bytes, not cache.window))[-1:]
         return replace(self, caches=[*self.caches, *largest])
 
-    def at(
-        self, context: int, prefill_step: int = PREFILL_STEP, kv_bits: int | None = None
-    ) -> MemoryNeed:
-        """Return the need at a context. A quantized cache has no fused attention, even on Metal."""
-        step = min(context, prefill_step)
-        cache_sizes = [cache.nbytes(context, step, kv_bits) for cache in self.caches]
+    def _of_last_step(self, context: int, step: int) -> MemoryNeed:
+        cache_sizes = [cache.nbytes(context, step) for cache in self.caches]
         keys = max([step, *(cache.tokens(context, step) for cache in self.caches)])
-        on_metal = self.prefill_peak(step, keys, not kv_bits)
+        on_metal = self.prefill_peak(step, keys, True)
         on_cpu = self.prefill_peak(step, keys, False)
         # A layer's cache is copied when it grows.
         scratch = on_metal + max(cache_sizes, default=0)
         return MemoryNeed(sum(cache_sizes), scratch, on_cpu - on_metal)
+
+    def at(self, context: int, prefill_step: int = PREFILL_STEP) -> MemoryNeed:
+        """Return the need at a context, whose prompt is read in steps of so many tokens."""
+        step = min(context, prefill_step)
+        if self.unquantized is None:
+            return self._of_last_step(context, step)
+        first = self.unquantized.at(step, step)
+        last = self._of_last_step(context, max(1, min(step, context - step)))
+        # The first step's cache is held both ways while it is quantized.
+        at_first = first.total + sum(cache.nbytes(step, step) for cache in self.caches)
+        total = max(at_first, last.total)
+        on_cpu = max(at_first + first.cpu_extra, last.total + last.cpu_extra)
+        return MemoryNeed(last.cache, total - last.cache, on_cpu - total)

@@ -31,6 +31,14 @@ def mac_text(memory: int) -> str:
     return f"{memory / GIB:.3g} GB" if memory >= GIB else f"{1024 * memory / GIB:.4g} MB"
 
 
+def macs_for(needed: int) -> str:
+    """Say which Macs' GPU may use so many bytes."""
+    memory = smallest_mac(needed)
+    if memory is None:
+        return "no single Mac"
+    return "any Apple-silicon Mac" if memory == MACS[0] else f"a Mac of {mac_text(memory)} or more"
+
+
 def parse_memory(asked: str | int) -> tuple[int, int]:
     """Return the bytes of a Mac's memory, given as `16GB` or `auto`, and the GPU's share."""
     text = str(asked).strip().lower()

@@ -52,19 +52,21 @@ def _trace_in_child(request: bytes) -> MemoryFootprint | str:
     return child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
 
 
-def measure_footprint(architecture: Architecture, dtype: mx.Dtype) -> MemoryFootprint:
-    """Return the footprint of a model whose floats are of this type.
+def measure_footprint(
+    architecture: Architecture, dtype: mx.Dtype, kv_bits: int | None
+) -> MemoryFootprint:
+    """Return the footprint of a model with floats of this type, and a cache of these bits.
 
     Raises:
         ValueError: The model does not run on shapes alone.
     """
     try:
-        return trace_footprint(architecture, dtype)
+        return trace_footprint(architecture, dtype, kv_bits)
     except (ValueError, RuntimeError):
         if getattr(sys, "frozen", False):  # Its executable is the app, and not Python.
             raise
     request = io.BytesIO()
-    _ArchitecturePickler(request).dump((architecture, dtype_name(dtype)))
+    _ArchitecturePickler(request).dump((architecture, dtype_name(dtype), kv_bits))
     footprint = _trace_in_child(request.getvalue())
     if isinstance(footprint, str):
         raise ValueError(footprint)

@@ -31,6 +31,7 @@ _STRIDING = {"Broadcast", "Transpose", "Slice", "Split", "AsStrided"}
 _RESHAPING = {"Reshape", "Flatten", "Unflatten"}
 _VIEWS = {"ExpandDims", "Squeeze", "View", "StopGradient", "Depends"} | _STRIDING | _RESHAPING
 _NEVER_IN_PLACE = {"Matmul", "AddMM", "GatherMM", "Gather", "Concatenate", "Convolution", "Pad"}
+_NEVER_IN_PLACE |= {"QuantizedMatmul", "Quantize"}
 _OF_ATTENTION_SCORES = {"Softmax", "Select", "Add", "Concatenate", *_VIEWS}
 
 

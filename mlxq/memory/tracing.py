@@ -1,13 +1,13 @@
 """A language model's memory footprint, from a run of its own code on shapes alone."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from mlxq.arch.architecture import Architecture
+from mlxq.arch.kv_cache import quantized
 from mlxq.memory.footprint import LayerCache, MemoryFootprint
 from mlxq.memory.prefill import EARLIER, TOKENS, PrefillMemory
 from mlxq.tensor.dtypes import is_float
@@ -37,21 +37,28 @@ def _arrays(cache: Any) -> list[mx.array]:
     return arrays
 
 
-def _quantizes(cache: Any) -> bool:
-    with suppress(AttributeError, NotImplementedError, TypeError):
-        return type(cache)().to_quantized() is not None
-    return False
+def _nbytes(cache: Any) -> int:
+    return sum(array.nbytes for array in _arrays(cache))
+
+
+def _grow_by_single_tokens(cache: Any) -> None:
+    """Make each cache's size that of its tokens."""
+    for part in _single_caches(cache):
+        if hasattr(part, "step"):
+            part.step = 1
 
 
 def _layer_cache(cache: Any, step: int, bytes_before: int, bytes_after: int) -> LayerCache:
     token_bytes = max(0, bytes_after - bytes_before) / TOKENS
     window = next(filter(None, (getattr(cache, name, None) for name in _WINDOWS)), None)
     fixed_bytes = max(0, round(bytes_after - token_bytes * (EARLIER + TOKENS)))
-    return LayerCache(fixed_bytes, token_bytes, window, step, _quantizes(cache))
+    return LayerCache(fixed_bytes, token_bytes, window, step)
 
 
-def trace_footprint(architecture: Architecture, dtype: mx.Dtype) -> MemoryFootprint:
-    """Return the footprint of a model whose floats are of this type."""
+def trace_footprint(
+    architecture: Architecture, dtype: mx.Dtype, kv_bits: int | None = None
+) -> MemoryFootprint:
+    """Return the footprint of a model with floats of this type, and a cache of these bits."""
     layer_caches: list[LayerCache] = []
 
     def blank(array: mx.array) -> mx.array:
@@ -61,17 +68,18 @@ def trace_footprint(architecture: Architecture, dtype: mx.Dtype) -> MemoryFootpr
     def run(earlier: mx.array, tokens: mx.array) -> list[mx.array]:
         module = architecture.build().apply(blank)
         cache = architecture.make_cache(module)
+        steps = [getattr(part, "step", 1) for part in _single_caches(cache)]
+        _grow_by_single_tokens(cache)
+        architecture.logits(module, earlier, cache)
+        if kv_bits:
+            cache = quantized(cache, kv_bits)
+            _grow_by_single_tokens(cache)
         parts = list(_single_caches(cache))
-        steps = [getattr(part, "step", 1) for part in parts]
-        for part in parts:
-            if hasattr(part, "step"):
-                part.step = 1  # So that its size is that of its tokens.
-        sizes = []
-        for batch in (earlier, tokens):
-            architecture.logits(module, batch, cache)
-            sizes.append([sum(array.nbytes for array in _arrays(part)) for part in parts])
-        layer_caches.extend(map(_layer_cache, parts, steps, *sizes))
+        before = list(map(_nbytes, parts))
+        architecture.logits(module, tokens, cache)
+        layer_caches.extend(map(_layer_cache, parts, steps, before, map(_nbytes, parts)))
         return [array for part in parts for array in _arrays(part)]
 
     prefill = PrefillMemory(run)
-    return MemoryFootprint(layer_caches, prefill.peak)
+    unquantized = trace_footprint(architecture, dtype) if kv_bits else None
+    return MemoryFootprint(layer_caches, prefill.peak, unquantized)

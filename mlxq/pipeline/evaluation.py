@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
+from mlxq.arch.kv_cache import check_kv_bits
 from mlxq.engine.layers import unreached_parts
 from mlxq.engine.model import LazyModel
 from mlxq.formats.mlx_checkpoint import MLX
@@ -17,7 +18,9 @@ from mlxq.nn._modules import deep_copy, is_packed, leaves
 from mlxq.pipeline.open_model import OpenModel, Provenance
 from mlxq.pipeline.options import PathLike
 from mlxq.pipeline.stock_checks import verify_reading
+from mlxq.pipeline.task_scores import TaskRequest
 from mlxq.quality.agreement import NotLoadable
+from mlxq.quality.behaviour import PROBES_KEY, TASKS_KEY
 from mlxq.quality.metrics import Metrics, inputs_of
 from mlxq.runtime import OptionError, Progress, Silence, SourceError, blaming, some_of
 from mlxq.runtime.limits import MOST_TOKENS, check_range
@@ -75,22 +78,22 @@ class _InFiles:
     """A model to compare, which is read one layer at a time."""
 
     def __init__(self, opened: OpenModel) -> None:
-        self._opened = opened
+        self.opened = opened
         self.task = opened.task
         self.name = opened.source.name
         self.where = str(opened.folder)
 
     @property
     def nbytes(self) -> int:
-        return self._opened.source.nbytes
+        return self.opened.source.nbytes
 
     @property
     def parameters(self) -> int:
-        return sum(tensor.size for tensor in self._opened.model.tensors.values())
+        return sum(tensor.size for tensor in self.opened.model.tensors.values())
 
     def read(self, progress: Progress) -> LazyModel:
-        _download_and_verify(self._opened, progress)
-        return self._opened.model
+        _download_and_verify(self.opened, progress)
+        return self.opened.model
 
 
 class _InMemory:
@@ -187,6 +190,16 @@ def _warn_of_unreached(
     progress.warn(message)
 
 
+def _for_harness(request: TaskRequest, models: Sequence[_InFiles | _InMemory]) -> list[OpenModel]:
+    opened = []
+    for model in models:
+        if not isinstance(model, _InFiles):
+            raise OptionError(f"tasks= needs models in files, and {model.name} is in memory")
+        request.check(model.opened)
+        opened.append(model.opened)
+    return opened
+
+
 def evaluate(
     source: Model,
     checkpoints: Model | Sequence[Model],
@@ -195,6 +208,10 @@ def evaluate(
     data: PathLike | None,
     windows: int | None,
     length: int | None,
+    probes: bool,
+    kv_bits: int | None,
+    tasks: str | Sequence[str] | None,
+    task_limit: int | None,
     revision: str | None,
     trust_remote_code: bool,
     progress: Progress,
@@ -202,7 +219,11 @@ def evaluate(
     """Score each checkpoint against the source. `mlxq.evaluate_models` documents the arguments."""
     check_range("--windows", windows, 1, _MOST_WINDOWS)
     check_range("--length", length, 2, MOST_TOKENS)
-    request = EvaluationRequest(progress, evaluation_data(text, data), windows, length)
+    request = EvaluationRequest(progress, evaluation_data(text, data), windows, length, kv_bits)
+    check_kv_bits(kv_bits)
+    if kv_bits and tasks is not None:
+        raise OptionError("--tasks cannot be combined with --kv-bits")
+    harness = TaskRequest.of(tasks, task_limit)
     listed: Any = [checkpoints] if _is_one_model(checkpoints) else checkpoints
     reference, *others = _open_all([source, *listed], revision, trust_remote_code, progress)
 
@@ -218,11 +239,31 @@ def evaluate(
             progress.warn(f"{other.where} lacks its source's tower, so only text can be scored.")
             task = shared
 
+    in_files = _for_harness(harness, [reference, *others]) if harness else []
+    if kv_bits:
+        for other in others:
+            other.task.check_kv_bits(kv_bits)
+
     models = [other.read(progress) for other in others]
     reference_model = reference.read(progress)
+    # Each is a key, and what each checkpoint's metrics get under it.
+    further: dict[str, Sequence[Any]] = {}
+    if harness:  # It comes first, since a task's name may be wrong.
+        folders = [opened.source.location for opened in in_files[1:]]
+        further[TASKS_KEY] = harness.scores(in_files[0], folders, progress)
+    scored = models
+    if kv_bits:
+        further["kv_bits"] = [kv_bits] * len(models)
+        pairs = zip(others, models, strict=True)
+        scored = [other.task.with_quantized_cache(model, kv_bits) for other, model in pairs]
     scores = []
     with blaming(SourceError, "cannot run the models"):
-        all_metrics = task.evaluate(reference_model, models, request)
+        all_metrics = task.evaluate(reference_model, scored, request)
+        if probes:
+            further[PROBES_KEY] = task.probe(reference_model, scored, request)
+        for key, values in further.items():
+            for metrics, value in zip(all_metrics, values, strict=True):
+                metrics[key] = value
         for other, model, metrics, whole in zip(others, models, all_metrics, is_whole, strict=True):
             _warn_of_unreached(other.where, model, other.task.library, task, metrics, progress)
             parameters = (reference if whole else other).parameters

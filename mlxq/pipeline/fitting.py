@@ -1,10 +1,14 @@
 """The memory that a plan will run in: the target of `--fit`, and the figures for the card."""
 
+from functools import partial
+
 from mlxq.memory.fit import FitTarget
-from mlxq.memory.footprint import MemoryFootprint
+from mlxq.memory.footprint import PREFILL_STEP, MemoryFootprint
 from mlxq.output.shards import Layout
+from mlxq.pipeline.commands import convert_command, source_argument
 from mlxq.pipeline.draft import draft_bytes
 from mlxq.pipeline.open_model import OpenModel
+from mlxq.pipeline.options import ConvertOptions
 from mlxq.plan.plan import Plan
 from mlxq.runtime import OptionError, Progress, SourceError
 
@@ -15,21 +19,31 @@ _POOR = 3.75
 _GOOD = 4.5
 
 
-def _footprint(opened: OpenModel, plan: Plan) -> MemoryFootprint:
+def _footprint(opened: OpenModel, plan: Plan, kv_bits: int | None) -> MemoryFootprint:
     assert plan.dtype
-    footprint = opened.footprint(plan.dtype)
+    footprint = opened.footprint(plan.dtype, kv_bits)
     if footprint is None:
         raise OptionError("--fit is for models that write text with a KV cache; use --max-size")
     return footprint
 
 
-def fit_target(opened: OpenModel, plan: Plan, memory: str | int, context: int | None) -> FitTarget:
-    """Return what `--fit` and `--context` ask of this plan's model, with its draft head."""
-    footprint = _footprint(opened, plan)
-    if plan.draft:
-        footprint = footprint.with_draft_head()
-    context = context or min(_DEFAULT_CONTEXT, opened.architecture.context_length)
-    return FitTarget(memory, context, footprint, draft_bytes(plan))
+def fit_target(opened: OpenModel, plan: Plan, options: ConvertOptions) -> FitTarget:
+    """Return what `--fit` and its further flags ask of this plan's model, with its draft head."""
+    assert options.fit is not None
+
+    def footprint(kv_bits: int | None) -> MemoryFootprint:
+        of_model = _footprint(opened, plan, kv_bits)
+        return of_model.with_draft_head() if plan.draft else of_model
+
+    return FitTarget(
+        memory=options.fit,
+        context=options.context or min(_DEFAULT_CONTEXT, opened.architecture.context_length),
+        kv_bits=options.kv_bits,
+        prefill_step=options.prefill_step_size or PREFILL_STEP,
+        footprint=footprint,
+        draft_bytes=draft_bytes(plan),
+        command=partial(convert_command, source_argument(opened, options.revision), options),
+    )
 
 
 def comment_on_fit(
@@ -59,19 +73,22 @@ def comment_on_fit(
 
 
 def memory_by_context(
-    opened: OpenModel, plan: Plan, context: int | None
+    opened: OpenModel, plan: Plan, options: ConvertOptions
 ) -> list[dict[str, int]] | None:
     """Return the model's memory at three lengths of context, and at one that was asked for.
 
     The result is None for a model that has no context, or that cannot be run on shapes alone.
     """
     try:
-        footprint = _footprint(opened, plan)
+        footprint = _footprint(opened, plan, options.kv_bits)
     except (SourceError, OptionError):
         return None
     longest = min(_LONGEST_ON_A_CARD, opened.architecture.context_length)
     contexts = {max(1, longest // divisor) for divisor in (16, 4, 1)}
-    if context:
-        contexts.add(context)
+    if options.context:
+        contexts.add(options.context)
+    step = options.prefill_step_size or PREFILL_STEP
     weights = Layout(plan.stored()).nbytes
-    return [{"context": n, "bytes": weights + footprint.at(n).total} for n in sorted(contexts)]
+    return [
+        {"context": n, "bytes": weights + footprint.at(n, step).total} for n in sorted(contexts)
+    ]

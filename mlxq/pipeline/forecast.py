@@ -26,6 +26,7 @@ _BUILT_IN_TOKENS = 512
 _SENSITIVITY_TOKENS = 1024
 _CHECK_TOKENS = 192
 _SCORED_TOKENS = 4096
+_PROBED_TOKENS = 6144
 _DISTILL_STEP_TOKENS = 1024
 # A backward pass reads a weight twice. A distillation validates five times, in two steps each.
 _SENSITIVITY_PASSES = 4
@@ -76,7 +77,7 @@ def source_passes(opened: OpenModel, plans: Sequence[Plan], options: ConvertOpti
     if options.exact_errors:
         passes += len(plans)
     if options.upload_repo and options.check is not False:
-        passes += _EVALUATION_GROUPS * (1 + len(plans))
+        passes += (_EVALUATION_GROUPS + opened.task.distills) * (1 + len(plans))
     return passes
 
 
@@ -134,6 +135,9 @@ def _stages(
         yield passes("Comparing predictions", 1 + len(plans), _CHECK_TOKENS)
     if options.upload_repo and options.check is not False:
         yield passes("Comparing predictions", 1 + 2 * len(plans), _SCORED_TOKENS)
+        if opened.task.distills:
+            yield passes("Probing the source", 1, _PROBED_TOKENS)
+            yield passes("Probing", 2 * len(plans), _PROBED_TOKENS)
 
 
 def forecast(

@@ -69,7 +69,7 @@ class OpenModel:
         if reason := self.task.why_incomplete():
             self._refuse_or_warn(f"{self.folder} {reason}")
         self.architecture = self.task.architecture
-        self._footprints: dict[int, MemoryFootprint | None] = {}
+        self._footprints: dict[tuple[int, int | None], MemoryFootprint | None] = {}
 
     def _refuse_or_warn(self, message: str) -> None:
         if not self.omissions.tolerated:
@@ -83,11 +83,12 @@ class OpenModel:
         """Hash every byte of the model. Unlike the fingerprint, that is the same for a copy."""
         return digest([self.source.digest(), self.adapter and self.adapter.digest()])
 
-    def footprint(self, dtype: mx.Dtype) -> MemoryFootprint | None:
-        if dtype.size not in self._footprints:
+    def footprint(self, dtype: mx.Dtype, kv_bits: int | None = None) -> MemoryFootprint | None:
+        key = dtype.size, kv_bits
+        if key not in self._footprints:
             _ = self.inventory  # The config is settled with the tensors.
-            self._footprints[dtype.size] = self.task.footprint(dtype)
-        return self._footprints[dtype.size]
+            self._footprints[key] = self.task.footprint(dtype, kv_bits)
+        return self._footprints[key]
 
     def download(self) -> "OpenModel":
         self.source.download()

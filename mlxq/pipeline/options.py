@@ -9,6 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxq.arch.kv_cache import check_kv_bits
 from mlxq.arch.unused import Omissions
 from mlxq.calibration.cache import NO_CACHE, StatisticsCache
 from mlxq.calibration.sets import CalibrationRequest
@@ -18,11 +19,13 @@ from mlxq.hub.download import repo_name
 from mlxq.memory.macs import parse_memory
 from mlxq.methods.method import Method
 from mlxq.methods.table import find_method
+from mlxq.pipeline.task_scores import TaskRequest
 from mlxq.plan.budget import parse_size
 from mlxq.plan.rules import Rule, parse_rules
 from mlxq.plan.upload import UploadOptions
 from mlxq.quality.report import PLACEHOLDER
 from mlxq.runtime import OptionError, Progress, choices
+from mlxq.runtime.commands import flag
 from mlxq.runtime.limits import MOST_TOKENS, check_range
 from mlxq.runtime.ranks import ALONE, Ranks
 from mlxq.tasks.text import DISTILL_TOKENS
@@ -44,13 +47,18 @@ _CONFLICTS = {
     ),
     "private": ("public",),
     "text": ("data",),
+    "stream": ("tasks",),
     "fit": ("target_bpw", "max_size", "recipe", "bits", "quant_predicate"),
     "target_bpw": ("max_size", "recipe", "bits", "quant_predicate"),
-    "max_size": ("recipe", "bits", "quant_predicate"),
+    # Nothing bounds the room that the tasks' scores take in the card.
+    "max_size": ("recipe", "bits", "quant_predicate", "tasks"),
     "recipe": ("bits", "group_size", "mode", "quant_predicate"),
 }
-_NEEDS = {"distill_tokens": "distill", "context": "fit"}
-_NEEDS |= dict.fromkeys(("private", "public", "force", "create_pr", "text", "data"), "upload_repo")
+_NEEDS = {"distill_tokens": "distill", "task_limit": "tasks"}
+_NEEDS |= dict.fromkeys(("context", "kv_bits", "prefill_step_size"), "fit")
+_NEEDS |= dict.fromkeys(
+    ("private", "public", "force", "create_pr", "text", "data", "tasks"), "upload_repo"
+)
 _FLOAT_BITS = 16
 # Of the text that a model writes for itself.
 _MOST_SAMPLED_TOKENS = 1 << 24
@@ -62,12 +70,9 @@ _OF_QUANTIZING = (
 # Those that shape the weights, in the order in which a report lists them.
 _RECORDED = (
     *("quant_predicate", "target_bpw", "max_size", "calibration_tokens", "distill"),
-    *("distill_tokens", "seed", "requantize", "dequantize", "fit", "context", "text_only", "drop"),
+    *("distill_tokens", "seed", "requantize", "dequantize", "fit", "context", "kv_bits"),
+    *("prefill_step_size", "text_only", "drop"),
 )
-
-
-def _flag(name: str) -> str:
-    return "--layer" if name == "layers" else "--" + name.replace("_", "-")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,6 +122,10 @@ class ConvertOptions:
     text: PathLike | None = None
     data: PathLike | None = None
     stream: bool | None = None
+    kv_bits: int | None = None
+    prefill_step_size: int | None = None
+    tasks: str | Sequence[str] | None = None
+    task_limit: int | None = None
 
     def __post_init__(self) -> None:
         self._check_choices()
@@ -125,7 +134,7 @@ class ConvertOptions:
         self._check_method()
         for name in self._among(("upload_repo", "base_model")):
             object.__setattr__(self, name, repo_name(getattr(self, name)))
-        _ = self.rules  # Reading them refuses a bad one.
+        _ = self.rules, self.task_request  # Reading them refuses a bad one.
 
     def is_given(self, name: str) -> bool:
         value = getattr(self, name)
@@ -145,23 +154,25 @@ class ConvertOptions:
     def _check_combinations(self) -> None:
         for name in self._among(list(_CONFLICTS)):
             if others := self._among(_CONFLICTS[name]):
-                raise OptionError(f"{_flag(name)} cannot be combined with {_flag(others[0])}")
+                raise OptionError(f"{flag(name)} cannot be combined with {flag(others[0])}")
         for name in self._among(list(_NEEDS)):
             if not self.is_given(_NEEDS[name]):
-                raise OptionError(f"{_flag(name)} needs {_flag(_NEEDS[name])}")
+                raise OptionError(f"{flag(name)} needs {flag(_NEEDS[name])}")
         if self.bits == _FLOAT_BITS:
             if unused := self._among(_OF_QUANTIZING):
-                raise OptionError(f"--bits 16 quantizes nothing, so it takes no {_flag(unused[0])}")
+                raise OptionError(f"--bits 16 quantizes nothing, so it takes no {flag(unused[0])}")
             if dtype_name(self.dtype) == "float32":
                 raise OptionError("--bits 16 cannot be combined with --dtype float32")
-        if self.check is False and (unused := self._among(("text", "data"))):
-            raise OptionError(f"{_flag(unused[0])} cannot be combined with --no-check")
+        if self.check is False and (unused := self._among(("text", "data", "tasks"))):
+            raise OptionError(f"{flag(unused[0])} cannot be combined with --no-check")
 
     def _check_numbers(self) -> None:
         most = _MOST_SAMPLED_TOKENS if self.calibration is None else MOST_TOKENS
         check_range("--calibration-tokens", self.calibration_tokens, 16, most)
         check_range("--distill-tokens", self.distill_tokens, 512, most)
         check_range("--context", self.context, 16, MOST_TOKENS)
+        check_range("--prefill-step-size", self.prefill_step_size, 1, MOST_TOKENS)
+        check_kv_bits(self.kv_bits)
         check_range("--seed", self.seed, 0, 2**64 - 1)
         check_range("--target-bpw", self.target_bpw, 1, 32)
         if self.max_size is not None:
@@ -173,14 +184,12 @@ class ConvertOptions:
         samples_text = "batches" in self.chosen_method.needs
         affine_only = self._among(("quant_predicate", "target_bpw", "max_size", "fit", "distill"))
         if not self.scheme.is_integer and affine_only:
-            raise OptionError(f"{_flag(affine_only[0])} needs --mode affine, not {self.scheme}")
+            raise OptionError(f"{flag(affine_only[0])} needs --mode affine, not {self.scheme}")
         if self.quant_predicate and self.bits not in (None, self.scheme.bits):
             raise OptionError(f"{self.quant_predicate} sets the bits itself; drop --bits")
         unused = self._among(("calibration", "statistics"))
         if unused and not (self.calibrates or self.must_run_the_model):
-            raise OptionError(
-                f"rounding to nearest uses no {_flag(unused[0])}; drop one of the two"
-            )
+            raise OptionError(f"rounding to nearest uses no {flag(unused[0])}; drop one of the two")
         if self.calibration_tokens and self.calibration is None and not samples_text:
             raise OptionError("--calibration-tokens needs --calibration, or a method that samples")
 
@@ -265,6 +274,10 @@ class ConvertOptions:
     @property
     def upload(self) -> UploadOptions:
         return UploadOptions(self.private, self.public, self.force, self.create_pr)
+
+    @property
+    def task_request(self) -> TaskRequest | None:
+        return TaskRequest.of(self.tasks, self.task_limit)
 
     @property
     def tokens_to_distill(self) -> int | None:

@@ -189,7 +189,7 @@ def _budget(
     limits = options.max_size, options.target_bpw, options.group_size
     budget = Budget(plan, free, size, *limits, _encodings(opened, free))
     if options.fit is not None:
-        target = fit_target(opened, plan, options.fit, options.context)
+        target = fit_target(opened, plan, options)
         room = target.room_for_weights(budget.least)
         budget = replace(budget, max_size=room, may_fall_short=True)
         comment_on_fit(target, opened, plan.parameters, room, budget.most, progress)
@@ -215,12 +215,10 @@ def plan_checkpoint(
     adapter_repo = opened.adapter.folder.repo_id if opened.adapter else None
     reporter = Reporter(
         opened=opened,
+        options=options,
         output=output,
         settings=Settings(method.name, options.recorded(), adapter_repo),
         dropped=[name for name in opened.binding.dropped if not (draft and name in draft.used)],
-        repo_id=options.upload_repo,
-        base_model=options.base_model,
-        has_recipe=options.has_budget or options.recipe is not None,
     )
     _comment_on_plan(plan, options, reporter, progress)
     budget = _budget(plan, inventory, options, reporter, progress) if options.has_budget else None

@@ -20,8 +20,10 @@ from mlxq.formats.text import json_bytes
 from mlxq.hub.card import model_card
 from mlxq.output.files import recipe_bytes
 from mlxq.output.shards import Layout
+from mlxq.pipeline.commands import public_arguments
 from mlxq.pipeline.fitting import fit_target, memory_by_context
 from mlxq.pipeline.open_model import OpenModel
+from mlxq.pipeline.options import ConvertOptions
 from mlxq.pipeline.result import Result
 from mlxq.plan.plan import Plan
 from mlxq.quality.layers import LayerError
@@ -33,7 +35,7 @@ from mlxq.tensor.dtypes import dtype_name
 # For what distillation, several ranks or another kind of check add to the report and the card.
 _SPARE_BYTES = 300
 # For what the evaluation of an upload adds.
-_EVALUATION_BYTES = 1500
+_EVALUATION_BYTES = 7000
 _LONGEST_FLOAT = -1.2345e-10
 _LONGEST_DB = -12.345
 
@@ -101,22 +103,19 @@ class Reporter:
 
     Attributes:
         dropped: The source's tensors that are left out.
-        repo_id, base_model: The values of `--upload-repo` and `--base-model`.
-        has_recipe: The schemes are of a budget or a recipe, and are saved as one.
+
     """
 
     opened: OpenModel
+    options: ConvertOptions
     output: Path
     settings: Settings
     dropped: list[str]
-    repo_id: str | None
-    base_model: str | None
-    has_recipe: bool
 
     @property
     def manifest(self) -> Manifest:
         """The checkpoint's manifest, still without its files."""
-        return Manifest(self.opened.lineage.with_repos([self.base_model]))
+        return Manifest(self.opened.lineage.with_repos([self.options.base_model]))
 
     def report(
         self, result: Result, draft_errors: Mapping[str, LayerError] | None = None
@@ -131,8 +130,7 @@ class Reporter:
         if plan.draft:
             errors = {DRAFT + path: error for path, error in (draft_errors or {}).items()}
             layers += layer_reports(plan.draft, errors)
-        memory = self.settings.given.get("fit")
-        context = self.settings.given.get("context")
+
         report = Report(
             source=source.folder.repo_id or source.name,
             source_commit=source.folder.commit,
@@ -149,10 +147,11 @@ class Reporter:
             warnings=result.log.warnings,
             library=task.library,
             command=task.command,
-            memory=memory_by_context(self.opened, plan, context),
+            memory=memory_by_context(self.opened, plan, self.options),
+            arguments=public_arguments(self.opened, self.options),
         )
-        if memory is not None:
-            report.fit = fit_target(self.opened, plan, memory, context).fit(shard_bytes)
+        if self.options.fit is not None:
+            report.fit = fit_target(self.opened, plan, self.options).fit(shard_bytes)
         if result.tuned:
             report.distillation = figure(asdict(result.tuned.outcome))
         if len(result.layers_by_rank) > 1:
@@ -167,11 +166,11 @@ class Reporter:
     def files(self, plan: Plan, report: Report) -> dict[str, bytes]:
         """Return the report, the card and any recipe as files."""
         opened = self.opened
-        name = self.repo_id or self.output.name
-        base_model = self.base_model or opened.folder.repo_id
+        name = self.options.upload_repo or self.output.name
+        base_model = self.options.base_model or opened.folder.repo_id
         card = model_card(report, name, opened.task.usage, opened.inherited, base_model)
         files = {REPORT: report.to_json(), CARD: card.to_bytes()}
-        if self.has_recipe:
+        if self.options.has_budget or self.options.recipe is not None:
             files[RECIPE] = recipe_bytes(plan, self.settings.method)
         return files
 
@@ -200,5 +199,5 @@ class Reporter:
         files = model_files(self.opened, plan) | self.files(plan, self._longest_report(plan))
         files[layout.index_name] = layout.index()
         manifest = with_files(self.manifest, [*files, *layout.sizes], files.__getitem__)
-        spare = _SPARE_BYTES + (_EVALUATION_BYTES if self.repo_id else 0)
+        spare = _SPARE_BYTES + (_EVALUATION_BYTES if self.options.upload_repo else 0)
         return sum(map(len, files.values())) + len(manifest.to_bytes()) + spare

@@ -67,7 +67,9 @@ def streaming_if_due(
             progress.note("The source is on disk already, so nothing is streamed.")
         yield
         return
-    is_due = _does_not_fit(opened, planned, progress) if options.stream is None else options.stream
+    is_due = options.stream
+    if is_due is None and not options.tasks:  # mlx-lm's adapter loads the source from its files.
+        is_due = _does_not_fit(opened, planned, progress)
     if not is_due:
         yield
         return

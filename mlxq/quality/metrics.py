@@ -28,6 +28,10 @@ _MEASURES = {
 }
 # In a smoke check: the KL on text of the source's final states through the result's head.
 HEAD_KL = "head_kl"
+WHAT_KL_IS = (
+    "KL divergence says how far a model's predictions have moved from its source's: 0 is not at "
+    "all, and at 1 the model is badly damaged."
+)
 # Those for which 1 is the best.
 _SIMILARITIES = {"cosine", "tau"}
 # What was scored, where that is not just windows of text: its key, and its word in a message.
@@ -60,7 +64,8 @@ def extent(metrics: Metrics) -> str:
         return " with ".join([f"{metrics['tokens']} tokens", *counted])
     if not counted or "text_kl" in metrics:
         counted.insert(0, f"{metrics['windows']} windows of {metrics['length']} tokens")
-    return " and ".join(counted)
+    cache = f", with a KV cache of {metrics['kv_bits']} bits" if "kv_bits" in metrics else ""
+    return " and ".join(counted) + cache
 
 
 def inputs_of(metrics: Metrics) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 from mlxq.formats.source import REPORT
 from mlxq.formats.text import check_version, json_bytes, read_json_object
 from mlxq.memory.fit import Fit
+from mlxq.memory.macs import macs_for
 from mlxq.plan.plan import Plan
 from mlxq.plan.upload import UploadPlan
 from mlxq.quality.layers import LayerError
@@ -139,6 +140,8 @@ class Report:
             `evaluation`.
         opened: What the library's public `load` opened beside the model: the `tokenizer`, the
             `processor` and the `chat template`, which it rendered. New in version 4.
+        arguments: Those of `mlxq convert` that give the same tensors, with placeholders for local
+            files. New in version 4.
     """
 
     source: str
@@ -167,6 +170,7 @@ class Report:
     evaluation: dict[str, Any] | None = None
     sizes: list[dict[str, Any]] | None = None
     opened: list[str] | None = None
+    arguments: list[str] | None = None
     upload: UploadPlan | None = None
 
     @property
@@ -189,6 +193,21 @@ class Report:
     def mean_sqnr_db(self) -> float | None:
         metrics = [layer.sqnr_db for layer in self.layers if layer.sqnr_db is not None]
         return fmean(metrics) if metrics else None
+
+    @property
+    def usual_memory(self) -> dict[str, int] | None:
+        """The entry of `memory` for the context of `--fit`, or else for the shortest."""
+        asked = [
+            need for need in self.memory or () if self.fit and need["context"] == self.fit.context
+        ]
+        return next(iter(asked or self.memory or ()), None)
+
+    @property
+    def macs_text(self) -> str:
+        """The Macs that the model runs on."""
+        if need := self.usual_memory:
+            return f"{macs_for(need['bytes'])}, with a context of {need['context']:,} tokens"
+        return macs_for(self.output_bytes)
 
     @property
     def is_damaged(self) -> bool:

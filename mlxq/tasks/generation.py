@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import mlx.core as mx
@@ -10,6 +11,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlxq.arch.causal_lm import CausalLM
+from mlxq.arch.kv_cache import check_cache_quantizes, logits_through_quantized_cache
 from mlxq.arch.library import INSTALL_VLM, mlx_vlm
 from mlxq.arch.origin import Origin
 from mlxq.calibration.cache import Entry
@@ -22,6 +24,8 @@ from mlxq.engine.model import LazyModel
 from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.memory.footprint import MemoryFootprint
 from mlxq.memory.measuring import measure_footprint
+from mlxq.probes.comparing import compare_probes
+from mlxq.quality.behaviour import ProbeResults
 from mlxq.quality.breakdown import split_divergences
 from mlxq.quality.divergence import DAMAGED_KL, divergences, kl_fisher_probe, mean_kl
 from mlxq.quality.metrics import HEAD_KL, Metrics
@@ -177,9 +181,24 @@ class Generation(TextTask):
         domains = None if asked.data else domains_of(windows, self.tokenizer)
         return split_divergences(source, others, windows, domains, asked.progress)
 
-    def footprint(self, dtype: mx.Dtype) -> MemoryFootprint:
+    def probe(
+        self, source: LazyModel, others: list[LazyModel], asked: EvaluationRequest
+    ) -> list[ProbeResults]:
+        return compare_probes(self.tokenizer, source, others, asked.length, asked.progress)
+
+    def check_kv_bits(self, bits: int) -> None:
+        check_cache_quantizes(self.architecture, bits)
+
+    def with_quantized_cache(self, model: LazyModel, bits: int) -> LazyModel:
+        return replace(
+            model, forward=partial(logits_through_quantized_cache, self.architecture, bits=bits)
+        )
+
+    def footprint(self, dtype: mx.Dtype, kv_bits: int | None = None) -> MemoryFootprint:
+        if kv_bits:
+            self.check_kv_bits(kv_bits)
         with blaming(SourceError, f"cannot work out the memory that {self.architecture} takes"):
-            return measure_footprint(self.architecture, dtype)
+            return measure_footprint(self.architecture, dtype, kv_bits)
 
     def verdict(self, metrics: Metrics, source: LazyModel, progress: Progress) -> Metrics:
         vocabulary = max(source.weight(p).shape[-2] for p in source.embeddings or source.layers)

@@ -26,7 +26,7 @@ from mlxq.plan.request import Inventory
 from mlxq.quality.answers import answer_divergences, greedy_answers
 from mlxq.quality.divergence import DAMAGED_KL
 from mlxq.quality.metrics import Metrics
-from mlxq.runtime import Progress, SourceError, blaming
+from mlxq.runtime import OptionError, Progress, SourceError, blaming
 from mlxq.tasks.generation import Generation, SampledText
 from mlxq.tasks.task import EvaluationRequest, Task
 
@@ -221,12 +221,14 @@ class ImageText(Generation):
         """Score on the images or the text that is given, or else on built-in ones of both."""
         progress = asked.progress
         if asked.data and is_media(asked.data, IMAGES):
+            if asked.kv_bits:
+                raise OptionError("--kv-bits scores on text alone, and not on images")
             files = read_media(asked.data, IMAGES, asked.windows or _SCORED_FILES, progress)
             batches = self._with_answers(source, [open_image(file) for file in files], asked)
             on_images = answer_divergences(source, others, batches, progress)
             return [metrics | {"pictures": len(files)} for metrics in on_images]
         on_text = super().evaluate(source, others, asked)
-        if asked.data or not self.takes_images:
+        if asked.data or asked.kv_bits or not self.takes_images:
             return on_text
         batches = self.image_batches(drawn_images(*_FOR_SCORING))
         on_images = answer_divergences(source, others, batches, progress)

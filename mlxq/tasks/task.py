@@ -20,6 +20,8 @@ from mlxq.engine.head import Recording
 from mlxq.engine.model import LazyModel
 from mlxq.memory.footprint import MemoryFootprint
 from mlxq.plan.request import Inventory
+from mlxq.probes.comparing import not_applicable
+from mlxq.quality.behaviour import ProbeResults
 from mlxq.quality.metrics import Metrics
 from mlxq.runtime import OptionError, Progress, SourceError, blaming
 from mlxq.tensor.scheme import Scheme
@@ -27,12 +29,17 @@ from mlxq.tensor.scheme import Scheme
 
 @dataclass(frozen=True)
 class EvaluationRequest:
-    """What to score on: the user's `data`, or else built-in data. A size of None is the task's."""
+    """What to score on: the user's `data`, or else built-in data. A size of None is the task's.
+
+    Attributes:
+        kv_bits: The checkpoints come from `Task.with_quantized_cache`.
+    """
 
     progress: Progress
     data: Path | None = None
     windows: int | None = None
     length: int | None = None
+    kv_bits: int | None = None
 
 
 class Task:
@@ -145,6 +152,20 @@ class Task:
         """Score each of `others`. The chief metric comes first; `windows` and `length` follow."""
         raise self._unable("score")
 
+    def probe(
+        self, source: LazyModel, others: list[LazyModel], asked: EvaluationRequest
+    ) -> list[ProbeResults]:
+        """Tell whether each of `others` still behaves as the source does."""
+        return [not_applicable("the model writes no text") for _ in others]
+
+    def check_kv_bits(self, bits: int) -> None:
+        """Raise OptionError unless the stock library can keep the KV cache in so many bits."""
+        raise OptionError(f"--kv-bits needs a model that writes text, unlike {self.architecture}")
+
+    def with_quantized_cache(self, model: LazyModel, bits: int) -> LazyModel:
+        """Return a model that runs through such a cache."""
+        raise NotImplementedError
+
     def smoke_batches(self) -> list[Any]:
         """Return batches that the smoke check will run the source on, to be run beforehand."""
         return []
@@ -159,7 +180,7 @@ class Task:
         """Return what a result's output head alone loses on the smoke batches, if that is known."""
         return {}
 
-    def footprint(self, dtype: mx.Dtype) -> MemoryFootprint | None:
+    def footprint(self, dtype: mx.Dtype, kv_bits: int | None = None) -> MemoryFootprint | None:
         """Return what it takes beside its weights, if it keeps a cache of its context."""
         return None
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 
 import mlx.core as mx
@@ -11,9 +12,17 @@ import yaml
 
 from mlxq import MlxqWarning, Report, SourceError, convert_model, evaluate_models, upload_model
 from mlxq.calibration.windows import built_in_texts, evaluation_text
+from mlxq.pipeline.upload import card_metrics
+from mlxq.probes.comparing import paired_result
 from tests.support.commands import ROOT
 from tests.support.hub import files_of
-from tests.support.models import change_config, change_tensors, store, tensors_of
+from tests.support.models import (
+    assert_same_tensors,
+    change_config,
+    change_tensors,
+    store,
+    tensors_of,
+)
 
 QUICK = {"method": "rtn", "check": False}
 RELEASED_CARD = ROOT / "tests/data/card-0.1.0.md"
@@ -238,3 +247,52 @@ def test_the_card_calls_the_check_a_smoke_check(llama, out):
     convert_model(llama, out)
     [line] = [line for line in (out / "README.md").read_text().splitlines() if "KL" in line]
     assert line.startswith("- Smoke check") and "cannot be compared" in line
+
+
+def command_on(card):
+    return shlex.split(re.search(r"^(`{3,})sh\n(.*?)\n\1$", card, re.DOTALL | re.MULTILINE)[2])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"bits": 3, "group_size": 32, "layers": {"o_proj": 8}, "dtype": "float32"},
+        {"target_bpw": 5.0, "group_size": 64, "calibration_tokens": 128},
+        {"max_size": "250kB", "method": "rtn"},
+    ],
+    ids=["uniform", "budget", "folder's size"],
+)
+def test_the_cards_command_gives_the_same_tensors(llama, tmp_path, out, run, monkeypatch, options):
+    (text := tmp_path / "secret.txt").write_text(built_in_texts()[0])
+    convert_model(llama, out, calibration=text, check=False, **options)
+    card = (out / "README.md").read_text()
+    assert "secret" not in card and f"mlx {mx.__version__}" in card
+    own_files = {"YOUR_SOURCE": llama, "YOUR_CALIBRATION_DATA": text}
+    monkeypatch.chdir(out)
+    arguments = [own_files.get(word, word) for word in command_on(card)[1:]]
+    if "--recipe" in arguments:  # Rounding by a recipe takes no calibration.
+        assert text not in arguments
+    run(*arguments, "-o", tmp_path / "again", "--no-check")
+    assert_same_tensors(out, tmp_path / "again")
+
+
+def test_a_card_leads_with_what_a_stranger_chooses_by(hub, llama, out, monkeypatch):
+    """A random model passes no probe, so these results are given."""
+    passed = paired_result([True] * 20, [True] * 19 + [False])
+    failed = paired_result([True] * 20, [True] * 8 + [False] * 12)
+    results = [{"stop": x, "reasoning": {"not_applicable": "it is mute"}} for x in (passed, failed)]
+    monkeypatch.setattr(card_metrics, "_probes", lambda *_: results)
+    metrics = convert_model(llama, out, upload_repo="me/q").evaluation
+    card = hub.card("me/q")
+    stock = metrics["stock"]
+    in_order = [
+        "It runs on any Apple-silicon Mac",
+        f"| 100% | {metrics['top1']:.1%} | {stock['top1']:.1%} |",
+        f"| {metrics['source_ppl']:.2f} | {metrics['ppl']:.2f} | {stock['ppl']:.2f} |",
+        "(`stop`) | 20 of 20 | 19 of 20 | 8 of 20, a loss |",
+        "Not applicable: `reasoning`, since it is mute.",
+        "KL divergence says",
+        "mlxq convert",
+    ]
+    places = list(map(card.index, in_order))
+    assert places == sorted(places) and card.index("KL") == places[-2]

@@ -2,6 +2,7 @@
 
 import gc
 import re
+import shlex
 
 import mlx.core as mx
 import pytest
@@ -11,6 +12,7 @@ from mlx_lm.utils import load_model
 
 from mlxq import MlxqWarning, OptionError, Report, SourceError, convert_model
 from mlxq.memory.macs import GIB, parse_memory, smallest_mac
+from mlxq.runtime import size_text
 from tests.support.models import FAMILIES, with_own_code, write_model
 
 LONG = {"max_position_embeddings": 1 << 17}
@@ -64,6 +66,32 @@ def test_the_peak_of_stock_generation_is_a_little_under_the_prediction(kind, tmp
     assert fit == Report.load(out).fit == planned(source, fit="8GB", context=1024).fit
 
 
+@pytest.mark.parametrize(("kind", "bits", "context"), [("dense", 4, 1024), ("convolution", 8, 768)])
+def test_so_it_is_with_the_quantized_cache_of_the_cards_snippet(kind, bits, context, tmp_path, out):
+    family, settings = KINDS[kind]
+    wide_heads = {"num_attention_heads": 2, "head_dim": 64}
+    source = write_model(tmp_path / "source", family, **settings | LONG | wide_heads)
+    options = {"fit": "8GB", "context": context, "prefill_step_size": 256, "method": "rtn"}
+    fit = convert_model(source, out, kv_bits=bits, **options).fit
+    [snippet] = re.findall(r"max_tokens=32, (.*)\)\)", (out / "README.md").read_text())
+    generating = {key: int(value) for key, value in re.findall(r"(\w+)=(\d+)", snippet)}
+    assert generating == {"kv_bits": bits, "quantized_kv_start": 0, "prefill_step_size": 256}
+    peak, cache = generate(out, context, **generating)
+    if mx.default_device() == mx.cpu:
+        assert 0.8 <= peak / (fit.peak_bytes + fit.cpu_extra_bytes) <= 1
+    assert cache <= fit.cache_bytes < 1.02 * cache
+    unquantized = planned(source, **options).fit
+    assert fit.cache_bytes < 0.6 * unquantized.cache_bytes
+    assert fit.scratch_bytes > unquantized.scratch_bytes, "its attention is not fused"
+
+
+@pytest.mark.parametrize("kind", ["sliding", "experts"])
+def test_a_cache_that_stock_cannot_quantize_is_refused(kind, tmp_path):
+    """One rotates, and the other's heads are narrower than a group."""
+    with pytest.raises(OptionError, match="cannot run with a quantized KV cache"):
+        planned(source_of(kind, tmp_path), fit="8GB", kv_bits=4)
+
+
 def test_the_cache_of_a_sliding_window_stops_growing(tmp_path):
     source = source_of("sliding", tmp_path)
     short, long = (planned(source, fit="64GB", context=n).fit.cache_bytes for n in (8192, 16_384))
@@ -98,7 +126,7 @@ def test_what_remains_of_the_memory_is_the_size_budget(llama, out):
 def test_a_poor_result_is_announced_with_what_would_do_better(llama):
     with pytest.warns(MlxqWarning, match="quality will be poor") as caught:
         planned(llama, fit=(memory := memory_for(llama, 3.2, 512)), context=512)
-    [shorter] = re.findall(r"--context (\d+)", str(caught[0].message))
+    shorter = re.search(r"a shorter context .*?--context (\d+)", str(caught[0].message))[1]
     assert planned(llama, fit=memory, context=int(shorter)).bits_per_weight > 4.5
 
 
@@ -106,10 +134,31 @@ def test_where_nothing_fits_the_remedies_do(tmp_path, out):
     source = source_of("dense", tmp_path)
     with pytest.raises(OptionError, match=r"nothing fits.*quantized KV cache") as caught:
         convert_model(source, out, fit="128MB", context=65_536)
-    [shorter] = re.findall(r"--context (\d+)", str(caught.value))
+    shorter = re.search(r"a shorter context .*?--context (\d+)", str(caught.value))[1]
     assert planned(source, fit="128MB", context=int(shorter)).fit and not out.exists()
     with pytest.raises(OptionError, match="nothing fits"):
         planned(source, fit="128MB", context=int(shorter) + 256)
+
+
+def test_each_remedy_is_a_command_that_works(tmp_path, run, refused):
+    source = source_of("dense", tmp_path / "my models")
+    flags = ["--method", "rtn", "--fit", "128MB", "--context", "64k"]
+    commands = list(map(shlex.split, re.findall("`(.*?)`", refused("convert", source, *flags))))
+    assert len(commands) == 3 and "--kv-bits" in commands[1]
+    for command in commands:
+        printed = run(*command[command.index("convert") :], "--dry-run")
+        assert "method rtn" in printed and "Memory:" in printed
+
+
+def test_a_dry_run_of_several_sizes_is_one_table(tmp_path, run):
+    source = source_of("dense", tmp_path)
+    lines = run("convert", source, "--dry-run", "--bits", "3,4,8").splitlines()
+    assert all(word in lines[0] for word in ("8,192", "32,768", "131,072", "smallest Mac"))
+    for report in convert_model(source, bits=[3, 4, 8], dry_run=True):
+        [line] = [line for line in lines if report.output.name in line]
+        sizes = [report.output_bytes, *(need["bytes"] for need in report.memory)]
+        assert all(size_text(size) in line for size in sizes) and "8 GB" in line
+    assert len(lines) < 8
 
 
 def test_a_sliding_cache_is_not_advised_to_be_quantized(tmp_path):

@@ -107,7 +107,7 @@ def test_the_summary_names_a_command_that_loses_less_at_the_same_size(run, tmp_p
     [line] = [line for line in printed.splitlines() if line.startswith("Instead:")]
     command = shlex.split(line)
     arguments = command[command.index("convert") :]
-    assert "--dtype=bfloat16" in arguments and "Instead:" not in run(*arguments, "-o", "budget")
+    assert "bfloat16" in arguments and "Instead:" not in run(*arguments, "-o", "budget")
     uniform, budget = (mlxq.Report.load(name) for name in ("uniform", "budget"))
     assert 0.98 * uniform.output_bytes < budget.output_bytes <= uniform.output_bytes
     assert budget.check["kl"] < 0.8 * uniform.check["kl"]

@@ -14,7 +14,10 @@ from mlxq.pipeline.baseline import stock_rounding
 from mlxq.pipeline.evaluation import open_checkpoints
 from mlxq.pipeline.open_model import OpenModel
 from mlxq.pipeline.options import PathLike
+from mlxq.pipeline.task_scores import TaskRequest
 from mlxq.pipeline.upload.same_source import check_same_source
+from mlxq.probes.comparing import not_applicable
+from mlxq.quality.behaviour import PROBES_KEY, TASKS_KEY, ProbeResults
 from mlxq.quality.metrics import Metrics, main_metric
 from mlxq.quality.report import PLACEHOLDER, Report, figure
 from mlxq.runtime import OptionError, Progress, SourceError, blaming
@@ -34,18 +37,37 @@ def _differs_from_stock(report: Report) -> bool:
     return bool(method.needs) or report.distillation is not None
 
 
+def _probes(
+    source: OpenModel, models: list[LazyModel], report: Report, request: EvaluationRequest
+) -> list[ProbeResults]:
+    if report.check and not report.check.get("source_works", True):
+        return [not_applicable("the source does not predict text") for _ in models]
+    return source.task.probe(source.model, models, request)
+
+
 def _evaluations(
     source: OpenModel,
     models: list[LazyModel],
     reports: Sequence[Report],
     request: EvaluationRequest,
+    harness: TaskRequest | None,
 ) -> list[Metrics]:
     compared = [n for n, report in enumerate(reports) if _differs_from_stock(report)]
     baselines = [stock_rounding(source.model, models[n]) for n in compared]
     with blaming(SourceError, "cannot run the models"):
         scores = source.task.evaluate(source.model, models + baselines, request)
+        if source.task.distills:
+            probes = _probes(source, models + baselines, reports[0], request)
+            scores = [x | {PROBES_KEY: each} for x, each in zip(scores, probes, strict=True)]
     for number, stock in zip(compared, scores[len(reports) :], strict=True):
-        scores[number]["stock"] = main_metric(stock)
+        beside = {key: stock[key] for key in ("top1", "ppl", PROBES_KEY) if key in stock}
+        scores[number]["stock"] = main_metric(stock) | beside
+    if harness:
+        folders = [report.output for report in reports if report.output]
+        for metrics, tasks in zip(
+            scores, harness.scores(source, folders, request.progress), strict=False
+        ):
+            metrics[TASKS_KEY] = tasks
     own_data = {"data": PLACEHOLDER} if request.data else {}
     return [figure(metrics) | own_data for metrics in scores[: len(reports)]]
 
@@ -67,11 +89,14 @@ def _opened(source: OpenModel, reports: Sequence[Report], progress: Progress) ->
 
 
 def with_evaluations(
-    source: OpenModel, reports: Sequence[Report], request: EvaluationRequest
+    source: OpenModel,
+    reports: Sequence[Report],
+    request: EvaluationRequest,
+    harness: TaskRequest | None,
 ) -> list[Report]:
     """Evaluate the sizes that a run has just written, and save the figures in their reports."""
     models = [result.model for result in _opened(source, reports, request.progress)]
-    return _saved_with(reports, _evaluations(source, models, reports, request))
+    return _saved_with(reports, _evaluations(source, models, reports, request, harness))
 
 
 def _with_siblings(report: Report) -> list[Report]:
@@ -98,7 +123,9 @@ def open_source_of(
     return OpenModel(source, progress, trust_remote_code, revision, omissions=omissions)
 
 
-def evaluate_later(source: OpenModel, report: Report, request: EvaluationRequest) -> None:
+def evaluate_later(
+    source: OpenModel, report: Report, request: EvaluationRequest, harness: TaskRequest | None
+) -> None:
     """Evaluate a checkpoint and its other sizes, once `source` is shown to be theirs."""
     progress = request.progress
     reports = _with_siblings(report)
@@ -110,4 +137,4 @@ def evaluate_later(source: OpenModel, report: Report, request: EvaluationRequest
         with blaming(SourceError, "cannot run the models"):
             [check] = source.task.smoke_check(source.model, models[:1], progress)
         reports[0] = replace(report, check=figure(check))
-    _saved_with(reports, _evaluations(source, models, reports, request))
+    _saved_with(reports, _evaluations(source, models, reports, request, harness))

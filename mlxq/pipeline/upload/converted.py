@@ -48,7 +48,7 @@ def _expected_upload(planned: Planned, has_plot: bool) -> Upload:
     if planned.draft and plan.draft:
         files = draft_files(reporter.opened, planned.draft, plan.draft)
         draft = _expected(draft_folder(reporter.output), as_stored(plan.draft), files, lineage)
-    return Upload(model, draft, reporter.repo_id or "")
+    return Upload(model, draft, reporter.options.upload_repo or "")
 
 
 def plan_before_converting(
@@ -59,6 +59,8 @@ def plan_before_converting(
     refuse_scoring_on_calibration(
         evaluation_data(options.text, options.data), options.calibration_path
     )
+    if harness := options.task_request:
+        harness.check(opened)
     has_plot = len(sizes) > 1 and options.check is not False
     planned = plan_sizes(opened.twin(), sizes, options.chosen_method, Silence())
     uploads = [_expected_upload(size, has_plot) for size in planned]
@@ -73,9 +75,9 @@ def _evaluated(
         return reports
     request = EvaluationRequest(progress, evaluation_data(options.text, options.data))
     try:
-        return with_evaluations(opened, reports, request)
+        return with_evaluations(opened, reports, request, options.task_request)
     except SourceError as error:
-        if request.data:
+        if request.data or options.tasks:
             raise SourceError(
                 f"{error}; {reports[0].output} is written, and not uploaded"
             ) from error

@@ -1,5 +1,6 @@
 """Publishing a checkpoint that lies on disk."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from mlxq.formats.manifest import Lineage
 from mlxq.hub.download import repo_name
 from mlxq.pipeline.evaluation import evaluation_data
 from mlxq.pipeline.options import PathLike
+from mlxq.pipeline.task_scores import TaskRequest
 from mlxq.pipeline.upload.card_metrics import evaluate_later, open_source_of
 from mlxq.pipeline.upload.sending import Upload, plan_uploads, read_upload, send_uploads
 from mlxq.plan.upload import UploadOptions, UploadPlan
@@ -31,6 +33,8 @@ def upload_folder(
     source: PathLike | None,
     text: PathLike | None,
     data: PathLike | None,
+    tasks: str | Sequence[str] | None,
+    task_limit: int | None,
     trust_remote_code: bool,
     dry_run: bool,
 ) -> UploadPlan:
@@ -38,16 +42,19 @@ def upload_folder(
     repo_id = repo_name(repo_id)
     root = Path(folder).expanduser().absolute()
     request = EvaluationRequest(progress, evaluation_data(text, data))
-    if request.data and source is None:
-        raise OptionError("--text and --data need --source, the model to compare with")
+    harness = TaskRequest.of(tasks, task_limit)
+    if (request.data or harness) and source is None:
+        raise OptionError("--text, --data and --tasks need --source, the model to compare with")
     upload = read_upload(root, repo_id, progress)
     if source is not None:
         report = Report.load(root)
         opened = open_source_of(report, source, trust_remote_code, progress)
+        if harness:
+            harness.check(opened)
         upload = _also_from(upload, opened.lineage)
         if not dry_run:
             plan_uploads([upload], options, Silence(), dry_run=False)
-            evaluate_later(opened, report, request)
+            evaluate_later(opened, report, request, harness)
             upload = _also_from(read_upload(root, repo_id, Silence()), opened.lineage)
     elif upload.model.report and not upload.model.report.evaluation:
         progress.note("The card has no measured figures; --source SOURCE would add them.")

@@ -1,0 +1,86 @@
+"""The commands that a conversion gives: to do better, to fit a Mac, and to make it again."""
+
+import math
+import os
+from typing import Any
+from urllib.parse import quote
+
+from mlxq.formats.recipe import RECIPE
+from mlxq.pipeline.open_model import OpenModel
+from mlxq.pipeline.options import ConvertOptions
+from mlxq.quality.report import Report
+from mlxq.runtime.commands import as_flags, command_line
+from mlxq.tensor.dtypes import dtype_name
+
+# The options that the written tensors depend on.
+_SHAPING = (
+    *("bits", "group_size", "mode", "quant_predicate", "target_bpw", "max_size", "recipe"),
+    *("fit", "context", "kv_bits", "prefill_step_size", "layers", "dtype", "method"),
+    *("calibration", "calibration_tokens", "distill", "distill_tokens", "seed", "adapter"),
+    *("requantize", "dequantize", "text_only", "drop", "revision", "trust_remote_code"),
+)
+_UNIFORM = dict.fromkeys(("bits", "group_size", "mode", "quant_predicate"))
+_OF_FIT = dict.fromkeys(("fit", "context", "kv_bits", "prefill_step_size"))
+# What stands on a card for the publisher's own files.
+_YOUR_SOURCE = "YOUR_SOURCE"
+_YOUR_ADAPTER = "YOUR_ADAPTER"
+_YOUR_CALIBRATION = "YOUR_CALIBRATION_DATA"
+# A head that causes more of the loss than this is worth more bits than the other layers.
+_LARGE_HEAD_SHARE = 1 / 3
+_MOST_BITS = 8
+
+
+def _shaping(options: ConvertOptions) -> dict[str, Any]:
+    given = {name: getattr(options, name) for name in _SHAPING if options.is_given(name)}
+    given["layers"] = [str(rule) for rule in options.layer_rules]
+    given["draft"] = options.draft
+    if options.dtype is not None:
+        given["dtype"] = dtype_name(options.dtype)
+    if not isinstance(options.calibration, str | os.PathLike | None):
+        given["calibration"] = _YOUR_CALIBRATION
+    return given
+
+
+def source_argument(opened: OpenModel, revision: str | None) -> str:
+    """Return what names the source in a command that has this `--revision`."""
+    folder = opened.folder
+    if not folder.chosen:
+        return str(folder)
+    if not folder.repo_id:
+        return str(folder.root / folder.chosen)
+    revision = quote(revision or folder.commit or "main", safe="")
+    return f"{folder.repo_id}/blob/{revision}/{quote(folder.chosen)}"
+
+
+def convert_command(source: str, options: ConvertOptions, **changes: Any) -> str:
+    """Return the command of a conversion, with some options changed."""
+    return command_line("convert", source, *as_flags(_shaping(options) | changes))
+
+
+def budget_command(report: Report, source: str, options: ConvertOptions) -> str | None:
+    """Return the conversion of the same size by a budget, if the head has too few bits without."""
+    if report.head_share is None or report.head_share <= _LARGE_HEAD_SHARE:
+        return None
+    is_users_choice = options.has_budget or bool(options.rules) or options.recipe is not None
+    if is_users_choice or report.settings["bits"] >= _MOST_BITS:
+        return None
+    size = math.floor(100 * report.bits_per_weight) / 100
+    return convert_command(source, options, **_UNIFORM, target_bpw=f"{size:g}")
+
+
+def public_arguments(opened: OpenModel, options: ConvertOptions) -> list[str]:
+    """Return the arguments of `mlxq convert` that give the same tensors, naming no local file."""
+    given = _shaping(options) | {
+        "revision": opened.folder.commit if opened.folder.repo_id else None
+    }
+    if options.calibration is not None:
+        given["calibration"] = _YOUR_CALIBRATION
+    if opened.adapter:
+        given["adapter"] = opened.adapter.folder.repo_id or _YOUR_ADAPTER
+    # These budgets also depend on the machine, or on the length of the card.
+    if options.recipe or options.max_size or str(options.fit).strip().lower() == "auto":
+        given |= _UNIFORM | _OF_FIT | {"max_size": None, "recipe": RECIPE}
+        if not (options.calibrates or options.distill):  # Only the budget was calibrated.
+            given |= {"calibration": None, "calibration_tokens": None}
+    source = source_argument(opened, None) if opened.folder.repo_id else _YOUR_SOURCE
+    return [source, *as_flags(given)]

@@ -1,0 +1,71 @@
+"""`--tasks`: lm-evaluation-harness on a source and its checkpoints, side by side."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlxq.arch.harness import Scores, run_tasks, task_names
+from mlxq.pipeline.open_model import OpenModel
+from mlxq.quality.behaviour import TaskResults
+from mlxq.runtime import OptionError, Progress
+from mlxq.runtime.limits import check_range
+
+_MOST_ITEMS = 1 << 30
+
+
+def _number(value: Any) -> float | None:
+    """The harness writes "N/A" for an error that it cannot give."""
+    return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
+
+
+def _side_by_side(source: Scores, checkpoint: Scores) -> TaskResults:
+    results: TaskResults = {}
+    for task, table in source.items():
+        for key in table:
+            metric, _, selection = key.partition(",")
+            if not selection or metric.endswith("_stderr"):
+                continue
+            scores = {}
+            for side, of_side in (("source", table), ("checkpoint", checkpoint[task])):
+                scores[side] = _number(of_side[key])
+                scores[f"{side}_stderr"] = _number(of_side.get(f"{metric}_stderr,{selection}"))
+            results.setdefault(task, {})[metric if selection == "none" else key] = scores
+    return results
+
+
+@dataclass(frozen=True)
+class TaskRequest:
+    """The values of `--tasks` and `--task-limit`."""
+
+    names: Sequence[str]
+    limit: int | None
+
+    @classmethod
+    def of(cls, tasks: str | Sequence[str] | None, limit: int | None) -> "TaskRequest | None":
+        check_range("--task-limit", limit, 1, _MOST_ITEMS)
+        if limit and tasks is None:
+            raise OptionError("--task-limit needs --tasks")
+        return None if tasks is None else cls(task_names(tasks), limit)
+
+    def check(self, model: OpenModel) -> None:
+        """Refuse a model that mlx-lm's adapter would not load as mlxq has it."""
+        if not model.task.distills or not model.task.origin.mlx_lm:
+            raise OptionError(
+                f"--tasks needs a model that mlx-lm runs, which {model.folder} is not"
+            )
+        if model.source.location.is_file():
+            raise OptionError(f"--tasks needs a folder that mlx-lm loads, unlike {model.folder}")
+        if model.adapter:
+            raise OptionError("--tasks cannot score a source with an --adapter")
+
+    def scores(
+        self, source: OpenModel, checkpoints: Sequence[Path], progress: Progress
+    ) -> list[TaskResults]:
+
+        progress.stage("Running the tasks", 1)
+        folders = [source.source.location, *checkpoints]
+        of_source, *others = run_tasks(folders, self.names, self.limit, source.trust_remote_code)
+        progress.advance()
+        return [_side_by_side(of_source, scores) for scores in others]

@@ -1,0 +1,34 @@
+"""Writing mlxq's own commands, for a user to paste into a shell."""
+
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+
+def flag(name: str) -> str:
+    """Return the flag of a keyword argument."""
+    return "--layer" if name == "layers" else "--" + name.replace("_", "-")
+
+
+def as_flags(options: Mapping[str, Any]) -> list[str]:
+    """Return the arguments that give these options. None leaves one out, and False is `--no-`."""
+    arguments = []
+    for name, value in options.items():
+        if isinstance(value, bool):
+            arguments.append(flag(name if value else f"no_{name}"))
+        elif value is not None:
+            for each in value if isinstance(value, list | tuple) else [value]:
+                text = os.fspath(each) if isinstance(each, os.PathLike) else str(each)
+                arguments += (
+                    [f"{flag(name)}={text}"] if text.startswith("-") else [flag(name), text]
+                )
+    return arguments
+
+
+def command_line(*arguments: str) -> str:
+    """Return a command as it runs on this machine, where `mlxq` may not be on the path."""
+    program = ["mlxq"] if shutil.which("mlxq") else [sys.executable, "-m", "mlxq"]
+    return shlex.join([*program, *arguments])
