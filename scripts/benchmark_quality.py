@@ -23,6 +23,7 @@ _RUNS = [
     ("mlxq, size budget", "--target-bpw 5.0"),
     ("mlxq, distilled", "--distill"),
     *(("mlxq, gptq", f"--method gptq --bits {bits}") for bits in (3, 4)),
+    ("mlxq, learned", "--method learned --bits 4"),
     *(("mlxq, gptq and distilled", f"--method gptq --bits {bits} --distill") for bits in (2, 3)),
     ("mlxq, gptq and distilled", "--method gptq --target-bpw 4.5 --distill"),
 ]

@@ -102,3 +102,4 @@ def _score(folders: list[str], tasks: list[str], limit: int | None, trusted: boo
 
 if __name__ == "__main__":
     Path(sys.argv[1]).write_text(json.dumps(_score(**json.load(sys.stdin)), default=float))
+    os._exit(0)  # A library's thread that still runs can abort the interpreter's own exit.

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import mlx.core as mx
+import os
 
 # For what a trace cannot take. Each gives the same shape and type as its original.
 _STAND_INS = {
@@ -31,6 +32,7 @@ def main() -> None:
     architecture, dtype, kv_bits = pickle.load(sys.stdin.buffer)
     footprint = trace_footprint(architecture, FLOATS[dtype], kv_bits)
     Path(sys.argv[1]).write_bytes(pickle.dumps(footprint))
+    os._exit(0)  # A library's thread that is still starting can abort the interpreter's own exit.
 
 
 if __name__ == "__main__":
