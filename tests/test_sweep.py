@@ -37,6 +37,7 @@ def test_a_model_that_picks_its_layers_in_python_needs_rtn_and_is_told_why():
     assert "in Python as it goes" in outcome.detail
 
 
+@pytest.mark.slow
 def test_gptq_beats_rounding_where_attention_spreads_flips_to_most_tokens():
     """This tiny model attends to only the two tokens that it ranks highest."""
     outcomes = try_architecture("mlx_vlm:hy_v4", "gptq")

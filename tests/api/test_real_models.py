@@ -65,6 +65,7 @@ def test_an_embedding_model(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_vision_language_model(out):
     report = convert_model("HuggingFaceTB/SmolVLM-256M-Instruct", out)
     assert report.dropped == [] and report.check["kl"] < 0.5 and not report.warnings
@@ -107,6 +108,7 @@ def test_gptq_beats_the_default_and_the_default_needs_its_importance(tmp_path, m
     assert gptq < 0.6 * imatrix and imatrix < 0.6 * unweighted
 
 
+@pytest.mark.slow
 def test_a_reranker(tmp_path):
     repo = "cross-encoder/ms-marco-MiniLM-L6-v2"
     reports = convert_model(repo, tmp_path / "ranker", [8, 2], method="rtn", check=True)
@@ -117,6 +119,7 @@ def test_a_reranker(tmp_path):
     assert relevant > other + 2
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng to speak")
 def test_whisper(tmp_path, monkeypatch):
     sentences = {
