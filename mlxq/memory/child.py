@@ -1,11 +1,11 @@
 """The child process of `measuring`. It reads an architecture from stdin, and writes a footprint."""
 
+import os
 import pickle
 import sys
 from pathlib import Path
 
 import mlx.core as mx
-import os
 
 # For what a trace cannot take. Each gives the same shape and type as its original.
 _STAND_INS = {
