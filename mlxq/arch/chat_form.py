@@ -15,6 +15,10 @@ from mlxq.runtime import SourceError
 _FIRST, _ANSWER, _SECOND, _THOUGHT = (f"Mark{name}Mark" for name in ("One", "Two", "Three", "Four"))
 # Some templates insist on nine letters and digits.
 _CALL_ID = "call00001"
+# A JSON object with a name and arguments, between two tags.
+_SHOWN_CALL = re.compile(
+    r'(?P<opening><[^<>\s]+>\s*)\{"name": .*"arguments": .*\}(?P<closing>\s*<[^<>\s]+>)'
+)
 
 
 class NoSuchForm(Exception):
@@ -109,7 +113,9 @@ def thinking_form(stock: Any) -> ThinkingForm:
 
 
 def _until_stop(stock: Any, text: str) -> str:
-    stops = [stock.decode([token]) for token in stock.eos_token_ids]
+    stops = [
+        stock.decode([token], clean_up_tokenization_spaces=False) for token in stock.eos_token_ids
+    ]
     return text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]
 
 
@@ -132,8 +138,7 @@ def tool_call_text(
         return _until_stop(stock, text)
 
     # Some templates render no past call, and only show in their instructions how to write one.
-    start, end = stock.tool_call_start, stock.tool_call_end
-    shown = start and re.search(rf'{re.escape(start)}(\s*)\{{"name": .*"arguments": ', prompt)
+    shown = _SHOWN_CALL.search(prompt)
     if not shown:
         raise NoSuchForm("the model's chat template shows no form for a call")
-    return f"{start}{shown[1]}{json.dumps(function)}{shown[1]}{end}"
+    return shown["opening"] + json.dumps(function) + shown["closing"]

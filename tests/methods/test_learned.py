@@ -149,10 +149,16 @@ def test_what_cannot_be_learned_is_said(tiny, converted, out, options, reason):
     assert stock_kl(tiny("llama"), out) < 1.5 * stock_kl(tiny("llama"), converted)
 
 
-def test_a_block_that_does_not_fit_in_memory_keeps_gptqs_result(tiny, converted, out, monkeypatch):
-    monkeypatch.setattr(sequential, "usable_memory", lambda: 1000)
-    assert "since learning it would take" in notes(mlxq.convert_model(tiny("llama"), out, **QUICK))
-    assert stock_kl(tiny("llama"), out) < stock_kl(tiny("llama"), converted)
+def test_a_block_that_does_not_fit_in_memory_keeps_gptqs_result(tiny, tmp_path, out, monkeypatch):
+    options = QUICK | {"layers": ["*=none", "layers.0=4"]}
+    with monkeypatch.context() as short_of_memory:
+        short_of_memory.setattr(sequential, "usable_memory", lambda: 1000)
+        report = mlxq.convert_model(tiny("llama"), out, **options)
+    assert "since learning it would take" in notes(report)
+    monkeypatch.setattr("mlxq.methods.learned.training._MOST_STEPS", 0)
+    assert_same_tensors(
+        out, mlxq.convert_model(tiny("llama"), tmp_path / "start", **options).output
+    )
 
 
 def test_it_works_with_a_budget_and_distillation(tiny, out):

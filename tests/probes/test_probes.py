@@ -179,3 +179,11 @@ def test_a_damaged_stop_token_fails_stop_though_the_kl_is_small(monkeypatch, tmp
     assert conversation.tokens[: span.start] == prompt + tokenizer.encode("We live on Earth.")
     damaged.set_dtype(mx.float32)
     assert greedy(damaged, conversation.tokens[: span.start], 1) != [tokenizer.eos_token_id]
+
+
+def test_a_call_may_be_shown_in_the_instructions_alone(tmp_path):
+    example = 'Write <use></use> so:\n<use>\n{"name": <name>, "arguments": <object>}\n</use>\n'
+    template = "{% if tools %}{{ tools | tojson }}" + example + "{% endif %}" + CHAT_TEMPLATE
+    tokenizer = tokenizer_with(tmp_path / "shown", template)
+    texts = scored_texts(tokenizer, PROBES["tool_call"](tokenizer, None))
+    assert all(re.fullmatch(r'<use>\n\{"name": "\w+", "arguments": \{.*\w', x) for x in texts)
