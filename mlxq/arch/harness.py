@@ -7,33 +7,17 @@ a child process, which this module also is: it reads a request from stdin, and w
 import importlib.util
 import json
 import os
-import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from mlxq.runtime import OptionError, SourceError
+from mlxq.runtime.children import ChildFailed, end_child, run_child
 from mlxq.runtime.cpu.process import tune_cpu
 
 # By a task's name: the harness's own table, with keys such as `acc,none` and `acc_stderr,none`.
 Scores = dict[str, dict[str, Any]]
-
-
-def _run_child(request: dict[str, Any]) -> Any:
-    with tempfile.TemporaryDirectory() as folder:
-        result = Path(folder, "result.json")
-        child = subprocess.run(
-            [sys.executable, "-P", "-m", __name__, result],
-            input=json.dumps(request).encode(),
-            capture_output=True,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-        )
-        if child.returncode == 0:
-            return json.loads(result.read_text())
-    cause = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-    raise SourceError(f"lm-evaluation-harness fails: {cause or f'status {child.returncode}'}")
 
 
 def task_names(tasks: str | Sequence[str] | None) -> list[str]:
@@ -69,7 +53,10 @@ def run_tasks(
         SourceError: A task is unknown, its data cannot be had, or mlx-lm cannot run a model.
     """
     request = {"folders": [*map(str, folders)], "tasks": tasks, "limit": limit, "trusted": trusted}
-    return _run_child(request)
+    try:
+        return json.loads(run_child(__name__, json.dumps(request).encode()))
+    except ChildFailed as cause:
+        raise SourceError(f"lm-evaluation-harness fails: {cause}") from None
 
 
 def _score(folders: list[str], tasks: list[str], limit: int | None, trusted: bool) -> list[Scores]:
@@ -101,5 +88,4 @@ def _score(folders: list[str], tasks: list[str], limit: int | None, trusted: boo
 
 
 if __name__ == "__main__":
-    Path(sys.argv[1]).write_text(json.dumps(_score(**json.load(sys.stdin)), default=float))
-    os._exit(0)  # A library's thread that still runs can abort the interpreter's own exit.
+    end_child(json.dumps(_score(**json.load(sys.stdin)), default=float).encode())

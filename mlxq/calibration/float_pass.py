@@ -34,7 +34,7 @@ from mlxq.tensor.lazy import LazyTensor
 # They are never more than a small share of the model.
 _BYTES_AT_ONCE = 1 << 25
 _SHARE_AT_ONCE = 1 / 16
-# A weight is held if it is within the first, or within the second's share of the whole model.
+# A weight stays in memory for its solver if it is under these bytes, or this share of the model.
 _ALWAYS_HELD_BYTES = 1 << 28
 _HELD_SHARE = 1 / 128
 

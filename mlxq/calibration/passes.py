@@ -16,6 +16,13 @@ MEDIA_TOKENS = 512
 _LIVE_ACTIVATIONS = 4
 
 
+def is_tokens(batch: Any) -> bool:
+    """Tell whether a batch is windows of token ids, [windows, length]."""
+    return (
+        isinstance(batch, mx.array) and batch.ndim == 2 and mx.issubdtype(batch.dtype, mx.integer)
+    )
+
+
 def token_count(batch: Any) -> int:
     """Return the tokens of a batch. In a batch of floats, each sample counts as one."""
     if isinstance(batch, mx.array):

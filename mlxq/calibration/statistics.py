@@ -3,10 +3,10 @@
 They do not depend on the scheme, so one pass serves every size of a run.
 """
 
+import functools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache as once
 from typing import Any
 
 import mlx.core as mx
@@ -227,7 +227,7 @@ def gather_statistics(
         find_peak = "peak" in needs
 
         # One pass gives both entries. A file may have the first alone.
-        probed = once(lambda: probe(model, batches, progress, find_peak, head))
+        probed = functools.cache(lambda: probe(model, batches, progress, find_peak, head))
         entry = cache.get_or_compute(
             "calibration", (batches, find_peak), lambda: _to_entry(probed()), all_ranks=True
         )

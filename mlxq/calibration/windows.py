@@ -76,17 +76,18 @@ def built_in_texts() -> list[str]:
     return json.loads(_built_in("calibration.json"))
 
 
-def built_in_windows(tokenizer: Tokenizer) -> list[list[int]]:
-    texts = built_in_texts()
+def _windows_of_texts(texts: list[str], tokenizer: Tokenizer) -> list[list[int]]:
     tokens = [t for text in texts for t in tokenizer.encode(f"{text}\n", special=False)]
     return _windows(tokens, tokenizer)
 
 
+def built_in_windows(tokenizer: Tokenizer) -> list[list[int]]:
+    return _windows_of_texts(built_in_texts(), tokenizer)
+
+
 def head_windows(tokenizer: Tokenizer, budget: int) -> list[list[int]]:
     """Return further built-in windows of varied text, of `budget` tokens at most."""
-    texts = json.loads(_built_in("head.json"))
-    tokens = [t for text in texts for t in tokenizer.encode(f"{text}\n", special=False)]
-    windows = _windows(tokens, tokenizer)
+    windows = _windows_of_texts(json.loads(_built_in("head.json")), tokenizer)
     return spread(windows, max(budget, 0) // len(windows[0]))
 
 

@@ -1,11 +1,11 @@
 """The child process of `measuring`. It reads an architecture from stdin, and writes a footprint."""
 
-import os
 import pickle
 import sys
-from pathlib import Path
 
 import mlx.core as mx
+
+from mlxq.runtime.children import end_child
 
 # For what a trace cannot take. Each gives the same shape and type as its original.
 _STAND_INS = {
@@ -31,8 +31,7 @@ def main() -> None:
     mlx_lm()
     architecture, dtype, kv_bits = pickle.load(sys.stdin.buffer)
     footprint = trace_footprint(architecture, FLOATS[dtype], kv_bits)
-    Path(sys.argv[1]).write_bytes(pickle.dumps(footprint))
-    os._exit(0)  # A library's thread that is still starting can abort the interpreter's own exit.
+    end_child(pickle.dumps(footprint))
 
 
 if __name__ == "__main__":

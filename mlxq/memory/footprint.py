@@ -16,7 +16,6 @@ class LayerCache:
         token_bytes: What it grows by for each token. A recurrent state does not grow.
         window: The most tokens that it keeps, for sliding-window attention.
         step: It grows by this many tokens at a time.
-
     """
 
     fixed_bytes: int

@@ -5,11 +5,8 @@ kernel. Those need stand-ins in `mlx.core`, which only a process of mlxq's own m
 """
 
 import io
-import os
 import pickle
-import subprocess
 import sys
-import tempfile
 from functools import lru_cache
 from importlib import import_module
 from pathlib import Path
@@ -22,6 +19,7 @@ from mlxq.arch.architecture import Architecture
 from mlxq.arch.custom_code import CUSTOM_MODULE, custom_class
 from mlxq.memory.footprint import MemoryFootprint
 from mlxq.memory.tracing import trace_footprint
+from mlxq.runtime.children import ChildFailed, run_child
 from mlxq.tensor.dtypes import dtype_name
 
 
@@ -39,17 +37,10 @@ class _ArchitecturePickler(pickle.Pickler):
 @lru_cache(maxsize=8)
 def _trace_in_child(request: bytes) -> MemoryFootprint | str:
     """Return the footprint, or why there is none. The child takes seconds, so both are kept."""
-    with tempfile.TemporaryDirectory() as folder:
-        result = Path(folder, "result")
-        child = subprocess.run(
-            [sys.executable, "-P", "-m", "mlxq.memory.child", result],
-            input=request,
-            capture_output=True,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-        )
-        if child.returncode == 0:
-            return pickle.loads(result.read_bytes())
-    return child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    try:
+        return pickle.loads(run_child("mlxq.memory.child", request))
+    except ChildFailed as cause:
+        return str(cause)
 
 
 def measure_footprint(

@@ -13,6 +13,7 @@ from typing import Any
 import mlx.core as mx
 from greenlet import getcurrent
 
+from mlxq.calibration.passes import is_tokens
 from mlxq.engine.hooks import LayerCall, hooked
 from mlxq.engine.in_place import snapshot
 from mlxq.engine.layer_forward import run_layer
@@ -63,7 +64,7 @@ def find_residual_projections(model: LazyModel, batch: Any) -> dict[str, Residua
             recent_norms.append((norm.path, snapshot(norm.x)))
         return norm.run()
 
-    if isinstance(batch, mx.array) and batch.ndim == 2 and mx.issubdtype(batch.dtype, mx.integer):
+    if is_tokens(batch):
         batch = batch[:1]  # One window of tokens shows as much as many.
     with lockstep(model, [batch]) as run, hooked(norms(model.module), at_norm):
         for [call] in run:

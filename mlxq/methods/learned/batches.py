@@ -6,16 +6,12 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxq.calibration.passes import is_tokens
+
 _BATCH_TOKENS = 512
 # A short set is cut finer, so that little of it need be held out.
 _LEAST_BATCHES = 4
 _HELD_OUT_STRIDE = 16
-
-
-def _is_tokens(batch: Any) -> bool:
-    return (
-        isinstance(batch, mx.array) and batch.ndim == 2 and mx.issubdtype(batch.dtype, mx.integer)
-    )
 
 
 def _small_batches(batches: Sequence[mx.array]) -> list[mx.array]:
@@ -32,8 +28,8 @@ def split_batches(batches: Sequence[Any]) -> tuple[list[Any], list[Any]]:
 
     Tokens and other inputs are held out apart, since a tower sees only the images.
     """
-    tokens = _small_batches([batch for batch in batches if _is_tokens(batch)])
-    others = [batch for batch in batches if not _is_tokens(batch)]
+    tokens = _small_batches([batch for batch in batches if is_tokens(batch)])
+    others = [batch for batch in batches if not is_tokens(batch)]
     training: list[Any] = []
     held_out: list[Any] = []
     for kind in (tokens, others):

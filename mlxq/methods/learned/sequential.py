@@ -259,7 +259,7 @@ def scratch_bytes(model: LazyModel, schemes: Mapping[str, Scheme], batches: Sequ
 
 
 def _with_whole_blocks(problem: Problem) -> Problem:
-    """Return the problem with any block unsolved again that was cut off while it was written."""
+    """Mark all of a block as unsolved if an interrupted run wrote only some of its layers."""
     if not problem.resumed:
         return problem
     batches = [problem.statistics.batches[0], problem.statistics.batches[-1]]
