@@ -17,6 +17,7 @@ from mlxq.arch.opening import Opened, open_in_mlx_lm
 from mlxq.arch.private import decode_floats, lm_classes
 from mlxq.runtime import SourceError, blaming
 from mlxq.tensor import matrix_scales
+from mlxq.tensor.dtypes import is_float
 
 
 class Architecture:
@@ -70,6 +71,15 @@ class Architecture:
         kind = self.config.get("model_type")
         with blaming(SourceError, f"config.json does not describe a valid {kind} model"):
             return self._build().eval()
+
+    def build_blank(self, dtype: mx.Dtype) -> nn.Module:
+        """Build the module with floats of this type, all zero, that take no memory when run."""
+
+        def blank(array: mx.array) -> mx.array:
+            zero = mx.array(0, dtype if is_float(array.dtype) else array.dtype)
+            return mx.broadcast_to(zero, array.shape)
+
+        return self.build().apply(blank)
 
     def load_stock(self, folder: Path, strict: bool) -> nn.Module:
         """Load a checkpoint as a user of the library would, but with no weight read yet."""

@@ -6,7 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxq.arch.architecture import Architecture
-from mlxq.runtime import OptionError, choices, is_machine_failure
+from mlxq.runtime import OptionError, blaming, choices
 from mlxq.tensor.scheme import BITS
 
 # The libraries' default.
@@ -43,14 +43,9 @@ def logits_through_quantized_cache(
 
 def check_cache_quantizes(architecture: Architecture, bits: int) -> None:
     """Try the cache on weights that take no memory, and raise OptionError if stock code fails."""
-    module = architecture.build().apply(lambda x: mx.broadcast_to(mx.array(0, x.dtype), x.shape))
+    module = architecture.build_blank(mx.float32)
     refusal = f"--kv-bits cannot be used, since {architecture}"
     if not any(hasattr(part, "to_quantized") for part in architecture.make_cache(module)):
         raise OptionError(f"{refusal} has no KV cache that can be quantized")
-    try:
+    with blaming(OptionError, f"{refusal} cannot run with a quantized KV cache"):
         logits_through_quantized_cache(architecture, module, mx.zeros((1, 3), mx.int32), bits)
-    except Exception as error:  # Each architecture fails in a way of its own.
-        if is_machine_failure(error):
-            raise
-        cause = str(error).strip().partition("\n")[0]
-        raise OptionError(f"{refusal} cannot run with a quantized KV cache: {cause}") from None

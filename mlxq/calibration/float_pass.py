@@ -16,7 +16,7 @@ from greenlet import getcurrent
 from mlxq.calibration.cache import digest
 from mlxq.calibration.head import Head
 from mlxq.calibration.milestone import Milestone
-from mlxq.calibration.statistics import Probe, Statistics, calibration_passes
+from mlxq.calibration.statistics import InputObserver, Statistics, calibration_passes
 from mlxq.engine.blocks import can_skip, main_stack, modules_at
 from mlxq.engine.head import Recording, at_head
 from mlxq.engine.hooks import LayerCall, hooked
@@ -69,11 +69,11 @@ class FloatPass:
         progress: Progress,
     ) -> None:
         self._model = model
-        self._probe = Probe(model, find_peak=False, head=head)
+        self._observer = InputObserver(model, find_peak=False, head=head)
         *earlier, last = calibration_passes(model, batches)
         progress.stage("Calibrating", len(earlier) + 1)
         for numbers in earlier:
-            self._probe.run([batches[number] for number in numbers], progress)
+            self._observer.run([batches[number] for number in numbers], progress)
         self._head = head.path if head else None
         # The lanes: so many that calibrate, then the head's own, then those of the check.
         self._calibrating = len(last)
@@ -124,7 +124,7 @@ class FloatPass:
         outputs = [self._reached[lane][1] for lane in range(len(self._batches))]
         block = blocks.pop()
         passed = self._layers_in(self._blocks[: self._blocks.index(block) + 1])
-        self._importance |= self._probe.statistics(passed - self._importance.keys()).importance
+        self._importance |= self._observer.statistics(passed - self._importance.keys()).importance
         return Milestone(digest(self._batches), block, outputs, dict(self._importance))
 
     def _run_block(self, call: LayerCall, run: Lockstep) -> mx.array:
@@ -141,7 +141,7 @@ class FloatPass:
         return [[call for call in calls if first <= call.lane < end] for first, end in bounds]
 
     def _ready(self, weights: dict[str, LazyTensor]) -> ReadyLayers:
-        return ReadyLayers(weights, self._probe.statistics(weights))
+        return ReadyLayers(weights, self._observer.statistics(weights))
 
     def _walk(self, run: Lockstep, waiting: set[str]) -> Iterator[ReadyLayers]:
         unseen = Counter(self._schedule.inputs)
@@ -156,8 +156,8 @@ class FloatPass:
         for calls in run:
             path = calls[0].path
             calibrating, for_head, checking = self._by_kind(calls)
-            unseen[path] -= self._probe.observe(calibrating, self._schedule)
-            going_on = self._probe.end_at_head(for_head, run)
+            unseen[path] -= self._observer.observe(calibrating, self._schedule)
+            going_on = self._observer.end_at_head(for_head, run)
             unseen[path] -= len(for_head) - len(going_on)
             for call in at_head(checking, self._head):
                 self._final_states[call.lane - self._first_checked] = call.x
@@ -202,7 +202,7 @@ class FloatPass:
         ):
             yield from self._walk(run, set(paths))
             self._outputs = evaluated(run.outputs[self._first_checked :])
-        self._importance |= self._probe.statistics().importance
+        self._importance |= self._observer.statistics().importance
         self._reached.clear()
 
     @property

@@ -1,13 +1,11 @@
 """The file from which an interrupted float pass goes on, without its earlier blocks' weights."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
 import mlx.core as mx
 
-from mlxq.formats.text import check_version
-from mlxq.output.files import write_arrays
+from mlxq.output.state_files import load_state, save_state
 
 VERSION = 1
 _OUTPUT = "output/"
@@ -33,15 +31,11 @@ class Milestone:
     def save(self, file: Path) -> None:
         arrays = {f"{_OUTPUT}{lane}": output for lane, output in enumerate(self.outputs)}
         arrays |= {_IMPORTANCE + path: array for path, array in self.importance.items()}
-        facts = {"version": VERSION, "batches": self.batches, "block": self.block}
-        write_arrays(file, arrays, {"mlxq": json.dumps(facts)})
+        save_state(file, VERSION, arrays, batches=self.batches, block=self.block)
 
     @classmethod
     def load(cls, file: Path) -> "Milestone":
-        arrays, metadata = mx.load(str(file), return_metadata=True)
-        mx.eval(arrays)
-        facts = json.loads(metadata["mlxq"])
-        check_version(facts, VERSION, file)
+        arrays, facts = load_state(file, VERSION)
         importance = {
             name.removeprefix(_IMPORTANCE): array
             for name, array in arrays.items()

@@ -40,6 +40,10 @@ def _mean_squares(rows: mx.array) -> mx.array:
     return mx.square(rows).mean(1)
 
 
+def random_signs(generator: np.random.Generator, shape: Sequence[int]) -> mx.array:
+    return mx.array(2 * generator.integers(2, size=shape, dtype=np.int8) - 1)
+
+
 def floored(sensitivity: Sensitivity, model: LazyModel) -> Sensitivity:
     """Raise each layer's sensitivity for a weight to a share of the median layer's.
 
@@ -78,8 +82,7 @@ def measure_sensitivity(
         sums = {path: np.zeros(model.weight(path).width) for path in paths}
 
         def probe(rows: mx.array) -> mx.array:
-            signs = 2 * generator.integers(2, size=rows.shape, dtype=np.int8) - 1
-            return fisher_probe(rows, mx.array(signs))
+            return fisher_probe(rows, random_signs(generator, rows.shape))
 
         def cotangent(output: mx.array) -> mx.array:
             return map_positions(probe, output) * (output.shape[-1] / output.size) ** 0.5

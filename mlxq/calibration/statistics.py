@@ -80,7 +80,7 @@ def calibration_passes(model: LazyModel, batches: Sequence[Any]) -> list[list[in
     return passes
 
 
-class Probe:
+class InputObserver:
     """Sums up what the float model feeds each layer, over any number of passes."""
 
     def __init__(self, model: LazyModel, find_peak: bool, head: Head | None) -> None:
@@ -169,7 +169,7 @@ class Probe:
         return Statistics(evaluated(importance), evaluated(directions), hessians, self._peak)
 
 
-def probe(
+def observe_inputs(
     model: LazyModel,
     batches: Sequence[Any],
     progress: Progress,
@@ -183,7 +183,7 @@ def probe(
     """
     passes = calibration_passes(model, batches)
     progress.stage("Calibrating", len(passes))
-    sums = Probe(model, find_peak, head)
+    sums = InputObserver(model, find_peak, head)
     for numbers in passes:
         for_head = head.batches if head and numbers is passes[-1] else ()
         sums.run([batches[number] for number in numbers], progress, for_head)
@@ -227,16 +227,18 @@ def gather_statistics(
         find_peak = "peak" in needs
 
         # One pass gives both entries. A file may have the first alone.
-        probed = functools.cache(lambda: probe(model, batches, progress, find_peak, head))
+        observed = functools.cache(
+            lambda: observe_inputs(model, batches, progress, find_peak, head)
+        )
         entry = cache.get_or_compute(
-            "calibration", (batches, find_peak), lambda: _to_entry(probed()), all_ranks=True
+            "calibration", (batches, find_peak), lambda: _to_entry(observed()), all_ranks=True
         )
         statistics = _from_entry(entry)
         if head:
             entry = cache.get_or_compute(
                 "head's Hessian",
                 (batches, head.batches),
-                lambda: head_entries.to_entry(probed().hessians[head.path]),
+                lambda: head_entries.to_entry(observed().hessians[head.path]),
                 all_ranks=True,
             )
             hessians = {head.path: head_entries.from_entry(entry)}

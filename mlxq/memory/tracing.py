@@ -10,7 +10,6 @@ from mlxq.arch.architecture import Architecture
 from mlxq.arch.kv_cache import quantized
 from mlxq.memory.footprint import LayerCache, MemoryFootprint
 from mlxq.memory.prefill import EARLIER, TOKENS, PrefillMemory
-from mlxq.tensor.dtypes import is_float
 
 # The names under which the libraries' caches keep the size of a sliding window.
 _WINDOWS = ("max_size", "chunk_size", "window_size")
@@ -61,12 +60,8 @@ def trace_footprint(
     """Return the footprint of a model with floats of this type, and a cache of these bits."""
     layer_caches: list[LayerCache] = []
 
-    def blank(array: mx.array) -> mx.array:
-        zero = mx.array(0, dtype if is_float(array.dtype) else array.dtype)
-        return mx.broadcast_to(zero, array.shape)
-
     def run(earlier: mx.array, tokens: mx.array) -> list[mx.array]:
-        module = architecture.build().apply(blank)
+        module = architecture.build_blank(dtype)
         cache = architecture.make_cache(module)
         steps = [getattr(part, "step", 1) for part in _single_caches(cache)]
         _grow_by_single_tokens(cache)

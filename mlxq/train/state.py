@@ -1,6 +1,5 @@
 """Where a distillation stands, and the file that lets an interrupted one go on."""
 
-import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -8,8 +7,7 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
-from mlxq.formats.text import check_version
-from mlxq.output.files import write_arrays
+from mlxq.output.state_files import load_state, save_state
 from mlxq.train.parameters import Arrays
 
 VERSION = 1
@@ -52,15 +50,11 @@ class State:
             "best": [*self.best.values()],
         }
         arrays = dict(tree_flatten(tree | {"optimizer": dict(self.optimizer)}))
-        facts = {"version": VERSION, "names": list(self.variables), "result": asdict(self.result)}
-        write_arrays(file, arrays, {"mlxq": json.dumps(facts)})
+        save_state(file, VERSION, arrays, names=list(self.variables), result=asdict(self.result))
 
     @classmethod
     def load(cls, file: Path) -> "State":
-        arrays, metadata = mx.load(str(file), return_metadata=True)
-        mx.eval(arrays)
-        facts = json.loads(metadata["mlxq"])
-        check_version(facts, VERSION, file)
+        arrays, facts = load_state(file, VERSION)
         tree = tree_unflatten(arrays)
         variables = dict(zip(facts["names"], tree["variables"], strict=True))
         best = dict(zip(facts["names"], tree["best"], strict=True))

@@ -13,7 +13,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxq.calibration.statistics import probe
+from mlxq.calibration.statistics import observe_inputs
 from mlxq.engine.layers import float_layers, output_layer
 from mlxq.engine.model import Forward, LazyModel, call_model, evaluating, listed_batches
 from mlxq.nn._modules import CONVOLUTIONS
@@ -41,7 +41,7 @@ def _mean_squares(model: LazyModel, batches: Sequence[Any]) -> dict[str, mx.arra
     if not batches:
         return {}
     with evaluating(model.module):
-        importance = probe(
+        importance = observe_inputs(
             replace(model, layers=float_layers(model)), batches, Progress()
         ).importance
     stacks = {p for p, x in model.layers.items() if x["weight"].ndim == 3}

@@ -14,7 +14,7 @@ from mlx_vlm.embedding_loader import load_embedding_model
 
 import mlxq
 from mlxq import convert_model, evaluate_models
-from mlxq.calibration.statistics import Probe, Statistics
+from mlxq.calibration.statistics import InputObserver, Statistics
 from mlxq.pipeline.float16 import Float16Policy
 from scripts.measuring import local_copy
 from tests.support.commands import python
@@ -101,7 +101,7 @@ def test_gptq_beats_the_default_and_the_default_needs_its_importance(tmp_path, m
         convert_model(source, tmp_path / "gptq", **gptq, **asked).output,
         convert_model(source, tmp_path / "imatrix", **asked).output,
     ]
-    monkeypatch.setattr(Probe, "statistics", lambda *_: Statistics())
+    monkeypatch.setattr(InputObserver, "statistics", lambda *_: Statistics())
     folders.append(convert_model(source, tmp_path / "unweighted", **asked).output)
     scores = evaluate_models(source, folders, text=unseen, windows=16, length=96)
     gptq, imatrix, unweighted = (score.kl for score in scores)

@@ -19,9 +19,9 @@ def batches(count):
 
 
 def test_several_passes_give_the_importance_of_one(model, monkeypatch):
-    whole = statistics.probe(model, batches(7), Progress(), find_peak=True)
+    whole = statistics.observe_inputs(model, batches(7), Progress(), find_peak=True)
     monkeypatch.setattr(statistics, "PASS_TOKENS", 128)
-    parted = statistics.probe(model, DiskBatches(batches(7)), Progress(), find_peak=True)
+    parted = statistics.observe_inputs(model, DiskBatches(batches(7)), Progress(), find_peak=True)
     assert parted.peak == whole.peak and parted.directions.keys() == whole.directions.keys()
     for path, importance in whole.importance.items():
         assert mx.allclose(parted.importance[path], importance, rtol=1e-4)
@@ -37,5 +37,5 @@ def test_no_pass_grows_with_the_number_of_batches(model, monkeypatch, name, limi
 
     monkeypatch.setattr(statistics, name, limit)
     monkeypatch.setattr(statistics, "lockstep", counted)
-    statistics.probe(model, batches(12), Progress())
+    statistics.observe_inputs(model, batches(12), Progress())
     assert sum(held) == 12 and max(held) <= 4

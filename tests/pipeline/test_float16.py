@@ -6,7 +6,7 @@ from mlx_lm.utils import load_model
 
 import mlxq
 from mlxq import MlxqWarning, Progress, QuantizationError, convert_model
-from mlxq.calibration.statistics import probe
+from mlxq.calibration.statistics import observe_inputs
 from mlxq.pipeline import float16
 from mlxq.pipeline.float16 import Headroom
 from mlxq.pipeline.open_model import OpenModel
@@ -124,7 +124,9 @@ def test_the_result_itself_is_tried_too(tmp_path, out, monkeypatch):
 
 def test_calibration_sees_the_peak_of_the_last_layer(tmp_path):
     source = scaled(write_model(tmp_path / "m", "qwen2"), {"lm_head": 1000}, mx.float32)
-    peak = probe(OpenModel(source, Progress()).model, [TOKENS], Progress(), find_peak=True).peak
+    peak = observe_inputs(
+        OpenModel(source, Progress()).model, [TOKENS], Progress(), find_peak=True
+    ).peak
     assert peak == pytest.approx(mx.abs(stock_model(source)(TOKENS)).max().item(), rel=1e-3)
 
 

@@ -16,6 +16,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq.calibration.passes import token_count
+from mlxq.calibration.sensitivity import random_signs
 from mlxq.calibration.windows import spread
 from mlxq.engine.backward import Backward, GradientRequest
 from mlxq.engine.head import find_head
@@ -55,7 +56,7 @@ class Fishers:
             files: dict[str, Path] = {}
 
             def probe(rows: mx.array) -> mx.array:
-                signs = mx.array(2 * generator.integers(2, size=rows.shape, dtype=np.int8) - 1)
+                signs = random_signs(generator, rows.shape)
                 if rows.shape[-1] == vocabulary:
                     return kl_fisher_probe(rows, signs)
                 return signs.astype(mx.float32)  # Any other output counts by its squared error.
