@@ -88,8 +88,7 @@ def convert_model(
         check, exact_errors: Run the smoke check or not, and measure errors on all the rows.
         base_model: The Hub id that the card names, for a local source.
         upload_repo: Upload the result there, with `private`, `public`, `force`, `create_pr`,
-            `text`,
-            `data`, `tasks` and `task_limit` as for `upload_model`.
+            `text`, `data`, `tasks` and `task_limit` as for `upload_model`.
 
     Returns:
         The report, or a list of them for a list of `bits`.

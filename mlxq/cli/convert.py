@@ -6,7 +6,6 @@ from mlxq.api.convert import convert_model
 from mlxq.cli.summary import print_planned_sizes, print_report
 from mlxq.cli.terminal import TerminalProgress
 from mlxq.cli.upload import print_how_to_open
-from mlxq.pipeline.options import ConvertOptions, options_for_each
 from mlxq.runtime import OptionError
 
 
@@ -30,16 +29,10 @@ def run(
     if options["dry_run"] and len(reports) > 1 and not verbose:
         print_planned_sizes(reports)
         return
-    given = {name: value for name, value in options.items() if name not in ("output", "bits")}
-    each = (
-        options_for_each(options["bits"], given)
-        if isinstance(result, list)
-        else [ConvertOptions(bits=options["bits"], **given)]
-    )
-    for place, (report, of_size) in enumerate(zip(reports, each, strict=True)):
+    for place, report in enumerate(reports):
         if report.output:
             if place:
                 print()
-            print_report(report, source, of_size, verbose)
+            print_report(report, source, options["dry_run"], options["trust_remote_code"], verbose)
     if not options["dry_run"]:
         print_how_to_open([report.upload for report in reports if report.upload])

@@ -1,6 +1,7 @@
 """What `mlxq convert` prints at its end."""
 
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -9,8 +10,6 @@ from mlxq.cli.sizes import print_sizes
 from mlxq.cli.terminal import number, print_table
 from mlxq.cli.upload import print_plan
 from mlxq.methods.table import METHODS, RTN
-from mlxq.pipeline.commands import budget_command
-from mlxq.pipeline.options import ConvertOptions
 from mlxq.quality import behaviour
 from mlxq.quality.metrics import WHAT_KL_IS, check_text, extent, main_metric, shown
 from mlxq.quality.report import LayerReport, Report
@@ -79,7 +78,7 @@ def _evaluation_lines(metrics: dict[str, Any]) -> dict[str, str]:
     return lines
 
 
-def _lines_to_choose_by(report: Report, source: str, options: ConvertOptions) -> dict[str, str]:
+def _lines_to_choose_by(report: Report) -> dict[str, str]:
     lines = {
         "Size": f"{size_text(report.source_bytes)} -> {size_text(report.output_bytes)} "
         f"({report.output_bytes} bytes), compression ratio {report.compression_ratio:.2f}, "
@@ -97,12 +96,12 @@ def _lines_to_choose_by(report: Report, source: str, options: ConvertOptions) ->
         lines["Check"] = f"{check_text(check)} in a smoke check on {extent(check)}{verdict}"
         if "kl" in check:
             lines["Meaning"] = f"Top-1 is how often it picks its source's next token. {WHAT_KL_IS}"
-    if better := budget_command(report, source, options):
+    if report.budget_command:
         lines["Head"] = (
             f"{report.head_share:.0%} of that loss is in the output head. At the same size, a "
             "budget gives it more bits and loses less:"
         )
-        lines["Instead"] = better
+        lines["Instead"] = report.budget_command
     return lines
 
 
@@ -135,11 +134,12 @@ def _print_lines(lines: dict[str, str]) -> None:
         print(f"{label + ':':<10} {text}")
 
 
-def print_report(report: Report, source: str, options: ConvertOptions, verbose: bool) -> None:
-    lines = _lines_to_choose_by(report, source, options)
-    _print_lines(lines)
+def print_report(
+    report: Report, source: str, is_dry_run: bool, is_trusted: bool, verbose: bool
+) -> None:
+    _print_lines(_lines_to_choose_by(report))
     print()
-    if options.dry_run or any(layer.reason for layer in report.layers):
+    if is_dry_run or any(layer.reason for layer in report.layers):
         _print_schemes(report)
         print()
     rows = "a sample of rows" if report.errors_from == "sample" else "all rows"
@@ -149,15 +149,17 @@ def print_report(report: Report, source: str, options: ConvertOptions, verbose: 
         _print_layers(layers)
         print()
     lines = _lines_on_the_work(report, verbose, rows)
-    if options.dry_run:
+    if is_dry_run:
         lines["Dry run"] = f"nothing was written to {report.output}"
     else:
+        lines["Made with"] = report.versions_text
+        lines["Made by"] = shlex.join(["mlxq", "convert", *(report.arguments or ())])
         lines["Output"] = str(report.output)
-        lines["Try it"] = _command_to_try(report, source, options.trust_remote_code)
+        lines["Try it"] = _command_to_try(report, source, is_trusted)
     if report.url:
         lines["Uploaded"] = report.url
     _print_lines(lines)
-    if options.dry_run and report.upload:
+    if is_dry_run and report.upload:
         print()
         print_plan(report.upload)
 

@@ -48,7 +48,7 @@ def _snippet(usage: str, name: str, report: Report) -> str:
 
 
 def _how_it_was_made(report: Report) -> list[str]:
-    versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
+    versions = report.versions_text
     if not report.arguments:
         return [f"Made with {versions}."]
     words = f"With {versions}, this gives the same tensors on the same kind of machine."

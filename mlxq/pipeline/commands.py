@@ -41,7 +41,7 @@ def _shaping(options: ConvertOptions) -> dict[str, Any]:
     return given
 
 
-def source_argument(opened: OpenModel, revision: str | None) -> str:
+def _source_argument(opened: OpenModel, revision: str | None) -> str:
     """Return what names the source in a command that has this `--revision`."""
     folder = opened.folder
     if not folder.chosen:
@@ -52,12 +52,13 @@ def source_argument(opened: OpenModel, revision: str | None) -> str:
     return f"{folder.repo_id}/blob/{revision}/{quote(folder.chosen)}"
 
 
-def convert_command(source: str, options: ConvertOptions, **changes: Any) -> str:
+def convert_command(opened: OpenModel, options: ConvertOptions, **changes: Any) -> str:
     """Return the command of a conversion, with some options changed."""
+    source = _source_argument(opened, options.revision)
     return command_line("convert", source, *as_flags(_shaping(options) | changes))
 
 
-def budget_command(report: Report, source: str, options: ConvertOptions) -> str | None:
+def budget_command(report: Report, opened: OpenModel, options: ConvertOptions) -> str | None:
     """Return the conversion of the same size by a budget, if the head has too few bits without."""
     if report.head_share is None or report.head_share <= _LARGE_HEAD_SHARE:
         return None
@@ -65,7 +66,7 @@ def budget_command(report: Report, source: str, options: ConvertOptions) -> str 
     if is_users_choice or report.settings["bits"] >= _MOST_BITS:
         return None
     size = math.floor(100 * report.bits_per_weight) / 100
-    return convert_command(source, options, **_UNIFORM, target_bpw=f"{size:g}")
+    return convert_command(opened, options, **_UNIFORM, target_bpw=f"{size:g}")
 
 
 def public_arguments(opened: OpenModel, options: ConvertOptions) -> list[str]:
@@ -82,5 +83,5 @@ def public_arguments(opened: OpenModel, options: ConvertOptions) -> list[str]:
         given |= _UNIFORM | _OF_FIT | {"max_size": None, "recipe": RECIPE}
         if not (options.calibrates or options.distill):  # Only the budget was calibrated.
             given |= {"calibration": None, "calibration_tokens": None}
-    source = source_argument(opened, None) if opened.folder.repo_id else _YOUR_SOURCE
+    source = _source_argument(opened, None) if opened.folder.repo_id else _YOUR_SOURCE
     return [source, *as_flags(given)]

@@ -5,7 +5,7 @@ from functools import partial
 from mlxq.memory.fit import FitTarget
 from mlxq.memory.footprint import PREFILL_STEP, MemoryFootprint
 from mlxq.output.shards import Layout
-from mlxq.pipeline.commands import convert_command, source_argument
+from mlxq.pipeline.commands import convert_command
 from mlxq.pipeline.draft import draft_bytes
 from mlxq.pipeline.open_model import OpenModel
 from mlxq.pipeline.options import ConvertOptions
@@ -42,7 +42,7 @@ def fit_target(opened: OpenModel, plan: Plan, options: ConvertOptions) -> FitTar
         prefill_step=options.prefill_step_size or PREFILL_STEP,
         footprint=footprint,
         draft_bytes=draft_bytes(plan),
-        command=partial(convert_command, source_argument(opened, options.revision), options),
+        command=partial(convert_command, opened, options),
     )
 
 

@@ -20,7 +20,7 @@ from mlxq.formats.text import json_bytes
 from mlxq.hub.card import model_card
 from mlxq.output.files import recipe_bytes
 from mlxq.output.shards import Layout
-from mlxq.pipeline.commands import public_arguments
+from mlxq.pipeline.commands import budget_command, public_arguments
 from mlxq.pipeline.fitting import fit_target, memory_by_context
 from mlxq.pipeline.open_model import OpenModel
 from mlxq.pipeline.options import ConvertOptions
@@ -150,6 +150,7 @@ class Reporter:
             memory=memory_by_context(self.opened, plan, self.options),
             arguments=public_arguments(self.opened, self.options),
         )
+        report.budget_command = budget_command(report, self.opened, self.options)
         if self.options.fit is not None:
             report.fit = fit_target(self.opened, plan, self.options).fit(shard_bytes)
         if result.tuned:

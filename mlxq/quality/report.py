@@ -26,7 +26,7 @@ VERSION = 4
 PLACEHOLDER = "<local>"
 _ERRORS = ("mse", "rmse", "max_error", "sqnr_db")
 # Fields of a report that its file leaves out, and properties that the file adds.
-_UNSAVED = ("output", "url", "notes", "warnings", "command", "upload")
+_UNSAVED = ("output", "url", "notes", "warnings", "command", "upload", "budget_command")
 _TOTALS = (
     "bits_per_weight",
     "compression_ratio",
@@ -129,9 +129,11 @@ class Report:
         verified: How many tensors of the `source` and of the `result` that library confirmed. The
             source's is None where it cannot read the source. Version 1 has neither field.
         output: Where the checkpoint is; None on a rank that only helped. Like `notes`,
-            `warnings`, `url`, `upload` and `command`, it is not saved.
+            `warnings`, `url`, `upload`, `command` and `budget_command`, it is not saved.
         upload: What `upload_repo` did to its repo or, in a dry run, would do.
         command: The command of mlxq's that the checkpoint is best tried with.
+        budget_command: A conversion of the same size that loses less, where the output head
+            causes over a third of the check's loss.
         fit: The sum behind `--fit`. Like the next three, it is new in version 3.
         memory: The `bytes` that the model is predicted to take at each of a few `context`s.
         evaluation: The figures of `evaluate`, from an upload. Its `stock` has those of stock
@@ -172,6 +174,7 @@ class Report:
     opened: list[str] | None = None
     arguments: list[str] | None = None
     upload: UploadPlan | None = None
+    budget_command: str | None = None
 
     @property
     def bits_per_weight(self) -> float:
@@ -222,6 +225,10 @@ class Report:
         whole = check.get("text_kl", check.get("kl"))
         head = check.get(HEAD_KL)
         return min(head / whole, 1) if whole and head is not None else None
+
+    @property
+    def versions_text(self) -> str:
+        return ", ".join(f"{name} {version}" for name, version in self.versions.items())
 
     @property
     def opened_text(self) -> str:

@@ -105,6 +105,8 @@ def test_the_summary_names_a_command_that_loses_less_at_the_same_size(run, tmp_p
 
     printed = run("convert", source, "-o", "uniform", "--dtype", "bfloat16")
     [line] = [line for line in printed.splitlines() if line.startswith("Instead:")]
+    report = mlxq.convert_model(source, "from Python", dtype="bfloat16")
+    assert line.endswith(f" {report.budget_command}")
     command = shlex.split(line)
     arguments = command[command.index("convert") :]
     assert "bfloat16" in arguments and "Instead:" not in run(*arguments, "-o", "budget")
