@@ -7,17 +7,17 @@ a child process, which this module also is: it reads a request from stdin, and w
 import importlib.util
 import json
 import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from mlxq.runtime import OptionError, SourceError
-from mlxq.runtime.children import ChildFailed, end_child, run_child
+from mlxq.runtime.children import ChildFailed, run_child, serve_parent
 from mlxq.runtime.cpu.process import tune_cpu
 
 # By a task's name: the harness's own table, with keys such as `acc,none` and `acc_stderr,none`.
 Scores = dict[str, dict[str, Any]]
+_SUFFIXES = (".yaml", ".yml")
 
 
 def task_names(tasks: str | Sequence[str] | None) -> list[str]:
@@ -33,7 +33,7 @@ def task_names(tasks: str | Sequence[str] | None) -> list[str]:
         raise OptionError("--tasks needs a name, such as arc_easy, or a task's YAML file")
     if importlib.util.find_spec("lm_eval") is None:
         raise OptionError("--tasks needs lm-evaluation-harness; run `pip install 'mlxq[tasks]'`")
-    files = {name: Path(name).expanduser() for name in names if name.endswith((".yaml", ".yml"))}
+    files = {name: Path(name).expanduser() for name in names if name.lower().endswith(_SUFFIXES)}
     for file in files.values():
         if not file.is_file():
             raise OptionError(f"cannot read the task {file}: there is no such file")
@@ -88,4 +88,4 @@ def _score(folders: list[str], tasks: list[str], limit: int | None, trusted: boo
 
 
 if __name__ == "__main__":
-    end_child(json.dumps(_score(**json.load(sys.stdin)), default=float).encode())
+    serve_parent(lambda request: json.dumps(_score(**json.loads(request)), default=float).encode())

@@ -1,11 +1,10 @@
 """The child process of `measuring`. It reads an architecture from stdin, and writes a footprint."""
 
 import pickle
-import sys
 
 import mlx.core as mx
 
-from mlxq.runtime.children import end_child
+from mlxq.runtime.children import serve_parent
 
 # For what a trace cannot take. Each gives the same shape and type as its original.
 _STAND_INS = {
@@ -17,7 +16,7 @@ _STAND_INS = {
 }
 
 
-def main() -> None:
+def _measure(request: bytes) -> bytes:
     for name, stand_in in _STAND_INS.items():
         setattr(mx, name, stand_in)
     # The libraries choose their kernels as they are imported, so this comes first.
@@ -29,10 +28,9 @@ def main() -> None:
     from mlxq.tensor.dtypes import FLOATS
 
     mlx_lm()
-    architecture, dtype, kv_bits = pickle.load(sys.stdin.buffer)
-    footprint = trace_footprint(architecture, FLOATS[dtype], kv_bits)
-    end_child(pickle.dumps(footprint))
+    architecture, dtype, kv_bits = pickle.loads(request)
+    return pickle.dumps(trace_footprint(architecture, FLOATS[dtype], kv_bits))
 
 
 if __name__ == "__main__":
-    main()
+    serve_parent(_measure)

@@ -63,7 +63,8 @@ def extent(metrics: Metrics) -> str:
     if "tokens" in metrics:
         return " with ".join([f"{metrics['tokens']} tokens", *counted])
     if not counted or "text_kl" in metrics:
-        counted.insert(0, f"{metrics['windows']} windows of {metrics['length']} tokens")
+        windows = "1 window" if metrics["windows"] == 1 else f"{metrics['windows']} windows"
+        counted.insert(0, f"{windows} of {metrics['length']} tokens")
     cache = f", with a KV cache of {metrics['kv_bits']} bits" if "kv_bits" in metrics else ""
     return " and ".join(counted) + cache
 

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 import tempfile
+import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -13,7 +15,7 @@ class ChildFailed(Exception):
 
 
 def run_child(module: str, request: bytes) -> bytes:
-    """Run a module with the request on its stdin, and return what it gives to `end_child`."""
+    """Run a module with the request on its stdin, and return what it gives to `serve_parent`."""
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "result")
         child = subprocess.run(
@@ -28,7 +30,20 @@ def run_child(module: str, request: bytes) -> bytes:
     raise ChildFailed(cause or f"status {child.returncode}")
 
 
-def end_child(result: bytes) -> NoReturn:
-    """Hand the result to the parent, and end at once."""
-    Path(sys.argv[1]).write_bytes(result)
-    os._exit(0)  # A library's thread that still runs can abort the interpreter's own exit.
+def _cause(error: Exception) -> str:
+    """Say what went wrong in one line. An error without a message is known by its function."""
+    kind = type(error).__name__
+    if message := " ".join(str(error).split()):
+        return f"{kind}: {message}"
+    return f"{kind} in {traceback.extract_tb(error.__traceback__)[-1].name}"
+
+
+def serve_parent(work: Callable[[bytes], bytes]) -> NoReturn:
+    """Hand the parent the result of its request, or the cause of the failure, and end at once."""
+    status = 0
+    try:
+        Path(sys.argv[1]).write_bytes(work(sys.stdin.buffer.read()))
+    except Exception as error:
+        print(f"\n{_cause(error)}", file=sys.stderr, flush=True)
+        status = 1
+    os._exit(status)  # A library's thread that still runs can abort the interpreter's own exit.

@@ -44,6 +44,7 @@ def test_the_loss_is_that_of_stock_decoding_with_a_quantized_cache(tmp_path, run
         ("llama", {"kv_bits": 4, "tasks": "arc_easy"}, "cannot be combined"),
         ("llama", {"task_limit": 4}, "needs --tasks"),
         ("llama", {"tasks": "missing.yaml"}, "no such file"),
+        ("llama", {"tasks": "MISSING.YAML"}, "no such file"),
         ("llama", {"tasks": " , "}, "needs a name"),
     ],
 )
@@ -74,6 +75,12 @@ def write_task(folder):
     }
     (folder / "letters.yaml").write_text(yaml.safe_dump(task))
     return folder / "letters.yaml", items
+
+
+def test_a_task_file_that_is_not_yaml_is_refused_with_the_cause_and_its_line(llama, tmp_path):
+    (task := tmp_path / "letters.yaml").write_text("task: letters\nmetric_list:\n\t- metric: acc\n")
+    with pytest.raises(mlxq.SourceError, match=r"cannot start any token.*letters\.yaml.*line 3"):
+        mlxq.evaluate_models(llama, llama, tasks=str(task))
 
 
 def test_a_task_file_is_scored_side_by_side_and_reaches_the_card(hub, llama, tmp_path, out, run):
