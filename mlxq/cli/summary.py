@@ -11,10 +11,20 @@ from mlxq.cli.terminal import number, print_table
 from mlxq.cli.upload import print_plan
 from mlxq.methods.table import METHODS, RTN
 from mlxq.quality import behaviour
-from mlxq.quality.metrics import WHAT_KL_IS, check_text, extent, main_metric, shown
+from mlxq.quality.metrics import (
+    WHAT_KL_IS,
+    check_text,
+    extent,
+    has_loss,
+    loss_text,
+    main_loss,
+    shown,
+)
 from mlxq.quality.report import LayerReport, Report
 from mlxq.runtime import size_text
 from mlxq.runtime.commands import command_line
+
+_LABEL_WIDTH = 9
 
 
 def _grouped(names: Iterable[str]) -> list[str]:
@@ -56,10 +66,8 @@ def _evaluation_lines(metrics: dict[str, Any]) -> dict[str, str]:
     lines = {}
     stock = metrics.get("stock", {})
     if "top1" in metrics:
-        beside = f", and stock rounding at {shown('top1', stock['top1'])}" if stock else ""
-        lines["Top-1"] = (
-            f"agrees with the source at {shown('top1', metrics['top1'])} of the places{beside}"
-        )
+        beside = f", where stock rounding has {shown('top1', stock['top1'])}" if stock else ""
+        lines["Top-1"] = f"{shown('top1', metrics['top1'])} agreement with the source{beside}"
     if "ppl" in metrics:
         beside = f", and stock rounding {shown('ppl', stock['ppl'])}" if stock else ""
         source = shown("ppl", metrics["source_ppl"])
@@ -74,7 +82,8 @@ def _evaluation_lines(metrics: dict[str, Any]) -> dict[str, str]:
             f"(source {behaviour.score_text(x, 'source')})"
             for task, metric, x in behaviour.task_scores(tasks)
         )
-    lines["Evaluated"] = f"{check_text(main_metric(metrics))} on {extent(metrics)}"
+    if has_loss(metrics):
+        lines["Evaluated"] = f"{main_loss(metrics)[0]} {loss_text(metrics)}, on {extent(metrics)}"
     return lines
 
 
@@ -130,8 +139,9 @@ def _lines_on_the_work(report: Report, verbose: bool, rows: str) -> dict[str, st
 
 
 def _print_lines(lines: dict[str, str]) -> None:
+    width = max(_LABEL_WIDTH, *map(len, lines))
     for label, text in lines.items():
-        print(f"{label + ':':<10} {text}")
+        print(f"{label}:{' ' * (width - len(label))} {text}")
 
 
 def print_report(

@@ -3,19 +3,11 @@
 from mlxq.hub.markdown import literal, table
 from mlxq.memory.macs import macs_for
 from mlxq.quality import behaviour
-from mlxq.quality.metrics import WHAT_KL_IS, Metrics, extent, has_loss, main_loss, shown
+from mlxq.quality.metrics import WHAT_KL_IS, Metrics, extent, has_loss, loss_text, main_loss, shown
 from mlxq.quality.report import Report
 from mlxq.runtime import size_text
 
 STOCK = "stock rounding"
-
-
-def loss_text(metrics: Metrics | None) -> str:
-    if not has_loss(metrics):
-        return "-"
-    assert metrics
-    _, loss, error = main_loss(metrics)
-    return f"{loss:.3g}" + (f" ± {error:.2g}" if error is not None else "")
 
 
 def _size_rows(report: Report, models: int) -> list[list[str]]:

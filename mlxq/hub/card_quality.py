@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from huggingface_hub import constants
 
-from mlxq.hub.card_evaluation import STOCK, evaluation_paragraphs, loss_text
+from mlxq.hub.card_evaluation import STOCK, evaluation_paragraphs
 from mlxq.hub.markdown import literal, table
 from mlxq.memory.macs import macs_for
 from mlxq.quality.metrics import (
@@ -16,6 +16,7 @@ from mlxq.quality.metrics import (
     extent,
     has_loss,
     inputs_of,
+    loss_text,
     main_loss,
 )
 from mlxq.quality.plots import Point, plot_loss_against_size

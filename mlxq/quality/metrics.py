@@ -95,6 +95,15 @@ def main_loss(metrics: Metrics) -> tuple[str, float, float | None]:
     return f"{heading(key)} from the source", value, metrics.get(f"{key}_stderr")
 
 
+def loss_text(metrics: Metrics | None) -> str:
+    """Write the main loss with its standard error, or a dash if there is none."""
+    if not has_loss(metrics):
+        return "-"
+    assert metrics
+    _, loss, error = main_loss(metrics)
+    return f"{loss:.3g}" + (f" ± {error:.2g}" if error is not None else "")
+
+
 def main_metric(metrics: Metrics) -> Metrics:
     """Return the first metric and its standard error."""
     key = next(iter(metrics))

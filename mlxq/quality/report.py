@@ -13,7 +13,7 @@ from typing import Any
 from mlxq.formats.source import REPORT
 from mlxq.formats.text import check_version, json_bytes, read_json_object
 from mlxq.memory.fit import Fit
-from mlxq.memory.macs import macs_for
+from mlxq.memory.macs import macs_for, smallest_mac
 from mlxq.plan.plan import Plan
 from mlxq.plan.upload import UploadPlan
 from mlxq.quality.layers import LayerError
@@ -199,11 +199,14 @@ class Report:
 
     @property
     def usual_memory(self) -> dict[str, int] | None:
-        """The entry of `memory` for the context of `--fit`, or else for the shortest."""
-        asked = [
-            need for need in self.memory or () if self.fit and need["context"] == self.fit.context
-        ]
-        return next(iter(asked or self.memory or ()), None)
+        """The entry of `memory` for `--fit`'s context, or else the longest on the smallest Mac."""
+        if not self.memory:
+            return None
+        for need in self.memory:
+            if self.fit and need["context"] == self.fit.context:
+                return need
+        mac = smallest_mac(self.memory[0]["bytes"])
+        return [need for need in self.memory if smallest_mac(need["bytes"]) == mac][-1]
 
     @property
     def macs_text(self) -> str:

@@ -296,3 +296,18 @@ def test_a_card_leads_with_what_a_stranger_chooses_by(hub, llama, out, monkeypat
     ]
     places = list(map(card.index, in_order))
     assert places == sorted(places) and card.index("KL") == places[-2]
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "expected"),
+    [
+        ((2, 3, 5), "any Apple-silicon Mac, with a context of 65,536 tokens"),
+        ((2, 3, 7), "any Apple-silicon Mac, with a context of 16,384 tokens"),
+        ((9, 12, 20), "a Mac of 16 GB or more, with a context of 4,096 tokens"),
+    ],
+)
+def test_the_smallest_mac_is_named_with_the_longest_context_that_it_holds(gigabytes, expected):
+    contexts = (4096, 16384, 65536)
+    memory = [{"context": n, "bytes": x * 10**9} for n, x in zip(contexts, gigabytes, strict=True)]
+    report = Report("m", None, "text-generation", {}, 1, 1, 1, [], [], memory=memory)
+    assert report.macs_text == expected
