@@ -48,6 +48,7 @@ def test_the_default_halves_stock_mlxs_loss(tmp_path, out):
     )
 
 
+@pytest.mark.slow
 def test_an_embedding_model(tmp_path):
     repo = "sentence-transformers/all-MiniLM-L6-v2"
     runs = {"eight": {"bits": 8}, "four": {}, "rtn": {"method": "rtn"}}
@@ -85,6 +86,7 @@ def test_a_source_that_is_misread_is_called_so_and_more_bits_are_not_advised(tmp
     assert "better than chance" in (out / "README.md").read_text()
 
 
+@pytest.mark.slow
 def test_gptq_beats_the_default_and_the_default_needs_its_importance(tmp_path, monkeypatch):
     """On the first blocks alone, which keeps it quick."""
     source = shutil.copytree(local_copy(SMOL), tmp_path / "source")

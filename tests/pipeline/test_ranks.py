@@ -79,6 +79,7 @@ def test_two_ranks_give_the_tensors_of_one(tiny, tmp_path, out, options):
     assert not list((tmp_path / "1").iterdir())
 
 
+@pytest.mark.slow
 def test_two_ranks_share_and_resume_gptq_and_distillation(tiny, tmp_path, out):
     flags = ["--method=gptq", "--calibration-tokens=2048", "--distill", "--distill-tokens=4096"]
     printed = start(tmp_path, tiny("llama"), *flags)
