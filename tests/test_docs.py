@@ -9,7 +9,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def examples(page):
-    """A quoted card's snippet loads a repo, and the tests of cards run it."""
+    """Leave out code in a quotation: the example card loads a repo that does not exist."""
     return re.findall(r"^```python\n(.*?)```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 

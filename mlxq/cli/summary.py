@@ -1,7 +1,6 @@
 """What `mlxq convert` prints at its end."""
 
 import re
-import shlex
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -24,7 +23,7 @@ from mlxq.quality.report import LayerReport, Report
 from mlxq.runtime import size_text
 from mlxq.runtime.commands import command_line
 
-_LABEL_WIDTH = 9
+_LEAST_LABEL_WIDTH = 10
 
 
 def _grouped(names: Iterable[str]) -> list[str]:
@@ -139,9 +138,10 @@ def _lines_on_the_work(report: Report, verbose: bool, rows: str) -> dict[str, st
 
 
 def _print_lines(lines: dict[str, str]) -> None:
-    width = max(_LABEL_WIDTH, *map(len, lines))
-    for label, text in lines.items():
-        print(f"{label}:{' ' * (width - len(label))} {text}")
+    labels = [f"{label}:" for label in lines]
+    width = max(_LEAST_LABEL_WIDTH, *map(len, labels))
+    for label, text in zip(labels, lines.values(), strict=True):
+        print(label.ljust(width), text)
 
 
 def print_report(
@@ -163,7 +163,7 @@ def print_report(
         lines["Dry run"] = f"nothing was written to {report.output}"
     else:
         lines["Made with"] = report.versions_text
-        lines["Made by"] = shlex.join(["mlxq", "convert", *(report.arguments or ())])
+        lines["Made by"] = report.arguments_text
         lines["Output"] = str(report.output)
         lines["Try it"] = _command_to_try(report, source, is_trusted)
     if report.url:

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 from collections import Counter
 from typing import Any
 
@@ -56,7 +55,7 @@ def _how_it_was_made(report: Report) -> list[str]:
         words += " A name that starts with `YOUR_` stands for a file that is not public."
     if RECIPE in report.arguments:
         words += f" `{RECIPE}` is among this model's files."
-    return [words, code_block("sh", shlex.join(["mlxq", "convert", *report.arguments]))]
+    return [words, code_block("sh", report.arguments_text)]
 
 
 def _memory(report: Report) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import platform
+import shlex
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cache
@@ -199,12 +200,16 @@ class Report:
 
     @property
     def usual_memory(self) -> dict[str, int] | None:
-        """The entry of `memory` for `--fit`'s context, or else the longest on the smallest Mac."""
+        """The entry of `memory` that a card and a summary lead with.
+
+        It is that of `--fit`'s context. Failing that, it is the longest context that needs no
+        larger Mac than the shortest does.
+        """
         if not self.memory:
             return None
-        for need in self.memory:
-            if self.fit and need["context"] == self.fit.context:
-                return need
+        by_context = {need["context"]: need for need in self.memory}
+        if self.fit and self.fit.context in by_context:
+            return by_context[self.fit.context]
         mac = smallest_mac(self.memory[0]["bytes"])
         return [need for need in self.memory if smallest_mac(need["bytes"]) == mac][-1]
 
@@ -232,6 +237,11 @@ class Report:
     @property
     def versions_text(self) -> str:
         return ", ".join(f"{name} {version}" for name, version in self.versions.items())
+
+    @property
+    def arguments_text(self) -> str:
+        """The command that gives the same tensors, as it is typed."""
+        return shlex.join(["mlxq", "convert", *(self.arguments or ())])
 
     @property
     def opened_text(self) -> str:

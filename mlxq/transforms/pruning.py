@@ -41,9 +41,8 @@ def _mean_squares(model: LazyModel, batches: Sequence[Any]) -> dict[str, mx.arra
     if not batches:
         return {}
     with evaluating(model.module):
-        importance = observe_inputs(
-            replace(model, layers=float_layers(model)), batches, Progress()
-        ).importance
+        observed = replace(model, layers=float_layers(model))
+        importance = observe_inputs(observed, batches, Progress()).importance
     stacks = {p for p, x in model.layers.items() if x["weight"].ndim == 3}
     return {p: x[:, None] if p in stacks else x.mean(0) for p, x in importance.items()}
 
