@@ -8,6 +8,7 @@ import mlx.core as mx
 
 from mlxq.calibration.head import HEAD_TOKENS
 from mlxq.calibration.statistics import PASS_TOKENS
+from mlxq.methods.gptq.sequential import tied_stride
 from mlxq.pipeline.open_model import OpenModel
 from mlxq.pipeline.options import ConvertOptions
 from mlxq.pipeline.plan import narrows
@@ -34,9 +35,12 @@ _VALIDATION_PASSES = 10
 _EVALUATION_GROUPS = 4
 
 
-def _has_tied_embedding(opened: OpenModel, plan: Plan) -> bool:
-    has_head = any(path.endswith("lm_head") for path in plan.layers)
-    return not has_head and any(path in plan.solved for path in opened.model.embeddings)
+def _tied_width(opened: OpenModel, plan: Plan) -> int:
+    """Return the width of a solved embedding that is the head too, or 0 if there is none."""
+    if any(path.endswith("lm_head") for path in plan.layers):
+        return 0
+    tables = opened.model.embeddings & plan.solved.keys()
+    return max((opened.model.weight(path).width for path in tables), default=0)
 
 
 def _head_size(opened: OpenModel, plan: Plan) -> int:
@@ -67,7 +71,7 @@ def source_passes(opened: OpenModel, plans: Sequence[Plan], options: ConvertOpti
         passes += checks
     if method.sequential:
         passes += samples_text
-        passes += len(plans) if _has_tied_embedding(opened, plans[0]) else 0
+        passes += len(plans) if _tied_width(opened, plans[0]) else 0
         passes += len(plans) if checks and method.may_be_worse_than_rounding else 0
     if options.has_budget:
         passes += _SENSITIVITY_PASSES + method.sequential
@@ -118,8 +122,9 @@ def _stages(
     if not method.sequential:  # All the plans share one pass.
         sizes = [sum(sizes)]
     for size in sizes:
-        if hessian_tokens and _has_tied_embedding(opened, fullest):
-            yield passes("Observing inputs", 1, hessian_tokens)
+        if hessian_tokens and (width := _tied_width(opened, fullest)):
+            observed_tokens = hessian_tokens // tied_stride(width, hessian_tokens)
+            yield passes("Observing inputs", 1, observed_tokens)
         if size:
             seconds = size / 1e9 * (method.seconds + 4 * _TOKEN_SECONDS * hessian_tokens)
             if "hessians" in method.needs:

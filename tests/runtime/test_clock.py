@@ -1,7 +1,9 @@
 import pytest
 
 from mlxq import Progress, convert_model
+from mlxq.methods.gptq.hessian_files import HessianFiles
 from mlxq.runtime.clock import StageEstimate, TimeEstimator
+from tests.support.models import write_model
 
 
 class Listening(Progress):
@@ -42,3 +44,28 @@ def test_the_first_estimate_of_a_conversion_covers_its_later_stages(llama, tmp_p
         assert heard.estimates[0][0] == "Calibrating" and heard.estimates[-1][1] == pytest.approx(0)
         firsts.append(heard.estimates[0][1])
     assert firsts[1] > 5 * firsts[0]
+
+
+def test_the_pass_for_a_tied_head_is_expected_to_take_the_tokens_that_it_takes(
+    tmp_path, monkeypatch
+):
+    """It sets the pace for the long stages after it, so an error there multiplies the estimate."""
+    source = write_model(tmp_path / "source", tie_word_embeddings=True)
+    seconds, tokens = [], []
+    observe = HessianFiles.observe
+
+    def count_tokens(files, model, batches, *rest):
+        tokens.append(sum(batch.size for batch in batches))
+        observe(files, model, batches, *rest)
+
+    def keep_estimate(_, stages):
+        seconds.extend(stage.seconds for stage in stages if stage.name == "Observing inputs")
+
+    monkeypatch.setattr(HessianFiles, "observe", count_tokens)
+    monkeypatch.setattr(TimeEstimator, "expect", keep_estimate)
+    for count in (2048, 8192):
+        convert_model(
+            source, tmp_path / str(count), method="gptq", calibration_tokens=count, check=False
+        )
+    assert tokens[1] < 2 * tokens[0]
+    assert seconds[1] / seconds[0] == pytest.approx(tokens[1] / tokens[0], rel=0.25)
