@@ -11,7 +11,7 @@ from mlxq.arch.architecture import Architecture
 from mlxq.arch.config import Config
 from mlxq.arch.library import mlx_audio
 from mlxq.arch.opening import Opened, open_whisper
-from mlxq.runtime import SourceError, is_machine_failure
+from mlxq.runtime import SourceError, cause_text, is_machine_failure
 from mlxq.runtime.streams import evaluated
 
 SAMPLE_RATE = 16_000
@@ -24,8 +24,7 @@ def read_audio(file: Path, seconds: float) -> mx.array:
     except Exception as error:  # Each decoder has errors of its own.
         if is_machine_failure(error):
             raise
-        cause = " ".join(str(error).split())[:300]
-        raise SourceError(f"cannot read {file} as audio: {cause}") from None
+        raise SourceError(f"cannot read {file} as audio: {cause_text(error)}") from None
 
 
 def _without_scores(attention: nn.Module, *arrays: mx.array) -> tuple[mx.array, None]:

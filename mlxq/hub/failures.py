@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from huggingface_hub import constants, errors
 
-from mlxq.runtime import HubError, MlxqError
+from mlxq.runtime import HubError, MlxqError, cause_text
 
 Result = TypeVar("Result")
 
@@ -34,7 +34,7 @@ def beneath(error: BaseException | None) -> BaseException | None:
 def _cause(error: BaseException, repo_id: str) -> str:
     error = beneath(error) or error
     status = status_of(error)
-    detail = " ".join(str(error).split())[:300]
+    detail = cause_text(error)
     if isinstance(error, errors.GatedRepoError):
         return f"it is gated; accept its terms at https://huggingface.co/{repo_id}, and {LOG_IN}"
     if isinstance(error, errors.RevisionNotFoundError):

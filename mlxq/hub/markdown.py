@@ -3,10 +3,12 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from mlxq.runtime import one_line
+
 
 def literal(text: object) -> str:
     """Write a code span, in which nothing is Markdown or HTML."""
-    line = " ".join(str(text).split())
+    line = one_line(text)
     fence = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
     return f"{fence} {line} {fence}" if "`" in line else f"`{line}`"
 

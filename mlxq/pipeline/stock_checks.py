@@ -24,7 +24,7 @@ from mlxq.quality.agreement import (
     read_compared_values,
     stock_code,
 )
-from mlxq.runtime import Progress, QuantizationError, SourceError, is_machine_failure
+from mlxq.runtime import Progress, QuantizationError, SourceError, cause_text, is_machine_failure
 from mlxq.tasks.task import Task
 from mlxq.tensor.lazy import LazyTensor
 
@@ -130,7 +130,7 @@ def _without_code(folder: Path) -> Iterator[Path]:
 
 def _cannot_open(task: Task, error: Exception, folder: Path, hides_code: bool) -> QuantizationError:
     source = task.origin.source.folder
-    cause = " ".join(str(error).replace(str(folder), str(source)).split())[:300]
+    cause = cause_text(str(error).replace(str(folder), str(source)))
     remedy = "mend the source's config, tokenizer, processor or chat template"
     if isinstance(error, ImportError):
         remedy = "install what it lacks"

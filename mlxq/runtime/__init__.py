@@ -14,6 +14,6 @@ from mlxq.runtime.errors import (
     is_out_of_memory,
 )
 from mlxq.runtime.progress import Progress, Silence
-from mlxq.runtime.wording import choices, size_text, some_of
+from mlxq.runtime.wording import cause_text, choices, one_line, size_text, some_of
 
 __all__: list[str] = []

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
+from mlxq.runtime.wording import one_line
+
 
 class ChildFailed(Exception):
     """The message is the last line that the child wrote to stderr."""
@@ -33,7 +35,7 @@ def run_child(module: str, request: bytes) -> bytes:
 def _cause(error: Exception) -> str:
     """Say what went wrong in one line. An error without a message is known by its function."""
     kind = type(error).__name__
-    if message := " ".join(str(error).split()):
+    if message := one_line(error):
         return f"{kind}: {message}"
     return f"{kind} in {traceback.extract_tb(error.__traceback__)[-1].name}"
 

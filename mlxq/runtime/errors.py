@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from mlxq.runtime.wording import cause_text
+
 
 class MlxqError(Exception):
     """The base of every expected failure."""
@@ -75,5 +77,4 @@ def blaming(kind: type[MlxqError], what: str) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, MlxqError | OSError) or is_machine_failure(error):
             raise
-        cause = " ".join(str(error).split())[:300]
-        raise kind(f"{what} ({type(error).__name__}: {cause})") from error
+        raise kind(f"{what} ({type(error).__name__}: {cause_text(error)})") from error

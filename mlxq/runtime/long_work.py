@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from mlxq.runtime.errors import DeviceError, OutputError, is_disk_full, is_gpu_interruption
 from mlxq.runtime.memory import bounded_cache
+from mlxq.runtime.wording import one_line
 
 
 @contextmanager
@@ -44,6 +45,6 @@ def long_work() -> Iterator[None]:
         if not is_gpu_interruption(error):
             raise
         raise DeviceError(
-            f"macOS interrupted the GPU ({' '.join(str(error).split())}); close programs that use "
+            f"macOS interrupted the GPU ({one_line(error)}); close programs that use "
             "it heavily, and run this again: a conversion goes on from the work that it finished"
         ) from error

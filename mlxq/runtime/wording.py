@@ -1,6 +1,8 @@
-"""Sizes and lists as messages show them."""
+"""Sizes, lists and causes as messages show them."""
 
 from collections.abc import Iterable
+
+_LONGEST_CAUSE = 300
 
 
 def size_text(size: float) -> str:
@@ -14,6 +16,15 @@ def some_of(names: Iterable[str], shown: int = 3) -> str:
     names = list(names)
     rest = f" and {len(names) - shown} more" if len(names) > shown else ""
     return ", ".join(names[:shown]) + rest
+
+
+def one_line(text: object) -> str:
+    return " ".join(str(text).split())
+
+
+def cause_text(error: object) -> str:
+    """Quote the start of another library's error, which may run to pages."""
+    return one_line(error)[:_LONGEST_CAUSE]
 
 
 def choices(values: Iterable[object]) -> str:

@@ -17,7 +17,7 @@ import yaml
 
 from mlxq.formats.cards.unsigned import GENERATED_KEYS, generated_lines
 from mlxq.formats.text import read_text
-from mlxq.runtime import SourceError, size_text
+from mlxq.runtime import SourceError, one_line, size_text
 
 CARD = "README.md"
 MAX_METADATA = 1_000_000
@@ -119,8 +119,7 @@ def _split(text: str, where: object) -> tuple[dict[str, str], list[Line]]:
     try:
         entries = _split_entries(front_matter[1])
     except (yaml.YAMLError, RecursionError) as error:
-        cause = " ".join(str(error).split())
-        raise SourceError(f"the metadata of {where} is not valid YAML: {cause}") from None
+        raise SourceError(f"the metadata of {where} is not valid YAML: {one_line(error)}") from None
     body = text if entries is None else text[front_matter.end() :]
     return entries or {}, _split_lines(body)
 
