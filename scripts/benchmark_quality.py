@@ -20,12 +20,14 @@ _RUNS = [
     ("mlx_lm.gptq", "--fallback-bits 4 --num-samples 64 --sequence-length 256"),
     ("mlx_lm.awq", "--embed-group-size 64 --num-samples 4 --sequence-length 256 --n-grid 10"),
     *(("mlxq", f"--bits {bits}") for bits in (2, *_WIDTHS)),
-    ("mlxq, size budget", "--target-bpw 5.0"),
+    ("mlxq", "--target-bpw 5.0"),
     ("mlxq, distilled", "--distill"),
     *(("mlxq, gptq", f"--method gptq --bits {bits}") for bits in (3, 4)),
     ("mlxq, learned", "--method learned --bits 4"),
     *(("mlxq, gptq and distilled", f"--method gptq --bits {bits} --distill") for bits in (2, 3)),
     ("mlxq, gptq and distilled", "--method gptq --target-bpw 4.5 --distill"),
+    ("mlxq, learned and distilled", "--method learned --bits 2 --distill"),
+    ("mlxq, learned and distilled", "--method learned --target-bpw 4.5 --distill"),
 ]
 _WITH_FAST_BLAS = """
 import ctypes.util, importlib, sys
