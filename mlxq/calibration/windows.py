@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import resources
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,10 @@ from mlxq.runtime import Progress, SourceError
 
 WINDOW = 128
 _PASSAGE_CHARACTERS = 2000
+# In tokens: the most that may stand before a chat's question, and what is kept of more.
+_LONGEST_PREAMBLE = WINDOW // 2
+_PREAMBLE_START = 8
+_PREAMBLE_END = 24
 
 
 def _built_in(name: str) -> str:
@@ -61,14 +65,27 @@ def domains_of(windows: np.ndarray, tokenizer: Tokenizer) -> Domains:
     return Domains(list(dict.fromkeys(names)), window_labels, extra)
 
 
+def _with_short_preamble(chats: list[list[int]]) -> list[list[int]]:
+    """Cut the middle out of a long system prompt that the template puts before every chat.
+
+    It would fill the window, so that all chats were one text, with no question and no answer.
+    """
+    columns = zip(*chats, strict=False)
+    preamble = len(list(takewhile(lambda tokens: len(set(tokens)) == 1, columns)))
+    if preamble <= _LONGEST_PREAMBLE:
+        return chats
+    return [chat[:_PREAMBLE_START] + chat[preamble - _PREAMBLE_END :] for chat in chats]
+
+
 def opening_tokens(tokenizer: Tokenizer) -> list[list[int]]:
     """Return beginnings for a model to continue: prose, code, several languages and chats."""
     openings = json.loads(_built_in("openings.json"))
-    windows = [tokenizer.encode(text) for text in openings["text"]]
+    texts = [tokenizer.encode(text) for text in openings["text"]]
+    chats = []
     for question in openings["chat"]:
         chat = tokenizer.render([{"role": "user", "content": question}], prompt=True)
-        windows.append(tokenizer.encode(chat, special=not tokenizer.has_chat_template))
-    return _usable(windows)
+        chats.append(tokenizer.encode(chat, special=not tokenizer.has_chat_template))
+    return _usable(texts + _with_short_preamble(chats))
 
 
 def built_in_texts() -> list[str]:
