@@ -22,7 +22,9 @@ def test_several_passes_give_the_importance_of_one(model, monkeypatch):
     whole = statistics.observe_inputs(model, batches(7), Progress(), find_peak=True)
     monkeypatch.setattr(statistics, "PASS_TOKENS", 128)
     parted = statistics.observe_inputs(model, DiskBatches(batches(7)), Progress(), find_peak=True)
-    assert parted.peak == whole.peak and parted.directions.keys() == whole.directions.keys()
+    # A pass's batches are multiplied as one matrix, and some BLAS kernels round by its height.
+    assert parted.peak == pytest.approx(whole.peak, rel=1e-6)
+    assert parted.directions.keys() == whole.directions.keys()
     for path, importance in whole.importance.items():
         assert mx.allclose(parted.importance[path], importance, rtol=1e-4)
 
