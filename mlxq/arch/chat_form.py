@@ -4,11 +4,9 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
-from operator import eq
 from typing import Any
 
-from mlxq.arch.tokenizer import render_chat
+from mlxq.arch.tokenizer import common_prefix_length, render_chat
 from mlxq.runtime import SourceError
 
 # They stand for contents. No template has them, and none trims or escapes them.
@@ -132,8 +130,7 @@ def tool_call_text(
         stock, [request, _message("assistant", "", tool_calls=[call])], False, **settings
     )
     ask, reply = (text.rpartition(_FIRST)[2] for text in (prompt, whole))
-    shared = sum(1 for _ in takewhile(bool, map(eq, ask, reply)))
-    text = reply[shared:]
+    text = reply[common_prefix_length([ask, reply]) :]
     if name in text:
         return _until_stop(stock, text)
 

@@ -1,9 +1,10 @@
 """A model's tokenizer, as calibration and evaluation need it."""
 
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +93,12 @@ def render_chat(stock: Any, chat: Chat, prompt: bool, **settings: Any) -> str:
         with suppress(SourceError):
             return rendered(typed)
     return text
+
+
+def common_prefix_length(sequences: Sequence[Sequence[Hashable]]) -> int:
+    """Count the characters or tokens with which all the sequences begin."""
+    columns = zip(*sequences, strict=False)
+    return len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
 
 
 class Tokenizer:

@@ -6,13 +6,13 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import resources
-from itertools import accumulate, takewhile
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mlxq.arch.tokenizer import Tokenizer
+from mlxq.arch.tokenizer import Tokenizer, common_prefix_length
 from mlxq.formats.calibration import Document
 from mlxq.formats.text import read_text
 from mlxq.quality.breakdown import Domains
@@ -21,9 +21,11 @@ from mlxq.runtime import Progress, SourceError
 
 WINDOW = 128
 _PASSAGE_CHARACTERS = 2000
-# In tokens: the most that may stand before a chat's question, and what is kept of more.
+# The most tokens that a template may put before a chat's question.
 _LONGEST_PREAMBLE = WINDOW // 2
+# The first tokens of a longer preamble are kept, since they open the system turn.
 _PREAMBLE_START = 8
+# So are the last, which close that turn and open the user's.
 _PREAMBLE_END = 24
 
 
@@ -70,8 +72,7 @@ def _with_short_preamble(chats: list[list[int]]) -> list[list[int]]:
 
     It would fill the window, so that all chats were one text, with no question and no answer.
     """
-    columns = zip(*chats, strict=False)
-    preamble = len(list(takewhile(lambda tokens: len(set(tokens)) == 1, columns)))
+    preamble = common_prefix_length(chats)
     if preamble <= _LONGEST_PREAMBLE:
         return chats
     return [chat[:_PREAMBLE_START] + chat[preamble - _PREAMBLE_END :] for chat in chats]
