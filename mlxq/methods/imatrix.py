@@ -5,17 +5,15 @@ of its input. `solvers/search.py` has the search. The output head alone gets err
 `gptq/head.py` says.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 import mlx.core as mx
 
 from mlxq.calibration.statistics import Statistics
-from mlxq.engine.model import LazyModel
 from mlxq.methods.gptq import head
 from mlxq.methods.method import Problem, QuantizedRows, by_rows
-from mlxq.runtime import Progress
 from mlxq.runtime.streams import chunk_elements
 from mlxq.solvers.search import Groups, weighted_search
 from mlxq.tensor.quantized import QuantizedTensor
@@ -48,8 +46,6 @@ def solve(problem: Problem) -> Iterator[QuantizedRows]:
         yield from head.solve_head(problem, path)
 
 
-def error_left(
-    model: LazyModel, paths: Collection[str], statistics: Statistics, progress: Progress
-) -> dict[str, float]:
+def error_left(statistics: Statistics) -> dict[str, float]:
     """Estimate the share of the head's rounding error that error feedback cannot pass on."""
     return {path: head.factored(x).error_left for path, x in statistics.hessians.items()}

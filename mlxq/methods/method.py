@@ -76,7 +76,7 @@ class Problem:
 
 
 ScratchBytes = Callable[[LazyModel, Mapping[str, Scheme], Sequence[Any]], int]
-ErrorShares = Callable[[LazyModel, Collection[str], Statistics, Progress], Mapping[str, float]]
+ErrorShares = Callable[[Statistics], Mapping[str, float]]
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,8 @@ class Method:
         seconds: About what solving a billion weights takes on two CPU cores.
         loss_db: What it may give up in the weights' own SQNR, for a better output.
         scratch: Gives the bytes that it keeps on disk for some schemes and batches.
-        error_left: Gives the share of the weighted search's error that it leaves in each layer.
+        error_left: Gives the share of the weighted search's error that it leaves, for the layers
+            in which it gains more than in the rest.
         may_be_worse_than_rounding: It moves weights by more than a step. The smoke check then
             scores rounding too.
         keeps_grids: Weights that lie on a grid already keep it, and do not come to the method.
@@ -105,7 +106,7 @@ class Method:
     seconds: float = 12
     loss_db: float = 0
     scratch: ScratchBytes | None = None
-    error_left: ErrorShares | None = None
+    error_left: ErrorShares = lambda _: {}
     may_be_worse_than_rounding: bool = False
     keeps_grids: bool = True
 

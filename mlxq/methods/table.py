@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from mlxq.methods import imatrix, rtn
 from mlxq.methods.gptq import sequential
-from mlxq.methods.gptq.collecting import error_left
 from mlxq.methods.learned import sequential as learned
 from mlxq.methods.method import Method
 from mlxq.runtime import OptionError, choices
@@ -21,7 +20,6 @@ _GPTQ = Method(
     seconds=400,
     loss_db=6,
     scratch=sequential.scratch_bytes,
-    error_left=error_left,
     may_be_worse_than_rounding=True,
 )
 _LEARNED = replace(

@@ -1,5 +1,6 @@
 """The running sums behind one matrix's Hessian, and their damping."""
 
+import math
 from collections.abc import Sequence
 from itertools import cycle, pairwise
 
@@ -123,15 +124,18 @@ class Hessian:
         return mx.concatenate(rows)
 
     def damped(
-        self, prior: "Hessian | None" = None, evenly: float = 0
+        self, prior: "Hessian | None" = None, evenly: float = 0, by_noise: float = 0
     ) -> tuple[mx.array, mx.array | None, mx.array | None]:
         """Return a positive definite Hessian, and `drift` and `shortfall` on the same scale.
 
         Args:
             prior: What to expect where there are few samples: for an expert, all of them together.
             evenly: Further damping that all columns get alike, as a share of the median column.
+            by_noise: Further damping in units of the correlations' sampling noise, which is
+                √(columns / samples). It is a share of each column plus the median column.
         """
         strips = self.strips
+        samples: float = self.count
         width = self.width
         typical = prior or self
         columns_per_sample = width / max(typical.count, 1)
@@ -139,9 +143,13 @@ class Hessian:
             share = _POOLED_SAMPLES_PER_COLUMN * columns_per_sample
             pairs = zip(strips, prior.strips, strict=True)
             strips = [ours + share * pooled for ours, pooled in pairs]
+            samples += share * prior.count
 
         diagonal = _diagonal(strips)
         damping = _PRIOR_SAMPLES_PER_COLUMN * columns_per_sample * _diagonal(typical.strips)
+        if by_noise:
+            noise = math.sqrt(width / max(samples, 1))
+            damping = damping + by_noise * noise * (diagonal + median(diagonal))
         damping = damping + _DAMPING * (diagonal + damping).mean()
         if evenly:
             damping = damping + evenly * median(diagonal)

@@ -1,11 +1,9 @@
 """The allocation stage: filling a size budget, by what each layer's rounding costs the output."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import mlx.core as mx
-import numpy as np
 
 from mlxq.calibration.cache import Entry
 from mlxq.calibration.sensitivity import Sensitivity, floored, measure_sensitivity, rounding_losses
@@ -40,28 +38,6 @@ def _sensitivity(
     return floored({path: columns[path] for path in free}, source.model)
 
 
-def _error_left(
-    source: ModelSource, method: Method, statistics: Statistics, progress: Progress
-) -> Mapping[str, float]:
-    """Return the share of the weighted search's error that the method leaves in each layer."""
-    assert source.opened
-    measure = method.error_left
-    paths = source.opened.inventory.layers
-    if measure is None:
-        return {}
-    if not statistics.batches:  # It takes no pass, so nothing is worth keeping.
-        return measure(source.model, paths, statistics, progress)
-
-    def compute() -> Entry:
-        shares = measure(source.model, paths, statistics, progress)
-        return {path: np.array([share]) for path, share in shares.items()}
-
-    entry = source.cache.get_or_compute(
-        "correlations", statistics.batches, compute, all_ranks=False
-    )
-    return {path: float(share[0]) for path, share in entry.items()}
-
-
 def _measured_choices(
     source: ModelSource,
     budget: Budget,
@@ -77,7 +53,7 @@ def _measured_choices(
     except SourceError as error:
         progress.warn(f"The budget is spread evenly over the layers, since mlxq {error}.")
         return budget.guessed_choices()
-    error_left = _error_left(source, method, statistics, progress)
+    error_left = method.error_left(statistics)
     weights = by_layer(planned_tensors(source.model, budget.plan), budget.plan)
 
     def losses(path: str, schemes: list[Scheme]) -> list[float]:

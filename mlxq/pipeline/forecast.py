@@ -114,8 +114,6 @@ def _stages(
         yield passes("Sampling text", 1.5, hessian_tokens)
     if options.has_budget:
         yield passes("Measuring sensitivity", 6, _SENSITIVITY_TOKENS)
-        if hessian_tokens:
-            yield passes("Measuring correlations", 0.5, hessian_tokens)
         yield StageEstimate("Trying widths", len(fullest.solved) / _LAYERS_TRIED_A_SECOND)
 
     sizes = [sum(opened.model.weight(path).size for path in plan.solved) for plan in plans]

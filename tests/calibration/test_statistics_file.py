@@ -6,7 +6,7 @@ from mlxq import OptionError, SourceError, convert_model
 from tests.support.interrupting import Interrupting
 from tests.support.models import assert_same_tensors, change_config, change_tensors, tensors_of
 
-LEARNING = {"Calibrating", "Sampling text", "Measuring sensitivity", "Measuring correlations"}
+LEARNING = {"Calibrating", "Sampling text", "Measuring sensitivity"}
 GPTQ = {"method": "gptq", "calibration_tokens": 512, "check": False}
 
 

@@ -9,6 +9,7 @@ What differs here:
 - A layer is fitted to give the float model's outputs from the quantized model's inputs, as in GPTAQ
   (Li et al., 2025, arXiv:2504.02692), but only halfway. A layer that adds to the residual stream
   also makes up for that stream's drift.
+- H is damped by its sampling noise, which is tens of times the authors' 1% of the diagonal.
 - Columns go by decreasing input, as with the authors' `act_order`, but each group stays together,
   since MLX's format has no index of groups.
 - A group's scale and bias are not fixed beforehand. Several candidates go through the group's own

@@ -1,25 +1,18 @@
 """The Hessians of the layer that a lockstep run has reached, from the calls that wait at it."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
-from mlxq.calibration.statistics import Statistics
 from mlxq.engine.hooks import LayerCall
-from mlxq.engine.layer_forward import on_streams, run_layer
-from mlxq.engine.lockstep import lockstep
-from mlxq.engine.model import LazyModel
-from mlxq.methods.gptq.factoring import FactoredHessian, OrderedHessian
+from mlxq.engine.layer_forward import on_streams
 from mlxq.observers.hessian import Hessian
-from mlxq.runtime import Progress
 from mlxq.runtime.streams import evaluated, paced, streams
 
 # Each stream sums into a matrix of its own, as long as those stay this small together.
 _PARTIAL_SUM_ELEMENTS = 1 << 27
-# About how many batches `error_left` runs.
-_ESTIMATE_BATCHES = 4
 # A token has jumped if the energy of its drift is over this many times the typical one.
 _JUMP = 4.0
 # The median of those energies over their tenth percentile. Without jumps, it is about 2.
@@ -146,37 +139,3 @@ def hessians_of(
     if model_routes:
         batches = [_without_jumps(batch) for batch in batches]
     yield _accumulate(batches, shape[-1], weight)
-
-
-def error_left(
-    model: LazyModel, paths: Collection[str], statistics: Statistics, progress: Progress
-) -> dict[str, float]:
-    """Estimate the share of each layer's rounding error that error feedback cannot pass on.
-
-    A size budget weighs its layers by that. A stack of experts counts as one matrix.
-    """
-    shares: dict[str, float] = {}
-    batches = statistics.batches[:: max(1, len(statistics.batches) // _ESTIMATE_BATCHES)]
-    with lockstep(model, batches) as run:
-        waiting = {path for path in paths if run.schedule.inputs[path]}
-        progress.stage("Measuring correlations", len(waiting))
-        if not waiting:
-            return shares
-        last_measured = ""
-        for calls in run:
-            path = calls[0].path
-            weight = model.weight(path)
-            if path in waiting and calls[0].multiplies_rows:
-                if last_measured in run.schedule.siblings[path]:
-                    shares[path] = shares[last_measured]
-                else:
-                    [hessian] = hessians_of(calls, (), weight.shape[-2:])
-                    ordered = OrderedHessian.of(hessian.damped()[0])
-                    shares[path] = FactoredHessian.of(ordered).error_left
-                    last_measured = path
-                waiting.remove(path)
-                progress.advance()
-            if not waiting:
-                break
-            run_layer(calls, weight)
-    return shares

@@ -59,15 +59,20 @@ def _cut_rows(matrices: Sequence[QuantizedTensor], top: int, end: int) -> Quanti
 
 
 class LayerSolver:
-    """Solves layers one after another. It keeps a factored Hessian until the input changes."""
+    """Solves layers one after another. It keeps a factored Hessian until the input changes.
+
+    Args:
+        damping: The `by_noise` of `Hessian.damped`.
+    """
 
     def __init__(
-        self, files: HessianFiles, ranks: Ranks, schedule: Schedule, effort: Effort
+        self, files: HessianFiles, ranks: Ranks, schedule: Schedule, effort: Effort, damping: float
     ) -> None:
         self._files = files
         self._ranks = ranks
         self._schedule = schedule
         self._effort = effort
+        self._damping = damping
         self._kept: FactoredHessian | None = None
         self._kept_path = ""
         self._kept_group_size = 0
@@ -126,7 +131,7 @@ class LayerSolver:
         if calls and siblings == [path] and not is_stack and weight.rows <= weight.width:
             values = evaluated(weight.read().astype(mx.float32))
         hessians = hessians_of(calls, float_calls, weight.shape, values, self._schedule.routes)
-        is_looked_up = any(call.is_lookup for call in calls)
+        evenly = LOOKUP_DAMPING if any(call.is_lookup for call in calls) else 0
 
         # At the width of an 8B model a Hessian takes 0.8 GB, so each form is dropped for the next.
         del values
@@ -134,7 +139,7 @@ class LayerSolver:
             hessian = self._of_all_ranks(self._files.add_to(next(hessians), path, matrix), path)
             if not is_stack:
                 del hessians
-            damped = paced(hessian.damped(prior, LOOKUP_DAMPING if is_looked_up else 0))
+            damped = paced(hessian.damped(prior, evenly, self._damping))
             del hessian
             ordered = OrderedHessian.of(*damped, group_size)
             del damped

@@ -37,6 +37,9 @@ _RUNS_OF_A_BATCH = 2
 _SHARE_OF_MEMORY = 8
 # Enough for the Hessian of a layer that gets a pass of its own.
 _TOKENS_PER_COLUMN = 14
+# A Hessian's damping in units of its sampling noise, for a model of at least so many bits.
+_DAMPING = 2.0
+_FULLY_DAMPED_BITS = 4
 
 
 def _passes(model: LazyModel, batches: Sequence[Any]) -> list[list[Any]]:
@@ -107,6 +110,19 @@ def _collect_beforehand(
     for number, batches in enumerate(passes, 1):
         if wanted := _kept_on_disk(paths, schedule, number):
             files.observe(model, batches, wanted, progress)
+
+
+def _damping(problem: Problem) -> float:
+    """Choose the damping that keeps the layers from learning the calibration text by heart.
+
+    The coarser the codes, the more of the drift is the same on any text, and is worth fitting. So
+    the damping is halved for each bit that the model's weights lack on average.
+    """
+    schemes = {**problem.resumed, **problem.schemes}
+    sizes = {path: problem.weights[path].size for path in schemes}
+    total_bits = sum(sizes[path] * scheme.bits for path, scheme in schemes.items())
+    mean_bits = total_bits / max(sum(sizes.values()), 1)
+    return _DAMPING / 2 ** max(_FULLY_DAMPED_BITS - mean_bits, 0)
 
 
 def _searched_as_read(weight: LazyTensor, scheme: Scheme) -> LazyTensor:
@@ -257,7 +273,7 @@ def solve(
         files = HessianFiles(Path(folder), _hessian_owners(model, paths, schedule))
         _collect_beforehand(files, model, passes, paths, schedule, context.progress)
         effort = THOROUGH_EFFORT if context.thorough else NORMAL_EFFORT
-        solver = LayerSolver(files, context.ranks, schedule, effort)
+        solver = LayerSolver(files, context.ranks, schedule, effort, _damping(problem))
         run = start(problem, paths, schedule, solver, passes[0])
         values = sum(problem.weights[path].size for path in problem.schemes)
         context.progress.stage("Quantizing", values)
