@@ -35,6 +35,29 @@ class Recurrent(nn.Module):
         return x
 
 
+class GatedBlock(nn.Module):
+    """Its hidden units are nearly uncorrelated, as those of a large language model are."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.RMSNorm(128)
+        self.gate, self.up = (nn.Linear(128, 256, bias=False) for _ in range(2))
+        self.down = nn.Linear(256, 128, bias=False)
+
+    def __call__(self, x):
+        normed = self.norm(x)
+        return x + 4 * self.down(nn.silu(self.gate(normed)) * self.up(normed))
+
+
+def test_gptq_does_not_learn_a_few_samples_for_each_column_by_heart():
+    """There is next to nothing to gain here, and a lightly damped Hessian loses a sixth."""
+    mx.random.seed(0)
+    model = nn.Sequential(*(GatedBlock() for _ in range(12)))
+    batches, x = [mx.random.normal((384, 128))], mx.random.normal((1000, 128))
+    default = error_after(model, x, calibration=batches)
+    assert error_after(model, x, calibration=batches, method="gptq") < 1.02 * default
+
+
 def test_gptq_on_a_classifier_with_batches_of_any_size():
     model = train(mlp(64, 128, 128, 4), 100)
     batches, x = (task(count)[0] for count in (300, 200, 77)), task(500)[0]
