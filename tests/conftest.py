@@ -1,8 +1,11 @@
+import os
+
 from mlxq.runtime.cpu.process import tune_cpu
 from tests.support.pinning import pin_worker
 
 pin_worker()
 tune_cpu()
+os.environ.setdefault("MLX_ENABLE_TF32", "0")  # The tests' tolerances are those of float32.
 
 import gc  # noqa: E402
 import shutil  # noqa: E402

@@ -13,20 +13,23 @@ import pytest
 from mlxq import OutputError, Progress, SourceError, convert_model
 from mlxq.output.files import write_whole
 from mlxq.output.staging import staging
+from mlxq.runtime.streams import has_gpu
 from tests.support.commands import ROOT, error_line, python
 from tests.support.models import assert_same_tensors, config_of
 
 # Converts again and again in forked children, and kills each at a later system call than the last.
-# Metal cannot be used after a fork, so there each child imports MLX for itself.
+# A GPU cannot be used after a fork, so with one each child imports MLX for itself.
 KILLER = """
 import json, os, shutil, signal, sys
 from pathlib import Path
 import mlxq
-if sys.platform != "darwin":
-    import mlx_lm.utils, mlxq.api.convert
-    from transformers import AutoTokenizer  # Or else every child would import these anew.
-    AutoTokenizer.from_pretrained(sys.argv[1])
+device = sys.argv.pop()
 source, earlier, root = map(Path, sys.argv[1:])
+if sys.platform != "darwin":  # Or else every child would import these anew.
+    if device == "cpu":
+        import mlx_lm.utils, mlxq.api.convert
+    from transformers import AutoTokenizer
+    AutoTokenizer.from_pretrained(source)
 
 def die_at(moment):
     def counted(call):
@@ -54,7 +57,7 @@ for moment in range(1, 200):
 def test_a_kill_at_any_moment_leaves_a_whole_checkpoint_and_the_next_run_recovers(llama, tmp_path):
     earlier = convert_model(llama, tmp_path / "earlier", 8, method="rtn").output
     wanted = convert_model(llama, tmp_path / "wanted", method="rtn").output
-    python("-c", KILLER, llama, earlier, tmp_path / "runs")
+    python("-c", KILLER, llama, earlier, tmp_path / "runs", "gpu" if has_gpu() else "cpu")
     found = []
     for output in [run / "out" for run in (tmp_path / "runs").iterdir()]:
         # Even a run that is refused puts back an output that a kill caught between two renames.
