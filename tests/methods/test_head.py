@@ -8,6 +8,7 @@ from mlx.utils import tree_flatten
 
 import mlxq
 from mlxq.calibration.head import Head, HeadInputs
+from mlxq.methods.gptq import error_feedback, scale_search
 from mlxq.pipeline.open_model import OpenModel
 from tests.support.models import (
     assert_same_tensors,
@@ -113,3 +114,19 @@ def test_the_summary_names_a_command_that_loses_less_at_the_same_size(run, tmp_p
     uniform, budget = (mlxq.Report.load(name) for name in ("uniform", "budget"))
     assert 0.98 * uniform.output_bytes < budget.output_bytes <= uniform.output_bytes
     assert budget.check["kl"] < 0.8 * uniform.check["kl"]
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "gptq", "calibration_tokens": 256}], ids=str)
+def test_a_gpu_searches_a_tall_head_in_runs_of_bounded_size(tmp_path, out, monkeypatch, options):
+    source = write_model(tmp_path / "source", "qwen3", vocab_size=2048)
+    sizes, round_in_turn = [], scale_search._round_in_turn
+
+    def spy(targets, *rest):
+        sizes.append(targets.size)
+        return round_in_turn(targets, *rest)
+
+    monkeypatch.setenv("MLXQ_WORK_AS", "gpu")
+    monkeypatch.setattr(scale_search, "_round_in_turn", spy)
+    monkeypatch.setattr(error_feedback, "_MOST_SEARCH_VALUES", 1 << 19)
+    mlxq.convert_model(source, out, layers=["*=none", "lm_head=4"], check=False, **options)
+    assert 1 << 17 < max(sizes) <= 1 << 19

@@ -21,6 +21,8 @@ from mlxq.tensor.scheme import Scheme
 
 # Few codes change in a descent, so a few rounds settle a whole group.
 _ROUNDS = 5
+# In one array of a group's search. It holds about eight such, and a GPU has several under way.
+_MOST_SEARCH_VALUES = 1 << 24
 
 
 class Effort(NamedTuple):
@@ -28,6 +30,10 @@ class Effort(NamedTuple):
 
     candidates: Candidates
     sweeps: int
+
+    def most_rows(self, scheme: Scheme) -> int:
+        """Return how many rows may be solved at once, however narrow they are."""
+        return _MOST_SEARCH_VALUES // (scheme.group_size * len(self.candidates))
 
 
 # A third of the next one's time. On a head it loses about 2% more.

@@ -41,4 +41,5 @@ def solve_head(problem: Problem, path: str) -> Iterator[QuantizedRows]:
         return error_feedback(rows, scheme, hessian, start, QUICK_EFFORT)
 
     head_alone = replace(problem, schemes={path: scheme})
-    return by_rows(head_alone, solve, _CHUNKS_IN_A_RUN * chunk_elements())
+    most_weights = QUICK_EFFORT.most_rows(scheme) * problem.weights[path].width
+    return by_rows(head_alone, solve, min(_CHUNKS_IN_A_RUN * chunk_elements(), most_weights))

@@ -149,10 +149,11 @@ class LayerSolver:
                 self._kept = factored
             yield factored
 
-    def _rows_at_once(self, rows: int, width: int) -> int:
+    def _rows_at_once(self, rows: int, width: int, scheme: Scheme) -> int:
         """Choose long runs, since a column costs a few operations for any number of rows."""
         candidates = len(self._effort.candidates) / len(NORMAL_EFFORT.candidates)
         most = max(512, int(4 * chunk_elements() / (width * candidates)))
+        most = min(most, self._effort.most_rows(scheme))
         runs = stream_count() * math.ceil(rows / (most * stream_count()))
         return max(math.ceil(rows / runs), _LEAST_ROWS)
 
@@ -163,7 +164,7 @@ class LayerSolver:
         ranks = self._ranks if height >= self._ranks.size else ALONE
         first = height * ranks.rank // ranks.size
         last = height * (ranks.rank + 1) // ranks.size
-        step = self._rows_at_once(last - first, width)
+        step = self._rows_at_once(last - first, width, scheme)
 
         def solve(start: int) -> QuantizedTensor:
             rows = read(start, min(start + step, last))
@@ -183,7 +184,8 @@ class LayerSolver:
             return evaluated(code_residuals(read(run.start, run.stop), rows, factored, run.start))
 
         matrix._evaluated()
-        runs = even_runs(height, math.ceil(height / self._rows_at_once(height, width)))
+        step = self._rows_at_once(height, width, matrix.scheme)
+        runs = even_runs(height, math.ceil(height / step))
         return mx.concatenate(list(parallel_map(residuals, runs)))
 
     def solve(
