@@ -5,6 +5,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model
 
 import mlxq
+from mlxq.engine import materialize
 from tests.support.models import TOKENS, assert_same_tensors, write_model
 
 GPTQ = {"method": "gptq", "calibration_tokens": 512}
@@ -23,6 +24,8 @@ GPTQ = {"method": "gptq", "calibration_tokens": 512}
 )
 def test_it_gives_the_model_of_a_conversion(family, options, tiny, tmp_path, out, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # `load` samples in float32. On a GPU, a conversion samples in the stored type.
+    monkeypatch.setattr(materialize, "has_gpu", lambda: False)
     model, tokenizer = mlxq.load(tiny(family), **options)
     assert tokenizer.encode("the") and not list(tmp_path.iterdir())
     stock, _ = load_model(mlxq.convert_model(tiny(family), out, check=False, **options).output)
@@ -55,10 +58,14 @@ def test_memory_grows_by_the_codes_and_never_by_the_floats(method, tmp_path):
 def test_nor_does_gptq_hold_them_while_it_samples_or_solves(tmp_path):
     """Between its steps: within one, the peak varies with the threads' timing by more than that."""
 
+    def held():
+        mx.synchronize()  # Work that a GPU has under way holds its temporary arrays.
+        return mx.get_active_memory()
+
     def held_in_each_stage(source):
         progress, stages = mlxq.Progress(), []
-        progress.stage = lambda *_: stages.append([mx.get_active_memory()])
-        progress.advance = lambda *_: stages[-1].append(mx.get_active_memory())
+        progress.stage = lambda *_: stages.append([held()])
+        progress.advance = lambda *_: stages[-1].append(held())
         mlxq.load(source, bits=2, method="gptq", calibration_tokens=16, progress=progress)
         return np.array([*map(max, stages)])
 

@@ -27,6 +27,7 @@ from tests.support.models import (
     stock_model,
     store,
     tensors_of,
+    write_model,
 )
 
 GPTQ = {"method": "gptq", "calibration_tokens": 1024, "check": False}
@@ -70,8 +71,9 @@ def test_gptq_tries_harder_before_tuning(llama, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "deepseek_v3", "jamba"])
 def test_each_sampled_token_is_drawn_from_stocks_prediction_for_the_text_before_it(
-    tiny, monkeypatch, family
+    tmp_path, monkeypatch, family
 ):
+    source = write_model(tmp_path / family, family, mx.float32)  # A GPU samples in the stored type.
     steps, draw = [], sampler.draw
 
     def spy(logits, uniform):
@@ -79,13 +81,13 @@ def test_each_sampled_token_is_drawn_from_stocks_prediction_for_the_text_before_
         return steps[-1][1][:, None]
 
     monkeypatch.setattr(sampler, "draw", spy)
-    opened = OpenModel(tiny(family), Progress())
+    opened = OpenModel(source, Progress())
     request = ConvertOptions(**GPTQ).calibration_request(
         lambda: opened.bind().model, Progress(), ALONE
     )
     windows = mx.concatenate(opened.task.calibration_set(request).full())
     logits, drawn = (mx.stack(x, 1) for x in zip(*steps, strict=True))
-    assert kl(stock_model(tiny(family))(windows[:, :-1]), logits) < 1e-4
+    assert kl(stock_model(source)(windows[:, :-1]), logits) < 1e-4
     assert mx.array_equal(windows[:, -16:], drawn[:, -16:])  # Past the longest opening.
 
 
@@ -107,6 +109,7 @@ def test_a_source_too_large_for_memory_samples_from_a_quantized_copy(llama, out,
 
 def test_a_large_source_on_a_cpu_writes_the_same_text_from_its_files(llama, out, monkeypatch):
     monkeypatch.setattr(sampler, "_LEAST_BATCH", 1)  # A batch for each core.
+    monkeypatch.setattr(materialize, "has_gpu", lambda: False)
     from_memory = convert_model(llama, out.with_name("usual"), **GPTQ).output
     monkeypatch.setattr(materialize, "_SMALL_COPY", 0)
     monkeypatch.setattr(materialize, "on_cpu", lambda: True)

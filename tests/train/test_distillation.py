@@ -8,6 +8,7 @@ import mlxq
 import mlxq.nn as nn
 from mlxq.engine.model import call_model
 from mlxq.pipeline.open_model import OpenModel
+from mlxq.train import resident
 from mlxq.train.resident import resident_student
 from mlxq.train.streamed import streamed_student
 from tests.support.models import TOKENS, assert_same_tensors, relative_error, stock_model
@@ -37,7 +38,8 @@ def test_a_quantized_student_improves_or_stays_as_it_was(rate):
         assert mx.array_equal(before["layers.0.weight"], student.layers[0].weight)
 
 
-def test_a_packed_student_has_the_gradients_of_a_dense_one(tiny, out):
+def test_a_packed_student_has_the_gradients_of_a_dense_one(tiny, out, monkeypatch):
+    monkeypatch.setattr(resident, "has_gpu", lambda: False)  # Or else it computes in bfloat16.
     mlxq.convert_model(tiny("qwen3_moe"), out, 3, method="rtn")
     packed = streamed_student(OpenModel(out, mlxq.Progress()).model, TOKENS)
     dense = resident_student(mlxq.load(out)[0], call_model)
