@@ -24,9 +24,8 @@ _RUNS = [
     ("mlxq, distilled", "--distill"),
     *(("mlxq, gptq", f"--method gptq --bits {bits}") for bits in (3, 4)),
     ("mlxq, learned", "--method learned --bits 4"),
-    *(("mlxq, gptq and distilled", f"--method gptq --bits {bits} --distill") for bits in (2, 3)),
-    ("mlxq, gptq and distilled", "--method gptq --target-bpw 4.5 --distill"),
     ("mlxq, learned and distilled", "--method learned --bits 2 --distill"),
+    ("mlxq, learned and distilled", "--method learned --bits 3 --distill"),
     ("mlxq, learned and distilled", "--method learned --target-bpw 4.5 --distill"),
 ]
 _WITH_FAST_BLAS = """
