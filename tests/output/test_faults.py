@@ -25,7 +25,8 @@ from pathlib import Path
 import mlxq
 device = sys.argv.pop()
 source, earlier, root = map(Path, sys.argv[1:])
-if sys.platform != "darwin":  # Or else every child would import these anew.
+# Import once, and not in every child, as much as is safe before a fork.
+if sys.platform != "darwin":
     if device == "cpu":
         import mlx_lm.utils, mlxq.api.convert
     from transformers import AutoTokenizer

@@ -21,7 +21,8 @@ from mlxq.tensor.scheme import Scheme
 
 # Few codes change in a descent, so a few rounds settle a whole group.
 _ROUNDS = 5
-# In one array of a group's search. It holds about eight such, and a GPU has several under way.
+# The largest array [columns, candidates, rows] of a group's search. A search holds about eight of
+# them, and a GPU has several searches under way.
 _MOST_SEARCH_VALUES = 1 << 24
 
 
@@ -32,7 +33,7 @@ class Effort(NamedTuple):
     sweeps: int
 
     def most_rows(self, scheme: Scheme) -> int:
-        """Return how many rows may be solved at once, however narrow they are."""
+        """Return the most rows whose search stays within `_MOST_SEARCH_VALUES`."""
         return _MOST_SEARCH_VALUES // (scheme.group_size * len(self.candidates))
 
 

@@ -151,8 +151,8 @@ class LayerSolver:
 
     def _rows_at_once(self, rows: int, width: int, scheme: Scheme) -> int:
         """Choose long runs, since a column costs a few operations for any number of rows."""
-        candidates = len(self._effort.candidates) / len(NORMAL_EFFORT.candidates)
-        most = max(512, int(4 * chunk_elements() / (width * candidates)))
+        relative_effort = len(self._effort.candidates) / len(NORMAL_EFFORT.candidates)
+        most = max(512, int(4 * chunk_elements() / (width * relative_effort)))
         most = min(most, self._effort.most_rows(scheme))
         runs = stream_count() * math.ceil(rows / (most * stream_count()))
         return max(math.ceil(rows / runs), _LEAST_ROWS)
