@@ -73,10 +73,18 @@ def _conversation(tokenizer: Tokenizer, form: ChatForm, items: Sequence[Item]) -
     return Conversation(tokens[: spans[-1][-1].stop], spans, stops)
 
 
+def _has_stop(tokenizer: Tokenizer, ending: str) -> bool:
+    tokens = tokenizer.encode(ending, special=False)[: _MOST_BEFORE_STOP + 1]
+    return not tokenizer.stops.isdisjoint(tokens)
+
+
 def _packed(tokenizer: Tokenizer, form: ChatForm, items: list[Item]) -> list[Conversation]:
     """Return conversations of a few turns each, or of fewer where the model's context is short."""
     conversations = []
     turns = _MOST_TURNS
+    ends_only_last_turn = _has_stop(tokenizer, form.end) and not _has_stop(tokenizer, form.between)
+    if ends_only_last_turn and any(item.must_stop for item in items):
+        form, turns = replace(form, between=form.end), 1
     while items:
         conversation = _conversation(tokenizer, form, items[:turns])
         if len(conversation.tokens) <= tokenizer.context_length:

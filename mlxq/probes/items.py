@@ -9,6 +9,8 @@ from random import Random
 from string import ascii_uppercase, digits
 from typing import Any
 
+from mlxq.arch.chat_form import CALL_ID
+
 COUNT = 20
 
 
@@ -93,10 +95,12 @@ def tool_call_items(call_text: Callable[[str, Mapping[str, Any]], str]) -> list[
         }
         arguments = {name: values[name] for name in tool["parameters"]}
         text = call_text(tool["name"], arguments)
-        # What follows the last argument may hold an id, which no model can know.
+        # The model makes up the call's id, which may also follow the last argument.
         last = str([*arguments.values()][-1])
         end = text.index(last, text.index([*arguments][-1])) + len(last)
-        items.append(Item(tool["request"].format(**arguments), [Scored(text[:end]), text[end:]]))
+        before, call_id, after = text[:end].partition(CALL_ID)
+        reply = [Scored(before), *([call_id, Scored(after)] if call_id else []), text[end:]]
+        items.append(Item(tool["request"].format(**arguments), reply))
     return items
 
 

@@ -217,3 +217,16 @@ def output_error(reference, checkpoint):
     """Of the median token, since rounding may send a few to other experts."""
     expected, found = (stock_model(folder)(TOKENS)[0] for folder in (reference, checkpoint))
     return float(np.median([relative_error(*pair) for pair in zip(expected, found, strict=True)]))
+
+
+def write_shared_gemma4(folder):
+    """A text model whose last two layers use the keys and values of the first two."""
+    config = FAMILIES["mistral"] | {
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 32,
+        "hidden_size_per_layer_input": 0,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+    }
+    return write(folder, config, own_weights(config))
