@@ -10,6 +10,8 @@ from typing import Any
 
 INSTALL_VLM = "`pip install 'mlxq[vlm]'`"
 INSTALL_AUDIO = "`pip install 'mlxq[audio]'`"
+# With mistral-common installed, the default tokenizer would encode control tokens as plain text.
+PLAIN_TOKENIZER = {"mistral_format": False}
 # As it is imported, mlx-lm sets the hard limit on open files to this.
 _MLX_LM_OPEN_FILES = 4096
 
@@ -64,4 +66,4 @@ def auto_tokenizer(folder: Path, trusted: bool) -> Any:
     """Return transformers' own tokenizer object."""
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted, **PLAIN_TOKENIZER)

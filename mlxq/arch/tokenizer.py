@@ -10,7 +10,8 @@ from typing import Any
 
 from mlxq.arch import config as configs
 from mlxq.arch.architecture import Architecture
-from mlxq.arch.library import auto_tokenizer, mlx_lm
+from mlxq.arch.fixed_date import with_fixed_date
+from mlxq.arch.library import PLAIN_TOKENIZER, auto_tokenizer, mlx_lm
 from mlxq.arch.origin import Origin
 from mlxq.formats.calibration import Chat
 from mlxq.formats.source import CONFIG
@@ -45,7 +46,7 @@ def load_stock_tokenizer(
     """Return mlx-lm's tokenizer object. `settings` are those of its `tokenizer_config`."""
     if not origin.has_tokenizer:
         raise SourceError(f"{origin.source.folder} has no tokenizer")
-    settings = {"trust_remote_code": origin.trusted, **(settings or {})}
+    settings = {"trust_remote_code": origin.trusted, **PLAIN_TOKENIZER, **(settings or {})}
     origin = replace(origin, trusted=True) if settings["trust_remote_code"] else origin
     with small_files(origin, architecture, "tokenizer") as folder:
         stops = mlx_lm().utils.load_config(folder).get("eos_token_id")
@@ -103,7 +104,7 @@ def common_prefix_length(sequences: Sequence[Sequence[Hashable]]) -> int:
 
 class Tokenizer:
     def __init__(self, stock: Any, config: configs.Config, context_length: int) -> None:
-        self.stock = stock
+        self.stock = with_fixed_date(stock)
         self._config = config
         self.context_length = context_length
 
