@@ -1,22 +1,20 @@
-"""Scores from lm-evaluation-harness, through mlx-lm's own adapter.
-
-The harness seeds the process's generators, sets up logging and prints progress bars. So it runs in
-a child process, which this module also is: it reads a request from stdin, and writes a file.
-"""
+"""Scores from lm-evaluation-harness, through mlx-lm's own adapter."""
 
 import importlib.util
-import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from mlxq.runtime import OptionError, SourceError
-from mlxq.runtime.children import ChildFailed, run_child, serve_parent
-from mlxq.runtime.cpu.process import tune_cpu
+from mlxq.arch.fixed_date import with_fixed_date
+from mlxq.arch.library import PLAIN_TOKENIZER, mlx_lm
+from mlxq.arch.paths import loadable_path
+from mlxq.runtime import OptionError
 
 # By a task's name: the harness's own table, with keys such as `acc,none` and `acc_stderr,none`.
 Scores = dict[str, dict[str, Any]]
+# A model and its tokenizer.
+Loaded = tuple[Any, Any]
 _SUFFIXES = (".yaml", ".yml")
 
 
@@ -40,40 +38,37 @@ def task_names(tasks: str | Sequence[str] | None) -> list[str]:
     return [str(files[x].absolute()) if x in files else x for x in dict.fromkeys(names) if x]
 
 
-def run_tasks(
-    folders: Sequence[Path], tasks: Sequence[str], limit: int | None, trusted: bool
+def load_checkpoint(folder: Path, trusted: bool) -> Loaded:
+    """Load a checkpoint with stock mlx-lm."""
+    settings = {"trust_remote_code": trusted, **PLAIN_TOKENIZER}
+    with loadable_path(folder) as path:
+        return mlx_lm().load(str(path), tokenizer_config=settings, trust_remote_code=trusted)
+
+
+def score_models(
+    loaders: Sequence[Callable[[], Loaded]], tasks: Sequence[str], limit: int | None
 ) -> list[Scores]:
-    """Score the models in these folders, one in memory at a time.
+    """Score some models, one in memory at a time. This is for a child process only.
+
+    The harness seeds the process's generators, sets up logging and prints progress bars. mlx-lm's
+    adapter takes only a path, so the `load` that it calls is replaced.
 
     Args:
         limit: The most items of each task.
-        trusted: The models' own code may run.
-
-    Raises:
-        SourceError: A task is unknown, its data cannot be had, or mlx-lm cannot run a model.
     """
-    request = {"folders": [*map(str, folders)], "tasks": tasks, "limit": limit, "trusted": trusted}
-    try:
-        return json.loads(run_child(__name__, json.dumps(request).encode()))
-    except ChildFailed as cause:
-        raise SourceError(f"lm-evaluation-harness fails: {cause}") from None
-
-
-def _score(folders: list[str], tasks: list[str], limit: int | None, trusted: bool) -> list[Scores]:
-    tune_cpu()
-    from mlxq.arch.library import mlx_lm
-
     mlx_lm()
     import lm_eval
     from lm_eval.tasks import TaskManager
-    from mlx_lm.evaluate import MLXLM
+    from mlx_lm import evaluate as adapter
 
     # Listing the harness's own thousands of tasks takes many seconds.
     manager = TaskManager(include_defaults=not all(map(os.path.isabs, tasks)))
     manager.load(tasks)  # An unknown name is refused before any model is read.
+    adapter.load = lambda loader, **_: loader()
     scores = []
-    for folder in folders:
-        model = MLXLM(folder, trust_remote_code=trusted)
+    for loader in loaders:
+        model = adapter.MLXLM(loader)
+        with_fixed_date(model.tokenizer)
         results = lm_eval.simple_evaluate(
             model=model,
             tasks=tasks,
@@ -85,7 +80,3 @@ def _score(folders: list[str], tasks: list[str], limit: int | None, trusted: boo
         scores.append(results["results"])
         del model
     return scores
-
-
-if __name__ == "__main__":
-    serve_parent(lambda request: json.dumps(_score(**json.loads(request)), default=float).encode())

@@ -66,6 +66,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _replace_closed_streams() -> None:
+    """Point closed standard streams at the null device, before a file can take their numbers."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # Each open takes the lowest free descriptor.
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+
+
 def program(*command: str) -> NoReturn:
     """Run `main` in a process that does nothing else, and exit."""
+    _replace_closed_streams()
     exit_after(lambda: main([*command, *sys.argv[1:]]))

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 
@@ -29,6 +30,15 @@ class Folder:
 
     def __str__(self) -> str:
         return self.repo_id or str(self.root)
+
+    @property
+    def address(self) -> str:
+        """The path or Hub URL that leads to exactly these files, and to the chosen one."""
+        if not self.repo_id:
+            return str(self.root / (self.chosen or ""))
+        if self.chosen:
+            return f"{self.repo_id}/blob/{self.commit}/{quote(self.chosen)}"
+        return f"{self.repo_id}/tree/{self.commit}"
 
     @property
     def cached_repo_id(self) -> str | None:

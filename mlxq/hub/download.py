@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import tempfile
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -45,7 +46,16 @@ _FILES_AT_ONCE = 8
 _HASHED_AT_ONCE = 1 << 26
 
 
-class NoBar(tqdm):
+class _Bar(tqdm):
+    """The client's progress bar, with a lock for threads alone.
+
+    tqdm's own lock is for processes too, which makes macOS start `sys.executable` to track it.
+    """
+
+    _lock = threading.RLock()
+
+
+class NoBar(_Bar):
     """In place of the client's progress bar, for small files."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -81,7 +91,7 @@ class HubFolder(Folder):
         return self._download(CONFIG, revision).parent
 
     def _download(self, name: str, revision: str | None) -> Path:
-        bar = None if name.endswith(_WEIGHTS) else NoBar
+        bar = _Bar if name.endswith(_WEIGHTS) else NoBar
         with hub_request("download", self.repo_id):
             return Path(hf_hub_download(self.repo_id, name, revision=revision, tqdm_class=bar))
 

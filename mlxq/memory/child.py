@@ -1,4 +1,4 @@
-"""The child process of `measuring`. It reads an architecture from stdin, and writes a footprint."""
+"""The child process of `measuring`. It is given an architecture, and returns a footprint."""
 
 import pickle
 

@@ -7,6 +7,7 @@ kernel. Those need stand-ins in `mlx.core`, which only a process of mlxq's own m
 import io
 import pickle
 import sys
+from contextlib import suppress
 from functools import lru_cache
 from importlib import import_module
 from pathlib import Path
@@ -51,11 +52,8 @@ def measure_footprint(
     Raises:
         ValueError: The model does not run on shapes alone.
     """
-    try:
+    with suppress(ValueError, RuntimeError):
         return trace_footprint(architecture, dtype, kv_bits)
-    except (ValueError, RuntimeError):
-        if getattr(sys, "frozen", False):  # Its executable is the app, and not Python.
-            raise
     request = io.BytesIO()
     _ArchitecturePickler(request).dump((architecture, dtype_name(dtype), kv_bits))
     footprint = _trace_in_child(request.getvalue())

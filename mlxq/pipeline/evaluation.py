@@ -191,11 +191,14 @@ def _warn_of_unreached(
 
 
 def _for_harness(request: TaskRequest, models: Sequence[_InFiles | _InMemory]) -> list[OpenModel]:
-    opened = []
+    opened: list[OpenModel] = []
     for model in models:
         if not isinstance(model, _InFiles):
             raise OptionError(f"tasks= needs models in files, and {model.name} is in memory")
         request.check(model.opened)
+        source = model.opened.source
+        if opened and (source.format not in (None, MLX) or source.location.is_file()):
+            raise OptionError(f"--tasks scores MLX checkpoints, and {model.where} is not one")
         opened.append(model.opened)
     return opened
 

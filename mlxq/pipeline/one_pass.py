@@ -79,9 +79,7 @@ def quantize_in_one_pass(
             done = stack.enter_context(sink.open(plan, context.progress))
             unsolved.append({path for path in plan.solved if parameter_name(path) not in done})
             copied = copied_tensors(source, plan, done)
-            copies.append(
-                Work(sink.copy(copied, context.progress), sum(x.size for x in copied.values()))
-            )
+            copies.append(Work(sink.copy(copied), sum(x.size for x in copied.values())))
         every_unsolved = set().union(*unsolved)
         _resume(float_pass, sinks[0], every_unsolved, progress)
 

@@ -17,6 +17,9 @@ from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.names import parameter_name
 from mlxq.tensor.shared import once_for, shared
 
+# Copying is reported as a stage if it concerns more than this share of the parameters.
+_NOTABLE_SHARE = 0.1
+
 
 @dataclass(eq=False)
 class Work:
@@ -48,8 +51,13 @@ def _begin(
     method: Method,
     statistics: Statistics,
     context: SolveContext,
+    shares_stage: bool = False,
 ) -> Iterator[Work]:
-    """Open the sink, and lay out the work that an earlier run has not finished."""
+    """Open the sink, and lay out the work that an earlier run has not finished.
+
+    Args:
+        shares_stage: The caller announces one stage for all the work of several plans.
+    """
     with sink.open(plan, context.progress) as done:
         finished = {}
         if done:
@@ -60,12 +68,16 @@ def _begin(
         copied = copied_tensors(model, plan, done)
         solving = solve_plan(model, plan, method, statistics, context, finished)
 
+        to_copy = sum(tensor.size for tensor in copied.values())
+
         def steps() -> Iterator[int]:
-            yield from sink.copy(copied, context.progress)
+            is_shown = shares_stage or to_copy > _NOTABLE_SHARE * plan.parameters
+            if is_shown:
+                context.progress.stage("Copying", to_copy)
+            yield from (values for values in sink.copy(copied) if is_shown)
             yield from written(solving, sink)
 
-        left = sum(tensor.size for tensor in copied.values())
-        left += sum(model.weight(path).size for path in unsolved)
+        left = to_copy + sum(model.weight(path).size for path in unsolved)
         with closing(solving):
             yield Work(steps(), left, layers_by_rank(method, len(unsolved), context.ranks))
 
@@ -115,9 +127,8 @@ def quantize(
     with ExitStack() as stack:
         for plan, sink, context in zip(plans, sinks, contexts, strict=True):
             context = replace(context, progress=WithinStage(context.progress), once=once)
-            works.append(
-                stack.enter_context(_begin(model, plan, sink, method, statistics, context))
-            )
+            begun = _begin(model, plan, sink, method, statistics, context, shares_stage=True)
+            works.append(stack.enter_context(begun))
         logs[0].stage("Quantizing", sum(work.left for work in works))
         finish_in_step(works, logs[0])
     return [work.layers_by_rank for work in works]

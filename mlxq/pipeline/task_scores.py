@@ -1,15 +1,17 @@
 """`--tasks`: lm-evaluation-harness on a source and its checkpoints, side by side."""
 
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlxq.arch.harness import Scores, run_tasks, task_names
+from mlxq.arch.harness import Scores, task_names
 from mlxq.pipeline.open_model import OpenModel
 from mlxq.quality.behaviour import TaskResults
-from mlxq.runtime import OptionError, Progress
+from mlxq.runtime import OptionError, Progress, SourceError
+from mlxq.runtime.children import ChildFailed, run_child
 from mlxq.runtime.limits import check_range
 
 _MOST_ITEMS = 1 << 30
@@ -50,22 +52,33 @@ class TaskRequest:
         return None if tasks is None else cls(task_names(tasks), limit)
 
     def check(self, model: OpenModel) -> None:
-        """Refuse a model that mlx-lm's adapter would not load as mlxq has it."""
+        """Refuse a model that mlx-lm's adapter cannot run."""
         if not model.task.distills or not model.task.origin.mlx_lm:
             raise OptionError(
                 f"--tasks needs a model that mlx-lm runs, which {model.folder} is not"
             )
-        if model.source.location.is_file():
-            raise OptionError(f"--tasks needs a folder that mlx-lm loads, unlike {model.folder}")
-        if model.adapter:
-            raise OptionError("--tasks cannot score a source with an --adapter")
 
     def scores(
         self, source: OpenModel, checkpoints: Sequence[Path], progress: Progress
     ) -> list[TaskResults]:
+        """Score the source, with any adapter, and each checkpoint.
 
+        Raises:
+            SourceError: A task is unknown, its data cannot be had, or mlx-lm cannot run a model.
+        """
         progress.stage("Running the tasks", 1)
-        folders = [source.source.location, *checkpoints]
-        of_source, *others = run_tasks(folders, self.names, self.limit, source.trust_remote_code)
+        request = {
+            "source": source.folder.address,
+            "adapter": source.adapter and source.adapter.folder.address,
+            "checkpoints": [*map(str, checkpoints)],
+            "tasks": self.names,
+            "limit": self.limit,
+            "trusted": source.trust_remote_code,
+        }
+        try:
+            answer = run_child("mlxq.pipeline.task_child", json.dumps(request).encode())
+        except ChildFailed as cause:
+            raise SourceError(f"lm-evaluation-harness fails: {cause}") from None
+        of_source, *others = json.loads(answer)
         progress.advance()
         return [_side_by_side(of_source, scores) for scores in others]

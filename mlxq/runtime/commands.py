@@ -7,6 +7,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from mlxq.runtime.children import python_executable
+
 
 def flag(name: str) -> str:
     """Return the flag of a keyword argument."""
@@ -30,5 +32,7 @@ def as_flags(options: Mapping[str, Any]) -> list[str]:
 
 def command_line(*arguments: str) -> str:
     """Return a command as it runs on this machine, where `mlxq` may not be on the path."""
-    program = ["mlxq"] if shutil.which("mlxq") else [sys.executable, "-m", "mlxq"]
+    python = python_executable()
+    is_embedded = python != sys.executable
+    program = ["mlxq"] if shutil.which("mlxq") or is_embedded else [sys.executable, "-m", "mlxq"]
     return shlex.join([*program, *arguments])

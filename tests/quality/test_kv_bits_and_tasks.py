@@ -11,7 +11,9 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_tokenizer
 
 import mlxq
-from tests.support.models import kl, stock_model, write_model
+from mlxq.pipeline.open_model import OpenModel
+from mlxq.pipeline.task_scores import TaskRequest
+from tests.support.models import change_config, kl, stock_model, store, write_model
 
 TEXT = "A heron stood in the weir, and the miller's boy counted sacks."
 
@@ -100,3 +102,23 @@ def test_a_task_file_is_scored_side_by_side_and_reaches_the_card(hub, llama, tmp
     shown = f"{scores['checkpoint']:.4g} ± {scores['checkpoint_stderr']:.2g}"
     assert shown in printed and f"| {shown} |" in hub.card("me/q")
     assert str(tmp_path) not in hub.card("me/q") + (out / "mlxq_report.json").read_text()
+
+
+def test_tasks_score_the_source_as_it_was_converted(tmp_path, out):
+    """Stock mlx-lm would give this Llama its default theta, and knows nothing of the adapter."""
+    source = write_model(tmp_path / "source")
+    change_config(
+        source, rope_theta=None, rope_parameters={"rope_type": "default", "rope_theta": 5}
+    )
+    (adapter := tmp_path / "adapter").mkdir()
+    (adapter / "adapter_config.json").write_text('{"fine_tune_type": "full"}')
+    store(adapter, {"model.norm.weight": mx.full(128, 3.0)}, "adapters.safetensors")
+    task, _ = write_task(tmp_path)
+    rolling = {"output_type": "loglikelihood_rolling", "doc_to_target": TEXT, "doc_to_text": ""}
+    settings = yaml.safe_load(task.read_text()) | rolling | {"doc_to_choice": None}
+    task.write_text(yaml.safe_dump(settings | {"metric_list": [{"metric": "bits_per_byte"}]}))
+    mlxq.convert_model(source, out, bits=16, adapter=adapter)
+    opened = OpenModel(source, mlxq.Progress(), adapter=adapter)
+    [scores] = TaskRequest.of(str(task), 2).scores(opened, [out], mlxq.Progress())
+    figures = scores["letters"]["bits_per_byte"]
+    assert figures["source"] == pytest.approx(figures["checkpoint"], rel=1e-4)

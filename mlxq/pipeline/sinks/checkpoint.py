@@ -86,9 +86,9 @@ class CheckpointSink(ShardSink):
     def flush(self) -> None:
         self._journal.wait()
 
-    def copy(self, tensors: Mapping[str, LazyTensor], progress: Progress) -> Iterator[int]:
+    def copy(self, tensors: Mapping[str, LazyTensor]) -> Iterator[int]:
         if self._keeps_tensors:
-            yield from super().copy(tensors, progress)
+            yield from super().copy(tensors)
             return
         for tensor in tensors.values():
             for start, stop in tensor.spans(bulk_elements()):

@@ -31,9 +31,9 @@ class MemorySink(Sink):
         self._plan = plan
         yield set()
 
-    def copy(self, tensors: Mapping[str, LazyTensor], progress: Progress) -> Iterator[int]:
+    def copy(self, tensors: Mapping[str, LazyTensor]) -> Iterator[int]:
         self.tensors |= tensors
-        yield from ()
+        yield sum(tensor.size for tensor in tensors.values())
 
     def write(self, solved: QuantizedRows) -> None:
         self._runs.append(solved.rows)

@@ -18,9 +18,6 @@ from mlxq.runtime.streams import bulk_elements
 from mlxq.tensor.lazy import LazyTensor, stored_codes
 from mlxq.tensor.quantized import QuantizedTensor
 
-# Copying gets a stage of its own if it concerns more than this share of the parameters.
-_NOTABLE_SHARE = 0.1
-
 
 class ShardSink(Sink):
     """Writes the shards of a staged folder. Subclasses add the other files, and verify."""
@@ -56,10 +53,7 @@ class ShardSink(Sink):
         if key := self._plan.layers[path].scale_name:
             self._writer.write_matrix_scale(path, key, start, rows)
 
-    def copy(self, tensors: Mapping[str, LazyTensor], progress: Progress) -> Iterator[int]:
-        values = sum(tensor.size for tensor in tensors.values())
-        if values > _NOTABLE_SHARE * self._plan.parameters:
-            progress.stage("Copying", values)
+    def copy(self, tensors: Mapping[str, LazyTensor]) -> Iterator[int]:
         quantized = self._plan.quantized
         for name, tensor in tensors.items():
             path = name.removesuffix(".weight")

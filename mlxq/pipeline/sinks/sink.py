@@ -28,7 +28,7 @@ class Sink(ABC):
         """Get ready for a plan, and give the names of the tensors that an earlier run finished."""
 
     @abstractmethod
-    def copy(self, tensors: Mapping[str, LazyTensor], progress: Progress) -> Iterator[int]:
+    def copy(self, tensors: Mapping[str, LazyTensor]) -> Iterator[int]:
         """Take tensors that stay float or keep their codes. Yield the values of each step."""
 
     @abstractmethod
