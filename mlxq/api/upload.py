@@ -40,7 +40,7 @@ def upload_model(
         private, public: Without either, a new repo is public only if the source is.
         source: The model that it was converted from. The card then gets a proper evaluation.
         text, data, tasks, task_limit: What to evaluate on, as for `evaluate_models`.
-        force: Upload a model that its check found badly damaged.
+        force: Upload a model that its check found badly damaged, or whose check could not run.
         create_pr: Open a pull request, and leave the repo's files as they are.
         trust_remote_code: Let the source's own Python files run.
         progress: Receives the stages, notes and warnings.

@@ -18,6 +18,7 @@ from mlxq.runtime import OptionError
 from mlxq.tensor.names import natural_key
 from mlxq.tensor.scheme import Scheme
 
+READ_DIRECTLY = Advice(None, "the model reads its weight directly", binding=True)
 _SMALL_SHARE = 0.01
 
 
@@ -85,8 +86,7 @@ def take_inventory(model: LazyModel, batches: Sequence[Any]) -> Inventory:
     """Gather what the planner needs. The batches show which weights are read directly."""
     # Code that multiplies by `layer.weight` itself would get packed integers instead.
     read_directly = model.schedule(batches).read_directly
-    direct = Advice(None, "the model reads its weight directly", binding=True)
-    advice = _protected(model) | dict.fromkeys(read_directly, direct)
+    advice = _protected(model) | dict.fromkeys(read_directly, READ_DIRECTLY)
     overriding = Advice(None, OVERRIDES_CALL, binding=True)
     advice |= {path: overriding for path, layer in model.layers.items() if overrides_call(layer)}
     layers = {path: model.weight(path) for path in sorted(model.layers, key=natural_key)}

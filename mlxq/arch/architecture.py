@@ -15,6 +15,7 @@ from mlxq.arch.config import Config
 from mlxq.arch.library import mlx_lm
 from mlxq.arch.opening import Opened, open_in_mlx_lm
 from mlxq.arch.private import decode_floats, lm_classes
+from mlxq.arch.transformers_view import add_layer_types
 from mlxq.runtime import SourceError, blaming
 from mlxq.tensor import matrix_scales
 from mlxq.tensor.dtypes import is_float
@@ -49,14 +50,24 @@ class Architecture:
         takes_both = "rope_theta" in known and not configs.has_rope_by_layer(section)
         if "rope_parameters" not in known or takes_both:
             configs.add_rope_settings(section)
+        configs.add_scaling_to_rope_parameters(section)
+        configs.add_yarn_settings(section)
+        add_layer_types(section, known)
         configs.add_window_pattern(section, arguments)
         configs.add_expert_count(section, known)
         configs.add_global_heads(section, known)
+        configs.add_feed_forward_width(section, known)
 
     def change(self, **settings: Any) -> None:
         """Change the language model's settings in every section, as loaders differ on that."""
         for section in configs.sections(self.config):
             section |= settings
+
+    def with_config(self, config: Config) -> "Architecture":
+        """Return the same code for another config, which is not repaired."""
+        twin = copy.copy(self)
+        twin.config = config
+        return twin
 
     def infer_tie(self, tensor_names: Iterable[str]) -> None:
         """Set a missing tie flag by the tensors, since the libraries' defaults differ."""

@@ -33,6 +33,8 @@ class Binding:
         unclaimed: Those of them that `sanitize` lets through, by the names that it gives them.
         origins: For each of the `unclaimed`, the source's tensors that it is made from.
         streamed: For each parameter that is read by rows, the source's tensors with those rows.
+        made_from: For each parameter, all the source's tensors that go into it.
+        trained: The parameters that an adapter has changed.
     """
 
     model: LazyModel
@@ -40,6 +42,8 @@ class Binding:
     unclaimed: Tensors
     origins: dict[str, set[str]]
     streamed: dict[str, set[str]]
+    made_from: dict[str, set[str]]
+    trained: frozenset[str] = frozenset()
 
 
 class MissingTensors(SourceError):
@@ -99,10 +103,11 @@ def _bind(
     for joined in sanitized.tensors.keys() - results.keys():
         parts.get(f"{joined.rpartition('.')[0]}.weight", []).append(joined)
 
-    def sources(names: list[str], made_from: Mapping[str, set[str]]) -> set[str]:
-        return {key for name in names for given in made_from[name] for key in layout[given].origins}
+    def sources(names: list[str], inputs: Mapping[str, set[str]]) -> set[str]:
+        return {key for name in names for given in inputs[name] for key in layout[given].origins}
 
-    used = {key for names in parts.values() for key in sources(names, sanitized.origins)}
+    made_from = {name: sources(names, sanitized.origins) for name, names in parts.items()}
+    used = set().union(*made_from.values())
     streamed = {k: names for k, names in parts.items() if sanitized.streamed.keys() >= {*names}}
     ordered = {name: results[name] for name in sorted(expected, key=natural_key)}
     ordered = _with_places(architecture, module, ordered)
@@ -116,6 +121,7 @@ def _bind(
         unclaimed,
         {name: sources([name], sanitized.origins) - used for name in unclaimed},
         {name: sources(names, sanitized.streamed) for name, names in streamed.items()},
+        made_from,
     )
 
 

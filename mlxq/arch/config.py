@@ -1,6 +1,7 @@
 """Making a config mean to the MLX libraries what it means to transformers."""
 
 import copy
+import math
 import re
 from dataclasses import MISSING, fields, is_dataclass
 from typing import Any
@@ -86,6 +87,43 @@ def add_rope_settings(section: Config) -> None:
     section |= {k: v for k, v in older.items() if v is not None and section.get(k) is None}
 
 
+def rope_scalings(section: Config) -> list[Config]:
+    """List the scaling of the rotary embedding, in each spelling and for each kind of layer."""
+    stated = [section.get(key) for key in ("rope_scaling", "rope_parameters")]
+    stated += [x for each in stated if isinstance(each, dict) for x in each.values()]
+    return [x for x in stated if isinstance(x, dict) and rope_type(x) not in ("default", "mrope")]
+
+
+def rope_type(scaling: Config) -> str:
+    return scaling.get("rope_type") or scaling.get("type") or "default"
+
+
+def add_scaling_to_rope_parameters(section: Config) -> None:
+    """Copy a `rope_scaling` that a user has added, for code that reads only `rope_parameters`."""
+    scaling = section.get("rope_scaling") or {}
+    is_flat = isinstance(section.get("rope_parameters"), dict) and not has_rope_by_layer(section)
+    if is_flat and rope_scalings(section) == [scaling]:
+        kind = rope_type(scaling)
+        section["rope_parameters"] |= scaling | {"type": kind, "rope_type": kind}
+
+
+def add_yarn_settings(section: Config) -> None:
+    """Spell out the settings of YaRN that the MLX libraries skip, or default differently."""
+    for yarn in (x for x in rope_scalings(section) if rope_type(x) == "yarn"):
+        if longest := section.get("max_position_embeddings"):
+            original = section.get("original_max_position_embeddings") or longest
+            yarn.setdefault("original_max_position_embeddings", original)
+        wanted = yarn.get("attention_factor")
+        slope = 0.1 * math.log(max(yarn.get("factor") or 1, 1))
+        if not (wanted and slope):
+            continue
+        # They scale by (1 + slope * mscale) / (1 + slope * mscale_all_dim). transformers ignores
+        # `mscale` beside an `attention_factor`.
+        mscale = (wanted * (1 + slope * (yarn.get("mscale_all_dim") or 0)) - 1) / slope
+        if not math.isclose(mscale, yarn.get("mscale", 1), abs_tol=1e-4):
+            yarn["mscale"] = mscale
+
+
 def add_window_pattern(section: Config, arguments: type | None) -> None:
     """Add the period of full attention that Gemma 3 wants, where only `layer_types` is given."""
     kinds = section.get("layer_types")
@@ -122,6 +160,12 @@ def add_expert_count(section: Config, known: set[str]) -> None:
     stated = [section[key] for key in _EXPERT_COUNTS if section.get(key)]
     if stated and not any(map(section.get, names)):
         section |= dict.fromkeys(names, stated[0])
+
+
+def add_feed_forward_width(section: Config, known: set[str]) -> None:
+    """Add LFM2's own name for it, which transformers 5 drops and mlx-lm 0.31.3 requires."""
+    if "block_ff_dim" in known and section.get("intermediate_size"):
+        section.setdefault("block_ff_dim", section["intermediate_size"])
 
 
 def nested(config: Config, model_type: str) -> Config:

@@ -58,6 +58,13 @@ def _nodes_of_arrays(arrays: Sequence[mx.array]) -> tuple[list[Node], set[str]]:
     return list(nodes["_root"].inputs[1:]), set(operations.values())
 
 
+def operation_counts(array: mx.array) -> Counter[str]:
+    """Count the operations of each kind that an array is made by."""
+    dot = io.StringIO()
+    mx.export_to_dot(dot, array)
+    return Counter(re.findall(r'\d+ \[label ="([^"]*)"', dot.getvalue()))
+
+
 def _export(function: Callable[..., Any], shapes: Sequence[tuple[int, ...]]) -> list[Any]:
     events: list[Any] = []
     with mx.stream(mx.cpu):

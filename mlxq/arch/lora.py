@@ -14,7 +14,9 @@ _WEIGHTS = "adapters.safetensors"
 
 def is_attachable(folder: Folder, architecture: Architecture) -> bool:
     """Tell whether mlx-lm's loader takes this adapter for this model. Any other is merged."""
-    is_mlx_lms = not Adapter(folder).is_peft and folder.chosen in (None, _WEIGHTS)
+    adapter = Adapter(folder)
+    has_its_file = _WEIGHTS in folder.names and folder.chosen in (None, _WEIGHTS)
+    is_mlx_lms = has_its_file and not (adapter.is_peft or adapter.is_early_mlx_vlm)
     return is_mlx_lms and architecture.library == Architecture.library
 
 

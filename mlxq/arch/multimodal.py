@@ -16,6 +16,7 @@ from mlxq.arch.architecture import Architecture
 from mlxq.arch.library import mlx_vlm
 from mlxq.arch.opening import Opened, open_in_mlx_vlm
 from mlxq.arch.private import continue_text, lm_classes, without_positions
+from mlxq.arch.transformers_view import add_layer_types
 from mlxq.nn._modules import parameter_shapes
 from mlxq.runtime import SourceError, blaming
 from mlxq.tensor import matrix_scales
@@ -58,9 +59,13 @@ class MultimodalArchitecture(Architecture):
         known_to_both = known & configs.field_names(in_mlx_lm[1]) if in_mlx_lm else known
         if not (configs.has_rope_by_layer(section) and "rope_parameters" in known_to_both):
             configs.add_rope_settings(section)
+        configs.add_scaling_to_rope_parameters(section)
+        configs.add_yarn_settings(section)
+        add_layer_types(section, known)
         configs.add_expert_count(section, known)
         if in_mlx_lm:
             configs.add_global_heads(section, configs.field_names(in_mlx_lm[1]))
+            configs.add_feed_forward_width(section, configs.field_names(in_mlx_lm[1]))
 
     def load_stock(self, folder: Path, strict: bool) -> nn.Module:
         module = mlx_vlm().utils.load_model(folder, lazy=True, strict=strict)

@@ -14,12 +14,13 @@ from jinja2 import TemplateError
 from mlxq.arch.advice import tower_layers
 from mlxq.arch.library import auto_tokenizer, mlx_audio, mlx_lm, mlx_vlm
 from mlxq.arch.private import whisper_processor
+from mlxq.formats.companions import PROCESSOR_CONFIGS
 from mlxq.nn._modules import leaves
 
 TOKENIZER = "tokenizer"
 PROCESSOR = "processor"
 TEMPLATE = "chat template"
-_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+DRAFTING = "drafting"
 _GREETING = "Good morning"
 
 
@@ -39,7 +40,7 @@ class Opened:
 
 
 def _has_processor(folder: Path) -> bool:
-    return any((folder / name).exists() for name in _PROCESSOR_FILES)
+    return any((folder / name).exists() for name in PROCESSOR_CONFIGS)
 
 
 def _with_template(parts: list[str], render: Callable[[Any], Any]) -> Opened:

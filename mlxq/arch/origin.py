@@ -12,8 +12,10 @@ from mlxq.arch.architecture import Architecture
 from mlxq.arch.custom_code import run_model_file
 from mlxq.arch.multimodal import MultimodalArchitecture, vlm_package
 from mlxq.arch.private import lm_classes
+from mlxq.arch.tokenizer_file import tokenizer_json
 from mlxq.arch.unused import TOWER
-from mlxq.formats.companions import with_tokenizer
+from mlxq.formats.adapters.files import with_trained_files
+from mlxq.formats.companions import TOKENIZER, has_vocabulary
 from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.formats.shards import DENSE_MODULE
 from mlxq.formats.source import CONFIG, Source
@@ -62,14 +64,14 @@ class Origin:
     Attributes:
         trusted: The repo's own code may run.
         repair: Make the config mean to the stock loader what it means to transformers.
-        tokenizer: Files that replace the source's own, as an adapter brings them.
+        trained: The tokenizer files, templates and settings that replace the source's own.
         text_only: The language model is to be taken without its towers.
     """
 
     source: Source
     trusted: bool
     repair: bool
-    tokenizer: dict[str, bytes] = field(default_factory=dict)
+    trained: dict[str, bytes] = field(default_factory=dict)
     text_only: bool = False
 
     def __post_init__(self) -> None:
@@ -149,8 +151,24 @@ class Origin:
 
     @property
     def has_tokenizer(self) -> bool:
-        return bool(self.source.has_tokenizer or self.tokenizer)
+        return self.source.has_tokenizer or has_vocabulary(self.trained)
+
+    @property
+    def has_vocabulary(self) -> bool:
+        return self.source.has_vocabulary or has_vocabulary(self.trained)
 
     def companions(self) -> dict[str, bytes]:
         """Return the tokenizer, the licence and the like."""
-        return with_tokenizer(self.source.companions(), self.tokenizer)
+        return with_trained_files(self.source.companions(), self.trained)
+
+    @cached_property
+    def _added_tokenizer(self) -> dict[str, bytes]:
+        files = self.companions()
+        if TOKENIZER in files or not self.has_vocabulary:
+            return {}
+        content = tokenizer_json(files, self.source.config, self.trusted)
+        return {TOKENIZER: content} if content else {}
+
+    def result_companions(self) -> dict[str, bytes]:
+        """Return `companions`, with the `tokenizer.json` that apps outside Python need."""
+        return self.companions() | self._added_tokenizer

@@ -19,10 +19,8 @@ _UNPREFIXED_IN_SWIFT = ("gemma", "mistral", "ministral")
 
 
 def _shapes(architecture: Architecture, config: Config) -> object:
-    twin = copy.copy(architecture)
-    twin.config = config
     try:
-        return parameter_shapes(twin.build())
+        return parameter_shapes(architecture.with_config(config).build())
     except SourceError:
         return None
 

@@ -7,6 +7,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxq.arch.architecture import Architecture
+from mlxq.arch.fixed_date import with_fixed_date
 from mlxq.arch.library import mlx_vlm
 from mlxq.arch.origin import Origin
 from mlxq.arch.private import without_positions
@@ -30,6 +31,8 @@ class Processor:
             if image_processor:
                 self._stock.image_processor = image_processor
         self.tokenizer = getattr(self._stock, "tokenizer", self._stock)
+        with_fixed_date(self._stock)
+        with_fixed_date(self.tokenizer)
         if self.tokenizer is self._stock and not image_processor:
             raise SourceError(f"{origin.source.folder} has no image processor")
         # Tiles of an enlarged image cost many times as much, and show the tower nothing new.

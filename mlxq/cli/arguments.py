@@ -58,7 +58,7 @@ def _publishing(parser: Any) -> None:
     _switch(parser, "--private", help="keep the upload private, whatever its source is")
     _switch(parser, "--public", help="make it public (default: only if its source is)")
     _switch(parser, "--create-pr", help="open a pull request")
-    _switch(parser, "--force", help="upload a model that its check found badly damaged")
+    _switch(parser, "--force", help="upload a model whose check failed or could not run")
     add = parser.add_argument
     add("--text", metavar="FILE", help="what to score on for the card (default: built-in text)")
     add("--data", metavar="PATH", help="the same for a folder of images or audio, or queries")
@@ -109,11 +109,12 @@ def _convert(parser: argparse.ArgumentParser) -> None:
     _switch(group, "--text-only", help="leave out the vision and audio towers")
     unplaced = "leave out matching tensors that the architecture has no place for; repeatable"
     group.add_argument("--drop", action="append", default=[], metavar="PATTERN", help=unplaced)
-    _switch(group, "--quantize", "-q", help="accepted as mlx_lm.convert's; always implied")
+    _switch(group, "--quantize", "-q", help="as in mlx_lm.convert; needed only with its flag names")
 
     group = parser.add_argument_group("output")
     add = group.add_argument
-    add("-o", "--output", "--mlx-path", metavar="DIR", help="by default ./NAME-4bit")
+    add("-o", "--output", metavar="DIR", help="by default ./NAME-4bit")
+    add("--mlx-path", metavar="DIR", help="the same, as mlx_lm.convert spells it")
     _switch(group, "--overwrite", help="replace a checkpoint that is there")
     _switch(group, "--dry-run", help="print the plan and the size; download no weights")
     check = "end with a short KL check (default: on, except for rtn)"

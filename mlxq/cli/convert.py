@@ -6,13 +6,37 @@ from mlxq.api.convert import convert_model
 from mlxq.cli.summary import print_planned_sizes, print_report
 from mlxq.cli.terminal import TerminalProgress
 from mlxq.cli.upload import print_how_to_open
+from mlxq.pipeline.options import OF_QUANTIZING
 from mlxq.runtime import OptionError
+from mlxq.runtime.commands import as_flags, command_line
+
+_SIZE_OPTIONS = (
+    *("bits", "group_size", "mode", "quant_predicate", "layers", "recipe"),
+    *("target_bpw", "max_size", "fit", "dequantize"),
+)
+
+
+def _refuse_unclear_size(source: str, options: dict[str, Any]) -> None:
+    """Without `-q`, mlx_lm.convert writes floats where mlxq would write 4 bits."""
+    if any(options[name] for name in _SIZE_OPTIONS):
+        return
+    # For these three, False is a flag of its own: `--no-check`.
+    negatable = ("check", "draft", "stream")
+    given = {k: x for k, x in options.items() if x is not False or k in negatable}
+    of_floats = {name: value for name, value in given.items() if name not in OF_QUANTIZING}
+    quantizing = command_line("convert", source, "-q", *as_flags(given))
+    floats = command_line("convert", source, "--bits", "16", *as_flags(of_floats))
+    raise OptionError(
+        "without -q, mlx_lm.convert's flags mean a float model, but mlxq quantizes by default; "
+        f"to quantize, run `{quantizing}`, and for floats, run `{floats}`"
+    )
 
 
 def run(
     progress: TerminalProgress,
     source: str | None,
     hf_path: str | None,
+    mlx_path: str | None,
     quantize: bool,
     verbose: bool,
     **options: Any,
@@ -22,7 +46,13 @@ def run(
         raise OptionError("give one source: a folder or a Hub id; see `mlxq convert --help`")
     if quantize and options["dequantize"]:
         raise OptionError("--quantize cannot be combined with --dequantize")
+    if mlx_path is not None:
+        if options["output"] not in (None, mlx_path):
+            raise OptionError("give one output: -o or --mlx-path")
+        options["output"] = mlx_path
     source = sources.pop()
+    if not quantize and (hf_path, mlx_path) != (None, None):
+        _refuse_unclear_size(source, options)
     result = convert_model(source, progress=progress, distributed=True, **options)
     progress.finish()
     reports = result if isinstance(result, list) else [result]

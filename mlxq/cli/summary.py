@@ -93,6 +93,8 @@ def _lines_to_choose_by(report: Report) -> dict[str, str]:
         f"{report.bits_per_weight:.3f} bits per weight",
         "Runs on": report.macs_text,
     }
+    if report.context_limit:
+        lines["Context"] = report.context_limit.limit_text(report.library)
     if report.fit:
         lines["Memory"] = str(report.fit)
     if report.evaluation:

@@ -9,13 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from mlxq.formats.cards.card import CARD
-from mlxq.formats.companions import (
-    LICENCE_PATTERNS,
-    TOKENIZER_PATTERNS,
-    code_files,
-    has_vocabulary,
-    matches,
-)
+from mlxq.formats.companions import companion_files, is_licence, is_loader_file, is_usage_file
 from mlxq.formats.folder import Folder
 from mlxq.formats.manifest import Manifest, checksum, read_manifest
 from mlxq.formats.shards import module_files, weight_map
@@ -27,30 +21,15 @@ _MLXQ_FILE = re.compile(
     r"mlxq_(manifest\.json|report\.json|recipe\.toml|layers\.json|ranges\.npz|sizes\.png)"
 )
 _SHARD = re.compile(r"(mlxq_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-# What a loader reads wherever it finds it.
-_LOADER_FILE = re.compile(
-    r"(generation_|tokenizer_|(video_)?(pre)?processor_|sentence_\w+_)?config\.json|"
-    r"(tokenizer|tekken|vocab|added_tokens|special_tokens_map|normalizer|modules)\.json|"
-    r"(tokenizer|spiece|spm|sentencepiece\.bpe)\.model(\.v\w+)?|(vocab|merges)\.txt|"
-    r"(additional_chat_templates/[^/]+|chat_template)\.jinja|chat_template\.json|"
-    r"config_sentence_transformers\.json|\d+_(Pooling|Dense)/config\.json"
-)
-_LICENCE = re.compile(
-    r"((model[-_])?licen[cs]e|notice|copying|use_policy|third_party_notices)(\.md|\.txt)?",
-    re.IGNORECASE,
-)
 
 
 def is_mlxq_file(name: str) -> bool:
     return bool(_MLXQ_FILE.fullmatch(name))
 
 
-def is_loader_file(name: str) -> bool:
-    return bool(_LOADER_FILE.fullmatch(name))
-
-
-def is_licence(name: str) -> bool:
-    return bool(_LICENCE.fullmatch(name))
+def is_settings_file(name: str) -> bool:
+    """Whether it is a config or a chat template, which users edit to change a model's behaviour."""
+    return name == CONFIG or is_usage_file(name)
 
 
 def _config(folder: Folder) -> dict:
@@ -69,13 +48,10 @@ def shards_of(folder: Folder) -> set[str]:
 
 
 def _files_by_name(folder: Folder) -> set[str]:
-    """List the checkpoint's files in a folder that has no manifest."""
-    files = {x for x in folder.names if is_loader_file(x) or is_licence(x) or x == CARD}
-    # Some tokenizers have a file of their own name, as qwen.tiktoken.
-    if "tokenizer_config.json" in files and not has_vocabulary(files):
-        files |= {x for x in folder.names if "/" not in x and matches(x, TOKENIZER_PATTERNS)}
+    """List the files that have the name of a checkpoint's part, or that such a part refers to."""
+    files = {x for x in folder.names if is_loader_file(x) or is_licence(x) or x in (CONFIG, CARD)}
     with suppress(SourceError):
-        files |= code_files(folder, _config(folder))
+        files.update(companion_files(folder, _config(folder)))
     return files | shards_of(folder) | set(module_files(folder))
 
 
@@ -93,20 +69,19 @@ def written_files(folder: Folder) -> set[str]:
 
 
 def checkpoint_files(folder: Folder) -> set[str]:
-    """List the written files, and any card, licence or loader's file that a person added."""
-    manifest = read_manifest(folder)
-    licences = manifest.licences if manifest else {}
-    added = {
-        x for x in folder.names if is_loader_file(x) or is_licence(x) or x in (CARD, *licences)
-    }
-    return written_files(folder) | added
+    """List the checkpoint's files, whether a conversion or the user put them there.
+
+    The manifest is not consulted, since earlier releases copied and listed unrelated files.
+    """
+    return set(filter(is_mlxq_file, folder.names)) | _files_by_name(folder)
 
 
 def with_files(manifest: Manifest, names: Iterable[str], read: Callable[[str], bytes]) -> Manifest:
-    """Return the manifest of a checkpoint of these files. Only its licences are read."""
+    """Return the manifest of a checkpoint of these files. Only small ones are read."""
     files = tuple(names)
-    licences = {name: checksum(read(name)) for name in files if matches(name, LICENCE_PATTERNS)}
-    return replace(manifest, files=files, licences=licences)
+    licences = {name: checksum(read(name)) for name in filter(is_licence, files)}
+    settings = {name: checksum(read(name)) for name in filter(is_settings_file, files)}
+    return replace(manifest, files=files, licences=licences, settings=settings)
 
 
 def is_converted(folder: Folder) -> bool:

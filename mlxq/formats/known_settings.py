@@ -36,7 +36,9 @@ _SEARCH = _any_value(
     modules_in_block_to_quantize model_name_or_path model_file_base_name use_cuda_fp16 use_exllama
     disable_exllama exllama_config pack_impl autoround_version iters lr minmax_lr nsamples seqlen
     amp train_bs gradient_accumulate_steps enable_minmax_tuning enable_norm_bias_tuning
-    enable_quanted_input use_quant_input low_gpu_mem_usage scale_dtype"""
+    enable_quanted_input use_quant_input low_gpu_mem_usage scale_dtype enable_alg_ext
+    supported_types static_kv_dtype static_kv_granularity static_attention_dtype
+    static_attention_granularity"""
 ) | {
     "method": "gptq|awq",
     "data_type": "int",
@@ -44,15 +46,22 @@ _SEARCH = _any_value(
     "pack_dtype": r"(torch\.)?int32",
     "backend": "(?!llm.awq).*",  # llm-awq packs its words in another order.
 }
+# ModelOpt's, which may also stand in an FP8 config whose experts it has quantized.
+_NVFP4_LAYERS = {
+    "moe_quant_algo": "(W4A16_)?NVFP4|(MX)?FP8",
+    "moe_quant_format": "nvfp4-pack-quantized",
+    "quantized_layers": r"(?!.*'quant_algo': '(?!(W4A16_)?NVFP4'|(MX)?FP8')).*",
+}
+_FP8 = _any_value(
+    """activation_scheme activation_scale_ub weight_block_size dequantize quant_algo config_groups
+    group_size weight_per_tensor act_per_tensor"""
+) | {"fmt": "e4m3|e5m2|(float8_)?e4m3fn", "scale_fmt": "float|ue8m0", "expert_dtype": "fp[48]"}
+
 _FORMATS: dict[str, Known] = {
     "GPTQ": _SEARCH,
     "AWQ": _SEARCH
     | _any_value("w_bit q_group_size zero_point do_fuse fuse_max_seq_len modules_to_fuse"),
-    "FP8": _any_value(
-        """activation_scheme activation_scale_ub weight_block_size dequantize quant_algo
-        config_groups group_size weight_per_tensor act_per_tensor"""
-    )
-    | {"fmt": "e4m3|e5m2|(float8_)?e4m3fn", "scale_fmt": "float|ue8m0", "expert_dtype": "fp[48]"},
+    "FP8": _FP8 | _NVFP4_LAYERS,
     # A layer's entry may change its width, but not its kind of number.
     AUTOROUND: _SEARCH
     | _any_value("packing_format backend act_group_size act_sym act_dynamic act_data_type")
@@ -66,11 +75,7 @@ _FORMATS: dict[str, Known] = {
     | {"bnb_4bit_quant_type": "nf4|fp4"},
     GEMMA_QAT: _any_value("num_bits quantize_embeddings module_quant_configs"),
     "MXFP4": _any_value("dequantize"),
-    "NVFP4": _any_value("quant_algo config_groups")
-    | {
-        "group_size": "16",
-        "quantized_layers": r"(?!.*'quant_algo': '(?!(W4A16_)?NVFP4'|(MX)?FP8')).*",
-    },
+    "NVFP4": _FP8 | _NVFP4_LAYERS | {"group_size": "16"},
     # The others round float weights, or normalise inputs, as the model runs.
     BITNET: _any_value("rms_norm_eps")
     | {"linear_class": "(auto)?bitlinear", "quantization_mode": "offline"},

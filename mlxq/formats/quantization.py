@@ -1,5 +1,6 @@
 """Which quantized format a config describes."""
 
+import re
 from typing import Any
 
 from mlxq.formats.bitnet import BITNET
@@ -21,6 +22,9 @@ _NAMED = dict.fromkeys(("fp8", "fbgemm_fp8", "mxfp8"), "FP8") | {"mxfp4": "MXFP4
 _NAMED |= {"gemma": GEMMA_QAT}
 _MODELOPT_FORMATS = dict.fromkeys(("FP8", "MXFP8"), "FP8")
 _MODELOPT_FORMATS |= dict.fromkeys(("NVFP4", "W4A16_NVFP4", "MIXED_PRECISION"), "NVFP4")
+# The integer types among them are those of buffers, such as position ids.
+_PLAIN_TYPES = ("F16", "BF16", "F32", "F64", "I64", "BOOL")
+_QUANTIZER_STATE = re.compile(r"weight_(global_)?scale|\.scales$|\.absmax$")
 
 
 def pop_settings(config: dict[str, Any], folder: Folder) -> dict[str, Any]:
@@ -102,5 +106,25 @@ def coded_format(settings: dict[str, Any], folder: Folder, files: list[str]) -> 
         return name
     # DeepSeek V4 calls its FP4 experts FP8, and a model that was decoded may keep its config.
     if has_fp4({key: entry for file in files for key, entry in folder.header(file).items()}):
-        return name.replace("FP8", "MXFP4")
+        has_nvfp4_experts = "NVFP4" in str(settings.get("moe_quant_algo")).upper()
+        return name.replace("FP8", "NVFP4" if has_nvfp4_experts else "MXFP4")
     return None
+
+
+def is_stale(settings: dict[str, Any], folder: Folder, files: list[str]) -> bool:
+    """Whether the config announces quantized weights, and the files hold plain floats.
+
+    Merging an adapter into a quantized model often leaves such a config behind.
+    """
+    is_bitsandbytes = {"load_in_4bit", "load_in_8bit"} & settings.keys()
+    if not is_bitsandbytes:
+        # An unknown format or setting may act on floats as the model runs, and so does BitNet.
+        name = _format(settings, folder)
+        check_quantization_settings(name, settings, folder)
+        if name == BITNET:
+            return False
+    return not any(
+        entry.dtype not in _PLAIN_TYPES or _QUANTIZER_STATE.search(key)
+        for file in files
+        for key, entry in folder.header(file).items()
+    )

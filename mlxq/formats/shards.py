@@ -12,6 +12,7 @@ INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 # sentence-transformers keeps each projection in a folder, whose name its tensors then start with.
 DENSE_MODULE = re.compile(r"\d+_Dense[/.]")
+_DRAFT_FILE = re.compile(r"(model[-_.])?(mtp|nextn)([-_.][\w-]+)?\.safetensors")
 _NUMBERED = re.compile(r"(.*?)(\d+)([-_]of[-_])(\d+)\.safetensors")
 
 
@@ -55,12 +56,25 @@ def _explain_no_weights(folder: Folder) -> SourceError:
     return SourceError(f"{folder} has no safetensors weights")
 
 
+def _draft_files(folder: Folder, files: list[str], others: list[str]) -> list[str]:
+    """Return those of the `others` that add a draft head to the shards, outside their index.
+
+    Beside an MLX checkpoint such a file is for other runtimes, and no stock loader reads it.
+    """
+    named = list(filter(_DRAFT_FILE.fullmatch, others))
+    if not named or folder.metadata(files[0]).get("format") == "mlx":
+        return []
+    held = {name for file in files for name in folder.header(file)}
+    return [file for file in named if held.isdisjoint(folder.header(file))]
+
+
 def weight_files(folder: Folder, progress: Progress) -> list[str]:
     """Choose one complete set of shards, by their names and the index alone."""
     present = set(folder.names)
     top = [n for n in folder.names if n.endswith(".safetensors") and "/" not in n]
     top = [n for n in top if not holds_statistics(folder.root / n)]
     preferred = [n for n in top if not n.startswith(("consolidated", "adapter"))]
+    preferred = [name for name in preferred if not _DRAFT_FILE.fullmatch(name)]
     indexed = sorted(set(weight_map(folder).values()))
     sets = _sets(preferred or top)
     if folder.chosen:
@@ -83,6 +97,7 @@ def weight_files(folder: Folder, progress: Progress) -> list[str]:
     files = standard[0]
     if indexed and files != indexed and not folder.chosen:
         progress.warn(f"{INDEX} is stale: it names files that are gone. Using {some_of(files)}.")
+    files = files + _draft_files(folder, files, [name for name in top if name not in files])
     if others := [name for name in top if name not in files]:
         progress.note(f"Using {some_of(files)}, and not {some_of(others)}.")
     return files
@@ -96,6 +111,7 @@ def module_files(folder: Folder) -> list[str]:
 
 def is_counted(folder: Folder, files: list[str]) -> bool:
     """Whether their names or an index show that these files are all of the set."""
+    files = [name for name in files if not _DRAFT_FILE.fullmatch(name)] or files
     named = files == [SINGLE] or all(map(_NUMBERED.fullmatch, files))
     return named or set(weight_map(folder).values()) == set(files)
 

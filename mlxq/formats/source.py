@@ -5,6 +5,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,18 +13,29 @@ from typing import Any
 import numpy as np
 
 from mlxq.formats.chat_template import with_findable_template
-from mlxq.formats.companions import TOKENIZER_PATTERNS, companion_files, matches, read_companion
+from mlxq.formats.companions import (
+    TOKENIZER,
+    companion_files,
+    custom_vocabularies,
+    has_vocabulary,
+    is_template,
+    is_tokenizer_file,
+    module_folders,
+    read_companion,
+)
 from mlxq.formats.folder import Folder
 from mlxq.formats.mlx_checkpoint import MLX, read_mlx
 from mlxq.formats.packed import ACTIVATION_SCALES
-from mlxq.formats.quantization import coded_format, pop_settings
+from mlxq.formats.quantization import coded_format, is_stale, pop_settings
 from mlxq.formats.readers import MISREAD_BY_STOCK, READERS, Stored
 from mlxq.formats.shards import is_counted, module_files, read_entries, weight_files
 from mlxq.formats.tekken import TEKKEN, tokenizer_files
 from mlxq.formats.tensor_files import Entry
-from mlxq.runtime import Progress, SourceError
+from mlxq.formats.text import json_bytes
+from mlxq.runtime import OptionError, Progress, SourceError
 from mlxq.runtime.streams import parallel_map
 from mlxq.tensor.lazy import LazyTensor
+from mlxq.tensor.scheme import Scheme
 
 CONFIG = "config.json"
 REPORT = "mlxq_report.json"
@@ -65,6 +77,11 @@ class Source:
         self._quantization = pop_settings(self.config, folder)
         self.weight_files = weight_files(folder, progress)
         self.module_files = module_files(folder)
+        if self._quantization and is_stale(self._quantization, folder, self.weight_files):
+            progress.note(
+                "The config says that the model is quantized, but its weights are floats."
+            )
+            self._quantization = {}
         self.format = coded_format(self._quantization, folder, self.weight_files)
 
     def _read_config(self) -> dict[str, Any]:
@@ -74,6 +91,18 @@ class Source:
     def is_encoded(self) -> bool:
         """Whether the weights are anything but plain floats."""
         return bool(self.format or self._quantization)
+
+    @property
+    def mlx_scheme(self) -> Scheme | None:
+        """The scheme that the config of an MLX checkpoint names for the whole model."""
+        if self.format != MLX:
+            return None
+        stated = self._quantization
+        with suppress(OptionError):
+            return Scheme.for_mlx(
+                stated.get("bits"), stated["group_size"], stated.get("mode", "affine")
+            )
+        return None
 
     @property
     def name(self) -> str:
@@ -134,17 +163,34 @@ class Source:
         """Read the tokenizer, the licence and the like."""
         self.folder.fetch(self._companions)
         files = {name: read_companion(self.folder, name) for name in self._companions}
-        return with_findable_template(self._from_tekken | files, self.folder)
+        files = self._from_tekken | self._empty_modules | files
+        return with_findable_template(files, self.folder)
+
+    @property
+    def _empty_modules(self) -> dict[str, bytes]:
+        """A config for each normalisation step, whose empty folder git and the Hub cannot store."""
+        modules = module_folders(self.folder) if self.owns_folder else {}
+        empty = (path for path, kind in modules.items() if kind == "Normalize")
+        return {f"{path}/{CONFIG}": json_bytes({}) for path in empty}
 
     @cached_property
     def _from_tekken(self) -> dict[str, bytes]:
-        if TEKKEN not in self._companions or "tokenizer.json" in self._companions:
+        if TEKKEN not in self._companions or TOKENIZER in self._companions:
             return {}
         return tokenizer_files(self.folder, self._progress)
 
     @property
     def has_tokenizer(self) -> bool:
-        return any(matches(name, TOKENIZER_PATTERNS) for name in self._companions)
+        return any(map(is_tokenizer_file, self._companions))
+
+    @property
+    def has_vocabulary(self) -> bool:
+        """Whether it has a whole tokenizer, and not just the settings of one."""
+        return has_vocabulary(self._companions) or bool(self._custom_vocabularies)
+
+    @property
+    def _custom_vocabularies(self) -> set[str]:
+        return custom_vocabularies(self.folder, self.code_files)
 
     def fingerprint(self) -> str:
         """Return a text that changes when the source does, without reading any weights."""
@@ -158,9 +204,9 @@ class Source:
     def digest(self) -> str:
         """Hash all that makes the model, so that any copy of it gives the same."""
 
-        companions = [
-            x for x in self._companions if matches(x, TOKENIZER_PATTERNS) or x.endswith(".py")
-        ]
+        companions = {*self.code_files, *self._custom_vocabularies}
+        companions |= {x for x in self._companions if is_tokenizer_file(x) or is_template(x)}
+        companions -= {name for name in companions if "/" in name}
         files = sorted(
             parallel_map(self.folder.sha256, [*self.weight_files, *self.module_files, *companions])
         )

@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import yaml
@@ -24,6 +25,10 @@ _OTHER_FORMATS = {"onnx", "transformers.js", "openvino", "gguf", "pytorch", "tf"
 _BEYOND_TEXT = re.compile("image|vis(ion|ual)|video|audio|speech|modal|any-to|vlm", re.IGNORECASE)
 _LAST_ARGUMENT = re.compile(r"max_tokens=\d+")
 _MODEL_LINE = re.compile(r'^MODEL = ".*"$', re.MULTILINE)
+_DRAFT_SECTION = (
+    "## Speculative decoding\n\nIts draft head, for mlx-vlm's `--draft-model`, is a model of its "
+    "own, with `-mtp` after this one's name."
+)
 
 
 def _with_model_name(card: str, name: str) -> str:
@@ -50,7 +55,14 @@ def _how_it_was_made(report: Report) -> list[str]:
     versions = report.versions_text
     if not report.arguments:
         return [f"Made with {versions}."]
-    words = f"With {versions}, this gives the same tensors on the same kind of machine."
+    if report.depends_only_on_weights:
+        words = f"With {versions}, this gives the same tensors on the same kind of machine."
+    else:
+        words = (
+            f"This command made it, with {versions}. The tensors of another run are identical only "
+            "with the same kind of machine, BLAS library and number of ranks, and if neither run "
+            "is short of free memory."
+        )
     if any(argument.startswith("YOUR_") for argument in report.arguments):
         words += " A name that starts with `YOUR_` stands for a file that is not public."
     if RECIPE in report.arguments:
@@ -75,14 +87,16 @@ def _memory(report: Report) -> str:
     )
 
 
-def _draft(report: Report) -> list[str]:
-    if "draft" not in report.settings:
+def _context_limit(report: Report) -> list[str]:
+    limit = report.context_limit
+    if not limit:
         return []
-    return [
-        "## Speculative decoding",
-        "Its draft head, for mlx-vlm's `--draft-model`, is a model of its own, with `-mtp` after "
-        "this one's name.",
-    ]
+    shown = replace(limit, setting=literal(limit.setting))
+    return [f"**Context:** it is {shown.limit_text(report.library)}."]
+
+
+def _draft(report: Report) -> list[str]:
+    return [_DRAFT_SECTION] if "draft" in report.settings else []
 
 
 def _front_matter(data: dict[str, Any], inherited: Inherited) -> str:
@@ -147,6 +161,7 @@ def model_card(
         f"{origin}, converted for MLX with mlxq: "
         f"{size_text(report.output_bytes)}, {report.bits_per_weight:.2f} bits per weight. "
         f"It runs on {report.macs_text}.",
+        *_context_limit(report),
         "## Quality",
         quality_section(report),
         f"`{REPORT}` has the figures for each layer.",
@@ -170,8 +185,9 @@ def _as_written_today(text: str, report: Report) -> str:
     return text
 
 
-def card_for_repo(card: Card, report: Report, repo_id: str, links: Links) -> Card:
+def card_for_repo(card: Card, report: Report, repo_id: str, links: Links, has_draft: bool) -> Card:
     """Point mlxq's part of a card at a repo, and give it the figures that are fit to publish."""
     text = _as_written_today(card.generated_part().text, report)
+    text = text if has_draft else text.replace(f"{_DRAFT_SECTION}\n\n", "")
     text = with_public_quality(_with_model_name(text, repo_id), report, links)
     return with_edits(Card.signed(text), card)

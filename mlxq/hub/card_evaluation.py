@@ -1,6 +1,6 @@
 """An evaluation as a card shows it: what a stranger chooses a model by, and then its KL."""
 
-from mlxq.hub.markdown import literal, table
+from mlxq.hub.markdown import literal, plain, table
 from mlxq.memory.macs import macs_for
 from mlxq.quality import behaviour
 from mlxq.quality.metrics import WHAT_KL_IS, Metrics, extent, has_loss, loss_text, main_loss, shown
@@ -48,7 +48,9 @@ def _probe_notes(results: behaviour.ProbeResults) -> list[str]:
     for name, result in results.items():
         if reason := result.get(behaviour.NOT_APPLICABLE):
             skipped.setdefault(reason, []).append(literal(name))
-    notes = [f"Not applicable: {', '.join(x)}, since {reason}." for reason, x in skipped.items()]
+    notes = [
+        f"Not applicable: {', '.join(x)}, since {plain(reason)}." for reason, x in skipped.items()
+    ]
     if sum(map(len, skipped.values())) < len(results):
         notes.insert(
             0,

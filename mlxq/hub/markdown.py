@@ -13,6 +13,11 @@ def literal(text: object) -> str:
     return f"{fence} {line} {fence}" if "`" in line else f"`{line}`"
 
 
+def plain(text: str) -> str:
+    """Write ordinary words as they are, and any text that could be markup as a code span."""
+    return text if re.fullmatch(r"[A-Za-z0-9 ,']*", text) else literal(text)
+
+
 def code_block(language: str, code: str) -> str:
     """Write a fenced block that nothing in the code can end."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])

@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mlxq.formats.cards.card import CARD, Card
-from mlxq.formats.checkpoint_files import checkpoint_files, is_loader_file, shards_of
+from mlxq.formats.checkpoint_files import checkpoint_files, is_settings_file, shards_of
+from mlxq.formats.companions import is_loader_file
+from mlxq.formats.edits import edited_settings, read_settings
 from mlxq.formats.folder import Folder
 from mlxq.formats.local_paths import is_config, without_local_paths
 from mlxq.formats.manifest import MANIFEST, Lineage, read_manifest
@@ -31,6 +33,12 @@ class Outgoing:
     card: Card | None
     report: Report | None
     lineage: Lineage
+    uploaded_edits: tuple[str, ...] = ()
+
+    @property
+    def settings(self) -> dict[str, bytes]:
+        """The content of its configs and chat templates."""
+        return {name: content_bytes(x) for name, x in self.files.items() if is_settings_file(name)}
 
 
 def _base_models(card: Card | None) -> list[str]:
@@ -65,8 +73,14 @@ def _content(folder: Folder, name: str, names: set[str]) -> Content:
         settings = with_placeholders(saved["settings"])
         return path if settings == saved["settings"] else json_bytes(saved | {"settings": settings})
     if name == MANIFEST and (manifest := read_manifest(folder)):
-        # A template that a person has added is part of the checkpoint that the next one replaces.
-        return replace(manifest, files=(*manifest.files, *filter(is_loader_file, names))).to_bytes()
+        # A template that the user has added is part of the checkpoint that the next one replaces.
+        files = names & {*manifest.files, *filter(is_loader_file, names)}
+        licences = {name: x for name, x in manifest.licences.items() if name in files}
+        settings = without_local_paths(read_settings(folder))
+        edits = (*manifest.uploaded_edits, *edited_settings(manifest, settings).values())
+        return replace(
+            manifest, files=(*files,), licences=licences, uploaded_edits=edits
+        ).to_bytes()
     return path
 
 
@@ -80,4 +94,6 @@ def read_outgoing(root: Path, progress: Progress) -> Outgoing:
     report = Report.load(root) if REPORT in names else None
     card = Card.read(root / CARD) if CARD in names else None
     files = {name: _content(folder, name, names) for name in sorted(names - {CARD})}
-    return Outgoing(root, files, card, report, _lineage(folder, report, card))
+    manifest = read_manifest(folder)
+    edits = manifest.uploaded_edits if manifest else ()
+    return Outgoing(root, files, card, report, _lineage(folder, report, card), edits)

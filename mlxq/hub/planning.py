@@ -4,7 +4,9 @@ All that an upload refuses is refused here. Nothing here changes anything.
 """
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
+from mlxq.arch.drafter import DRAFT_SUFFIX
 from mlxq.formats.cards.card import CARD, Card
 from mlxq.formats.cards.merging import with_edits
 from mlxq.formats.cards.uploads import read_sent_cards
@@ -12,7 +14,7 @@ from mlxq.hub.account import Account
 from mlxq.hub.card import card_for_repo
 from mlxq.hub.card_quality import PLOT, sizes_plot
 from mlxq.hub.outgoing import Content, Outgoing
-from mlxq.hub.replacing import deleted_files, personal_licences
+from mlxq.hub.replacing import deleted_files, personal_licences, refuse_losing_edits
 from mlxq.hub.repo import Repo, Repos
 from mlxq.hub.siblings import sibling_repos
 from mlxq.hub.visibility import PRIVATE, Sources, choose_visibility, look_up_sources
@@ -44,13 +46,18 @@ class Planner:
     options: UploadOptions
     progress: Progress
 
-    def _refuse_damaged(self, outgoing: Outgoing, repo_id: str) -> None:
-        if outgoing.report and outgoing.report.is_damaged and not self.options.force:
-            command = replace(self.options, force=True).command(outgoing.folder, repo_id)
-            raise HubError(
-                f"{outgoing.folder} is not uploaded, since its own check found it badly damaged; "
-                f"convert with more bits or a better --method or, to insist, run: {command}"
-            )
+    def _refuse_failed_check(self, outgoing: Outgoing, repo_id: str) -> None:
+        report = outgoing.report
+        if not (report and report.needs_force) or self.options.force:
+            return
+        problem = "its quality check could not run; make sure that it works"
+        if report.is_damaged:
+            problem = "its own check found it badly damaged; use more bits or a better --method"
+        command = replace(self.options, force=True).command(outgoing.folder, repo_id)
+        raise HubError(
+            f"{outgoing.folder} is not uploaded, since {problem}. To upload it as it is, run: "
+            f"{command}"
+        )
 
     def _check_target(self, repo_id: str, repo: Repo | None, sources: Sources) -> None:
         if repo_id.lower() in sources.ids or (repo and repo.repo_id.lower() in sources.ids):
@@ -69,7 +76,12 @@ class Planner:
         if not (card and card.generated.lines and report):
             return card
         links = sibling_repos(report, repo_id, visibility, self.repos)
-        return card_for_repo(card, report, repo_id, links)
+        has_draft = "draft" in report.settings and self._will_have_draft(outgoing, repo_id)
+        return card_for_repo(card, report, repo_id, links, has_draft)
+
+    def _will_have_draft(self, outgoing: Outgoing, repo_id: str) -> bool:
+        is_sent = Path(f"{outgoing.folder}{DRAFT_SUFFIX}").exists() and not self.options.create_pr
+        return is_sent or self.repos.find(repo_id + DRAFT_SUFFIX) is not None
 
     def _card_on_hub(
         self, outgoing: Outgoing, own_card: Card | None, repo: Repo | None, sources: Sources
@@ -99,7 +111,8 @@ class Planner:
 
     def commit(self, outgoing: Outgoing, repo_id: str, model: Visibility | None = None) -> Commit:
         """Plan the upload of one folder. For a draft head, `model` is its model's visibility."""
-        self._refuse_damaged(outgoing, repo_id)
+        self._refuse_failed_check(outgoing, repo_id)
+        _refuse_unread_terms(outgoing)
         repo_id = self.account.full_id(repo_id)
         repo = self.repos.find(repo_id)
         sources = look_up_sources(outgoing.lineage, outgoing.card, self.repos)
@@ -113,6 +126,7 @@ class Planner:
         if repo and repo.visibility != access.visibility:
             _refuse_changing_for_others(repo, {*files, *deleted}, access.visibility)
         if repo:
+            refuse_losing_edits(repo, outgoing)
             self._keep_personal_licences(repo, files)
 
         held = set(repo.names if repo else ())
@@ -131,6 +145,16 @@ class Planner:
             command_to_open=opening.command(outgoing.folder, repo_id) if is_cautious else None,
         )
         return Commit(plan, outgoing, repo, files, own_card)
+
+
+def _refuse_unread_terms(outgoing: Outgoing) -> None:
+    states_licence = outgoing.card and outgoing.card.texts("license")
+    if outgoing.lineage.has_unread_terms and not states_licence:
+        raise HubError(
+            f"{outgoing.folder} is not uploaded, because the {CARD} of its source could not be "
+            "read, so its licence and any gating are unknown; fix that file and convert again, or "
+            f"copy its `license` and `extra_gated_*` entries into the converted model's {CARD}"
+        )
 
 
 def _refuse_changing_for_others(repo: Repo, changed: set[str], wanted: Visibility) -> None:

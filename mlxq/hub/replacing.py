@@ -6,23 +6,19 @@ from collections.abc import Collection, Mapping
 from mlxq.formats.cards.card import CARD
 from mlxq.formats.checkpoint_files import (
     is_converted,
-    is_loader_file,
     is_mlxq_file,
     shards_of,
     written_files,
 )
-from mlxq.formats.companions import LICENCE_PATTERNS, matches
-from mlxq.formats.manifest import MANIFEST
+from mlxq.formats.companions import is_licence, is_loader_file
+from mlxq.formats.edits import lost_edits
+from mlxq.formats.manifest import MANIFEST, checksum
 from mlxq.formats.source import CONFIG
-from mlxq.hub.outgoing import Content, content_bytes
+from mlxq.hub.outgoing import Content, Outgoing, content_bytes
 from mlxq.hub.repo import Repo
 from mlxq.runtime import HubError, some_of
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".h5", ".msgpack", ".onnx")
-
-
-def _is_licence(name: str) -> bool:
-    return matches(name, LICENCE_PATTERNS)
 
 
 def _refuse_original_weights(repo: Repo, sent: Collection[str]) -> None:
@@ -44,7 +40,7 @@ def _old_checkpoint(repo: Repo) -> set[str]:
     if MANIFEST in repo.names:
         return shards | written_files(repo)
     if shards:
-        return {name for name in written_files(repo) if not _is_licence(name)}
+        return {name for name in written_files(repo) if not is_licence(name)}
     return set(filter(is_mlxq_file, repo.names))
 
 
@@ -59,7 +55,8 @@ def deleted_files(repo: Repo, sent: Collection[str]) -> list[str]:
     deleted = _old_checkpoint(repo) - {*sent, CARD}
     staying = [name for name in repo.names if name not in sent and name not in deleted]
     shards = [name for name in fnmatch.filter(staying, "model*.safetensors") if "/" not in name]
-    if mixed_in := [*filter(is_loader_file, staying), *shards]:
+    read_by_loaders = [name for name in staying if name == CONFIG or is_loader_file(name)]
+    if mixed_in := [*read_by_loaders, *shards]:
         raise HubError(
             f"{repo} holds {some_of(mixed_in)}, which no conversion put there and which loaders "
             "would use with this checkpoint; delete or rename that on the Hub, or copy a config "
@@ -68,8 +65,24 @@ def deleted_files(repo: Repo, sent: Collection[str]) -> list[str]:
     return sorted(deleted)
 
 
+def refuse_losing_edits(repo: Repo, outgoing: Outgoing) -> None:
+    """Raise HubError if the repo has an edited template or config that the upload would drop."""
+    source = outgoing.report.source if outgoing.report else None
+    lost = [
+        name
+        for name in lost_edits(repo, outgoing.settings, source)
+        if checksum(repo.path(name).read_bytes()) not in outgoing.uploaded_edits
+    ]
+    if lost:
+        raise HubError(
+            f"{some_of(lost)} in {repo} was edited after its conversion, and this upload would "
+            "discard the edit; to keep it, copy that file into the checkpoint's folder, and "
+            "otherwise delete it on the Hub"
+        )
+
+
 def personal_licences(repo: Repo, files: Mapping[str, Content]) -> list[str]:
     """Return the licence files of which the repo has another text that no conversion wrote."""
-    shared = {name for name in files if _is_licence(name) and name in repo.names}
+    shared = {name for name in files if is_licence(name) and name in repo.names}
     foreign = sorted(shared - _old_checkpoint(repo))
     return [x for x in foreign if repo.path(x).read_bytes() != content_bytes(files[x])]

@@ -1,5 +1,6 @@
 """What the card of a result takes over from the card of its source."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,7 @@ from mlxq.formats.source import Source
 from mlxq.runtime import Progress, SourceError, size_text
 
 _KEPT = ("license", "license_name", "license_link", "language", "tags", "pipeline_tag")
+_TERMS_KEY = re.compile(r"^(license|extra_gated_\w+):", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -18,11 +20,13 @@ class Inherited:
         metadata: The values that hold for its result too.
         terms: The entries that state a gated repo's terms, as they were typed.
         tuned_from: The models that it is a fine-tune or a merge of, in lower case.
+        is_unread: It has a card that could not be read, so its licence and terms are unknown.
     """
 
     metadata: dict[str, Any] = field(default_factory=dict)
     terms: dict[str, str] = field(default_factory=dict)
     tuned_from: tuple[str, ...] = ()
+    is_unread: bool = False
 
 
 def _is_text(value: Any) -> bool:
@@ -36,7 +40,23 @@ def gating_terms(card: Card) -> dict[str, str]:
     return {key: card.entries[key] for key in keys if Card({key: card.entries[key]}, []).value(key)}
 
 
+def _check_terms_are_read(card: Card) -> None:
+    """Raise SourceError if the card states a licence or terms that parsing it has missed."""
+    body = "".join(line.text for line in card.lines)
+    if not card.entries and (stray := _TERMS_KEY.search(body)):
+        raise SourceError(f"its {stray[1]} is not in a block between two `---` lines at its start")
+    terms = gating_terms(card)
+    for key in card.entries:
+        value = card.value(key)
+        is_lost = key.startswith("extra_gated_") and value != "" and key not in terms
+        if is_lost or (
+            key == "license" and value not in ("", [], "null", "~") and not _is_text(value)
+        ):
+            raise SourceError(f"its {key} is not a plain value")
+
+
 def _from_card(card: Card) -> Inherited:
+    _check_terms_are_read(card)
     metadata = {key: card.value(key) for key in _KEPT if _is_text(card.value(key))}
     # An alias repeats a value of any length for a few bytes.
     if sum(len(text) for key in metadata for text in card.texts(key)) > MAX_METADATA:
@@ -52,6 +72,9 @@ def read_inherited(source: Source, progress: Progress) -> Inherited:
     try:
         from_card = _from_card(Card.read(source.folder.path(CARD)))
     except SourceError as error:
-        progress.warn(f"The source's README.md is unreadable, so the card has no licence: {error}")
-        return Inherited(stated)
+        progress.warn(
+            f"The source's README.md is unreadable: {error}. The result's card has no licence, and "
+            "it cannot be uploaded until you add one."
+        )
+        return Inherited(stated, is_unread=True)
     return Inherited(stated | from_card.metadata, from_card.terms, from_card.tuned_from)

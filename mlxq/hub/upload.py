@@ -1,5 +1,6 @@
 """Carrying out the plan of an upload."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -10,6 +11,7 @@ from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelet
 from mlxq.formats.cards.card import CARD
 from mlxq.formats.cards.uploads import UPLOADS, read_sent_cards, sent_cards_bytes
 from mlxq.formats.folder import Folder
+from mlxq.formats.manifest import MANIFEST
 from mlxq.hub.card_quality import PLOT
 from mlxq.hub.failures import CHANGED, RequestFailed, hub_request, in_time, status_of
 from mlxq.hub.outgoing import content_bytes
@@ -117,11 +119,16 @@ def _send(commit: Commit, repos: Repos) -> str:
 
 
 def _record_in_folder(commit: Commit) -> None:
-    """Give the folder the card and the plot that were sent, and note the card for the next time."""
+    """Give the folder the card and the plot that were sent, and note edits for the next time."""
     folder = commit.outgoing.folder
     card = commit.own_card
     plan = commit.plan
-    if card is None or Folder(folder).cached_repo_id:
+    if Folder(folder).cached_repo_id:
+        return
+    manifest = commit.files.get(MANIFEST)
+    if isinstance(manifest, bytes) and json.loads(manifest)["uploaded_edits"]:
+        write_whole(folder / MANIFEST, manifest)
+    if card is None:
         return
     if card != commit.outgoing.card:
         write_whole(folder / CARD, card.to_bytes())

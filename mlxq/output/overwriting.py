@@ -1,13 +1,14 @@
 """Which outputs may be replaced, and what of a person's is carried into their successors."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from mlxq.formats.cards.card import CARD, Card
 from mlxq.formats.cards.merging import with_edits
 from mlxq.formats.cards.uploads import UPLOADS
 from mlxq.formats.checkpoint_files import is_converted, written_files
+from mlxq.formats.edits import lost_edits
 from mlxq.formats.folder import Folder
 from mlxq.output.files import UNFINISHED_FILE, write_whole
 from mlxq.runtime import OutputError, some_of
@@ -68,6 +69,15 @@ def check_output(
         raise OutputError(
             f"--overwrite removes only what a conversion wrote, and {output} holds "
             f"{some_of(sorted(foreign))}; move that away or choose another output"
+        )
+
+
+def check_edits_survive(output: Path, files: Mapping[str, bytes], source: str | None) -> None:
+    """Refuse to replace a checkpoint if the new `files` would discard the user's edits to it."""
+    if output.is_dir() and (lost := lost_edits(Folder(output), files, source)):
+        raise OutputError(
+            f"{some_of(lost)} in {output} was edited after its conversion, and --overwrite would "
+            "discard the edit; move that file away, or make the same edit in the source"
         )
 
 

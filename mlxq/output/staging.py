@@ -18,9 +18,11 @@ from itertools import count
 from pathlib import Path
 
 from mlxq.formats.checkpoint_files import with_files
+from mlxq.formats.edits import read_settings
+from mlxq.formats.folder import Folder
 from mlxq.formats.manifest import MANIFEST, Manifest
 from mlxq.output.files import flush
-from mlxq.output.overwriting import carry_card, check_output, files_within
+from mlxq.output.overwriting import carry_card, check_edits_survive, check_output, files_within
 from mlxq.output.swapping import CHECKPOINT, REPLACED, Swap, recover, root_for, swap_together
 from mlxq.runtime import OutputError, size_text
 
@@ -141,6 +143,8 @@ def publish(stages: Sequence[Stage]) -> None:
     """Give every sealed stage its output's place, or leave all the outputs as they are."""
     for stage in stages:
         stage.check_output()
+        if not stage.removes:
+            check_edits_survive(stage.output, read_settings(Folder(stage.checkpoint)), None)
     for stage in stages:
         if not stage.removes:
             carry_card(stage.output, stage.checkpoint)

@@ -62,6 +62,8 @@ def _needs(
     source: ModelSource, plans: Sequence[Plan], method: Method, runs_model: bool
 ) -> set[str]:
     """Return the fields of `Statistics` to gather."""
+    if source.opened and not source.opened.task.runs_alone:
+        return set()
     needs = set(method.needs) if any(plan.solved for plan in plans) else set()
     # A report and a budget weigh errors by the importance, and a tied head is solved by it.
     weighs_errors = source.opened is not None or any(plan.copies for plan in plans)

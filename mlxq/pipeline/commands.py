@@ -2,12 +2,14 @@
 
 import math
 import os
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from mlxq.formats.folder import Folder
 from mlxq.formats.recipe import RECIPE
 from mlxq.pipeline.open_model import OpenModel
-from mlxq.pipeline.options import ConvertOptions
+from mlxq.pipeline.options import OF_QUANTIZING, ConvertOptions
 from mlxq.quality.report import Report
 from mlxq.runtime.commands import as_flags, command_line
 from mlxq.tensor.dtypes import dtype_name
@@ -21,6 +23,7 @@ _SHAPING = (
 )
 _UNIFORM = dict.fromkeys(("bits", "group_size", "mode", "quant_predicate"))
 _OF_FIT = dict.fromkeys(("fit", "context", "kv_bits", "prefill_step_size"))
+_OF_BUDGETS = ("target_bpw", "max_size", "recipe")
 # What stands on a card for the publisher's own files.
 _YOUR_SOURCE = "YOUR_SOURCE"
 _YOUR_ADAPTER = "YOUR_ADAPTER"
@@ -41,9 +44,8 @@ def _shaping(options: ConvertOptions) -> dict[str, Any]:
     return given
 
 
-def _source_argument(opened: OpenModel, revision: str | None) -> str:
+def _source_argument(folder: Folder, revision: str | None) -> str:
     """Return what names the source in a command that has this `--revision`."""
-    folder = opened.folder
     if not folder.chosen:
         return str(folder)
     if not folder.repo_id:
@@ -54,8 +56,19 @@ def _source_argument(opened: OpenModel, revision: str | None) -> str:
 
 def convert_command(opened: OpenModel, options: ConvertOptions, **changes: Any) -> str:
     """Return the command of a conversion, with some options changed."""
-    source = _source_argument(opened, options.revision)
+    source = _source_argument(opened.folder, options.revision)
     return command_line("convert", source, *as_flags(_shaping(options) | changes))
+
+
+def wider_command(opened: OpenModel, options: ConvertOptions, bits: int, output: Path) -> str:
+    """Return the command of a conversion at a uniform width, or to floats if that is 16."""
+    changes: dict[str, Any] = _UNIFORM | _OF_FIT | dict.fromkeys(_OF_BUDGETS) | {"layers": None}
+    if bits == 16:
+        changes |= dict.fromkeys(OF_QUANTIZING)
+    elif not options.calibrates:  # Only a budget or a distillation would have used the data.
+        changes |= dict.fromkeys(("calibration", "calibration_tokens", "distill", "distill_tokens"))
+    changes |= {"bits": bits, "output": output, "overwrite": options.overwrite or None}
+    return convert_command(opened, options, **changes)
 
 
 def budget_command(report: Report, opened: OpenModel, options: ConvertOptions) -> str | None:
@@ -70,18 +83,19 @@ def budget_command(report: Report, opened: OpenModel, options: ConvertOptions) -
 
 
 def public_arguments(opened: OpenModel, options: ConvertOptions) -> list[str]:
-    """Return the arguments of `mlxq convert` that give the same tensors, naming no local file."""
+    """Return the arguments of `mlxq convert` that repeat this conversion, naming no local file."""
     given = _shaping(options) | {
         "revision": opened.folder.commit if opened.folder.repo_id else None
     }
     if options.calibration is not None:
         given["calibration"] = _YOUR_CALIBRATION
     if opened.adapter:
-        given["adapter"] = opened.adapter.folder.repo_id or _YOUR_ADAPTER
+        adapter = opened.adapter.folder
+        given["adapter"] = adapter.address if adapter.repo_id else _YOUR_ADAPTER
     # These budgets also depend on the machine, or on the length of the card.
     if options.recipe or options.max_size or str(options.fit).strip().lower() == "auto":
         given |= _UNIFORM | _OF_FIT | {"max_size": None, "recipe": RECIPE}
         if not (options.calibrates or options.distill):  # Only the budget was calibrated.
             given |= {"calibration": None, "calibration_tokens": None}
-    source = _source_argument(opened, None) if opened.folder.repo_id else _YOUR_SOURCE
+    source = _source_argument(opened.folder, None) if opened.folder.repo_id else _YOUR_SOURCE
     return [source, *as_flags(given)]

@@ -9,18 +9,23 @@ from typing import Any
 
 from mlxq.hub.card_quality import PLOT, sizes_plot
 from mlxq.output.files import write_files
+from mlxq.output.overwriting import check_edits_survive
 from mlxq.output.staging import Stage, publish, staging
 from mlxq.pipeline.allocate import guess_allocation
 from mlxq.pipeline.baseline import WorseThanRounding
+from mlxq.pipeline.commands import wider_command
 from mlxq.pipeline.disk_space import check_disk_space
 from mlxq.pipeline.distill import check_can_distill
 from mlxq.pipeline.draft_folder import check_draft_folder, stage_draft_folder, write_draft
+from mlxq.pipeline.fine_tune import FineTuneLost
+from mlxq.pipeline.float_source import check_float_source
 from mlxq.pipeline.forecast import forecast
 from mlxq.pipeline.identity import JobIdentity
+from mlxq.pipeline.merging import open_for_merging
 from mlxq.pipeline.open_model import OpenModel
 from mlxq.pipeline.options import ConvertOptions, PathLike, options_for_each
 from mlxq.pipeline.plan import Planned, size_suffix
-from mlxq.pipeline.report import with_all_sizes
+from mlxq.pipeline.report import model_files, with_all_sizes
 from mlxq.pipeline.result import Result
 from mlxq.pipeline.run import run
 from mlxq.pipeline.sinks.checkpoint import CheckpointSink
@@ -47,7 +52,7 @@ def _sizes(
     """Give each size its folder. Several lie within `output`, and a single one is `output`."""
     sizes = []
     for options in each:
-        name = f"{opened.source.name}-{size_suffix(opened, options)}"
+        name = f"{(opened.trained_on or opened).source.name}-{size_suffix(opened, options)}"
         folder = Path(output or "", name) if several else Path(output or name)
         sizes.append(Size(options, folder.expanduser().absolute()))
     return sizes
@@ -75,6 +80,14 @@ def _stage_outputs(
     return [stack.enter_context(staging(folder / x.output.name, [], False)) for x in sizes]
 
 
+def _check_edits_survive(planned: Sequence[Planned]) -> None:
+    for size in planned:
+        opened = size.reporter.opened
+        if size.reporter.output.exists():
+            files = model_files(opened, size.plan)
+            check_edits_survive(size.reporter.output, files, opened.public_name)
+
+
 @contextmanager
 def _discarding_on_failure(stages: Sequence[Stage]) -> Iterator[None]:
     """Drop staged work from which the same command would only come to the same failure."""
@@ -86,6 +99,20 @@ def _discarding_on_failure(stages: Sequence[Stage]) -> Iterator[None]:
         for stage in stages:
             stage.discard()
         raise
+
+
+@contextmanager
+def _suggesting_width(
+    opened: OpenModel, options: ConvertOptions, sizes: Sequence[Size]
+) -> Iterator[None]:
+    """Add the command that works to the refusal of a result that has lost its fine-tune."""
+    try:
+        yield
+    except FineTuneLost as error:
+        if error.bits is None:
+            raise
+        command = wider_command(opened, options, error.bits, sizes[0].output)
+        raise FineTuneLost(f"{error}. This keeps it: `{command}`", error.bits) from None
 
 
 def _run_pipeline(
@@ -125,7 +152,7 @@ def _run_pipeline(
         budget=planned[0].budget,
         distill_seed=(options.seed or 0) if distills else None,
         exact_errors=options.exact_errors,
-        checks=options.has_smoke_check(len(plans)),
+        checks=options.has_smoke_check(len(plans)) and source.opened.task.runs_alone,
     )
 
 
@@ -173,17 +200,22 @@ def _convert(
         plan_before_converting(opened, sizes, Silence())
 
     inputs = [opened.source.location, *options.input_paths]
+    if opened.trained_on:
+        inputs.append(opened.trained_on.source.location)
     with ExitStack() as stack:
         stages = _stage_outputs(sizes, inputs, ranks, stack)
         from_headers = plan_from_headers(opened, sizes, options.chosen_method)
         if ranks.leads:
             for size in from_headers:
                 check_draft_folder(size.reporter.output, size.plan, options.overwrite)
+            _check_edits_survive(from_headers)
         until_uploaded.enter_context(streaming_if_due(opened, sizes, from_headers, progress))
         opened.download()
+        check_float_source(opened)
         planned = plan_sizes(opened, sizes, options.chosen_method, progress)
         draft_stages: list[Stage | None] = [None] * len(sizes)
         if ranks.leads:
+            _check_edits_survive(planned)
             draft_stages = [
                 stack.enter_context(
                     stage_draft_folder(size.output, x.plan, inputs, options.overwrite)
@@ -192,7 +224,7 @@ def _convert(
             ]
 
         source = source_of(opened, options, calibration, cache)
-        with _discarding_on_failure(stages):
+        with _discarding_on_failure(stages), _suggesting_width(opened, options, sizes):
             results = _run_pipeline(source, planned, stages, options, ranks, progress)
             reports = [
                 _finish_size(size, result, draft_stage, options)
@@ -226,13 +258,10 @@ def convert(
     first = each[0]
     estimator = TimeEstimator(progress)
     opened = OpenModel(
-        source,
-        estimator,
-        first.trust_remote_code,
-        first.revision,
-        first.adapter,
-        omissions=first.omissions,
+        source, estimator, first.trust_remote_code, first.revision, omissions=first.omissions
     )
+    if first.adapter is not None:
+        opened, each = open_for_merging(opened, each, estimator)
     with ExitStack() as stack:
         reports = _convert(opened, _sizes(opened, each, output, several), ranks, estimator, stack)
     return reports if ranks.leads else [replace(report, output=None) for report in reports]

@@ -17,7 +17,7 @@ from mlxq.plan.plan import Plan
 from mlxq.plan.planner import make_plan
 from mlxq.plan.request import Advice, Inventory, Request
 from mlxq.plan.rules import Rule
-from mlxq.runtime import OptionError, Progress, SourceError, some_of
+from mlxq.runtime import OptionError, SourceError, some_of
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def _bound(opened: OpenModel, names: list[str]) -> Draft:
     return Draft(architecture, binding.model, tensors.keys() - binding.dropped)
 
 
-def find_draft(opened: OpenModel, options: ConvertOptions, progress: Progress) -> Draft | None:
+def find_draft(opened: OpenModel, options: ConvertOptions) -> Draft | None:
     """Return the source's draft head, unless it is not wanted or no stock drafter takes it."""
     names = draft_tensors(opened.architecture.config, opened.binding)
     if options.draft is False or (names and all(map(opened.omissions.matches_drop, names))):
@@ -72,9 +72,12 @@ def find_draft(opened: OpenModel, options: ConvertOptions, progress: Progress) -
     except SourceError as error:
         if options.draft or any(map(is_for_draft, options.layer_rules)):
             raise OptionError(f"{opened.folder} has no draft head to keep: {error}") from None
-        if not isinstance(error, NoDrafter):
-            progress.warn(f"The draft head is left out: {error}.")
-        return None
+        if isinstance(error, NoDrafter) or not mlx_vlm():
+            return None
+        raise SourceError(
+            f"the draft head of {opened.folder} cannot be converted: {error}; leave it out with "
+            "--no-draft"
+        ) from None
 
 
 def plan_draft(draft: Draft, request: Request, has_16_bits: bool) -> Plan:

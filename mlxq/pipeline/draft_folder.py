@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mlxq.arch.result_config import result_config
 from mlxq.formats.cards.card import CARD
-from mlxq.formats.companions import LICENCE_PATTERNS, matches
+from mlxq.formats.companions import licence_files
 from mlxq.formats.folder import Folder
 from mlxq.formats.local_paths import without_local_paths
 from mlxq.formats.manifest import read_manifest
@@ -68,9 +68,9 @@ def stage_draft_folder(
 def draft_files(opened: OpenModel, draft: Draft, plan: Plan) -> dict[str, bytes]:
     """Return all but the head's shards. It is published apart from its model, on the same terms."""
     config = result_config(draft.architecture.config, draft.model.layers, as_stored(plan))
-    card = draft_card(opened.folder.repo_id or opened.source.name, opened.inherited)
-    companions = opened.source.companions()
-    files = {name: companions[name] for name in companions if matches(name, LICENCE_PATTERNS)}
+    card = draft_card(opened.public_name, opened.inherited)
+    licences = licence_files(opened.folder)
+    files = {name: x for name, x in opened.source.companions().items() if name in licences}
     return without_local_paths(files | {CARD: card.to_bytes(), CONFIG: json_bytes(config)})
 
 

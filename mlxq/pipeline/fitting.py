@@ -37,7 +37,7 @@ def fit_target(opened: OpenModel, plan: Plan, options: ConvertOptions) -> FitTar
 
     return FitTarget(
         memory=options.fit,
-        context=options.context or min(_DEFAULT_CONTEXT, opened.architecture.context_length),
+        context=options.context or min(_DEFAULT_CONTEXT, opened.context_length),
         kv_bits=options.kv_bits,
         prefill_step=options.prefill_step_size or PREFILL_STEP,
         footprint=footprint,
@@ -83,7 +83,7 @@ def memory_by_context(
         footprint = _footprint(opened, plan, options.kv_bits)
     except (SourceError, OptionError):
         return None
-    longest = min(_LONGEST_ON_A_CARD, opened.architecture.context_length)
+    longest = min(_LONGEST_ON_A_CARD, opened.context_length)
     contexts = {max(1, longest // divisor) for divisor in (16, 4, 1)}
     if options.context:
         contexts.add(options.context)

@@ -26,6 +26,7 @@ from mlxq.pipeline.saving import restore_saved
 from mlxq.pipeline.sinks.memory import MemorySink
 from mlxq.pipeline.start import Size, plan_from_headers, plan_sizes, read_inputs, source_of
 from mlxq.pipeline.stock_checks import as_stock_reads_it
+from mlxq.pipeline.update_rounding import UpdateRounding
 from mlxq.plan.precision import stored_dtype
 from mlxq.runtime import OptionError, Progress, SourceError, blaming
 from mlxq.runtime.limits import MOST_TOKENS, check_range
@@ -160,7 +161,8 @@ def load_model(
             raise OptionError(
                 f"{attached} can only be merged into a stock checkpoint, as it is read"
             )
-        opened = open_model(adapter=adapter)
+        rounding = UpdateRounding.FLOATS if asked.names_a_size else UpdateRounding.NONE
+        opened = open_model(adapter=adapter, rounding=rounding)
         attached = None
 
     model = _load_module(opened, model, asked, lazy, progress)

@@ -9,18 +9,21 @@ import mlx.core as mx
 
 from mlxq.arch.binding import Binding, MissingTensors, bind
 from mlxq.arch.config import setting
+from mlxq.arch.ignored import IgnoredSetting
 from mlxq.arch.origin import Origin
 from mlxq.arch.result_config import float_config
+from mlxq.arch.tokenizer import load_stock_tokenizer
 from mlxq.arch.unused import TOLERATED, Omissions, is_unused_by_text
 from mlxq.calibration.cache import digest
 from mlxq.engine.in_place import protecting_batches
 from mlxq.engine.model import LazyModel
 from mlxq.formats.adapters.adapter import Adapter
+from mlxq.formats.adapters.files import trained_files, with_trained_files
 from mlxq.formats.bitnet import BITNET
-from mlxq.formats.companions import tokenizer_of
+from mlxq.formats.companions import has_vocabulary
 from mlxq.formats.detect import open_source
 from mlxq.formats.folder import Folder
-from mlxq.formats.manifest import Lineage, lineage_of
+from mlxq.formats.manifest import Lineage, lineage_of, read_manifest
 from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.formats.tables import head_name, same_values, table_name
 from mlxq.hub.download import locate
@@ -28,8 +31,9 @@ from mlxq.hub.source_card import Inherited, read_inherited
 from mlxq.memory.footprint import MemoryFootprint
 from mlxq.nn._modules import parameter_shapes
 from mlxq.pipeline.omissions import unasked_omissions
+from mlxq.pipeline.update_rounding import UpdateRounding, rounded_updates
 from mlxq.plan.request import Inventory
-from mlxq.runtime import Progress, Silence, SourceError
+from mlxq.runtime import Progress, Silence, SourceError, choices
 from mlxq.tasks.find import find_task
 from mlxq.tasks.task import Task
 from mlxq.tensor.lazy import LazyTensor
@@ -41,6 +45,9 @@ class OpenModel:
     Args:
         as_stock: Leave an MLX checkpoint's config as it is, even where its loader misreads it.
         omissions: What the model may go without.
+        trained_on: The quantized checkpoint of this model that the adapter was trained on. Its
+            tokenizer and settings take the place of this model's, and the adapter's take theirs.
+        rounding: How the adapter's update is prepared for a conversion.
     """
 
     def __init__(
@@ -52,6 +59,8 @@ class OpenModel:
         adapter: str | os.PathLike[str] | None = None,
         as_stock: bool = False,
         omissions: Omissions = TOLERATED,
+        trained_on: "OpenModel | None" = None,
+        rounding: UpdateRounding = UpdateRounding.NONE,
     ) -> None:
         self.folder = where if isinstance(where, Folder) else locate(where, revision)
         self.source = open_source(self.folder, progress)
@@ -59,12 +68,16 @@ class OpenModel:
         self._progress = progress
         self._adapter = adapter
         self.adapter = None if adapter is None else Adapter(locate(adapter))
-        tokenizer = tokenizer_of(self.adapter.folder) if self.adapter else {}
-        if tokenizer:
-            progress.note("Using the tokenizer that was saved with the adapter.")
+        trained = trained_files(self.adapter.folder) if self.adapter else {}
+        if trained:
+            progress.note(f"Using the files that were saved with the adapter: {choices(trained)}.")
+        self.rounding = rounding
+        self.trained_on = trained_on
+        if trained_on:
+            trained = with_trained_files(trained_files(trained_on.folder), trained)
         repair = not (as_stock and self.source.format == MLX)
         self.omissions = omissions
-        origin = Origin(self.source, trust_remote_code, repair, tokenizer, omissions.text_only)
+        origin = Origin(self.source, trust_remote_code, repair, trained, omissions.text_only)
         self.task = find_task(origin)
         if reason := self.task.why_incomplete():
             self._refuse_or_warn(f"{self.folder} {reason}")
@@ -76,8 +89,20 @@ class OpenModel:
             raise SourceError(message)
         self._progress.warn(f"Not all of the model is used: {message}.")
 
+    @property
+    def public_name(self) -> str:
+        """The Hub id, or the name of a local source without its path."""
+        return self.folder.repo_id or self.source.name
+
     def fingerprint(self) -> str:
-        return self.source.fingerprint() + (self.adapter.fingerprint if self.adapter else "")
+        if not self.adapter:
+            return self.source.fingerprint()
+        files = self.task.origin.trained
+        return (
+            self.source.fingerprint()
+            + self.adapter.fingerprint
+            + (digest(sorted(files.items())) if files else "")
+        )
 
     def digest(self) -> str:
         """Hash every byte of the model. Unlike the fingerprint, that is the same for a copy."""
@@ -96,17 +121,25 @@ class OpenModel:
 
     def twin(self) -> "OpenModel":
         """Open the same model again, with nothing worked out yet and no messages."""
-        return self._reopened(self._adapter)
+        return self._reopened(self._adapter, self.trained_on)
 
     @cached_property
     def base(self) -> "OpenModel":
         """The model without its adapter."""
-        return self._reopened(None) if self.adapter else self
+        return self._reopened(None, None) if self.adapter else self
 
-    def _reopened(self, adapter: str | os.PathLike[str] | None) -> "OpenModel":
-        trusted = self.trust_remote_code
-        omissions = self.omissions
-        return OpenModel(self.folder, Silence(), trusted, adapter=adapter, omissions=omissions)
+    def _reopened(
+        self, adapter: str | os.PathLike[str] | None, trained_on: "OpenModel | None"
+    ) -> "OpenModel":
+        return OpenModel(
+            self.folder,
+            Silence(),
+            self.trust_remote_code,
+            adapter=adapter,
+            omissions=self.omissions,
+            trained_on=trained_on,
+            rounding=self.rounding,
+        )
 
     def _settle_tie(self, tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
         """Decide whether the head is tied, and drop one that only repeats the embedding."""
@@ -122,6 +155,20 @@ class OpenModel:
         architecture.change(tie_word_embeddings=False)
         return tensors
 
+    def _check_vocabulary(self, size: int) -> None:
+        """Refuse an adapter that resizes the embedding for tokens that no tokenizer here has."""
+        origin = self.task.origin
+        assert self.adapter
+        if has_vocabulary(self.adapter.folder.names) or not origin.has_tokenizer:
+            return
+        known = len(load_stock_tokenizer(origin, self.architecture))
+        if known != size:
+            raise SourceError(
+                f"the adapter resizes the vocabulary to {size} tokens and has no tokenizer, while "
+                f"the base's has {known}; save the tokenizer that it was trained with into its "
+                "folder, with tokenizer.save_pretrained()"
+            )
+
     @cached_property
     def _tensors(self) -> tuple[dict[str, LazyTensor], set[str]]:
         """The tensors by the source's names, and those that an adapter has trained."""
@@ -136,11 +183,8 @@ class OpenModel:
         self.architecture.change(**merged.settings)
         if "tie_word_embeddings" in merged.settings:
             self._progress.note("The adapter trained the tied head and table apart: untying them.")
-        if "vocab_size" in merged.settings and not self.task.origin.tokenizer:
-            self._progress.warn(
-                "The adapter changes the vocabulary's size and holds no tokenizer; save the one "
-                "that it was trained with into its folder."
-            )
+        if "vocab_size" in merged.settings:
+            self._check_vocabulary(merged.settings["vocab_size"])
         return tensors | merged.tensors, set(merged.tensors)
 
     @property
@@ -167,7 +211,11 @@ class OpenModel:
         except MissingTensors as error:
             hint = "; is a shard missing?" if self.source.may_lack_shards else ""
             raise SourceError(f"{error}{hint}") from None
-        unread = trained.intersection(binding.dropped)
+        # What `sanitize` drops on purpose is unused in transformers too, unless it is the head.
+        unplaced = set().union(*binding.origins.values())
+        unread = {
+            x for x in trained.intersection(binding.dropped) if x in unplaced or head_name([x])
+        }
         if lost := {name for name in unread if not is_unused_by_text(name)}:
             why = "; it always uses the embedding as its head" if head_name(lost) else ""
             raise SourceError(
@@ -176,9 +224,15 @@ class OpenModel:
         model = binding.model
         model.forward = protecting_batches(self.task.forward)
         model.is_remote = self.source.is_streamed
+        changed = {name for name, sources in binding.made_from.items() if sources & trained}
         if self.adapter and not self.adapter.is_peft:
-            model.tensors |= self.adapter.merged(model.tensors, model.embeddings).tensors
-        return binding
+            merged = self.adapter.merged(model.tensors, model.embeddings).tensors
+            model.tensors |= merged
+            changed = set(merged)
+        if changed and self.rounding != UpdateRounding.NONE:
+            base = self.base.model.tensors
+            model.tensors |= rounded_updates(base, model.tensors, changed, self.rounding)
+        return replace(binding, trained=frozenset(changed))
 
     @cached_property
     def binding(self) -> Binding:
@@ -199,6 +253,16 @@ class OpenModel:
         return replace(self.task.inventory(model), uncast=uncast)
 
     @cached_property
+    def ignored_setting(self) -> IgnoredSetting | None:
+        return self.task.ignored_setting()
+
+    @property
+    def context_length(self) -> int:
+        """The longest context at which the stock library computes this model correctly."""
+        longest = self.architecture.context_length
+        return min(longest, self.ignored_setting.tokens) if self.ignored_setting else longest
+
+    @cached_property
     def float_config(self) -> dict[str, Any]:
         return float_config(self.architecture, self.model.module)
 
@@ -206,9 +270,20 @@ class OpenModel:
     def inherited(self) -> Inherited:
         return read_inherited(self.source, self._progress)
 
+    @property
+    def _has_unread_terms(self) -> bool:
+        """Whether its card is unreadable, or it is a checkpoint whose own source's card was."""
+        earlier = read_manifest(self.folder) if self.source.owns_folder else None
+        is_unfixed = "license" not in self.inherited.metadata
+        return self.inherited.is_unread or bool(
+            earlier and earlier.lineage.has_unread_terms and is_unfixed
+        )
+
     @cached_property
     def lineage(self) -> Lineage:
-        lineage = lineage_of(self.folder)
+        lineage = replace(lineage_of(self.folder), has_unread_terms=self._has_unread_terms)
+        if self.trained_on:
+            lineage = lineage.joined(self.trained_on.lineage)
         return lineage.joined(lineage_of(self.adapter.folder)) if self.adapter else lineage
 
 

@@ -63,7 +63,7 @@ _FLOAT_BITS = 16
 # Of the text that a model writes for itself.
 _MOST_SAMPLED_TOKENS = 1 << 24
 # Those that mean nothing where no layer is quantized.
-_OF_QUANTIZING = (
+OF_QUANTIZING = (
     *("group_size", "mode", "method", "layers", "quant_predicate", "calibration"),
     *("calibration_tokens", "distill", "distill_tokens", "statistics"),
 )
@@ -159,7 +159,7 @@ class ConvertOptions:
             if not self.is_given(_NEEDS[name]):
                 raise OptionError(f"{flag(name)} needs {flag(_NEEDS[name])}")
         if self.bits == _FLOAT_BITS:
-            if unused := self._among(_OF_QUANTIZING):
+            if unused := self._among(OF_QUANTIZING):
                 raise OptionError(f"--bits 16 quantizes nothing, so it takes no {flag(unused[0])}")
             if dtype_name(self.dtype) == "float32":
                 raise OptionError("--bits 16 cannot be combined with --dtype float32")
@@ -327,7 +327,7 @@ def options_for_each(sizes: Sequence[int], options: dict[str, Any]) -> list[Conv
     for bits in sizes:
         taken = options
         if bits == _FLOAT_BITS and len(sizes) > 1:
-            taken = {name: value for name, value in options.items() if name not in _OF_QUANTIZING}
+            taken = {name: value for name, value in options.items() if name not in OF_QUANTIZING}
         size = ConvertOptions(bits=bits, **taken)
         if size.upload_repo:
             size = replace(size, upload_repo=f"{size.upload_repo}-{bits}bit")

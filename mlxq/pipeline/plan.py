@@ -6,6 +6,8 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlxq.arch.advice import mixed_schemes
+from mlxq.arch.paths import is_glob_pattern
+from mlxq.formats.companions import possible_licences
 from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.methods.method import Method
 from mlxq.nn._modules import weighted_layers
@@ -15,6 +17,7 @@ from mlxq.pipeline.fitting import comment_on_fit, fit_target
 from mlxq.pipeline.open_model import OpenModel
 from mlxq.pipeline.options import ConvertOptions
 from mlxq.pipeline.report import Reporter, Settings
+from mlxq.pipeline.update_rounding import UpdateRounding
 from mlxq.plan.budget import Budget
 from mlxq.plan.plan import Plan
 from mlxq.plan.planner import make_plan
@@ -23,7 +26,7 @@ from mlxq.plan.request import Advice, Inventory, Repacking, Request
 from mlxq.runtime import OptionError, Progress, SourceError, some_of
 from mlxq.tensor.dtypes import FLOATS, dtype_name
 from mlxq.tensor.lazy import Encoding
-from mlxq.tensor.names import natural_key
+from mlxq.tensor.names import natural_key, parameter_name
 
 # An architecture's advice gets a note if it adds more than this to the bits per weight.
 _NOTABLE_BITS = 0.25
@@ -43,6 +46,21 @@ class Planned:
     reporter: Reporter
 
 
+def _refuse_ignored_setting(opened: OpenModel, options: ConvertOptions) -> None:
+    ignored = opened.ignored_setting
+    if ignored and not ignored.tokens:
+        raise SourceError(
+            f"config.json of {opened.folder} has {ignored.setting}, which {opened.architecture} "
+            "ignores, so the result would compute something else than the model was trained to; "
+            "remove that setting from a local copy if the weights do not depend on it"
+        )
+    if ignored and options.context and options.context > ignored.tokens:
+        raise OptionError(
+            f"--context {options.context} is too long: {opened.architecture} ignores "
+            f"{ignored.setting}, so this model is right only up to --context {ignored.tokens}"
+        )
+
+
 def refuse_by_config(opened: OpenModel, options: ConvertOptions) -> None:
     """Refuse all that the config alone rules out, so that no weights are downloaded in vain."""
     source_format = opened.source.format
@@ -55,6 +73,9 @@ def refuse_by_config(opened: OpenModel, options: ConvertOptions) -> None:
     if source_format and not may_round and (options.has_budget or opened.adapter):
         flag = "--adapter" if opened.adapter else "a size budget"
         raise OptionError(f"{flag} rounds a {source_format} source again; pass --requantize")
+    _refuse_ignored_setting(opened, options)
+    if options.has_budget and not opened.task.runs_alone:
+        raise OptionError("a size budget measures the model, which does not run alone; use --bits")
     if options.distill and not opened.task.distills:
         raise OptionError("--distill compares logits, and this model gives none")
     if options.dequantize and not opened.source.is_encoded:
@@ -70,8 +91,10 @@ def refuse_by_config(opened: OpenModel, options: ConvertOptions) -> None:
 
 
 def _repacks(opened: OpenModel, options: ConvertOptions) -> bool:
-    """Tell whether the source has codes of another format, which the plan is to keep if it can."""
-    is_foreign = opened.source.format not in (None, MLX) and not opened.runs_packed
+    """Tell whether the source has codes that the plan is to keep if it can."""
+    if opened.source.format == MLX:
+        return opened.rounding == UpdateRounding.CODES
+    is_foreign = opened.source.format is not None and not opened.runs_packed
     return is_foreign and not (options.has_budget or options.stays_float)
 
 
@@ -83,9 +106,11 @@ def size_suffix(opened: OpenModel, options: ConvertOptions) -> str:
         return str(options.max_size or f"{options.target_bpw:g}bpw").replace(" ", "")
     if options.dequantize:
         return "float"
-    if _repacks(opened, options) and not options.names_a_scheme:
-        return "mlx"
     scheme = options.scheme
+    if _repacks(opened, options) and not options.names_a_scheme:
+        if not opened.source.mlx_scheme:
+            return "mlx"
+        scheme = opened.source.mlx_scheme
     return f"{options.bits or scheme.bits}bit" if scheme.is_integer else scheme.dtype
 
 
@@ -137,15 +162,43 @@ def _note_costly_advice(
         )
 
 
+def _with_merged_layers_named(plan: Plan, opened: OpenModel, progress: Progress) -> Plan:
+    """Tell the layers that take an adapter's update on their own grids from unchanged ones."""
+    merged = {
+        path: replace(layer, reason="the adapter, merged on the source's grids")
+        for path, layer in plan.layers.items()
+        if layer.keeps_codes and parameter_name(path) in opened.binding.trained
+    }
+    if merged:
+        progress.note(
+            f"Merging the adapter into {len(merged)} quantized layers by stochastic rounding, "
+            "which keeps a small update. The other layers keep their codes."
+        )
+    return replace(plan, layers=plan.layers | merged)
+
+
 def _comment_on_plan(
     plan: Plan, options: ConvertOptions, reporter: Reporter, progress: Progress
 ) -> None:
     if plan.draft:
         folder = draft_folder(reporter.output)
         progress.note(f"Keeping the draft head in {folder}, for mlx-vlm's --draft-model.")
+    if ignored := reporter.opened.ignored_setting:
+        progress.warn(f"This model is {ignored.limit_text(reporter.opened.task.library)}.")
+    source = reporter.opened.source
+    if source.owns_folder and (unknown := possible_licences(source.folder)):
+        progress.note(
+            f"Not copying {some_of(unknown)}. If that is the model's licence, rename it to LICENSE "
+            "or name it in the card's license_link."
+        )
+    if is_glob_pattern(reporter.output):
+        progress.note(
+            "The stock loaders read brackets, * and ? in a path as a pattern, so give them a "
+            "relative path or a link without any. mlxq's own commands take the path as it is."
+        )
     if reporter.dropped:
         progress.note(f"Dropping tensors that the model does not use: {some_of(reporter.dropped)}.")
-    if options.bits and options.stays_float and reporter.opened.source.format:
+    if options.bits and options.stays_float and source.format:
         progress.warn("The source is quantized, and 16 bits do not bring back what it has lost.")
     if not plan.solved and (options.method or options.calibration):
         progress.warn("The source's codes are kept, so no method has anything to solve.")
@@ -201,12 +254,12 @@ def plan_checkpoint(
     opened: OpenModel, options: ConvertOptions, output: Path, method: Method, progress: Progress
 ) -> Planned:
     """Plan one size, and refuse all that its headers rule out."""
-    draft = find_draft(opened, options, progress)
+    draft = find_draft(opened, options)
     request = _request(opened, options)
     # Under a budget, measurements take the place of costly advice.
     inventory = opened.inventory.without_costly_advice() if options.has_budget else opened.inventory
     of_model = replace(request, rules=[rule for rule in request.rules if not is_for_draft(rule)])
-    plan = make_plan(inventory, of_model)
+    plan = _with_merged_layers_named(make_plan(inventory, of_model), opened, progress)
     _note_costly_advice(plan, inventory, of_model, progress)
     if draft:
         has_16_bits = stored_dtype(opened.model.tensors.values()) != mx.float32

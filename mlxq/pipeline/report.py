@@ -43,7 +43,9 @@ _LONGEST_DB = -12.345
 def model_files(opened: OpenModel, plan: Plan) -> dict[str, bytes]:
     """Return the files that a loader needs beside the shards."""
     config = result_config(opened.float_config, opened.model.layers, plan)
-    return without_local_paths(opened.task.origin.companions() | {CONFIG: json_bytes(config)})
+    return without_local_paths(
+        opened.task.origin.result_companions() | {CONFIG: json_bytes(config)}
+    )
 
 
 def with_all_sizes(reports: list[Report], names: Sequence[str]) -> list[Report]:
@@ -132,7 +134,7 @@ class Reporter:
             layers += layer_reports(plan.draft, errors)
 
         report = Report(
-            source=source.folder.repo_id or source.name,
+            source=self.opened.public_name,
             source_commit=source.folder.commit,
             task=task.name,
             settings=self.settings.public(plan),
@@ -142,10 +144,12 @@ class Reporter:
             layers=layers,
             dropped=self.dropped,
             check=result.check,
+            check_failed=result.check_failed,
             output=self.output,
             notes=result.log.notes,
             warnings=result.log.warnings,
             library=task.library,
+            context_limit=self.opened.ignored_setting,
             command=task.command,
             memory=memory_by_context(self.opened, plan, self.options),
             arguments=public_arguments(self.opened, self.options),

@@ -51,6 +51,7 @@ class Result:
         layers_by_rank: How many layers each rank solved.
         source_tensors: How many of the source's tensors the stock library confirmed.
         check: The metrics of the smoke check.
+        check_failed: The smoke check was due, and could not run.
     """
 
     plan: Plan
@@ -60,3 +61,4 @@ class Result:
     tuned: Tuned | None = None
     verified: Verified | None = None
     check: Metrics | None = None
+    check_failed: bool = False

@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +73,7 @@ def _fit_config(opened: OpenModel, shapes: dict[str, tuple[int, ...]]) -> None:
         )
 
 
-def _source_files(model: nn.Module, state: State, opened: OpenModel) -> dict[str, bytes]:
+def _config(model: nn.Module, state: State, opened: OpenModel) -> configs.Config:
     opened.architecture.infer_tie(state.arrays)
     if head_name(state.arrays) and setting(opened.architecture.config, "tie_word_embeddings"):
         _ = opened.model  # Reading the source settles whether its tie flag is true.
@@ -87,8 +88,7 @@ def _source_files(model: nn.Module, state: State, opened: OpenModel) -> dict[str
     dtype = stored_dtype(map(LazyTensor.of, state.arrays.values()))
     plan = Plan(None, layers, dtype=dtype).with_commonest_default()
     architecture = opened.architecture
-    config = result_config(float_config(architecture, model), leaves(architecture.build()), plan)
-    return without_local_paths(opened.source.companions() | {CONFIG: json_bytes(config)})
+    return result_config(float_config(architecture, model), leaves(architecture.build()), plan)
 
 
 def _expected_tensors(model: nn.Module, state: State) -> dict[str, LazyTensor]:
@@ -110,7 +110,9 @@ def save_model(
         provenance = Provenance(os.fspath(source), None, False)
     if provenance:
         opened = provenance.open()
-        files = _source_files(model, state, opened)
+        # The task that the model was loaded with has the files of any adapter that was merged.
+        files = provenance.task.origin.result_companions()
+        files = without_local_paths(files | {CONFIG: json_bytes(_config(model, state, opened))})
         inputs = [opened.source.location]
     specs = {name: TensorSpec(array.shape, array.dtype) for name, array in state.arrays.items()}
     # mlx-lm looks for model*.safetensors, so it refuses what it would run wrongly.
@@ -132,7 +134,7 @@ def save_model(
             )
             verify_opening(opened.task, stage.checkpoint, Progress())
         # The model may have been trained since it was loaded, so its source does not speak for it.
-        stage.seal(Manifest(Lineage(opened.lineage.repos if opened else (), is_local=True)))
+        stage.seal(Manifest(replace(opened.lineage, is_local=True) if opened else Lineage()))
         publish([stage])
     return stage.output
 

@@ -101,4 +101,4 @@ def smoke_check(
             ]
     except SourceError as error:
         progress.warn(f"The quality check could not run: {error}")
-        return results
+        return [replace(result, check_failed=True) for result in results]

@@ -5,13 +5,12 @@ A check that reads a model through mlxq's own code cannot see that code's faults
 
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 
 from mlxq.arch.architecture import Architecture
+from mlxq.arch.paths import loadable_path
 from mlxq.arch.stock import Loader, stock_weights
-from mlxq.formats.companions import has_vocabulary
-from mlxq.formats.folder import Folder
 from mlxq.formats.mlx_checkpoint import MLX
 from mlxq.formats.source import CONFIG
 from mlxq.formats.text import json_bytes
@@ -108,8 +107,8 @@ def verify_tensors(
     for name, tensor in expected.items():
         if tensor.encoding:
             streamed[name] |= {name.replace(".weight", part) for part in (".scales", ".biases")}
-    with _refusing(architecture):
-        return compare_with_stock(load, folder, expected, streamed, progress)
+    with _refusing(architecture), loadable_path(folder) as path:
+        return compare_with_stock(load, path, expected, streamed, progress)
 
 
 def verify_checkpoint(
@@ -144,10 +143,10 @@ def _cannot_open(task: Task, error: Exception, folder: Path, hides_code: bool) -
 
 def verify_opening(task: Task, folder: Path, progress: Progress) -> list[str]:
     """Open the result as its user will. Returns what opened beside the model."""
-    if not has_vocabulary(Folder(folder).names):
+    if not task.can_be_opened:
         return []
     hides_code = not task.origin.trusted and any(folder.glob("*.py"))
-    with _without_code(folder) if hides_code else nullcontext(folder) as shown:
+    with _without_code(folder) if hides_code else loadable_path(folder) as shown:
         try:
             opened = task.open_as_user(shown)
         except Exception as error:  # transformers raises many kinds, OSError for a bad file too.
@@ -165,6 +164,6 @@ def verify_layout(
     task: Task, folder: Path, expected: Mapping[str, LazyTensor], progress: Progress
 ) -> None:
     """Check what a result's small files and headers can show, before any long work."""
-    with _refusing(task.architecture), stock_code():
-        check_shapes(expected, stock_weights(task.load_stock, folder, expected))
+    with _refusing(task.architecture), stock_code(), loadable_path(folder) as path:
+        check_shapes(expected, stock_weights(task.load_stock, path, expected))
     verify_opening(task, folder, progress)

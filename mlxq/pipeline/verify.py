@@ -1,26 +1,21 @@
 """The verification stage: a stock library's view of source and result, and each layer's error."""
 
-from collections.abc import Mapping
-
-import mlx.core as mx
-
 from mlxq.calibration.statistics import Statistics
 from mlxq.methods.driver import by_layer, planned_tensors
 from mlxq.methods.method import Method
-from mlxq.pipeline.open_model import OpenModel
+from mlxq.pipeline.fine_tune import check_fine_tune_is_kept
 from mlxq.pipeline.result import Tuned, Verified
 from mlxq.pipeline.sinks.sink import Sink
 from mlxq.pipeline.source import ModelSource
 from mlxq.pipeline.stock_checks import verify_reading
 from mlxq.plan.plan import Plan
 from mlxq.quality.agreement import NotLoadable
-from mlxq.quality.layers import layer_errors, read_spans, sample_spans
+from mlxq.quality.layers import layer_errors
 from mlxq.quality.report import LayerReport, layer_reports, worst_first
 from mlxq.runtime import Progress, some_of
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.names import parameter_name
 
-_LEAST_SHARE_OF_ADAPTER = 0.8
 # A sound layer keeps about 6 dB for each bit, less 4. It is reported if it falls further short.
 _DB_FOR_A_BIT = 6
 _SLACK_DB = 10
@@ -58,27 +53,6 @@ def _warn_of_ruined_layers(
         )
 
 
-def _warn_of_lost_adapter(
-    opened: OpenModel, result: Mapping[str, LazyTensor], progress: Progress
-) -> None:
-    """Warn if an adapter's update, being smaller than the base's step, was rounded away."""
-    kept = total = 0.0
-    for name, base in opened.base.model.tensors.items():
-        if name not in result or base.shape != result[name].shape or len(base.shape) < 2:
-            continue
-        spans = sample_spans(base)
-        versions = (base, opened.model.tensors[name], result[name])
-        before, merged, final = (read_spans(x.open(), spans).astype(mx.float32) for x in versions)
-        update = merged - before
-        kept += (update * (final - before)).sum().item()
-        total += (update * update).sum().item()
-    if kept < _LEAST_SHARE_OF_ADAPTER * total:
-        progress.warn(
-            f"Rounding erases much of the adapter: {max(kept / total, 0):.0%} of its update is "
-            "left. Use more --bits, or merge it into the float model."
-        )
-
-
 def verify_result(
     source: ModelSource,
     plan: Plan,
@@ -107,5 +81,5 @@ def verify_result(
     errors = layer_errors(originals, layers, statistics.importance, exact, progress)
     _warn_of_ruined_layers(layer_reports(plan, errors), plan, method, progress)
     if source.opened and source.opened.adapter:
-        _warn_of_lost_adapter(source.opened, expected, progress)
+        check_fine_tune_is_kept(source.opened, expected, plan, method)
     return Verified(errors, exact, stock)

@@ -11,6 +11,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from mlxq.arch.ignored import IgnoredSetting
+from mlxq.arch.opening import DRAFTING
 from mlxq.formats.source import REPORT
 from mlxq.formats.text import check_version, json_bytes, read_json_object
 from mlxq.memory.fit import Fit
@@ -22,7 +24,7 @@ from mlxq.quality.metrics import HEAD_KL, has_loss
 from mlxq.runtime import SourceError
 from mlxq.tensor.dtypes import dtype_name
 
-VERSION = 4
+VERSION = 5
 # What stands in a checkpoint's files for the name of a file or folder of the user's.
 PLACEHOLDER = "<local>"
 _ERRORS = ("mse", "rmse", "max_error", "sqnr_db")
@@ -143,8 +145,11 @@ class Report:
             `evaluation`.
         opened: What the library's public `load` opened beside the model: the `tokenizer`, the
             `processor` and the `chat template`, which it rendered. New in version 4.
-        arguments: Those of `mlxq convert` that give the same tensors, with placeholders for local
-            files. New in version 4.
+        arguments: Those of `mlxq convert` that repeat the conversion, with placeholders for
+            local files. New in version 4.
+        check_failed: The comparison with the source was due, and could not run. New in version 5.
+        context_limit: A `setting` that the library ignores, and the context in `tokens` up to which
+            the model is right all the same. New in version 5.
     """
 
     source: str
@@ -176,6 +181,8 @@ class Report:
     arguments: list[str] | None = None
     upload: UploadPlan | None = None
     budget_command: str | None = None
+    check_failed: bool = False
+    context_limit: IgnoredSetting | None = None
 
     @property
     def bits_per_weight(self) -> float:
@@ -227,6 +234,18 @@ class Report:
         return is_infinite or bool(self.check and self.check["damaged"])
 
     @property
+    def needs_force(self) -> bool:
+        """Whether an upload is refused without `force`."""
+        return self.is_damaged or (self.check_failed and not self.evaluation)
+
+    @property
+    def depends_only_on_weights(self) -> bool:
+        """Whether no matrix product went into the tensors, as in calibration or a merge."""
+        is_rounded = self.settings.get("method", "rtn") in ("rtn", "repack")
+        computed = ("adapter", "distill", "target_bpw", "max_size", "fit")
+        return is_rounded and self.settings.keys().isdisjoint(computed)
+
+    @property
     def head_share(self) -> float | None:
         """The share of the check's KL on text that the output head alone causes, if it is known."""
         check = self.check or {}
@@ -240,7 +259,7 @@ class Report:
 
     @property
     def arguments_text(self) -> str:
-        """The command that gives the same tensors, as it is typed."""
+        """The command that repeats the conversion, as it is typed."""
         return shlex.join(["mlxq", "convert", *(self.arguments or ())])
 
     @property
@@ -248,6 +267,8 @@ class Report:
         """What `opened` lists, as words that follow "loads it"."""
         if not self.opened:
             return "without a tokenizer"
+        if self.opened == [DRAFTING]:
+            return "and drafts with it on synthetic inputs"
         *others, last = self.opened
         return f"with its {', '.join(others)} and {last}" if others else f"with its {last}"
 
@@ -278,6 +299,8 @@ class Report:
             layers = [LayerReport(**x | {"shape": tuple(x["shape"])}) for x in saved.pop("layers")]
             facts = {k: v for k, v in saved.items() if k not in ("version", *_TOTALS)}
             facts["fit"] = facts.get("fit") and Fit(**facts["fit"])
+            if limit := facts.get("context_limit"):
+                facts["context_limit"] = IgnoredSetting(**limit)
             return cls(**facts, layers=layers, output=path.parent)
         except (KeyError, TypeError) as error:
             raise SourceError(f"{path} is not a report of mlxq's: {error}") from None

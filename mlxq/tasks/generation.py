@@ -11,6 +11,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlxq.arch.causal_lm import CausalLM
+from mlxq.arch.ignored import IgnoredSetting, ignored_setting
 from mlxq.arch.kv_cache import check_cache_quantizes, logits_through_quantized_cache
 from mlxq.arch.library import INSTALL_VLM, mlx_vlm
 from mlxq.arch.origin import Origin
@@ -149,6 +150,9 @@ class Generation(TextTask):
         if self.origin.text_only or self.origin.source.format == MLX:
             return ""
         return "has a pooling step that mlx-vlm lacks for it; --text-only takes the language model"
+
+    def ignored_setting(self) -> IgnoredSetting | None:
+        return None if self.origin.has_custom_code else ignored_setting(self.architecture)
 
     def check_dropped(self, dropped: list[str], unplaced: list[str]) -> list[str]:
         classes = str(self.architecture.config.get("architectures") or "")

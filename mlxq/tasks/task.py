@@ -12,6 +12,7 @@ import mlx.nn as nn
 from mlxq.arch.advice import take_inventory
 from mlxq.arch.architecture import Architecture
 from mlxq.arch.causal_lm import CausalLM
+from mlxq.arch.ignored import IgnoredSetting
 from mlxq.arch.opening import Opened
 from mlxq.arch.origin import Origin
 from mlxq.arch.tokenizer import load_stock_tokenizer
@@ -52,6 +53,8 @@ class Task:
         command: The command of mlxq's that a result is best tried with.
         distills: Its output is logits, which `--distill` can compare.
         keeps_heads: It may claim a classifier.
+        runs_alone: It can be given real inputs without another model, so it can be calibrated and
+            scored. Otherwise the default method searches without calibration.
     """
 
     name = "other"
@@ -60,6 +63,7 @@ class Task:
     command = "evaluate"
     distills = False
     keeps_heads = False
+    runs_alone = True
 
     def __init__(self, origin: Origin, architecture: Architecture) -> None:
         self.origin = origin
@@ -80,6 +84,11 @@ class Task:
         """Load the model as a user of its library would, but with no weight read yet."""
         return self.architecture.load_stock(folder, strict)
 
+    @property
+    def can_be_opened(self) -> bool:
+        """Whether the source has the files that `open_as_user` needs."""
+        return self.origin.has_vocabulary
+
     def open_as_user(self, folder: Path) -> Opened:
         """Open a checkpoint that has a tokenizer, as the card's `usage` does."""
         return self.architecture.open_as_user(folder, self.origin.trusted)
@@ -96,6 +105,10 @@ class Task:
     def why_incomplete(self) -> str:
         """Say what the source does that this task's model does not, with the remedy, or ""."""
         return ""
+
+    def ignored_setting(self) -> IgnoredSetting | None:
+        """Return a setting that changes the output, and that the library does not follow."""
+        return None
 
     def check_dropped(self, dropped: list[str], unplaced: list[str]) -> list[str]:
         """Return those of the `dropped` tensors that may change this task's output.

@@ -12,7 +12,14 @@ from mlxq import OptionError, QuantizationError, convert_model, load, save
 from mlxq.arch.multimodal import MultimodalArchitecture, vlm_package
 from mlxq.engine import materialize
 from tests.formats.test_packed_sources import compressed
-from tests.support.models import FAMILIES, TOKENS, relabel, relative_error, tensors_of
+from tests.support.models import (
+    FAMILIES,
+    TOKENS,
+    change_config,
+    relabel,
+    relative_error,
+    tensors_of,
+)
 from tests.support.published import (
     GEMMA4,
     apart,
@@ -135,6 +142,18 @@ def test_fp8_beside_them_is_decoded_or_takes_the_bits_that_are_asked_for(tmp_pat
     entries = json.loads((tmp_path / "small" / "config.json").read_text())["quantization"]
     keys = {key for entry in entries.values() if isinstance(entry, dict) for key in entry}
     assert keys == {"bits", "group_size", "mode"}
+
+
+@pytest.mark.parametrize("method", ["fp8", "mxfp8"])
+def test_an_fp8_config_that_also_declares_nvfp4_experts(tmp_path, out, method):
+    weights = apart(own_weights(MOE))
+    source, floats = write_pair(tmp_path, MOE, weights, of_experts, is_fp8=lambda x: "q_proj" in x)
+    layers = {"layers.0.mlp.experts": {"quant_algo": "NVFP4", "group_size": 16}}
+    settings = {"quant_method": method, "fmt": "e4m3", "weight_block_size": [128, 128]}
+    settings |= {"moe_quant_algo": "NVFP4", "quant_algo": "MIXED_PRECISION", "group_size": 16}
+    change_config(source, quantization_config=settings | {"quantized_layers": layers})
+    assert "nvfp4" in {layer.scheme for layer in convert_model(source, out).layers}
+    assert relative_error(in_mlx_lm(floats), in_mlx_lm(out)) < 1e-4
 
 
 def test_the_few_layers_without_a_place_are_decoded_and_not_rounded(tmp_path, out):

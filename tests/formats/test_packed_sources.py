@@ -7,6 +7,7 @@ import pytest
 from mlxq import OptionError, SourceError, convert_model
 from tests.support.commands import ROOT
 from tests.support.models import (
+    assert_same_tensors,
     change_config,
     change_tensors,
     config_of,
@@ -160,8 +161,35 @@ def test_fp8_scales_are_applied_and_then_it_is_quantized(tmp_path, out, name, sh
 )
 def test_other_formats_are_refused_by_name(llama, out, settings, name):
     change_config(llama, quantization_config=settings)
+    if "load_in_8bit" in settings:  # Beside floats alone, that config would be a stale one.
+        change_tensors(llama, {f"{K}.weight": mx.zeros((64, 128), mx.int8)})
     with pytest.raises(SourceError, match=name):
         convert_model(llama, out)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
+        {"quant_method": "bitsandbytes", "load_in_8bit": True},
+        {"quant_method": "gptq", "bits": 4, "group_size": 128},
+        {"quant_method": "awq", "bits": 4, "group_size": 128},
+        {"bits": 4, "group_size": 64},
+    ],
+    ids=str,
+)
+def test_floats_under_a_stale_config_are_floats(llama, out, converted, settings):
+    change_config(llama, quantization_config=settings)
+    convert_model(llama, out, method="rtn")
+    assert_same_tensors(out, converted)
+    assert config_of(out) == config_of(converted)
+
+
+def test_the_settings_that_autoround_0_15_always_writes(source, out):
+    install(source, "gptq-4")
+    added = dict.fromkeys(("static_kv_granularity", "static_attention_granularity"), "tensor")
+    change_config(source, quantization_config=settings_for("gptq-4") | added)
+    assert convert_model(source, out).settings["method"] == "repack"
 
 
 def test_a_setting_that_is_unknown_and_off_changes_nothing(source, out):

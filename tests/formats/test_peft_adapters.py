@@ -5,11 +5,14 @@ import json
 import mlx.core as mx
 import numpy as np
 import pytest
+from transformers import AutoTokenizer
 
+import mlxq
 from mlxq import MlxqWarning, Progress, SourceError, convert_model
 from mlxq.formats.adapters.names import Names
 from mlxq.pipeline.open_model import OpenModel
 from tests.support.models import (
+    CHAT_TEMPLATE,
     change_tensors,
     config_of,
     stock_model,
@@ -17,6 +20,7 @@ from tests.support.models import (
     tensors_of,
     write_tokenizer,
 )
+from tests.support.published import write_shared_gemma4
 
 RANK, SCALE = 4, 2.0
 TABLE, HEAD, UP = "model.embed_tokens", "lm_head", "model.layers.0.mlp.up_proj"
@@ -116,7 +120,7 @@ def test_a_head_that_the_architecture_cannot_untie_is_refused(tiny, out, write):
 
 def test_added_tokens_bring_their_rows_and_their_tokenizer(llama, tmp_path, out, write):
     adapter = write({f"{TABLE}.weight": noise(323, 128)})
-    with pytest.warns(MlxqWarning, match="holds no tokenizer"):
+    with pytest.raises(SourceError, match="has no tokenizer"):
         convert_model(llama, tmp_path / "bare", method="rtn", adapter=adapter)
     write_tokenizer(adapter)
     (adapter / "tokenizer.json").write_text((llama / "tokenizer.json").read_text() + "\n")
@@ -154,13 +158,68 @@ def test_the_names_of_other_versions_of_transformers(asked, stored):
     assert Names([stored, "visual.layers.0.q.weight"]).find(asked) == stored
 
 
-def test_an_update_that_rounding_erases_draws_a_warning(llama, tmp_path, out, write):
-    base = convert_model(llama, tmp_path / "base", method="rtn").output
-    saved = {name: x / 4 for name, x in factors(UP, np.zeros((256, 128)))[0].items()}
-    options = {"method": "rtn", "adapter": write(saved), "requantize": True}
-    with pytest.warns(MlxqWarning, match=r"erases much of the adapter: \d+% "):
-        convert_model(base, out, **options)
-    assert not convert_model(base, tmp_path / "fine", bits=8, **options).warnings
+def test_a_vocabulary_that_is_cut_to_the_bases_tokenizer_needs_no_other(llama, out, write):
+    convert_model(llama, out, method="rtn", adapter=write({f"{TABLE}.weight": noise(262, 128)}))
+    assert config_of(out)["vocab_size"] == 262
+
+
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_lora_on_layers_that_share_another_layers_keys(tmp_path, out, write, is_stored):
+    """Gemma 4 never calls them, so B stays zero. Some of its releases store them all the same."""
+    source = write_shared_gemma4(tmp_path / "source")
+    used, idle = "model.layers.0.self_attn.q_proj", "model.layers.3.self_attn.k_proj"
+    if is_stored:
+        change_tensors(source, {f"{idle}.weight": mx.ones((64, 128), mx.bfloat16)})
+    weight = floats(source)[f"{used}.weight"]
+    saved, update = factors(used, weight)
+    saved |= {
+        f"{idle}.lora_A.weight": noise(RANK, 128),
+        f"{idle}.lora_B.weight": noise(64, RANK, size=0),
+    }
+    convert_model(source, out, bits=16, adapter=write(saved))
+    [found] = [
+        x for name, x in floats(out).items() if name.endswith("layers.0.self_attn.q_proj.weight")
+    ]
+    np.testing.assert_allclose(found, weight + update, atol=4e-3)
+
+
+def template_of(folder):
+    return AutoTokenizer.from_pretrained(folder).chat_template
+
+
+def embed_template(folder, template):
+    settings = json.loads((file := folder / "tokenizer_config.json").read_text())
+    file.write_text(json.dumps(settings | {"chat_template": template}))
+    (folder / "chat_template.jinja").unlink()
+
+
+@pytest.mark.parametrize("of_base", ["file", "embedded"])
+@pytest.mark.parametrize("of_adapter", ["file alone", "file", "embedded", "none"])
+def test_the_adapters_template_is_kept_and_else_the_bases(llama, out, write, of_base, of_adapter):
+    trained = CHAT_TEMPLATE + "{# trained #}"
+    adapter = write(factors(UP, np.zeros((256, 128)))[0])
+    if of_base == "embedded":
+        embed_template(llama, CHAT_TEMPLATE)
+    if of_adapter != "file alone":
+        write_tokenizer(adapter)
+    (adapter / "chat_template.jinja").write_text(trained)
+    if of_adapter in ("embedded", "none"):
+        embed_template(adapter, trained if of_adapter == "embedded" else None)
+    convert_model(llama, out, method="rtn", adapter=adapter)
+    expected = CHAT_TEMPLATE if of_adapter == "none" else trained
+    embedded = json.loads((out / "tokenizer_config.json").read_text()).get("chat_template")
+    assert template_of(out) == expected and embedded in (None, expected)
+
+
+def test_the_adapters_generation_and_processor_configs_are_kept(llama, tmp_path, out, write):
+    adapter = write(factors(UP, np.zeros((256, 128)))[0])
+    names = ("generation_config.json", "preprocessor_config.json")
+    for name in names:
+        (llama / name).write_text('{"top_k": 1}')
+        (adapter / name).write_text('{"top_k": 2}')
+    convert_model(llama, out, method="rtn", adapter=adapter)
+    saved = mlxq.save(mlxq.load(llama, adapter_path=adapter)[0], tmp_path / "saved")
+    assert {(x / name).read_text() for name in names for x in (out, saved)} == {'{"top_k": 2}'}
 
 
 def test_an_update_to_a_part_that_the_model_never_runs_is_dropped_with_that_part(llama, write):

@@ -1,5 +1,8 @@
 """Multi-token-prediction heads, judged by mlx-vlm's drafter and by both libraries' loaders."""
 
+import json
+import shutil
+
 import mlx.core as mx
 import mlx_lm
 import mlx_vlm.utils
@@ -24,6 +27,7 @@ from tests.support.models import (
     other_warnings,
     relative_error,
     stock_model,
+    store,
     tensors_of,
 )
 from tests.support.published import (
@@ -182,12 +186,36 @@ def test_so_does_a_head_that_is_stored_as_further_blocks(tmp_path, out, write_so
     assert config_of(beside)["quantization"]["bits"] == 4
 
 
-def test_a_head_that_is_incomplete_is_left_out_with_a_warning_or_refused(qwen, out):
+def test_a_head_that_is_incomplete_is_left_out_only_when_asked(qwen, out):
     change_tensors(qwen, {"mtp.fc.weight": None})
     with pytest.raises(OptionError, match=r"no draft head to keep.*fc\.weight"):
         convert_model(qwen, out, draft=True)
-    with pytest.warns(MlxqWarning, match=r"draft head is left out.*fc\.weight"):
-        assert "draft" not in convert_model(qwen, out, method="rtn").settings
+    with pytest.raises(SourceError, match=r"draft head.*fc\.weight.*--no-draft"):
+        convert_model(qwen, out, method="rtn")
+    assert "draft" not in convert_model(qwen, out, method="rtn", draft=False).settings
+
+
+@pytest.mark.parametrize("has_index", [True, False])
+def test_a_head_in_a_file_that_the_index_does_not_name(qwen, tmp_path, out, has_index):
+    convert_model(qwen, tmp_path / "whole", method="rtn")
+    head = {name: x for name, x in tensors_of(qwen).items() if name.startswith("mtp.")}
+    change_tensors(qwen, dict.fromkeys(head))
+    if has_index:
+        index = {"weight_map": dict.fromkeys(tensors_of(qwen), "model.safetensors")}
+        (qwen / "model.safetensors.index.json").write_text(json.dumps(index))
+    store(qwen, head, "mtp.safetensors")
+    convert_model(qwen, out, method="rtn")
+    assert_same_tensors(out, tmp_path / "whole")
+    assert_same_tensors(tmp_path / "out-mtp", tmp_path / "whole-mtp")
+
+
+def test_an_uploaded_card_names_no_head_that_was_not_sent(qwen, out, hub):
+    convert_model(qwen, out, method="rtn")
+    mlxq.upload_model(out, "me/with")
+    shutil.rmtree(f"{out}-mtp")
+    with pytest.warns(MlxqWarning, match="not uploaded"):
+        mlxq.upload_model(out, "me/without")
+    assert "-mtp" in hub.card("me/with") and "-mtp" not in hub.card("me/without")
 
 
 @pytest.mark.parametrize("options", [{"draft": True}, {"layers": ["mtp=8"]}], ids=str)

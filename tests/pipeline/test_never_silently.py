@@ -251,7 +251,7 @@ def test_the_report_is_versioned_exact_on_request_and_holds_no_path(llama, tmp_p
     (text := tmp_path / "mine.txt").write_text("Some words of my own. " * 9)
     report = convert_model(llama, out, calibration=text, exact_errors=True)
     saved = json.loads((out / "mlxq_report.json").read_text())
-    assert saved["version"] == 4 and saved["errors_from"] == "exact" and "mlx" in saved["versions"]
+    assert saved["version"] == 5 and saved["errors_from"] == "exact" and "mlx" in saved["versions"]
     for name in ("mlxq_report.json", "README.md", "config.json"):
         assert str(tmp_path) not in (out / name).read_text()
     assert mlxq.Report.load(out).layers == report.layers

@@ -25,17 +25,20 @@ Tensors = dict[str, LazyTensor]
 _CONFIG = "adapter_config.json"
 _MLX_WEIGHTS = "adapters.safetensors"
 _PEFT_WEIGHTS = "adapter_model.safetensors"
+_WEIGHTS = (_MLX_WEIGHTS, _PEFT_WEIGHTS, "weights.safetensors")
+# mlx-vlm's default.
+_EARLY_ALPHA = 0.1
 # What a name ends in -> the part of a layer's update that it is.
 _PARTS = {
-    "a": r"lora_(embedding_)?[aA](\.weight)?",
-    "b": r"lora_(embedding_)?[bB](\.weight)?",
+    "a": r"A|lora_(embedding_)?[aA](\.weight)?",
+    "b": r"B|lora_(embedding_)?[bB](\.weight)?",
     "bias": r"lora_B\.bias",
     "lengths": r"m|lora_magnitude_vector(\.weight)?",
     "rows": r"(token_adapter\.)?trainable_tokens_delta",
 }
 _PART = re.compile(rf"(.+?)\.(?:{'|'.join(f'(?P<{k}>{v})' for k, v in _PARTS.items())})")
 _WRAPPER = re.compile(
-    r"\.(default|base_layer|token_adapter(?=\.base_layer)|modules_to_save)(?=\.|$)"
+    r"\.(default|base_layer|original_layer|token_adapter(?=\.base_layer)|modules_to_save)(?=\.|$)"
 )
 
 
@@ -54,7 +57,7 @@ class Adapter:
     """
 
     def __init__(self, folder: Folder) -> None:
-        files = [n for n in (folder.chosen, _MLX_WEIGHTS, _PEFT_WEIGHTS) if n and n in folder.names]
+        files = [n for n in (folder.chosen, *_WEIGHTS) if n and n in folder.names]
         if _CONFIG not in folder.names or not files:
             raise SourceError(
                 f"{folder} is not an adapter: it needs {_CONFIG}, "
@@ -63,6 +66,8 @@ class Adapter:
         self._config = folder.json(_CONFIG)
         self.folder = folder
         self.is_peft = "peft_type" in self._config or files[0] == _PEFT_WEIGHTS
+        # mlx-vlm's earlier format has its settings at the top, and calls the factors A and B.
+        self.is_early_mlx_vlm = "rank" in self._config and "lora_parameters" not in self._config
         self._check_settings()
         self._file = folder.path(files[0])
         stat = self._file.stat()
@@ -77,7 +82,7 @@ class Adapter:
             if match := EXPERT_FACTOR.fullmatch(key.removeprefix("base_model.model.")):
                 place = len(match["depth"]), match["factor"]
                 self._experts[match["path"]][place] = checked(key, entry.lazy())
-            elif match := _PART.fullmatch(name):
+            elif (match := _PART.fullmatch(name)) and self._has_part(match):
                 part = next(part for part in _PARTS if match[part])
                 self._parts[match[1]][part] = checked(key, entry.lazy())
                 if "lora_embedding" in name:
@@ -86,6 +91,10 @@ class Adapter:
                 self._whole[name] = checked(key, entry.lazy())
         if not (self._parts or self._whole or self._experts):
             raise SourceError(f"the adapter {folder} holds no tensors")
+
+    def _has_part(self, match: re.Match[str]) -> bool:
+        """In other formats, a plain `A` or `B` is a trained parameter of the model itself."""
+        return self.is_early_mlx_vlm or not match[0].endswith((".A", ".B"))
 
     def digest(self) -> str:
         with self._file.open("rb") as file:
@@ -139,7 +148,11 @@ class Adapter:
     def _with_mlx_factors(
         self, path: str, weight: LazyTensor, a: mx.array, b: mx.array, is_table: bool
     ) -> LazyTensor:
-        b = b * self._config["lora_parameters"]["scale"]
+        config = self._config
+        if self.is_early_mlx_vlm:
+            b = b * (config.get("alpha", _EARLY_ALPHA) / config["rank"])
+        else:
+            b = b * config["lora_parameters"]["scale"]
         if a.ndim == 3:  # A stack of experts.
             return updates.plus_product(path, weight, b, a)
         if is_table:
@@ -197,6 +210,11 @@ class Adapter:
         path = name.rpartition(".")[0]
         return any(path.endswith(key) for key in self._config.get("modules_to_save") or ())
 
+    def _is_idle(self, path: str) -> bool:
+        """Whether B is still zero, as in a layer that the model never calls."""
+        b = self._parts[path].get("b")
+        return b is not None and not mx.any(b.read())
+
     def _trained(self, base: Tensors, tables: Collection[str], tied: tuple[str, ...]) -> Tensors:
         names = Names(base)
         result = dict(base)
@@ -219,7 +237,10 @@ class Adapter:
                 raise SourceError(f"the adapter's {name} is {tensor.shape}, not {old.shape}")
             shared = key in tied and not self._is_own_copy(name)
             result |= dict.fromkeys(tied if shared else [key], tensor)
+        untrained = {x for x in self._parts if not names.find(f"{x}.weight") and self._is_idle(x)}
         for path, parts in self._parts.items():
+            if path in untrained and len(untrained) < len(self._parts):
+                continue
             with blaming(SourceError, f"the adapter {self.folder} is not valid for {path}"):
                 key = find(f"{path}.weight")
                 result[key] = self._trained_weight(path, result[key], path in tables)

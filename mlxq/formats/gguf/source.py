@@ -12,7 +12,7 @@ import gguf
 import mlx.core as mx
 import numpy as np
 
-from mlxq.formats.companions import LICENCE_PATTERNS, matches
+from mlxq.formats.companions import TOKENIZER, licence_files
 from mlxq.formats.folder import Folder
 from mlxq.formats.gguf.config import rebuild_config
 from mlxq.formats.gguf.header import MAX_HEADER_BYTES, StoredTensor, read_gguf
@@ -117,12 +117,15 @@ class GGUFSource(Source):
 
     @cached_property
     def _companions(self) -> list[str]:
-        names = self.folder.names if self.owns_folder else []
-        return [name for name in names if "/" not in name and matches(name, LICENCE_PATTERNS)]
+        return sorted(licence_files(self.folder)) if self.owns_folder else []
+
+    def _original_tokenizer(self) -> dict[str, Any] | None:
+        """Read a tokenizer.json that is stored beside the file."""
+        return self.folder.json(TOKENIZER) if TOKENIZER in self.folder.names else None
 
     @cached_property
     def _tokenizer_files(self) -> dict[str, bytes]:
-        return tokenizer_files(self._metadata, self._progress)
+        return tokenizer_files(self._metadata, self._original_tokenizer)
 
     def companions(self) -> dict[str, bytes]:
         return super().companions() | self._tokenizer_files
@@ -130,6 +133,10 @@ class GGUFSource(Source):
     @property
     def has_tokenizer(self) -> bool:
         return bool(self._tokenizer_files)
+
+    @property
+    def has_vocabulary(self) -> bool:
+        return self.has_tokenizer
 
     def places(self, file: str) -> dict[str, tuple[int, int]]:
         path = self.folder.root / file

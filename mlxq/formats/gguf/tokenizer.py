@@ -1,10 +1,12 @@
 """A tokenizer's files from GGUF metadata. transformers rebuilds the vocabulary and the merges."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
+from mlxq.formats.companions import TOKENIZER
 from mlxq.formats.text import json_bytes
-from mlxq.runtime import Progress, SourceError
+from mlxq.runtime import SourceError, blaming
 
 _SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _CONTROL = 3
@@ -39,7 +41,7 @@ def special_ids(metadata: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in ids.items() if value not in (None, [])}
 
 
-def _backend(metadata: dict[str, Any], progress: Progress) -> Any:
+def _backend(metadata: dict[str, Any]) -> Any:
     from tokenizers import normalizers, pre_tokenizers, processors
     from transformers.integrations.gguf import gguf_tokenizer_mapping as library
 
@@ -53,11 +55,6 @@ def _backend(metadata: dict[str, Any], progress: Progress) -> Any:
     if splitting in _SPLIT_DIGITS:
         digits = pre_tokenizers.Digits(individual_digits=True)
         backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
-    elif splitting not in ("default", "gpt-2", *library.GGUF_PRE_TOKENIZER_SPLITS):
-        progress.warn(
-            f"The pre-tokenizer {splitting} is unknown, so text is split as for GPT-2; "
-            "copy the original tokenizer.json over the output's."
-        )
     if splitting in _WHOLE_WORDS_FIRST:
         backend.model.ignore_merges = True
     if "qwen" in splitting:
@@ -98,14 +95,40 @@ def _with_whole_tokens(backend: Any, stated: dict[str, Any]) -> str:
     return json.dumps(saved, ensure_ascii=False)
 
 
-def tokenizer_files(metadata: dict[str, Any], progress: Progress) -> dict[str, bytes]:
+def _has_known_splitting(stated: dict[str, Any]) -> bool:
+    """Whether the rules that split text into words are known. The file only has their name."""
+    from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
+
+    known = ("default", "gpt-2", *_SPLIT_DIGITS, *GGUF_PRE_TOKENIZER_SPLITS)
+    return stated.get("model") != "gpt2" or stated.get("pre", "default") in known
+
+
+def _checked_original(original: dict[str, Any] | None, stated: dict[str, Any]) -> str:
+    """Return the model's own tokenizer.json, or refuse if it is missing or is another model's."""
+    problem = (
+        f"the GGUF file names the pre-tokenizer {stated['pre']!r}, whose rules are unknown, so "
+        "text would be split into the wrong tokens"
+    )
+    if original is None:
+        raise SourceError(f"{problem}; put the original model's tokenizer.json beside the file")
+    with blaming(SourceError, "the tokenizer.json beside the GGUF file is not valid"):
+        numbered = {i: token for token, i in original["model"]["vocab"].items()}
+    tokens = stated["tokens"]
+    if not numbered or any(i >= len(tokens) or tokens[i] != x for i, x in numbered.items()):
+        raise SourceError(f"{problem}, and the tokenizer.json beside it has another vocabulary")
+    return json.dumps(original, ensure_ascii=False)
+
+
+def tokenizer_files(
+    metadata: dict[str, Any], original: Callable[[], dict[str, Any] | None]
+) -> dict[str, bytes]:
+    """Rebuild the files. `original` reads a tokenizer.json, if the metadata is not enough."""
     stated = _tokenizer_settings(metadata)
     if "tokens" not in stated:
         return {}
+    text = None if _has_known_splitting(stated) else _checked_original(original(), stated)
     try:
-        files = {
-            "tokenizer.json": _with_whole_tokens(_backend(metadata, progress), stated).encode()
-        }
+        files = {TOKENIZER: (text or _with_whole_tokens(_backend(metadata), stated)).encode()}
         ids = {name: stated.get(f"{key}_token_id") for name, key in _SPECIAL.items()}
         settings = {
             f"{name}_token": stated["tokens"][i] for name, i in ids.items() if i is not None

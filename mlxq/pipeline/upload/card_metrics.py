@@ -14,8 +14,8 @@ from mlxq.pipeline.baseline import stock_rounding
 from mlxq.pipeline.evaluation import open_checkpoints
 from mlxq.pipeline.open_model import OpenModel
 from mlxq.pipeline.options import PathLike
+from mlxq.pipeline.same_source import difference_from_source
 from mlxq.pipeline.task_scores import TaskRequest
-from mlxq.pipeline.upload.same_source import check_same_source
 from mlxq.probes.comparing import not_applicable
 from mlxq.quality.behaviour import PROBES_KEY, TASKS_KEY, ProbeResults
 from mlxq.quality.metrics import Metrics, main_metric
@@ -131,7 +131,11 @@ def evaluate_later(
     reports = _with_siblings(report)
     results = _opened(source.download(), reports, progress)
     for result, size_report in zip(results, reports, strict=True):
-        check_same_source(source, result, size_report, progress)
+        if difference := difference_from_source(source, result, size_report, progress):
+            raise SourceError(
+                f"{source.folder} is not the source of {result.folder}: {difference}; give "
+                f"--source the model that it was converted from, {size_report.source}"
+            )
     models = [result.model for result in results]
     if report.check is None:
         with blaming(SourceError, "cannot run the models"):

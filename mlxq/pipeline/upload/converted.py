@@ -70,16 +70,17 @@ def plan_before_converting(
 def _evaluated(
     opened: OpenModel, reports: list[Report], options: ConvertOptions, progress: Progress
 ) -> list[Report]:
-    is_refused = not options.force and any(report.is_damaged for report in reports)
-    if options.check is False or is_refused:
+    is_refused = not options.force and any(report.needs_force for report in reports)
+    if options.check is False or is_refused or not opened.task.runs_alone:
         return reports
     request = EvaluationRequest(progress, evaluation_data(options.text, options.data))
     try:
         return with_evaluations(opened, reports, request, options.task_request)
     except SourceError as error:
-        if request.data or options.tasks:
+        if request.data or options.tasks or not options.force:
             raise SourceError(
-                f"{error}; {reports[0].output} is written, and not uploaded"
+                f"{error}; {reports[0].output} is written, and not uploaded. `mlxq upload` sends "
+                "it without an evaluation"
             ) from error
         progress.warn(f"The card gets no measured figures: {error}")
         return reports

@@ -10,7 +10,7 @@ from mlxq.arch.config import sections
 from mlxq.pipeline.open_model import OpenModel
 from mlxq.quality.layers import layer_errors, read_spans, sample_spans
 from mlxq.quality.report import Report
-from mlxq.runtime import Progress, SourceError
+from mlxq.runtime import Progress
 
 # The report has five digits, and another device sums in another order.
 _TOLERANCE = 1e-3
@@ -63,12 +63,8 @@ def _differences(
     yield from _other_errors(source, result, report, progress)
 
 
-def check_same_source(
+def difference_from_source(
     source: OpenModel, result: OpenModel, report: Report, progress: Progress
-) -> None:
-    """Raise SourceError unless `result`, whose report this is, was converted from `source`."""
-    if difference := next(_differences(source, result, report, progress), None):
-        raise SourceError(
-            f"{source.folder} is not the source of {result.folder}: {difference}; give --source "
-            f"the model that it was converted from, {report.source}"
-        )
+) -> str | None:
+    """Say what shows that `result`, whose report this is, was not converted from `source`."""
+    return next(_differences(source, result, report, progress), None)
