@@ -36,7 +36,7 @@ _MODELS: dict[str, dict[str, Any]] = {
     "llava": {
         "model_type": "llava",
         "text_config": _LLAMA | {"tie_word_embeddings": False},
-        "vision_config": _TOWER | {"image_size": 28, "patch_size": 14},
+        "vision_config": _TOWER | {"image_size": 28, "patch_size": 14, "vision_use_head": False},
     },
 }
 _TRAINED = _TOKENS[0, :8].tolist()
