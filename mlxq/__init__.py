@@ -13,18 +13,18 @@ _HOMES = {
     "api.convert": ("convert_model",),
     "api.evaluate": ("Evaluation", "evaluate_models"),
     "api.load": ("load",),
-    "pipeline.options": ("ConvertOptions",),
+    "conversion.options": ("ConvertOptions",),
     "api.quantize": ("quantize_model", "quantized_tensors"),
     "api.save": ("save",),
     "api.upload": ("upload_model",),
-    "formats.saved_tensors": ("load_tensors",),
-    "observers.ranges": (
+    "storage.formats.saved_tensors": ("load_tensors",),
+    "tensor.observers.ranges": (
         *("EntropyObserver", "MinMaxObserver", "MovingAverageObserver", "MSEObserver"),
         *("Observer", "PercentileObserver"),
     ),
-    "output.saved_tensors": ("save_tensors",),
+    "storage.output.saved_tensors": ("save_tensors",),
     "plan.config": ("QuantizationConfig",),
-    "plan.upload": ("UploadPlan", "Visibility"),
+    "storage.hub.upload_plan": ("UploadPlan", "Visibility"),
     "quality.report": ("LayerReport", "Report"),
     "runtime.cpu.process": ("tune_cpu",),
     "runtime.errors": (
@@ -32,15 +32,15 @@ _HOMES = {
         *("DeviceError", "QuantizationError", "RankError", "SourceError"),
     ),
     "runtime.progress": ("Progress",),
-    "solvers.ranged": ("quantize_tensor",),
+    "tensor.solvers.ranged": ("quantize_tensor",),
     "tensor.metrics": ("ErrorMetrics", "error_metrics"),
     "tensor.quantized": ("QuantizedTensor",),
     "tensor.scheme": ("Scheme",),
-    "train.distillation": ("distill",),
-    "train.state": ("Distillation",),
-    "train.qat": ("convert_qat", "prepare_qat"),
-    "transforms.fusion": ("fuse_batch_norms", "fuse_lora"),
-    "transforms.pruning": ("prune", "prune_channels"),
+    "methods.distill.distillation": ("distill",),
+    "methods.distill.state": ("Distillation",),
+    "toolkit.qat": ("convert_qat", "prepare_qat"),
+    "toolkit.fusion": ("fuse_batch_norms", "fuse_lora"),
+    "toolkit.pruning": ("prune", "prune_channels"),
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 
@@ -54,18 +54,10 @@ if _typing.TYPE_CHECKING:
     from mlxq.api.quantize import quantized_tensors as quantized_tensors
     from mlxq.api.save import save as save
     from mlxq.api.upload import upload_model as upload_model
-    from mlxq.formats.saved_tensors import load_tensors as load_tensors
-    from mlxq.observers.ranges import EntropyObserver as EntropyObserver
-    from mlxq.observers.ranges import MinMaxObserver as MinMaxObserver
-    from mlxq.observers.ranges import MovingAverageObserver as MovingAverageObserver
-    from mlxq.observers.ranges import MSEObserver as MSEObserver
-    from mlxq.observers.ranges import Observer as Observer
-    from mlxq.observers.ranges import PercentileObserver as PercentileObserver
-    from mlxq.output.saved_tensors import save_tensors as save_tensors
-    from mlxq.pipeline.options import ConvertOptions as ConvertOptions
+    from mlxq.conversion.options import ConvertOptions as ConvertOptions
+    from mlxq.methods.distill.distillation import distill as distill
+    from mlxq.methods.distill.state import Distillation as Distillation
     from mlxq.plan.config import QuantizationConfig as QuantizationConfig
-    from mlxq.plan.upload import UploadPlan as UploadPlan
-    from mlxq.plan.upload import Visibility as Visibility
     from mlxq.quality.report import LayerReport as LayerReport
     from mlxq.quality.report import Report as Report
     from mlxq.runtime.cpu.process import tune_cpu as tune_cpu
@@ -79,19 +71,27 @@ if _typing.TYPE_CHECKING:
     from mlxq.runtime.errors import RankError as RankError
     from mlxq.runtime.errors import SourceError as SourceError
     from mlxq.runtime.progress import Progress as Progress
-    from mlxq.solvers.ranged import quantize_tensor as quantize_tensor
+    from mlxq.storage.formats.saved_tensors import load_tensors as load_tensors
+    from mlxq.storage.hub.upload_plan import UploadPlan as UploadPlan
+    from mlxq.storage.hub.upload_plan import Visibility as Visibility
+    from mlxq.storage.output.saved_tensors import save_tensors as save_tensors
     from mlxq.tensor.metrics import ErrorMetrics as ErrorMetrics
     from mlxq.tensor.metrics import error_metrics as error_metrics
+    from mlxq.tensor.observers.ranges import EntropyObserver as EntropyObserver
+    from mlxq.tensor.observers.ranges import MinMaxObserver as MinMaxObserver
+    from mlxq.tensor.observers.ranges import MovingAverageObserver as MovingAverageObserver
+    from mlxq.tensor.observers.ranges import MSEObserver as MSEObserver
+    from mlxq.tensor.observers.ranges import Observer as Observer
+    from mlxq.tensor.observers.ranges import PercentileObserver as PercentileObserver
     from mlxq.tensor.quantized import QuantizedTensor as QuantizedTensor
     from mlxq.tensor.scheme import Scheme as Scheme
-    from mlxq.train.distillation import distill as distill
-    from mlxq.train.qat import convert_qat as convert_qat
-    from mlxq.train.qat import prepare_qat as prepare_qat
-    from mlxq.train.state import Distillation as Distillation
-    from mlxq.transforms.fusion import fuse_batch_norms as fuse_batch_norms
-    from mlxq.transforms.fusion import fuse_lora as fuse_lora
-    from mlxq.transforms.pruning import prune as prune
-    from mlxq.transforms.pruning import prune_channels as prune_channels
+    from mlxq.tensor.solvers.ranged import quantize_tensor as quantize_tensor
+    from mlxq.toolkit.fusion import fuse_batch_norms as fuse_batch_norms
+    from mlxq.toolkit.fusion import fuse_lora as fuse_lora
+    from mlxq.toolkit.pruning import prune as prune
+    from mlxq.toolkit.pruning import prune_channels as prune_channels
+    from mlxq.toolkit.qat import convert_qat as convert_qat
+    from mlxq.toolkit.qat import prepare_qat as prepare_qat
 else:
     __all__ = sorted([*_HOME_OF, "nn"])
 

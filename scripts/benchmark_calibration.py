@@ -20,8 +20,8 @@ _READ_TEXT = """
 import sys, time
 from pathlib import Path
 from mlxq import Progress
-from mlxq.pipeline.open_model import OpenModel
-from mlxq.formats.calibration import read_calibration
+from mlxq.source.open_model import OpenModel
+from mlxq.storage.formats.calibration import read_calibration
 from mlxq.calibration.windows import document_windows
 tokenizer, start = OpenModel(sys.argv[1], Progress()).task.tokenizer, time.perf_counter()
 texts = read_calibration(Path(sys.argv[2]), Progress())

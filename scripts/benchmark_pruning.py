@@ -21,8 +21,8 @@ def main() -> None:
     import mlx.core as mx
 
     from mlxq.calibration.sets import CalibrationRequest
-    from mlxq.pipeline.open_model import OpenModel
     from mlxq.runtime.progress import Progress
+    from mlxq.source.open_model import OpenModel
 
     source = local_copy(arguments.source)
     opened = OpenModel(source, Progress())

@@ -49,8 +49,8 @@ def _cast(source: Path, output: Path, dtype_name: str) -> None:
 def _write_calibration(source: Path, file: Path) -> None:
     """The peers get text that the model wrote itself, as `--method gptq` does."""
     from mlxq.calibration.sets import CalibrationRequest
-    from mlxq.pipeline.open_model import OpenModel
     from mlxq.runtime.progress import Progress
+    from mlxq.source.open_model import OpenModel
 
     opened = OpenModel(source, Progress())
     request = CalibrationRequest(lambda: opened.bind().model, Progress())

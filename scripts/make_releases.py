@@ -1,6 +1,7 @@
 """Write tests/data/releases: a tiny Llama, as each format's makers quantize, save and run it.
 
-Beside each release lie its makers' logits. tests/formats/test_releases.py converts them all.
+Each release is saved with the logits that its makers' library gives.
+tests/storage/formats/test_releases.py converts them all.
 Needs torch, accelerate, bitsandbytes, auto-round and compressed-tensors.
 
 python -m scripts.make_releases

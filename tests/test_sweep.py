@@ -7,7 +7,7 @@ from scripts.sweep import stock
 from scripts.sweep.older import OlderRelease, make_environment
 from scripts.sweep.sources import architectures
 from scripts.sweep.trial import try_architecture
-from tests.pipeline.test_draft_heads import write_qwen
+from tests.support.draft_heads import write_qwen
 from tests.support.models import change_config, write_model
 
 LAYOUTS = {

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from typing import Any, Unpack, overload
 
 from mlxq.api.keywords import ConvertKeywords
-from mlxq.pipeline.conversion import convert
-from mlxq.pipeline.options import PathLike
+from mlxq.conversion.convert import convert
 from mlxq.quality.report import Report
 from mlxq.runtime import Progress
-from mlxq.runtime.arguments import checked_arguments
+from mlxq.runtime.arguments import PathLike, checked_arguments
 from mlxq.runtime.long_work import long_work
 from mlxq.runtime.ranks import ALONE, Ranks
 

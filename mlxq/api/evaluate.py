@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 
-from mlxq.pipeline.evaluation import Model, Score, evaluate
-from mlxq.pipeline.options import PathLike
+from mlxq.evaluation.scoring import Model, Score, evaluate
 from mlxq.quality.behaviour import ProbeResults, TaskResults
 from mlxq.runtime import Progress
-from mlxq.runtime.arguments import checked_arguments
+from mlxq.runtime.arguments import PathLike, checked_arguments
 from mlxq.runtime.long_work import long_work
 
 

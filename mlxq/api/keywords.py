@@ -5,7 +5,8 @@ from typing import TypedDict
 
 import mlx.core as mx
 
-from mlxq.pipeline.options import Calibration, LayerRules, PathLike
+from mlxq.conversion.options import Calibration, LayerRules
+from mlxq.runtime.arguments import PathLike
 
 
 class _Quantizing(TypedDict, total=False):

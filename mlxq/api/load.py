@@ -6,11 +6,10 @@ from typing import Any, Unpack
 import mlx.nn as nn
 
 from mlxq.api.keywords import LoadKeywords
-from mlxq.pipeline.loading import load_model
-from mlxq.pipeline.options import PathLike
 from mlxq.runtime import Progress
-from mlxq.runtime.arguments import checked_arguments
+from mlxq.runtime.arguments import PathLike, checked_arguments
 from mlxq.runtime.long_work import long_work
+from mlxq.toolkit.loading import load_model
 
 
 @checked_arguments

@@ -5,18 +5,17 @@ from typing import Any
 
 import mlx.nn as nn
 
-from mlxq.engine.model import Forward, call_model
-from mlxq.nn._modules import leaves
-from mlxq.nn._quantizing import held_tensor, record_of
-from mlxq.pipeline.in_memory import choose_method, quantize_module
-from mlxq.pipeline.options import PathLike
+from mlxq.model.engine.model import Forward, call_model
+from mlxq.nn.module_tree import leaves
+from mlxq.nn.quantized_forms import held_tensor, record_of
 from mlxq.plan.config import Precision, QuantizationConfig
 from mlxq.runtime import OptionError, Progress
-from mlxq.runtime.arguments import checked_arguments
+from mlxq.runtime.arguments import PathLike, checked_arguments
 from mlxq.runtime.long_work import long_work
 from mlxq.tensor.names import parameter_name
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
+from mlxq.toolkit.in_memory import choose_method, quantize_module
 
 
 @checked_arguments

@@ -4,10 +4,9 @@ from pathlib import Path
 
 import mlx.nn as nn
 
-from mlxq.pipeline.options import PathLike
-from mlxq.pipeline.saving import save_model
-from mlxq.runtime.arguments import checked_arguments
+from mlxq.runtime.arguments import PathLike, checked_arguments
 from mlxq.runtime.long_work import long_work
+from mlxq.toolkit.saving import save_model
 
 
 @checked_arguments

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mlxq.pipeline.options import PathLike
-from mlxq.pipeline.upload.folder import upload_folder
-from mlxq.plan.upload import UploadOptions
+from mlxq.publishing.folder import upload_folder
 from mlxq.runtime import Progress
-from mlxq.runtime.arguments import checked_arguments
+from mlxq.runtime.arguments import PathLike, checked_arguments
+from mlxq.storage.hub.upload_plan import UploadOptions
 
 
 @checked_arguments

@@ -14,11 +14,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load, save
 
 from mlxq.calibration.disk_batches import DiskBatches
-from mlxq.formats.tensor_files import STATISTICS_KEY
-from mlxq.formats.text import check_version, parse_json
-from mlxq.output.files import write_whole
 from mlxq.runtime import OutputError, Progress, SourceError
 from mlxq.runtime.ranks import ALONE, Ranks
+from mlxq.storage.formats.tensor_files import STATISTICS_KEY
+from mlxq.storage.formats.text import check_version, parse_json
+from mlxq.storage.output.files import write_whole
 from mlxq.tensor.dtypes import raw_bytes
 
 VERSION = 1

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -15,20 +16,58 @@ from greenlet import getcurrent
 
 from mlxq.calibration.cache import digest
 from mlxq.calibration.head import Head
-from mlxq.calibration.milestone import Milestone
 from mlxq.calibration.statistics import InputObserver, Statistics, calibration_passes
-from mlxq.engine.blocks import can_skip, main_stack, modules_at
-from mlxq.engine.head import Recording, at_head
-from mlxq.engine.hooks import LayerCall, hooked
-from mlxq.engine.in_place import snapshot
-from mlxq.engine.layer_forward import run_layer
-from mlxq.engine.lockstep import Lockstep, lockstep
-from mlxq.engine.model import LazyModel
+from mlxq.model.engine.blocks import can_skip, main_stack, modules_at
+from mlxq.model.engine.head import Recording, at_head
+from mlxq.model.engine.hooks import LayerCall, hooked
+from mlxq.model.engine.in_place import snapshot
+from mlxq.model.engine.layer_forward import run_layer
+from mlxq.model.engine.lockstep import Lockstep, lockstep
+from mlxq.model.engine.model import LazyModel
 from mlxq.runtime import Progress
 from mlxq.runtime.memory import usable_memory
 from mlxq.runtime.streams import evaluated
-from mlxq.tensor.held import held, held_bytes
+from mlxq.storage.output.files import load_state, save_state
 from mlxq.tensor.lazy import LazyTensor
+from mlxq.tensor.shared import held, held_bytes
+
+VERSION = 1
+_OUTPUT = "output/"
+_IMPORTANCE = "importance/"
+
+
+@dataclass(frozen=True)
+class Milestone:
+    """A float pass after one of its blocks.
+
+    Attributes:
+        batches: A digest of what the pass runs.
+        block: The path of the block.
+        outputs: The block's output for each batch.
+        importance: Of every layer so far, by which the report weighs their errors.
+    """
+
+    batches: str
+    block: str
+    outputs: list[mx.array]
+    importance: dict[str, mx.array]
+
+    def save(self, file: Path) -> None:
+        arrays = {f"{_OUTPUT}{lane}": output for lane, output in enumerate(self.outputs)}
+        arrays |= {_IMPORTANCE + path: array for path, array in self.importance.items()}
+        save_state(file, VERSION, arrays, batches=self.batches, block=self.block)
+
+    @classmethod
+    def load(cls, file: Path) -> "Milestone":
+        arrays, facts = load_state(file, VERSION)
+        importance = {
+            name.removeprefix(_IMPORTANCE): array
+            for name, array in arrays.items()
+            if name.startswith(_IMPORTANCE)
+        }
+        outputs = [arrays[f"{_OUTPUT}{lane}"] for lane in range(len(arrays) - len(importance))]
+        return cls(facts["batches"], facts["block"], outputs, importance)
+
 
 # Small layers wait for each other up to this size, so that the solver has work for every core.
 # They are never more than a small share of the model.

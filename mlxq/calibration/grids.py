@@ -15,9 +15,15 @@ import numpy as np
 from mlxq.plan.plan import Plan
 from mlxq.quality.layers import read_spans, sample_spans
 from mlxq.runtime import Progress, some_of
-from mlxq.solvers.given_grid import grid_places, is_mxfp4, may_have_grid, on_given_grid, rounding_of
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.scheme import BITS, GROUP_SIZES, Scheme
+from mlxq.tensor.solvers.given_grid import (
+    grid_places,
+    is_mxfp4,
+    may_have_grid,
+    on_given_grid,
+    rounding_of,
+)
 
 # A layer -> the schemes that hold its values.
 Grids = Mapping[str, Collection[Scheme]]

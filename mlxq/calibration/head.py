@@ -13,12 +13,12 @@ import numpy as np
 
 from mlxq.calibration.cache import Entry
 from mlxq.calibration.sets import CalibrationSet
-from mlxq.engine.head import at_head, find_head
-from mlxq.engine.hooks import LayerCall
-from mlxq.engine.model import LazyModel
-from mlxq.observers.hessian import Hessian
+from mlxq.model.engine.head import at_head, find_head
+from mlxq.model.engine.hooks import LayerCall
+from mlxq.model.engine.model import LazyModel
 from mlxq.runtime.streams import evaluated, streams
 from mlxq.tensor.checks import is_finite
+from mlxq.tensor.observers.hessian import Hessian
 
 HEAD_TOKENS = 2048
 _TOKENS_PER_COLUMN = 4

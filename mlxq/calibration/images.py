@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from mlxq.formats.images import read_image
-from mlxq.formats.media import MediaFile
+from mlxq.storage.formats.images import read_image
+from mlxq.storage.formats.media import MediaFile
 
 LONGEST_SIDE = 512
 _PROMPT = "Describe this picture."

@@ -7,8 +7,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxq.arch.causal_lm import CausalLM
-from mlxq.engine.materialize import Step
+from mlxq.model.arch.causal_lm import CausalLM
+from mlxq.model.engine.materialize import Step
 from mlxq.quality.divergence import exp
 from mlxq.runtime import Progress
 from mlxq.runtime.streams import streams

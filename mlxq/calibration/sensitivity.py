@@ -14,9 +14,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxq.engine.backward import Backward, GradientRequest
-from mlxq.engine.gradients import RowGradients
-from mlxq.engine.model import LazyModel
+from mlxq.model.engine.backward import Backward, GradientRequest
+from mlxq.model.engine.gradients import RowGradients
+from mlxq.model.engine.model import LazyModel
 from mlxq.quality.divergence import map_positions
 from mlxq.quality.layers import read_spans, sample_spans
 from mlxq.runtime import Progress

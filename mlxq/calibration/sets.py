@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from mlxq.calibration.cache import NO_CACHE, StatisticsCache
-from mlxq.calibration.passes import MEDIA_TOKENS
-from mlxq.engine.model import LazyModel
-from mlxq.formats.records import TextData
+from mlxq.model.engine.model import LazyModel
+from mlxq.model.engine.passes import MEDIA_TOKENS
 from mlxq.runtime import Progress
 from mlxq.runtime.ranks import ALONE, Ranks
+from mlxq.storage.formats.records import TextData
 
 _SHORT_SET_FILES = 16
 _FULL_SET_FILES = 32

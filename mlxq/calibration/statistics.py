@@ -17,19 +17,19 @@ from mlxq.calibration import head as head_entries
 from mlxq.calibration.cache import NO_CACHE, Entry, StatisticsCache
 from mlxq.calibration.grids import Grids
 from mlxq.calibration.head import Head, HeadInputs
-from mlxq.calibration.passes import activation_bytes, groups_within, token_count
 from mlxq.calibration.sets import CalibrationSet
-from mlxq.engine.hooks import LayerCall
-from mlxq.engine.layer_forward import on_streams, run_layer
-from mlxq.engine.lockstep import Lockstep, lockstep
-from mlxq.engine.model import LazyModel, Schedule
-from mlxq.observers.directions import leading_directions
-from mlxq.observers.hessian import Hessian
-from mlxq.observers.moments import MeanSquares
+from mlxq.model.engine.hooks import LayerCall
+from mlxq.model.engine.layer_forward import on_streams, run_layer
+from mlxq.model.engine.lockstep import Lockstep, lockstep
+from mlxq.model.engine.model import LazyModel, Schedule
+from mlxq.model.engine.passes import activation_bytes, groups_within, token_count
 from mlxq.runtime import Progress
 from mlxq.runtime.memory import usable_memory
 from mlxq.runtime.streams import evaluated, launched
 from mlxq.tensor.checks import is_finite
+from mlxq.tensor.observers.directions import leading_directions
+from mlxq.tensor.observers.hessian import Hessian
+from mlxq.tensor.observers.moments import MeanSquares
 
 _PEAK = "(peak)"
 _DIRECTIONS = " (directions)"

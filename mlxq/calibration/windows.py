@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from mlxq.arch.tokenizer import Tokenizer, common_prefix_length
-from mlxq.formats.calibration import Document
-from mlxq.formats.text import read_text
+from mlxq.model.arch.tokenizer import Tokenizer, common_prefix_length
 from mlxq.quality.breakdown import Domains
 from mlxq.quality.divergence import spread_windows
 from mlxq.runtime import Progress, SourceError
+from mlxq.storage.formats.calibration import Document
+from mlxq.storage.formats.text import read_text
 
 WINDOW = 128
 _PASSAGE_CHARACTERS = 2000

@@ -6,7 +6,7 @@ from mlxq.api.convert import convert_model
 from mlxq.cli.summary import print_planned_sizes, print_report
 from mlxq.cli.terminal import TerminalProgress
 from mlxq.cli.upload import print_how_to_open
-from mlxq.pipeline.options import OF_QUANTIZING
+from mlxq.conversion.options import OF_QUANTIZING
 from mlxq.runtime import OptionError
 from mlxq.runtime.commands import as_flags, command_line
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mlxq.cli.terminal import TerminalProgress, print_table
-from mlxq.pipeline.evaluation import Score, evaluate
+from mlxq.evaluation.scoring import Score, evaluate
 from mlxq.quality import behaviour
 from mlxq.quality.metrics import COUNTS, SPLITS, extent, heading, main_loss, shown
 from mlxq.quality.plots import Point, check_plot_path, plot_loss_against_size

@@ -3,9 +3,9 @@
 from typing import Any
 
 from mlxq.cli.terminal import TerminalProgress
-from mlxq.pipeline.loading import generate_text
 from mlxq.runtime import OptionError
 from mlxq.runtime.long_work import long_work
+from mlxq.toolkit.loading import generate_text
 
 
 def run(

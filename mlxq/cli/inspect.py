@@ -6,7 +6,7 @@ from json import dumps
 from pathlib import Path
 
 from mlxq.cli.terminal import TerminalProgress, number, print_table
-from mlxq.pipeline.inspection import Inspection, inspect_checkpoint
+from mlxq.evaluation.inspection import Inspection, inspect_checkpoint
 from mlxq.quality.plots import plot_layer_errors
 from mlxq.runtime import OptionError, size_text
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from mlxq.cli.terminal import TerminalProgress
-from mlxq.pipeline.upload.folder import upload_folder
-from mlxq.plan.upload import UploadOptions, UploadPlan
+from mlxq.publishing.folder import upload_folder
+from mlxq.storage.hub.upload_plan import UploadOptions, UploadPlan
 
 
 def print_plan(plan: UploadPlan) -> None:

@@ -8,17 +8,17 @@ import numpy as np
 
 from mlxq.calibration.grids import on_their_grids
 from mlxq.calibration.statistics import Statistics
-from mlxq.engine.model import LazyModel
 from mlxq.methods.method import Method, Problem, QuantizedRows, SolveContext, by_rows
+from mlxq.model.engine.model import LazyModel
 from mlxq.plan.plan import Plan
 from mlxq.runtime.ranks import Ranks
 from mlxq.runtime.streams import chunk_elements
-from mlxq.solvers.given_grid import on_given_grid
 from mlxq.tensor.checks import cast
 from mlxq.tensor.dtypes import is_float, raw_bytes
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.names import parameter_name
 from mlxq.tensor.quantized import QuantizedTensor, join_rows
+from mlxq.tensor.solvers.given_grid import on_given_grid
 
 
 def planned_tensors(model: LazyModel, plan: Plan) -> dict[str, LazyTensor]:

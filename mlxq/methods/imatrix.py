@@ -15,8 +15,8 @@ from mlxq.calibration.statistics import Statistics
 from mlxq.methods.gptq import head
 from mlxq.methods.method import Problem, QuantizedRows, by_rows
 from mlxq.runtime.streams import chunk_elements
-from mlxq.solvers.search import Groups, weighted_search
 from mlxq.tensor.quantized import QuantizedTensor
+from mlxq.tensor.solvers.search import Groups, weighted_search
 
 # A search is some 400 operations, and each costs a CPU as much as 8,000 values do.
 _LEAST_ELEMENTS = 1 << 20

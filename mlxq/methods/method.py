@@ -9,7 +9,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxq.calibration.statistics import Statistics
-from mlxq.engine.model import LazyModel
+from mlxq.model.engine.model import LazyModel
 from mlxq.runtime import Progress
 from mlxq.runtime.ranks import ALONE, Ranks
 from mlxq.runtime.streams import paced, parallel_map

@@ -7,14 +7,13 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxq.arch.advice import take_inventory
-from mlxq.engine.hooks import LayerCall, hooked
-from mlxq.engine.layers import float_layers, output_layer
-from mlxq.engine.model import Forward, LazyModel, evaluating
-from mlxq.nn._modules import CONVOLUTIONS, is_hidden, leaves
-from mlxq.nn._quantize import naming
-from mlxq.nn._quantizing import LayerSchemes, record_of
-from mlxq.observers.ranges import fresh_observer
+from mlxq.model.arch.advice import take_inventory
+from mlxq.model.engine.hooks import LayerCall, hooked
+from mlxq.model.engine.layers import float_layers, output_layer
+from mlxq.model.engine.model import Forward, LazyModel, evaluating
+from mlxq.nn.module_tree import CONVOLUTIONS, is_hidden, leaves
+from mlxq.nn.quantize_layers import naming
+from mlxq.nn.quantized_forms import LayerSchemes, record_of
 from mlxq.plan.config import QuantizationConfig
 from mlxq.plan.plan import Plan
 from mlxq.plan.planner import make_plan
@@ -22,6 +21,7 @@ from mlxq.plan.request import Advice, Request
 from mlxq.plan.rules import Rule
 from mlxq.runtime import OptionError, Progress, some_of
 from mlxq.tasks.task import Task
+from mlxq.tensor.observers.ranges import fresh_observer
 from mlxq.tensor.scheme import Scheme
 
 

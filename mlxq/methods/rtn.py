@@ -6,8 +6,8 @@ import mlx.core as mx
 
 from mlxq.methods.method import Problem, QuantizedRows, by_rows
 from mlxq.runtime.streams import bulk_elements
-from mlxq.solvers.nearest import round_to_nearest
 from mlxq.tensor.quantized import QuantizedTensor
+from mlxq.tensor.solvers.ranged import round_to_nearest
 
 
 def solve(problem: Problem) -> Iterator[QuantizedRows]:

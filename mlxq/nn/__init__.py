@@ -7,16 +7,16 @@ from importlib import import_module as _import_module
 import mlx.nn as _stock
 from mlx.nn import *  # noqa: F403
 
-from mlxq.nn._loading import load_weights
-from mlxq.nn._maybe import MaybeQuantized
-from mlxq.nn._modules import Quantizable, parameter_count
-from mlxq.nn._quantize import dequantize, quantize
+from mlxq.nn.loading import load_weights
+from mlxq.nn.maybe_quantized import MaybeQuantized
+from mlxq.nn.module_tree import Quantizable, parameter_count
+from mlxq.nn.quantize_layers import dequantize, quantize
 
 if _typing.TYPE_CHECKING:
-    from mlxq.nn._ggml import GGMLEmbedding as GGMLEmbedding
+    from mlxq.nn.ggml import GGMLEmbedding as GGMLEmbedding
 
 # Imported on first use, so that importing this module costs what importing mlx.nn costs.
-_LAZY = {"GGMLEmbedding": "_ggml"}
+_LAZY = {"GGMLEmbedding": "ggml"}
 
 __all__ = sorted(
     {name for name in dir(_stock) if not name.startswith("_")}

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from mlxq.observers.ranges import Observer, fresh_observer
 from mlxq.plan.rules import Rule, parse_scheme
 from mlxq.runtime import OptionError
+from mlxq.tensor.observers.ranges import Observer, fresh_observer
 from mlxq.tensor.scheme import MICROSCALED, Block, Scheme
 
 Precision = Scheme | str | int | None

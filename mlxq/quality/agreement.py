@@ -9,8 +9,8 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from mlxq.arch.graph import Graph
-from mlxq.arch.stock import Loader, StockWeight, sampled_rows, stock_weights, thinned_weights
+from mlxq.model.arch.graph import Graph
+from mlxq.model.arch.stock import Loader, StockWeight, sampled_rows, stock_weights, thinned_weights
 from mlxq.quality.layers import read_spans
 from mlxq.runtime import MlxqError, Progress, SourceError, blaming, some_of
 from mlxq.tensor.dtypes import raw_bytes

@@ -8,8 +8,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlxq.engine.lockstep import run_streamed
-from mlxq.engine.model import LazyModel
+from mlxq.model.engine.lockstep import run_streamed
+from mlxq.model.engine.model import LazyModel
 from mlxq.quality.divergence import kl_summary, token_scores
 from mlxq.quality.metrics import Metrics
 from mlxq.runtime import Progress

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mlxq.engine.model import LazyModel
+from mlxq.model.engine.model import LazyModel
 from mlxq.quality.divergence import kl_summary, window_scores
 from mlxq.quality.metrics import Metrics
 from mlxq.runtime import Progress

@@ -7,8 +7,8 @@ from itertools import groupby, pairwise
 import mlx.core as mx
 import numpy as np
 
-from mlxq.engine.lockstep import run_streamed
-from mlxq.engine.model import LazyModel
+from mlxq.model.engine.lockstep import run_streamed
+from mlxq.model.engine.model import LazyModel
 from mlxq.quality.metrics import Metrics, mean_with_error
 from mlxq.runtime import Progress, SourceError
 from mlxq.runtime.streams import as_batches, chunk_elements, evaluated, parallel_map, stream_count

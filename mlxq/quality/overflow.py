@@ -12,12 +12,12 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxq.engine.hooks import LayerCall, hooked
-from mlxq.engine.layer_forward import run_layer
-from mlxq.engine.lockstep import lockstep, run_streamed
-from mlxq.engine.model import LazyModel
-from mlxq.engine.tape import float_arrays, replace_floats
-from mlxq.nn._modules import norms
+from mlxq.model.engine.hooks import LayerCall, hooked
+from mlxq.model.engine.layer_forward import run_layer
+from mlxq.model.engine.lockstep import lockstep, run_streamed
+from mlxq.model.engine.model import LazyModel
+from mlxq.model.engine.tape import float_arrays, replace_floats
+from mlxq.nn.module_tree import norms
 from mlxq.quality.divergence import map_positions
 from mlxq.runtime import Progress
 from mlxq.runtime.streams import evaluated

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from mlxq.output.files import replacing
 from mlxq.quality.report import LayerReport, Report
 from mlxq.runtime import OptionError, OutputError
+from mlxq.storage.output.files import replacing
 
 _MARKERS = "osD^vP*X"
 _LINES = ("-", "--", ":", "-.")

@@ -11,17 +11,17 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from mlxq.arch.ignored import IgnoredSetting
-from mlxq.arch.opening import DRAFTING
-from mlxq.formats.source import REPORT
-from mlxq.formats.text import check_version, json_bytes, read_json_object
-from mlxq.memory.fit import Fit
-from mlxq.memory.macs import macs_for, smallest_mac
+from mlxq.model.arch.ignored import IgnoredSetting
+from mlxq.model.arch.opening import DRAFTING
+from mlxq.model.memory.fit import Fit
+from mlxq.model.memory.macs import macs_for, smallest_mac
 from mlxq.plan.plan import Plan
-from mlxq.plan.upload import UploadPlan
 from mlxq.quality.layers import LayerError
 from mlxq.quality.metrics import HEAD_KL, has_loss
 from mlxq.runtime import SourceError
+from mlxq.storage.formats.source import REPORT
+from mlxq.storage.formats.text import check_version, json_bytes, read_json_object
+from mlxq.storage.hub.upload_plan import UploadPlan
 from mlxq.tensor.dtypes import dtype_name
 
 VERSION = 5

@@ -1,4 +1,4 @@
-"""Checking a public function's arguments against its annotations, and saying what to write."""
+"""Checking the types and ranges of a public function's arguments."""
 
 import ast
 import inspect
@@ -112,3 +112,16 @@ def checked_arguments(function: Callable[Parameters, Result]) -> Callable[Parame
 
     checked.__signature__ = signature  # type: ignore[attr-defined]
     return checked
+
+
+PathLike = str | os.PathLike[str]
+
+
+# No text, context or answer is longer.
+MOST_TOKENS = 1_000_000_000
+
+
+def check_range(flag: str, value: float | None, least: float, most: float) -> None:
+    """Raise OptionError unless a value that is given lies in the range, as NaN does not."""
+    if value is not None and not least <= value <= most:
+        raise OptionError(f"{flag} must be at least {least:,} and at most {most:,}")

@@ -5,12 +5,12 @@ from dataclasses import replace
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxq.arch.advice import READ_DIRECTLY
-from mlxq.arch.drafting import StandaloneDrafter, draft_round, may_be_drafter
-from mlxq.arch.library import INSTALL_VLM, mlx_vlm
-from mlxq.arch.origin import Origin
 from mlxq.calibration.sets import CalibrationRequest, CalibrationSet
-from mlxq.engine.model import LazyModel
+from mlxq.model.arch.advice import READ_DIRECTLY
+from mlxq.model.arch.drafting import StandaloneDrafter, draft_round, may_be_drafter
+from mlxq.model.arch.library import INSTALL_VLM, mlx_vlm
+from mlxq.model.arch.origin import Origin
+from mlxq.model.engine.model import LazyModel
 from mlxq.plan.request import Inventory
 from mlxq.runtime import OptionError, SourceError
 from mlxq.tasks.task import Task

@@ -11,16 +11,16 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlxq.arch.encoders import embedder_of
-from mlxq.arch.library import mlx_vlm
-from mlxq.arch.origin import Origin
-from mlxq.arch.private import without_positions
-from mlxq.engine.lockstep import run_streamed
-from mlxq.engine.model import LazyModel
-from mlxq.formats.shards import DENSE_MODULE
+from mlxq.model.arch.encoders import embedder_of
+from mlxq.model.arch.library import mlx_vlm
+from mlxq.model.arch.origin import Origin
+from mlxq.model.arch.private import without_positions
+from mlxq.model.engine.lockstep import run_streamed
+from mlxq.model.engine.model import LazyModel
 from mlxq.quality.metrics import Metrics, mean_with_error
 from mlxq.runtime import Progress, SourceError, blaming, some_of
 from mlxq.runtime.streams import as_batches
+from mlxq.storage.formats.shards import DENSE_MODULE
 from mlxq.tasks.task import Task
 from mlxq.tasks.text import TextTask
 

@@ -5,8 +5,8 @@ import re
 from importlib import import_module
 
 import mlxq.tasks
-from mlxq.arch.library import INSTALL_VLM, mlx_vlm
-from mlxq.arch.origin import Origin
+from mlxq.model.arch.library import INSTALL_VLM, mlx_vlm
+from mlxq.model.arch.origin import Origin
 from mlxq.runtime import SourceError
 from mlxq.tasks.task import Task
 

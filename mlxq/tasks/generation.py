@@ -10,28 +10,28 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlxq.arch.causal_lm import CausalLM
-from mlxq.arch.ignored import IgnoredSetting, ignored_setting
-from mlxq.arch.kv_cache import check_cache_quantizes, logits_through_quantized_cache
-from mlxq.arch.library import INSTALL_VLM, mlx_vlm
-from mlxq.arch.origin import Origin
 from mlxq.calibration.cache import Entry
 from mlxq.calibration.sampler import sample_windows
 from mlxq.calibration.sets import CalibrationRequest, CalibrationSet
 from mlxq.calibration.windows import WINDOW, domains_of, evaluation_text, opening_tokens, spread
-from mlxq.engine.head import Recording
-from mlxq.engine.materialize import prepare_generation
-from mlxq.engine.model import LazyModel
-from mlxq.formats.mlx_checkpoint import MLX
-from mlxq.memory.footprint import MemoryFootprint
-from mlxq.memory.measuring import measure_footprint
-from mlxq.probes.comparing import compare_probes
+from mlxq.model.arch.causal_lm import CausalLM
+from mlxq.model.arch.ignored import IgnoredSetting, ignored_setting
+from mlxq.model.arch.kv_cache import check_cache_quantizes, logits_through_quantized_cache
+from mlxq.model.arch.library import INSTALL_VLM, mlx_vlm
+from mlxq.model.arch.origin import Origin
+from mlxq.model.engine.head import Recording
+from mlxq.model.engine.materialize import prepare_generation
+from mlxq.model.engine.model import LazyModel
+from mlxq.model.memory.footprint import MemoryFootprint
+from mlxq.model.memory.measuring import measure_footprint
 from mlxq.quality.behaviour import ProbeResults
 from mlxq.quality.breakdown import split_divergences
 from mlxq.quality.divergence import DAMAGED_KL, divergences, kl_fisher_probe, mean_kl
 from mlxq.quality.metrics import HEAD_KL, Metrics
+from mlxq.quality.probes.comparing import compare_probes
 from mlxq.runtime import Progress, SourceError, blaming, some_of
 from mlxq.runtime.streams import as_batches
+from mlxq.storage.formats.mlx_checkpoint import MLX
 from mlxq.tasks.task import EvaluationRequest, Task
 from mlxq.tasks.text import TextCalibrationSet, TextTask
 

@@ -12,21 +12,21 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxq.arch.advice import take_inventory, tower_layers
-from mlxq.arch.origin import Origin
-from mlxq.arch.vision import ImageInputs, Processor, answer_logits, answer_steps
 from mlxq.calibration.audio import babble_clips
 from mlxq.calibration.disk_batches import DiskBatches
 from mlxq.calibration.images import ImageExample, drawn_images, open_image
 from mlxq.calibration.sets import CalibrationRequest, CalibrationSet
-from mlxq.engine.model import LazyModel
-from mlxq.formats.media import IMAGES, is_media, read_media
-from mlxq.nn._modules import weighted_layers
+from mlxq.model.arch.advice import take_inventory, tower_layers
+from mlxq.model.arch.origin import Origin
+from mlxq.model.arch.vision import ImageInputs, Processor, answer_logits, answer_steps
+from mlxq.model.engine.model import LazyModel
+from mlxq.nn.module_tree import weighted_layers
 from mlxq.plan.request import Inventory
 from mlxq.quality.answers import answer_divergences, greedy_answers
 from mlxq.quality.divergence import DAMAGED_KL
 from mlxq.quality.metrics import Metrics
 from mlxq.runtime import OptionError, Progress, SourceError, blaming
+from mlxq.storage.formats.media import IMAGES, is_media, read_media
 from mlxq.tasks.generation import Generation, SampledText
 from mlxq.tasks.task import EvaluationRequest, Task
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from mlxq.arch.opening import Opened
-from mlxq.arch.origin import Origin
+from mlxq.model.arch.opening import Opened
+from mlxq.model.arch.origin import Origin
 from mlxq.tasks.task import Task
 
 _USAGE = """\

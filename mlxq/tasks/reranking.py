@@ -10,17 +10,17 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlxq.arch.encoders import RerankerArchitecture, reranker_of
-from mlxq.arch.origin import Origin
-from mlxq.arch.tokenizer import load_pair_tokenizer
 from mlxq.calibration.sets import CalibrationRequest, CalibrationSet
 from mlxq.calibration.windows import built_in_texts, evaluation_text, spread
-from mlxq.engine.lockstep import run_streamed
-from mlxq.engine.model import LazyModel
-from mlxq.formats.queries import Query, queries_from_text, read_queries
+from mlxq.model.arch.encoders import RerankerArchitecture, reranker_of
+from mlxq.model.arch.origin import Origin
+from mlxq.model.arch.tokenizer import load_pair_tokenizer
+from mlxq.model.engine.lockstep import run_streamed
+from mlxq.model.engine.model import LazyModel
 from mlxq.plan.request import Advice, Inventory
 from mlxq.quality.metrics import Metrics, mean_with_error
 from mlxq.runtime import Progress, SourceError
+from mlxq.storage.formats.queries import Query, queries_from_text, read_queries
 from mlxq.tasks.task import EvaluationRequest, Task
 
 Pair = dict[str, mx.array]

@@ -10,22 +10,22 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxq.arch.library import INSTALL_AUDIO, mlx_audio
-from mlxq.arch.origin import Origin
-from mlxq.arch.tokenizer import load_stock_tokenizer, small_files
-from mlxq.arch.whisper import SAMPLE_RATE, WhisperArchitecture, read_audio
 from mlxq.calibration.audio import babble_clips
 from mlxq.calibration.disk_batches import DiskBatches
 from mlxq.calibration.sets import CalibrationRequest, CalibrationSet
 from mlxq.calibration.windows import built_in_texts, evaluation_text, spread
-from mlxq.engine.lockstep import run_streamed
-from mlxq.engine.model import LazyModel
-from mlxq.formats.media import RECORDINGS, MediaFile, read_media
+from mlxq.model.arch.library import INSTALL_AUDIO, mlx_audio
+from mlxq.model.arch.origin import Origin
+from mlxq.model.arch.tokenizer import load_stock_tokenizer, small_files
+from mlxq.model.arch.whisper import SAMPLE_RATE, WhisperArchitecture, read_audio
+from mlxq.model.engine.lockstep import run_streamed
+from mlxq.model.engine.model import LazyModel
 from mlxq.quality.answers import answer_divergences, greedy_answers
 from mlxq.quality.divergence import DAMAGED_KL, kl_fisher_probe, spread_windows
 from mlxq.quality.metrics import Metrics
 from mlxq.runtime import OptionError, Progress, SourceError
 from mlxq.runtime.streams import evaluated
+from mlxq.storage.formats.media import RECORDINGS, MediaFile, read_media
 from mlxq.tasks.task import EvaluationRequest, Task
 from mlxq.tensor.scheme import Scheme
 

@@ -9,21 +9,21 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxq.arch.advice import take_inventory
-from mlxq.arch.architecture import Architecture
-from mlxq.arch.causal_lm import CausalLM
-from mlxq.arch.ignored import IgnoredSetting
-from mlxq.arch.opening import Opened
-from mlxq.arch.origin import Origin
-from mlxq.arch.tokenizer import load_stock_tokenizer
 from mlxq.calibration.sets import CalibrationRequest, CalibrationSet
-from mlxq.engine.head import Recording
-from mlxq.engine.model import LazyModel
-from mlxq.memory.footprint import MemoryFootprint
+from mlxq.model.arch.advice import take_inventory
+from mlxq.model.arch.architecture import Architecture
+from mlxq.model.arch.causal_lm import CausalLM
+from mlxq.model.arch.ignored import IgnoredSetting
+from mlxq.model.arch.opening import Opened
+from mlxq.model.arch.origin import Origin
+from mlxq.model.arch.tokenizer import load_stock_tokenizer
+from mlxq.model.engine.head import Recording
+from mlxq.model.engine.model import LazyModel
+from mlxq.model.memory.footprint import MemoryFootprint
 from mlxq.plan.request import Inventory
-from mlxq.probes.comparing import not_applicable
 from mlxq.quality.behaviour import ProbeResults
 from mlxq.quality.metrics import Metrics
+from mlxq.quality.probes.comparing import not_applicable
 from mlxq.runtime import OptionError, Progress, SourceError, blaming
 from mlxq.tensor.scheme import Scheme
 

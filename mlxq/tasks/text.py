@@ -7,8 +7,6 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxq.arch.config import setting
-from mlxq.arch.tokenizer import Tokenizer, load_stock_tokenizer
 from mlxq.calibration.sets import CalibrationRequest, CalibrationSet
 from mlxq.calibration.windows import (
     built_in_windows,
@@ -20,12 +18,14 @@ from mlxq.calibration.windows import (
     spread,
     trial_windows,
 )
-from mlxq.engine.model import LazyModel
-from mlxq.formats.calibration import read_calibration
+from mlxq.model.arch.config import setting
+from mlxq.model.arch.tokenizer import Tokenizer, load_stock_tokenizer
+from mlxq.model.engine.model import LazyModel
 from mlxq.quality.divergence import spread_windows
 from mlxq.quality.metrics import Metrics
 from mlxq.runtime import OptionError, Progress, SourceError
 from mlxq.runtime.streams import as_batches
+from mlxq.storage.formats.calibration import read_calibration
 from mlxq.tasks.task import EvaluationRequest, Task
 
 SHORT_TOKENS = 8192

@@ -1,5 +1,6 @@
 """A tensor as packed codes with a scale and a bias for each block."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -7,11 +8,36 @@ from typing import Any
 import mlx.core as mx
 
 from mlxq.runtime import OptionError, QuantizationError
-from mlxq.tensor.blocks import spread
 from mlxq.tensor.dtypes import FLOATS, dtype_name
 from mlxq.tensor.grids import values_on
 from mlxq.tensor.packing import pack, unpack
 from mlxq.tensor.scheme import Scheme, largest_group
+
+Shape = tuple[int, ...]
+
+
+def block_counts(shape: Shape, block: Shape) -> Shape:
+    return tuple(-(-size // step) for size, step in zip(shape, block, strict=True))
+
+
+def as_block_rows(x: mx.array, block: Shape) -> mx.array:
+    """Return [blocks, values]. A partial block at an edge is filled up with its own values."""
+    counts = block_counts(x.shape, block)
+    for axis, (size, step) in enumerate(zip(x.shape, block, strict=True)):
+        if rest := size % step:
+            filler = size - rest + mx.arange(step - rest) % rest
+            x = mx.concatenate([x, mx.take(x, filler, axis)], axis)
+    split = x.reshape([n for pair in zip(counts, block, strict=True) for n in pair])
+    order = [*range(0, split.ndim, 2), *range(1, split.ndim, 2)]
+    return split.transpose(order).reshape(math.prod(counts), -1)
+
+
+def spread(per_block: mx.array, block: Shape, shape: Shape) -> mx.array:
+    """Repeat each block's value until the array broadcasts against `shape`."""
+    for axis, (size, step) in enumerate(zip(shape, block, strict=True)):
+        if 1 < step < size:
+            per_block = mx.repeat(per_block, step, axis)[(slice(None),) * axis + (slice(size),)]
+    return per_block
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,11 +1,14 @@
-"""Tensors that several readers go through in step, and that are read once for all of them."""
+"""Reading a lazy tensor once for several readers: held whole, or shared row by row."""
 
 import threading
+from bisect import bisect_right
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from mlxq.runtime.streams import evaluated, paced, stream_count
+import mlx.core as mx
+
+from mlxq.runtime.streams import bulk_elements, evaluated, paced, parallel_map, stream_count
 from mlxq.tensor.lazy import LazyTensor, RowReader
 
 Once = Callable[[Hashable, Callable[[], Any]], Any]
@@ -61,3 +64,23 @@ def shared(tensors: Mapping[str, LazyTensor], readers: int) -> dict[str, LazyTen
         return replace(tensor, open=open_)
 
     return {name: sharing(name, tensor) for name, tensor in tensors.items()}
+
+
+def held_bytes(tensor: LazyTensor) -> int:
+    """Return the memory that its values take. Codes are read as float32."""
+    return tensor.size * (mx.float32 if tensor.encoding else tensor.dtype).size
+
+
+def held(tensor: LazyTensor) -> LazyTensor:
+    """Read the tensor now. It stays in runs of rows, so that it is never there twice."""
+    read_source = tensor.open()
+    spans = list(tensor.spans(bulk_elements()))
+    runs = list(parallel_map(lambda span: evaluated(read_source(*span)), spans))
+    starts = [start for start, _ in spans]
+
+    def read(start: int, stop: int) -> mx.array:
+        numbers = range(bisect_right(starts, start) - 1, bisect_right(starts, stop - 1))
+        parts = [runs[n][max(start - starts[n], 0) : stop - starts[n]] for n in numbers]
+        return mx.concatenate(parts) if len(parts) > 1 else parts[0]
+
+    return replace(tensor, open=lambda: read)

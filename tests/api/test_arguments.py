@@ -14,9 +14,8 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import mlxq
 from mlxq.calibration.windows import evaluation_text
-from tests.formats.test_calibration_files import CHATS, jsonl
-from tests.hub.test_cards import write_adapter
-from tests.support.models import TOKENS, assert_same_tensors
+from tests.support.models import TOKENS, assert_same_tensors, write_adapter
+from tests.support.records import CHATS, jsonl
 
 TEXTS = ["The tide came in over the flats at dusk. " * 9, "A second text, of other words."]
 

@@ -1,7 +1,7 @@
 """mlxq leaves the libraries of the process that calls it as they are, at every moment."""
 
-from tests.pipeline.test_draft_heads import write_qwen
 from tests.support.commands import python
+from tests.support.draft_heads import write_qwen
 
 # Looks at the libraries whenever a function of mlxq's is entered for the first time.
 WATCH = """

@@ -7,7 +7,7 @@ import mlxq
 from mlxq.methods.table import METHODS
 from mlxq.tensor.scheme import MICROSCALED
 from tests.support.models import assert_same_tensors
-from tests.tasks.test_towers import write_vlm
+from tests.support.vision_models import write_vlm
 
 WAYS = [
     *({"method": name} for name in METHODS),

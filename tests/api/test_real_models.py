@@ -15,7 +15,7 @@ from mlx_vlm.embedding_loader import load_embedding_model
 import mlxq
 from mlxq import convert_model, evaluate_models
 from mlxq.calibration.statistics import InputObserver, Statistics
-from mlxq.pipeline.float16 import Float16Policy
+from mlxq.source.float16 import Float16Policy
 from scripts.measuring import local_copy
 from tests.support.commands import python
 from tests.support.models import UNTRAINED, change_config, change_tensors, config_of, tensors_of

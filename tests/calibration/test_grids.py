@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 import mlxq
 from mlxq import MlxqWarning, Scheme, convert_model
 from mlxq.calibration.grids import find_grids
-from mlxq.solvers.given_grid import on_given_grid
-from mlxq.solvers.search import weighted_search
 from mlxq.tensor.lazy import LazyTensor
+from mlxq.tensor.solvers.given_grid import on_given_grid
+from mlxq.tensor.solvers.search import weighted_search
 from tests.support.models import (
     assert_same_tensors,
     change_tensors,

@@ -2,8 +2,8 @@
 
 from mlx_lm.utils import load_tokenizer
 
-from mlxq.arch.tokenizer import Tokenizer
 from mlxq.calibration.windows import WINDOW, opening_tokens
+from mlxq.model.arch.tokenizer import Tokenizer
 from tests.support.models import write_model
 
 _TURNS = "{% for message in messages %}<user>{{ message.content }}{% endfor %}<bot>"

@@ -6,7 +6,7 @@ import pytest
 from mlxq import Progress
 from mlxq.calibration import statistics
 from mlxq.calibration.disk_batches import DiskBatches
-from mlxq.pipeline.open_model import OpenModel
+from mlxq.source.open_model import OpenModel
 
 
 @pytest.fixture

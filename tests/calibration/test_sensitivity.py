@@ -3,10 +3,10 @@ import pytest
 
 from mlxq import MlxqWarning, Progress, Scheme, SourceError, convert_model
 from mlxq.calibration.sensitivity import measure_sensitivity, rounding_losses
-from mlxq.engine import backward
 from mlxq.methods.gptq.residuals import find_residual_projections
-from mlxq.pipeline.open_model import OpenModel
-from mlxq.solvers.nearest import round_to_nearest
+from mlxq.model.engine import backward
+from mlxq.source.open_model import OpenModel
+from mlxq.tensor.solvers.ranged import round_to_nearest
 from tests.support.models import TOKENS, kl, own_text, stock_model, write_model
 
 

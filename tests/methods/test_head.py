@@ -9,7 +9,7 @@ from mlx.utils import tree_flatten
 import mlxq
 from mlxq.calibration.head import Head, HeadInputs
 from mlxq.methods.gptq import error_feedback, scale_search
-from mlxq.pipeline.open_model import OpenModel
+from mlxq.source.open_model import OpenModel
 from tests.support.models import (
     assert_same_tensors,
     change_tensors,

@@ -12,8 +12,8 @@ import mlxq
 from mlxq.methods.learned import sequential, weight
 from mlxq.methods.learned.batches import split_batches
 from mlxq.methods.learned.weight import LearnedWeight
-from mlxq.solvers.nearest import round_to_nearest
 from mlxq.tensor.lazy import LazyTensor
+from mlxq.tensor.solvers.ranged import round_to_nearest
 from scripts.counting import counting
 from tests.support.interrupting import Interrupting
 from tests.support.models import (

@@ -4,17 +4,17 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 import mlxq
-from mlxq.arch.advice import take_inventory
 from mlxq.calibration.head import Head
 from mlxq.calibration.sets import CalibrationSet
 from mlxq.calibration.statistics import gather_statistics
 from mlxq.methods.driver import solve_plan
 from mlxq.methods.method import Method, SolveContext, by_rows
 from mlxq.methods.table import METHODS
-from mlxq.pipeline.open_model import OpenModel
+from mlxq.model.arch.advice import take_inventory
 from mlxq.plan.planner import make_plan
 from mlxq.plan.request import Request
-from mlxq.solvers.nearest import round_to_nearest
+from mlxq.source.open_model import OpenModel
+from mlxq.tensor.solvers.ranged import round_to_nearest
 from tests.support.metal import each_way_of_working  # noqa: F401
 from tests.support.models import TOKENS, assert_same_tensors, stock_model
 

@@ -9,7 +9,7 @@ from mlx_lm.utils import load_tokenizer
 
 from mlxq import convert_model, evaluate_models
 from mlxq.calibration.windows import evaluation_text
-from mlxq.formats import tensor_files
+from mlxq.storage.formats import tensor_files
 from tests.support.models import change_tensors, kl, stock_model, tensors_of
 
 TABLE = "model.embed_tokens.weight"

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import mlxq
-from mlxq.output.files import flush
+from mlxq.storage.output.files import flush
 from tests.support.commands import ROOT
 from tests.support.models import assert_same_tensors
 

@@ -16,3 +16,13 @@ class Interrupting(Progress):
         self.solved += amount * (self.stages[-1] == self.during)
         if self.solved > self.limit:
             raise self.error
+
+
+class AtStage(Progress):
+    def __init__(self, name, act):
+        super().__init__()
+        self.name, self.act = name, act
+
+    def stage(self, name, total):
+        if name.startswith(self.name):
+            self.act()

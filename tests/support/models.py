@@ -246,3 +246,14 @@ def relabel(folder, dtypes):
 
 def other_warnings(report):
     return [warning for warning in report.warnings if not warning.startswith(UNTRAINED)]
+
+
+def write_adapter(folder):
+    folder.mkdir()
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "base_model_name_or_path": "org/tiny"}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    layer = "base_model.model.model.layers.0.self_attn.q_proj"
+    factors = {"lora_A": mx.random.normal((2, 128)), "lora_B": 0.1 * mx.random.normal((128, 2))}
+    tensors = {f"{layer}.{name}.weight": factor for name, factor in factors.items()}
+    store(folder, tensors, "adapter_model.safetensors")
+    return folder

@@ -8,7 +8,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.utils import _get_classes
 from tokenizers import Tokenizer
 
-from mlxq.arch.multimodal import MultimodalArchitecture, vlm_package
+from mlxq.model.arch.multimodal import MultimodalArchitecture, vlm_package
 from tests.support.models import (
     FAMILIES,
     TOKENS,

@@ -34,7 +34,7 @@ class Forecast(Task):
         return CalibrationSet([self.example(64)])
 
     def evaluate(self, source, others, asked):
-        from mlxq.engine.lockstep import run_streamed
+        from mlxq.model.engine.lockstep import run_streamed
 
         wanted, *found = (run_streamed(m, [self.example(32)])[0] for m in (source, *others))
         drifts = [mx.square(x - wanted).mean().item() for x in found]

@@ -9,7 +9,7 @@ from mlx_vlm.speculative.drafters import load_drafter
 from mlx_vlm.utils import get_model_and_args
 
 from mlxq import OptionError, QuantizationError, convert_model
-from mlxq.arch.drafting import StandaloneDrafter
+from mlxq.model.arch.drafting import StandaloneDrafter
 from tests.support.models import FAMILIES, VOCABULARY, random_like, store, tensors_of
 
 QWEN3 = FAMILIES["qwen3"] | {"model_type": "qwen3"}

@@ -9,7 +9,7 @@ from mlx.utils import tree_flatten
 from mlx_vlm import utils
 
 from mlxq import MlxqWarning, SourceError, convert_model, evaluate_models
-from mlxq.arch.multimodal import MultimodalArchitecture
+from mlxq.model.arch.multimodal import MultimodalArchitecture
 from scripts.sweep.configs import tiny_configs
 from tests.support.commands import python
 from tests.support.models import (
@@ -23,7 +23,7 @@ from tests.support.models import (
     write_model,
     write_tokenizer,
 )
-from tests.tasks.test_towers import write_vlm
+from tests.support.vision_models import write_vlm
 
 UP = "model.layers.0.mlp.up_proj"
 

@@ -5,41 +5,18 @@ import wave
 import mlx.core as mx
 import numpy as np
 import pytest
-from mlx_audio.stt.models import whisper
 from mlx_audio.stt.utils import load_model
 from mlx_lm.utils import dequantize_model
-from tokenizers import Tokenizer
 
 import mlxq
 from mlxq import OptionError, SourceError, convert_model, evaluate_models
-from mlxq.pipeline.open_model import OpenModel
 from mlxq.runtime import Silence
+from mlxq.source.open_model import OpenModel
 from mlxq.tasks import speech
 from tests.support.models import assert_same_tensors, kl
-from tests.support.published import varied, write
+from tests.support.speech_models import write_whisper
 
 pytestmark = pytest.mark.filterwarnings("ignore:Could not load WhisperProcessor")
-CONFIG = {
-    "model_type": "whisper",
-    "d_model": 64,
-    "num_mel_bins": 80,
-    "max_source_positions": 50,  # A clip is then one second.
-    "max_target_positions": 24,
-    **{
-        f"{part}_{key}": 2
-        for part in ("encoder", "decoder")
-        for key in ("layers", "attention_heads")
-    },
-}
-SPECIAL = [f"<|{name}|>" for name in ("startoftranscript", "en", "transcribe", "notimestamps")]
-
-
-def write_whisper(folder, vocabulary=320):
-    config = CONFIG | {"vocab_size": vocabulary}
-    write(folder, config, varied(whisper.Model(whisper.ModelConfig.from_dict(config))))
-    (tokenizer := Tokenizer.from_file(str(folder / "tokenizer.json"))).add_special_tokens(SPECIAL)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    return folder
 
 
 def record(file, seconds, rate=16_000, channels=1, pitch=300):

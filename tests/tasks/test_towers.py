@@ -1,17 +1,15 @@
 """Tiny vision-language models, with and without mlx-vlm."""
 
-import json
 import re
 from functools import partial
 
 import mlx.core as mx
 import pytest
-from mlx.utils import tree_flatten
 from mlx_vlm import utils
 
 import mlxq
 from mlxq import MlxqWarning, SourceError, convert_model, evaluate_models
-from mlxq.arch import multimodal
+from mlxq.model.arch import multimodal
 from tests.support.models import (
     FAMILIES,
     TOKENS,
@@ -20,59 +18,14 @@ from tests.support.models import (
     config_of,
     kl,
     other_warnings,
-    random_like,
     stock_kl,
-    store,
     tensors_of,
-    write_tokenizer,
 )
 from tests.support.published import varied, write
+from tests.support.vision_models import CONFIGS, write_vlm
 
-SIGLIP = {
-    "model_type": "siglip_vision_model",
-    "hidden_size": 64,
-    "intermediate_size": 64,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "image_size": 28,
-    "patch_size": 14,
-}
-QWEN_TOWER = {
-    "model_type": "qwen2_vl",
-    "depth": 1,
-    "embed_dim": 64,
-    "hidden_size": 128,
-    "num_heads": 2,
-}
 GLM_TOWER = {"model_type": "glm4v", "depth": 1, "num_heads": 2, "patch_size": 14}
 GLM_TOWER |= {"hidden_size": 64, "intermediate_size": 64, "out_hidden_size": 128}
-CONFIGS = {
-    "llava": {
-        "text_config": FAMILIES["mistral"] | {"model_type": "llama"},
-        "vision_config": SIGLIP,
-    },
-    "gemma3": {
-        "vocab_size": 320,
-        "text_config": FAMILIES["gemma3_text"]
-        | {"model_type": "gemma3_text", "mm_tokens_per_image": 4},
-        "vision_config": SIGLIP,
-    },
-    "qwen2_vl": FAMILIES["qwen2"]
-    | {"vision_config": QWEN_TOWER, "rope_scaling": {"type": "mrope", "mrope_section": [4, 6, 6]}},
-}
-
-
-def write_vlm(folder, family):
-    config = {"model_type": family, **CONFIGS[family]}
-    module = multimodal.MultimodalArchitecture(config, utils.get_model_and_args(config)[0]).build()
-    folder.mkdir()
-    store(
-        folder,
-        {k: random_like(k, v).astype(mx.bfloat16) for k, v in tree_flatten(module.parameters())},
-    )
-    (folder / "config.json").write_text(json.dumps(config))
-    write_tokenizer(folder)
-    return folder
 
 
 def logits(folder):

@@ -29,7 +29,7 @@ The files, from the whole model down to one group:
     scale_search.py    one group's scale and bias
     sweep.py           the walk over the columns
 
-The Hessian's running sums, and their damping, are in `mlxq/observers/hessian.py`.
+The Hessian's running sums, and their damping, are in `mlxq/tensor/observers/hessian.py`.
 """
 
 __all__: list[str] = []

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlxq.engine.hooks import LayerCall
-from mlxq.engine.layer_forward import on_streams
-from mlxq.observers.hessian import Hessian
+from mlxq.model.engine.hooks import LayerCall
+from mlxq.model.engine.layer_forward import on_streams
 from mlxq.runtime.streams import evaluated, paced, streams
+from mlxq.tensor.observers.hessian import Hessian
 
 # Each stream sums into a matrix of its own, as long as those stay this small together.
 _PARTIAL_SUM_ELEMENTS = 1 << 27

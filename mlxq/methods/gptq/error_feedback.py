@@ -14,10 +14,10 @@ from mlxq.methods.gptq.factoring import FactoredHessian
 from mlxq.methods.gptq.scale_search import Candidates, GridFit, GroupSearch, candidate_grids
 from mlxq.methods.gptq.sweep import sweep
 from mlxq.runtime.streams import launched, product
-from mlxq.solvers.microscaled import from_elements, scale_values
-from mlxq.solvers.search import half_step_codes, reciprocal
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
+from mlxq.tensor.solvers.microscaled import from_elements, scale_values
+from mlxq.tensor.solvers.search import half_step_codes, reciprocal
 
 # Few codes change in a descent, so a few rounds settle a whole group.
 _ROUNDS = 5

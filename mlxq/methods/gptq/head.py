@@ -13,8 +13,8 @@ import mlx.core as mx
 from mlxq.methods.gptq.error_feedback import QUICK_EFFORT, error_feedback
 from mlxq.methods.gptq.factoring import FactoredHessian, OrderedHessian
 from mlxq.methods.method import Problem, QuantizedRows, by_rows
-from mlxq.observers.hessian import LOOKUP_DAMPING, Hessian
 from mlxq.runtime.streams import chunk_elements, paced
+from mlxq.tensor.observers.hessian import LOOKUP_DAMPING, Hessian
 from mlxq.tensor.quantized import QuantizedTensor
 
 # A column costs a few operations for any number of rows, so runs are longer than a search's.

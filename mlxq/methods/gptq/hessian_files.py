@@ -7,13 +7,13 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxq.engine.layer_forward import run_layer
-from mlxq.engine.lockstep import lockstep
-from mlxq.engine.model import LazyModel
 from mlxq.methods.gptq.collecting import hessians_of
-from mlxq.observers.hessian import Hessian
+from mlxq.model.engine.layer_forward import run_layer
+from mlxq.model.engine.lockstep import lockstep
+from mlxq.model.engine.model import LazyModel
 from mlxq.runtime import Progress
 from mlxq.runtime.streams import evaluated
+from mlxq.tensor.observers.hessian import Hessian
 
 
 class HessianFiles:

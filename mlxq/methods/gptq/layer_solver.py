@@ -6,13 +6,12 @@ from itertools import accumulate, pairwise
 
 import mlx.core as mx
 
-from mlxq.engine.hooks import LayerCall
-from mlxq.engine.model import Schedule
 from mlxq.methods.gptq.collecting import hessians_of
 from mlxq.methods.gptq.error_feedback import NORMAL_EFFORT, Effort, code_residuals, error_feedback
 from mlxq.methods.gptq.factoring import FactoredHessian, OrderedHessian
 from mlxq.methods.gptq.hessian_files import HessianFiles
-from mlxq.observers.hessian import LOOKUP_DAMPING, Hessian
+from mlxq.model.engine.hooks import LayerCall
+from mlxq.model.engine.model import Schedule
 from mlxq.runtime import QuantizationError
 from mlxq.runtime.ranks import ALONE, Ranks
 from mlxq.runtime.streams import (
@@ -25,6 +24,7 @@ from mlxq.runtime.streams import (
 )
 from mlxq.tensor.checks import is_finite
 from mlxq.tensor.lazy import LazyTensor, RowReader
+from mlxq.tensor.observers.hessian import LOOKUP_DAMPING, Hessian
 from mlxq.tensor.quantized import QuantizedTensor, join_rows, with_parts
 from mlxq.tensor.scheme import Scheme
 

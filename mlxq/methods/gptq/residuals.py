@@ -13,13 +13,13 @@ from typing import Any
 import mlx.core as mx
 from greenlet import getcurrent
 
-from mlxq.calibration.passes import is_tokens
-from mlxq.engine.hooks import LayerCall, hooked
-from mlxq.engine.in_place import snapshot
-from mlxq.engine.layer_forward import run_layer
-from mlxq.engine.lockstep import lockstep
-from mlxq.engine.model import LazyModel
-from mlxq.nn._modules import norms
+from mlxq.model.engine.hooks import LayerCall, hooked
+from mlxq.model.engine.in_place import snapshot
+from mlxq.model.engine.layer_forward import run_layer
+from mlxq.model.engine.lockstep import lockstep
+from mlxq.model.engine.model import LazyModel
+from mlxq.model.engine.passes import is_tokens
+from mlxq.nn.module_tree import norms
 
 # How many norms back the stream is looked for.
 _RECENT_NORMS = 6

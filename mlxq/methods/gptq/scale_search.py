@@ -13,10 +13,10 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq.methods.gptq.sweep import sweep
-from mlxq.solvers.microscaled import candidate_scales, nearest_elements, scale_values
-from mlxq.solvers.search import Grid, half_step_codes, reciprocal
 from mlxq.tensor.dtypes import rounded_to
 from mlxq.tensor.scheme import Scheme
+from mlxq.tensor.solvers.microscaled import candidate_scales, nearest_elements, scale_values
+from mlxq.tensor.solvers.search import Grid, half_step_codes, reciprocal
 
 # For each grid: the steps of the group's range that it clips, and the steps by which it is shifted.
 Candidates = Sequence[tuple[float, float]]

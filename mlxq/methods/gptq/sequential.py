@@ -13,24 +13,24 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.calibration.passes import activation_bytes, groups_within
-from mlxq.engine.hooks import LayerCall
-from mlxq.engine.layer_forward import run_layer
-from mlxq.engine.lockstep import Lockstep, lockstep
-from mlxq.engine.model import LazyModel, Schedule
 from mlxq.methods import imatrix
 from mlxq.methods.gptq.error_feedback import NORMAL_EFFORT, THOROUGH_EFFORT
 from mlxq.methods.gptq.hessian_files import HessianFiles
 from mlxq.methods.gptq.layer_solver import LayerSolver
 from mlxq.methods.gptq.residuals import ResidualStreams, find_residual_projections
 from mlxq.methods.method import Problem, QuantizedRows
-from mlxq.observers.hessian import hessian_bytes
+from mlxq.model.engine.hooks import LayerCall
+from mlxq.model.engine.layer_forward import run_layer
+from mlxq.model.engine.lockstep import Lockstep, lockstep
+from mlxq.model.engine.model import LazyModel, Schedule
+from mlxq.model.engine.passes import activation_bytes, groups_within
 from mlxq.runtime import Progress
 from mlxq.runtime.memory import total_memory, usable_memory
-from mlxq.solvers.search import weighted_search
 from mlxq.tensor.lazy import LazyTensor
+from mlxq.tensor.observers.hessian import hessian_bytes
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
+from mlxq.tensor.solvers.search import weighted_search
 
 _RUNS_OF_A_BATCH = 2
 # Activations get an eighth of the memory, so that the result seldom depends on other programs.

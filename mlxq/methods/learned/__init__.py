@@ -22,9 +22,8 @@ The files, from the whole model down to one weight:
     fisher.py      what an error in each block's output costs
     block.py       one block's loss
     head.py        the head's loss, and which of its rows are learned
-    training.py    the steps on any loss, and the choice by held-out batches
+    training.py    the steps on any loss, the choice by held-out batches, and the outcome
     weight.py      one weight's variables, and Adam on them
-    outcomes.py    what the report says of it all
 """
 
 __all__: list[str] = []

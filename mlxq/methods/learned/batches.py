@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.calibration.passes import is_tokens
+from mlxq.model.engine.passes import is_tokens
 
 _BATCH_TOKENS = 512
 # A short set is cut finer, so that little of it need be held out.

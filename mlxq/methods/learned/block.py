@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxq.engine.hooks import LayerCall
-from mlxq.engine.in_place import snapshot
-from mlxq.engine.layer_forward import on_streams
-from mlxq.engine.tape import float_arrays
 from mlxq.methods.learned.training import CORRECTION, Objective, Weights
-from mlxq.observers.moments import median
+from mlxq.model.engine.hooks import LayerCall
+from mlxq.model.engine.in_place import snapshot
+from mlxq.model.engine.layer_forward import on_streams
+from mlxq.model.engine.tape import float_arrays
 from mlxq.runtime.linalg import upper_cholesky
+from mlxq.tensor.observers.moments import median
 
 # Beyond this many times the median token's loss, a token's loss grows only as its logarithm. A few
 # tokens have huge activations, or meet another expert, and would otherwise decide everything.

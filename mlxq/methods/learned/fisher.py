@@ -15,18 +15,18 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxq.calibration.passes import token_count
 from mlxq.calibration.sensitivity import random_signs
 from mlxq.calibration.windows import spread
-from mlxq.engine.backward import Backward, GradientRequest
-from mlxq.engine.head import find_head
-from mlxq.engine.model import LazyModel
-from mlxq.observers.hessian import Hessian
-from mlxq.output.files import write_arrays
+from mlxq.model.engine.backward import Backward, GradientRequest
+from mlxq.model.engine.head import find_head
+from mlxq.model.engine.model import LazyModel
+from mlxq.model.engine.passes import token_count
 from mlxq.quality.divergence import kl_fisher_probe, map_positions
 from mlxq.runtime import Progress
 from mlxq.runtime.streams import evaluated, parallel_map
+from mlxq.storage.output.files import write_arrays
 from mlxq.tensor.checks import is_finite
+from mlxq.tensor.observers.hessian import Hessian
 
 FISHER_TOKENS = 4096
 # So much of the diagonal is added, since the directions that are cheap on one text may not be so

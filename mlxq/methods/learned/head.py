@@ -11,11 +11,6 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlxq.engine.head import at_head
-from mlxq.engine.hooks import LayerCall, hooked
-from mlxq.engine.layer_forward import run_layer
-from mlxq.engine.lockstep import run_streamed
-from mlxq.engine.model import LazyModel
 from mlxq.methods.learned.training import (
     CORRECTION,
     Learned,
@@ -26,6 +21,11 @@ from mlxq.methods.learned.training import (
     learn,
 )
 from mlxq.methods.learned.weight import LearnedWeight
+from mlxq.model.engine.head import at_head
+from mlxq.model.engine.hooks import LayerCall, hooked
+from mlxq.model.engine.layer_forward import run_layer
+from mlxq.model.engine.lockstep import run_streamed
+from mlxq.model.engine.model import LazyModel
 from mlxq.quality.divergence import exp, mean_kl
 from mlxq.runtime.ranks import Ranks
 from mlxq.runtime.streams import evaluated

@@ -16,13 +16,6 @@ from typing import Any
 import mlx.core as mx
 from greenlet import getcurrent
 
-from mlxq.engine.blocks import modules_at, single_blocks
-from mlxq.engine.head import at_head, final_states, find_head
-from mlxq.engine.hooks import LayerCall, hooked
-from mlxq.engine.in_place import snapshot
-from mlxq.engine.layer_forward import on_streams
-from mlxq.engine.lockstep import Lockstep, lockstep
-from mlxq.engine.model import LazyModel, Schedule
 from mlxq.methods.gptq import sequential as gptq
 from mlxq.methods.gptq.layer_solver import LayerSolver
 from mlxq.methods.learned.batches import split_batches
@@ -35,11 +28,17 @@ from mlxq.methods.learned.block import (
 )
 from mlxq.methods.learned.fisher import FISHER_TOKENS, Fishers
 from mlxq.methods.learned.head import FinalStates, check_tied_head, learn_head
-from mlxq.methods.learned.outcomes import Outcomes
-from mlxq.methods.learned.training import NotLearned, Weights, check_batches, learn
+from mlxq.methods.learned.training import NotLearned, Outcomes, Weights, check_batches, learn
 from mlxq.methods.learned.weight import LearnedWeight
 from mlxq.methods.method import Problem, QuantizedRows
-from mlxq.nn._modules import deep_copy, for_gradients
+from mlxq.model.engine.blocks import modules_at, single_blocks
+from mlxq.model.engine.head import at_head, final_states, find_head
+from mlxq.model.engine.hooks import LayerCall, hooked
+from mlxq.model.engine.in_place import snapshot
+from mlxq.model.engine.layer_forward import on_streams
+from mlxq.model.engine.lockstep import Lockstep, lockstep
+from mlxq.model.engine.model import LazyModel, Schedule
+from mlxq.nn.module_tree import deep_copy, for_gradients
 from mlxq.runtime import size_text
 from mlxq.runtime.memory import usable_memory
 from mlxq.runtime.streams import evaluated

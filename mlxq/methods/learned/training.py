@@ -1,16 +1,19 @@
 """Learning some weights against a loss, and keeping them only if held-out batches gain."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count, cycle, islice
+from statistics import median
 from typing import Generic, TypeVar
 
 import mlx.core as mx
 import numpy as np
 
-from mlxq.engine.differentiable import gradient_on_any_stream
 from mlxq.methods.learned.weight import LearnedWeight
+from mlxq.model.engine.differentiable import gradient_on_any_stream
+from mlxq.runtime import Progress, some_of
 from mlxq.runtime.ranks import Ranks
 from mlxq.runtime.streams import differentiating, evaluated, paced, streams
 from mlxq.tensor.quantized import QuantizedTensor
@@ -171,3 +174,37 @@ def learn(
     if not after < before:
         raise NotLearned("learning did not help on held-out data")
     return Learned({path: layer.quantized() for path, layer in layers.items()}, after / before)
+
+
+class Outcomes:
+    """Gathers the outcome of each block, and of the head."""
+
+    def __init__(self) -> None:
+        self._losses_left: list[float] = []
+        self._by_reason: dict[str, list[str]] = defaultdict(list)
+        self._unweighted: list[str] = []
+
+    def learned(self, path: str, loss_left: float, is_weighted: bool = True) -> None:
+        self._losses_left.append(loss_left)
+        if not is_weighted:
+            self._unweighted.append(path)
+
+    def not_learned(self, path: str, reason: str) -> None:
+        self._by_reason[reason].append(path)
+
+    def tell(self, progress: Progress) -> None:
+        parts = len(self._losses_left) + sum(map(len, self._by_reason.values()))
+        if not parts:
+            progress.note("There is no block to learn, so the result is gptq's.")
+        if self._losses_left:
+            progress.note(
+                f"Learning lowered the held-out loss in {len(self._losses_left)} of {parts} parts, "
+                f"by {1 - median(self._losses_left):.0%} at the median."
+            )
+        for reason, paths in self._by_reason.items():
+            progress.note(f"{some_of(paths)}: gptq's result is kept, since {reason}.")
+        if self._unweighted:
+            progress.note(
+                f"{some_of(self._unweighted)}: learned by the plain error of the output, since "
+                "MLX has no gradient for a later part."
+            )

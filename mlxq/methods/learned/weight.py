@@ -16,10 +16,10 @@ import math
 
 import mlx.core as mx
 
-from mlxq.solvers.search import half_step_codes
 from mlxq.tensor.dtypes import rounded_to
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.quantized import QuantizedTensor
+from mlxq.tensor.solvers.search import half_step_codes
 
 # Adam's first rates, in steps of the grid: for a code, for a grid's centre, and for its ends.
 _CODE_RATE = 0.025

@@ -1,0 +1,180 @@
+"""Merging an adapter into the float source of the checkpoint that it was trained on.
+
+A quantized weight is on a grid, and a fine-tune's update is far smaller than the grid's step, so
+rounding their sum gives the same codes back. Float weights are spread over the step, so an update
+changes as many codes as its size warrants. The report of an mlxq checkpoint names its source.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from mlxq.conversion.options import ConvertOptions
+from mlxq.model.arch.unused import Omissions
+from mlxq.plan.precision import stored_dtype
+from mlxq.quality.report import PLACEHOLDER, Report
+from mlxq.runtime import HubError, Progress, Silence, SourceError, size_text
+from mlxq.source.open_model import OpenModel
+from mlxq.source.same_source import difference_from_source
+from mlxq.source.update_rounding import UpdateRounding
+from mlxq.storage.formats.folder import Folder
+from mlxq.storage.formats.mlx_checkpoint import MLX
+from mlxq.storage.formats.recipe import RECIPE
+from mlxq.storage.formats.source import REPORT
+from mlxq.storage.hub.download import HubFolder, hub_address
+from mlxq.tensor.dtypes import dtype_name
+
+# Settings of a report that are options too.
+_CONTENT = ("text_only", "drop")
+_METHOD = ("method", "seed", "distill", "distill_tokens")
+_SCHEME = ("bits", "group_size", "mode")
+
+
+def _report(checkpoint: OpenModel) -> Report:
+    return Report.load(checkpoint.folder.path(REPORT).parent)
+
+
+def _candidates(checkpoint: OpenModel, report: Report) -> Iterator[Folder]:
+    """Yield where the source may be. A report has only the name of a local one, not its path."""
+    if report.source_commit:
+        address = hub_address(report.arguments[0]) if report.arguments else None
+        with suppress(HubError):
+            file = address["file"] if address else None
+            yield HubFolder(report.source, report.source_commit, file)
+    elif not checkpoint.folder.repo_id:
+        # Several sizes are one level deeper than a single one.
+        places = [*checkpoint.folder.root.parents[:2], Path.cwd()]
+        paths = dict.fromkeys(place / Path(report.source).name for place in places)
+        yield from (Folder(path) for path in paths if path.is_dir())
+
+
+def _mismatch(source: OpenModel, checkpoint: OpenModel) -> str | None:
+    return difference_from_source(source, checkpoint.download(), _report(checkpoint), Silence())
+
+
+def check_float_source(opened: OpenModel) -> None:
+    """After the download, refuse a recorded source that the checkpoint was not made from."""
+    checkpoint = opened.trained_on
+    if checkpoint and (difference := _mismatch(opened.base, checkpoint)):
+        raise SourceError(
+            f"{checkpoint.folder} was not converted from {opened.folder}, as its {REPORT} says: "
+            f"{difference}; give its float model as the source, with the same --adapter"
+        )
+
+
+@dataclass(frozen=True)
+class FloatSource:
+    """The float model that `checkpoint` was converted from."""
+
+    source: OpenModel
+    checkpoint: OpenModel
+    report: Report
+
+    def _same_schemes(self) -> dict[str, Any]:
+        if RECIPE in self.checkpoint.folder.names:
+            return {"recipe": self.checkpoint.folder.path(RECIPE)}
+        settings = self.report.settings
+        keys = ("group_size", "quant_predicate") if "quant_predicate" in settings else _SCHEME
+        same = {key: settings[key] for key in keys if key in settings}
+        return {key: value for key, value in same.items() if (key, value) != ("mode", "affine")}
+
+    def options(self, asked: ConvertOptions) -> dict[str, Any]:
+        """Return the checkpoint's own settings, for the options that `asked` leaves open."""
+        settings = self.report.settings
+        same = {key: settings[key] for key in _CONTENT if key in settings}
+        if "--no-draft" in (self.report.arguments or ()) and asked.draft is None:
+            same["draft"] = False
+        if settings["dtype"] != dtype_name(stored_dtype(self.source.model.tensors.values())):
+            same["dtype"] = settings["dtype"]
+        if not asked.names_a_size:
+            same |= self._same_schemes()
+            if asked.method is None and asked.calibration is None:
+                same |= {key: settings[key] for key in _METHOD if key in settings}
+                if "calibration" not in settings and "calibration_tokens" in settings:
+                    same["calibration_tokens"] = settings["calibration_tokens"]
+        same = {name: value for name, value in same.items() if not asked.is_given(name)}
+        if not asked.names_a_size and "recipe" not in same:  # Later rules win.
+            same["layers"] = [*settings.get("layers", ()), *map(str, asked.layer_rules)]
+        return same | {"requantize": False, "revision": None}
+
+    def announce(self, asked: ConvertOptions, progress: Progress) -> None:
+        folder = self.source.folder
+        missing = (x for x in self.source.source.weight_files if not (folder.root / x).exists())
+        size = sum(map(folder.size, missing))
+        download = f"{size_text(size)} will be downloaded" if size else "Nothing is downloaded"
+        plan = "" if asked.names_a_size else " with the same plan"
+        progress.note(
+            f"Merging the adapter into {folder}, the float source of {self.checkpoint.folder}, and "
+            f"quantizing that{plan}: rounding quantized weights again would erase the fine-tune. "
+            f"{download}."
+        )
+        if self.report.settings.get("calibration") == PLACEHOLDER and asked.calibration is None:
+            progress.note(
+                "The checkpoint was calibrated on your own data; pass --calibration again."
+            )
+
+
+def find_float_source(checkpoint: OpenModel) -> FloatSource | None:
+    """Return the source of an mlxq checkpoint, if it is a float model that can be reached."""
+    if checkpoint.source.format != MLX or REPORT not in checkpoint.folder.names:
+        return None
+    report = _report(checkpoint)
+    settings = report.settings
+    if "adapter" in settings:  # Its source lacks that earlier fine-tune.
+        return None
+    omissions = Omissions(bool(settings.get("text_only")), tolerated=True)
+    for folder in _candidates(checkpoint, report):
+        with suppress(HubError, SourceError):
+            source = OpenModel(folder, Silence(), checkpoint.trust_remote_code, omissions=omissions)
+            if not source.source.format and (folder.repo_id or not _mismatch(source, checkpoint)):
+                return FloatSource(source, checkpoint, report)
+    return None
+
+
+def _names_own_scheme(base: OpenModel, options: ConvertOptions) -> bool:
+    """Whether the size that is asked for is only the MLX checkpoint's own, spelt out."""
+    is_plain = not (options.has_budget or options.quant_predicate or options.rules)
+    return is_plain and not options.stays_float and options.scheme == base.source.mlx_scheme
+
+
+def _rounding(base: OpenModel, each: Sequence[ConvertOptions]) -> UpdateRounding:
+    if all(dtype_name(options.dtype) == "float32" for options in each):
+        return UpdateRounding.NONE
+    for options in each:
+        solves = any(map(options.is_given, ("method", "calibration", "statistics", "distill")))
+        # An MLX checkpoint keeps its codes as a whole, or else is quantized anew.
+        resizes = base.source.format == MLX and (options.names_a_size or options.rules)
+        if solves or resizes or options.has_budget or options.stays_float:
+            return UpdateRounding.FLOATS
+    return UpdateRounding.CODES
+
+
+def open_for_merging(
+    base: OpenModel, each: Sequence[ConvertOptions], progress: Progress
+) -> tuple[OpenModel, list[ConvertOptions]]:
+    """Return the model to convert, with its adapter, and the options of each size for it.
+
+    Args:
+        base: What the user gave as the source, without the adapter.
+    """
+    folder = base.folder
+    found = None if any(options.stays_float for options in each) else find_float_source(base)
+    if len(each) == 1 and _names_own_scheme(base, each[0]):
+        unsized = [replace(each[0], bits=None, group_size=None, mode=None)]
+        each = unsized if found or _rounding(base, unsized) == UpdateRounding.CODES else each
+    if found:
+        found.announce(each[0], progress)
+        each = [replace(options, **found.options(options)) for options in each]
+        folder = found.source.folder
+    opened = OpenModel(
+        folder,
+        progress,
+        base.trust_remote_code,
+        adapter=each[0].adapter,
+        omissions=each[0].omissions,
+        trained_on=base if found else None,
+        rounding=_rounding(found.source if found else base, each),
+    )
+    return opened, list(each)

@@ -1,0 +1,150 @@
+"""The distillation stage: tuning a staged checkpoint's scales, biases and norms to its source."""
+
+import json
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from functools import partial
+
+import mlx.core as mx
+
+from mlxq.calibration.sets import CalibrationSet
+from mlxq.conversion.result import Tuned
+from mlxq.conversion.sinks.shards import ShardSink, share_file
+from mlxq.conversion.sinks.sink import Sink
+from mlxq.conversion.source import ModelSource
+from mlxq.methods.distill.distillation import Tuning, held_out
+from mlxq.methods.distill.state import Distillation, State
+from mlxq.methods.distill.streamed import streamed_student
+from mlxq.methods.driver import planned_tensors
+from mlxq.methods.method import Method
+from mlxq.model.engine.backward import Backward, GradientRequest
+from mlxq.model.engine.lockstep import run_streamed
+from mlxq.model.engine.model import LazyModel
+from mlxq.plan.plan import Plan
+from mlxq.runtime import OptionError, Progress, SourceError, blaming, size_text
+from mlxq.runtime.memory import usable_memory
+from mlxq.runtime.ranks import Ranks
+from mlxq.runtime.streams import evaluated
+from mlxq.source.open_model import OpenModel
+from mlxq.storage.output.files import write_arrays
+from mlxq.storage.output.shards import Layout, open_shards
+
+# The files in a stage from which an interrupted distillation goes on.
+_TEXT = "tuning-text.safetensors"
+_STATE = "tuning.safetensors"
+_TUNED = "tuned.safetensors"
+_HELD_OUT_BATCHES = 4
+_TRIAL_TOKENS = 8
+# Float32 copies of each scale and bias: its variable, best value, moments and gradients.
+_COPIES_IN_MEMORY = 9
+# The state has four copies, and the next is written beside it.
+_COPIES_ON_DISK = 8
+_WORK_FOR_EACH_SAVE = 100
+
+
+def _trainable_bytes(plan: Plan) -> int:
+    layers = [layer for layer in plan.layers.values() if layer.scheme]
+    return sum(2 * layer.specs(mx.float32)["scales"].nbytes for layer in layers)
+
+
+def distillation_disk_bytes(plan: Plan) -> int:
+    return _COPIES_ON_DISK * _trainable_bytes(plan)
+
+
+def check_can_distill(opened: OpenModel, plan: Plan) -> None:
+    """Refuse a model that is too large or has no gradient, before the hours that come first."""
+    needed = _COPIES_IN_MEMORY * _trainable_bytes(plan)
+    room = usable_memory()
+    if needed > room:
+        raise OptionError(
+            f"--distill needs about {size_text(needed)} of memory for this model, and "
+            f"{size_text(room)} can be used; raise --group-size, or drop it"
+        )
+    batch = opened.task.example(_TRIAL_TOKENS)
+    with blaming(SourceError, "--distill needs gradients, which MLX cannot take of this model"):
+        backward = Backward(opened.model, batch)
+        backward(batch, mx.ones_like, GradientRequest(plan.quantized, lambda _: None, {}))
+
+
+def _batches(calibration: CalibrationSet, sink: ShardSink) -> Sequence[mx.array]:
+    """Return the batches to tune on. They are saved, since a model takes long to sample them."""
+    if not sink.kept_file(_TEXT).exists():
+        batches = calibration.for_distillation()
+        numbered = {str(number): batch for number, batch in enumerate(batches)}
+        sink.keep(_TEXT, lambda file: write_arrays(file, numbered))
+    numbered = evaluated(mx.load(str(sink.kept_file(_TEXT))))
+    return [numbered[str(number)] for number in range(len(numbered))]
+
+
+def _train(tuning: Tuning, sink: ShardSink, progress: Progress) -> State:
+    """Return the last state. It is saved as often as costs 1% of the time, and on Ctrl-C."""
+    state = None
+    if sink.kept_file(_STATE).exists():
+        state = State.load(sink.kept_file(_STATE))
+        progress.note(f"Resuming the distillation after step {state.result.steps}.")
+    next_save = 0.0
+    states = tuning.run(progress, state)
+    try:
+        for state in states:
+            now = time.monotonic()
+            if now > next_save:
+                sink.keep(_STATE, state.save)
+                next_save = now + _WORK_FOR_EACH_SAVE * (time.monotonic() - now)
+    except KeyboardInterrupt:
+        if state:
+            sink.keep(_STATE, state.save)
+        raise
+    assert state
+    return state
+
+
+def _tune(
+    teacher: LazyModel,
+    quantized: LazyModel,
+    batches: Sequence[mx.array],
+    sink: ShardSink,
+    compensated: bool,
+    seed: int,
+    ranks: Ranks,
+    progress: Progress,
+) -> None:
+    """Leave a file with the tuned tensors, and the outcome in its metadata."""
+    with blaming(SourceError, "cannot run the model for --distill"):
+        run_teacher = partial(run_streamed, teacher, schedule=teacher.schedule(batches[:1]))
+        student = streamed_student(quantized, batches[0], compensated=compensated)
+        training, validation = held_out(batches, _HELD_OUT_BATCHES)
+        tuning = Tuning(run_teacher, student, training, validation, seed=seed, ranks=ranks)
+        state = _train(tuning, sink, progress)
+    tensors = tuning.tuned(state)
+    metadata = {"result": json.dumps(asdict(state.result))}
+    sink.keep(_TUNED, lambda file: write_arrays(file, tensors, metadata))
+
+
+def distill(
+    source: ModelSource,
+    plan: Plan,
+    sink: Sink,
+    method: Method,
+    seed: int,
+    ranks: Ranks,
+    progress: Progress,
+) -> Tuned:
+    """Tune what a sink's shards hold. The result is stored apart before any shard is changed."""
+    assert isinstance(sink, ShardSink) and source.calibration
+    for name in (_TEXT, _STATE, _TUNED):
+        share_file(ranks, sink.kept_file(name))
+    if not sink.kept_file(_TUNED).exists():
+        weights = {f"{path}.weight": weight for path, weight in sink.layers().items()}
+        quantized = replace(source.model, tensors=planned_tensors(source.model, plan) | weights)
+        batches = _batches(source.calibration, sink)
+        _tune(source.model, quantized, batches, sink, method.sequential, seed, ranks, progress)
+
+    tensors, metadata = mx.load(str(sink.kept_file(_TUNED)), return_metadata=True)
+    outcome = Distillation(**json.loads(metadata["result"]))
+    if not outcome.improved:
+        progress.note("Distillation did not help on held-out text; the model stays as it was.")
+    with open_shards(sink.folder, Layout(plan.stored())) as writer:
+        for name, array in evaluated(tensors).items():
+            writer.write(name, 0, array)
+    return Tuned(outcome, tensors)

@@ -1,0 +1,98 @@
+"""`--upload-repo`: planned from the headers before a conversion, and carried out after it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from mlxq.conversion.draft import as_stored
+from mlxq.conversion.draft_folder import draft_files
+from mlxq.conversion.options import ConvertOptions
+from mlxq.conversion.planning import Planned
+from mlxq.conversion.report import model_files
+from mlxq.conversion.result import Result
+from mlxq.conversion.start import Size, plan_sizes, shared_options
+from mlxq.evaluation.scoring import evaluation_data
+from mlxq.model.arch.drafter import draft_folder
+from mlxq.plan.plan import Plan
+from mlxq.publishing.card.quality import PLOT
+from mlxq.publishing.card_metrics import refuse_scoring_on_calibration, with_evaluations
+from mlxq.publishing.outgoing import Content, Outgoing
+from mlxq.publishing.sending import Upload, plan_uploads, read_upload, send_uploads
+from mlxq.quality.report import Report
+from mlxq.runtime import Progress, Silence, SourceError
+from mlxq.source.open_model import OpenModel
+from mlxq.storage.formats.cards.card import CARD, Card
+from mlxq.storage.formats.manifest import MANIFEST, Lineage
+from mlxq.storage.hub.upload_plan import UploadPlan
+from mlxq.storage.output.shards import Layout
+from mlxq.tasks.task import EvaluationRequest
+
+
+def _expected(folder: Path, plan: Plan, files: dict[str, bytes], lineage: Lineage) -> Outgoing:
+    """Return a folder that is not written yet. Of most of its files, only the names count."""
+    layout = Layout(plan.stored())
+    card = Card.parse(files.pop(CARD).decode())
+    unwritten: dict[str, Content] = dict.fromkeys([*layout.sizes, layout.index_name, MANIFEST], b"")
+    return Outgoing(folder, {**unwritten, **files}, card, None, lineage)
+
+
+def _expected_upload(planned: Planned, has_plot: bool) -> Upload:
+    plan = planned.plan
+    reporter = planned.reporter
+    lineage = reporter.manifest.lineage
+    files = model_files(reporter.opened, plan)
+    files |= reporter.files(plan, reporter.report(Result(plan, Silence())))
+    if has_plot:
+        files[PLOT] = b""
+    model = _expected(reporter.output, plan, files, lineage)
+    draft = None
+    if planned.draft and plan.draft:
+        files = draft_files(reporter.opened, planned.draft, plan.draft)
+        draft = _expected(draft_folder(reporter.output), as_stored(plan.draft), files, lineage)
+    return Upload(model, draft, reporter.options.upload_repo or "")
+
+
+def plan_before_converting(
+    opened: OpenModel, sizes: Sequence[Size], progress: Progress
+) -> list[UploadPlan]:
+    """Refuse all that is known to be refused, before any weight is downloaded."""
+    options = shared_options(sizes)
+    refuse_scoring_on_calibration(
+        evaluation_data(options.text, options.data), options.calibration_path
+    )
+    if harness := options.task_request:
+        harness.check(opened)
+    has_plot = len(sizes) > 1 and options.check is not False
+    planned = plan_sizes(opened.twin(), sizes, options.chosen_method, Silence())
+    uploads = [_expected_upload(size, has_plot) for size in planned]
+    return plan_uploads(uploads, options.upload, progress, options.dry_run)
+
+
+def _evaluated(
+    opened: OpenModel, reports: list[Report], options: ConvertOptions, progress: Progress
+) -> list[Report]:
+    is_refused = not options.force and any(report.needs_force for report in reports)
+    if options.check is False or is_refused or not opened.task.runs_alone:
+        return reports
+    request = EvaluationRequest(progress, evaluation_data(options.text, options.data))
+    try:
+        return with_evaluations(opened, reports, request, options.task_request)
+    except SourceError as error:
+        if request.data or options.tasks or not options.force:
+            raise SourceError(
+                f"{error}; {reports[0].output} is written, and not uploaded. `mlxq upload` sends "
+                "it without an evaluation"
+            ) from error
+        progress.warn(f"The card gets no measured figures: {error}")
+        return reports
+
+
+def upload_converted(
+    opened: OpenModel, sizes: Sequence[Size], reports: list[Report], progress: Progress
+) -> list[Report]:
+    """Evaluate and upload what a conversion has written. Return the reports with their URLs."""
+    options = shared_options(sizes)
+    reports = _evaluated(opened, reports, options, progress)
+    uploads = [read_upload(size.output, size.options.upload_repo or "", progress) for size in sizes]
+    plans = send_uploads(uploads, options.upload, progress)
+    return [replace(x, url=plan.url, upload=plan) for x, plan in zip(reports, plans, strict=True)]

@@ -1,0 +1,68 @@
+"""Stock rounding to a checkpoint's own schemes, which a calibrated method has to beat."""
+
+import math
+from dataclasses import replace
+
+import mlx.core as mx
+
+from mlxq.methods.method import Method
+from mlxq.methods.table import DEFAULT
+from mlxq.model.engine.model import LazyModel
+from mlxq.quality.metrics import Metrics, main_loss
+from mlxq.runtime import Progress, QuantizationError
+from mlxq.source.open_model import OpenModel
+from mlxq.tasks.task import EvaluationRequest
+from mlxq.tensor.lazy import LazyTensor
+from mlxq.tensor.scheme import Scheme
+from mlxq.tensor.solvers.ranged import round_to_nearest
+
+# Shares of rounding's loss. A smoke check is rough, so it only rules out what is well below.
+_CLEARLY_BETTER = 0.75
+_CLEARLY_WORSE = 1.5
+_STANDARD_ERRORS = 2
+
+
+class WorseThanRounding(QuantizationError):
+    """The result is sound as a checkpoint, so it stays staged for a run with `--no-check`."""
+
+
+def stock_rounding(source: LazyModel, checkpoint: LazyModel) -> LazyModel:
+    """Return what `mlx_lm.convert` would make of the source, with the checkpoint's schemes."""
+
+    def rounded(weight: LazyTensor, scheme: Scheme, dtype: mx.Dtype) -> LazyTensor:
+        return weight.map(lambda rows, _: round_to_nearest(rows.astype(dtype), scheme).dequantize())
+
+    tensors = {
+        name: rounded(source.tensors[name], tensor.encoding.scheme, tensor.dtype)
+        for name, tensor in checkpoint.tensors.items()
+        if tensor.encoding and tensor.encoding.scheme and name in source.tensors
+    }
+    return replace(source, tensors=source.tensors | tensors)
+
+
+def refuse_if_worse_than_rounding(
+    source: OpenModel,
+    method: Method,
+    models: tuple[LazyModel, LazyModel],
+    checks: tuple[Metrics, Metrics],
+    progress: Progress,
+) -> None:
+    """Raise WorseThanRounding if a result loses clearly more than rounding does.
+
+    Args:
+        models, checks: The result and its `stock_rounding`, and their smoke checks. Where those
+            leave a doubt, a whole evaluation decides.
+    """
+    rough, rough_baseline = (main_loss(check)[1] for check in checks)
+    if rough <= _CLEARLY_BETTER * rough_baseline:
+        return
+    metrics = source.task.evaluate(source.model, list(models), EvaluationRequest(progress))
+    (measure, loss, error), (_, baseline, baseline_error) = map(main_loss, metrics)
+    noise = _STANDARD_ERRORS * math.hypot(error or 0, baseline_error or 0)
+    is_worse = loss > _CLEARLY_WORSE * baseline and loss - baseline > noise
+    if is_worse or (math.isfinite(baseline) and not math.isfinite(loss)):
+        raise WorseThanRounding(
+            f"{method.name} does worse on this model than rounding to nearest: its {measure} is "
+            f"{loss:.3g}, and rounding's {baseline:.3g}, so nothing was published; use --method "
+            f"{DEFAULT.name} or other --calibration, or add --no-check to keep this result"
+        )

@@ -1,3 +1,0 @@
-"""Download, model card and upload."""
-
-__all__: list[str] = []

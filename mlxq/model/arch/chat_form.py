@@ -1,0 +1,182 @@
+"""The form of a model's chats, as found by rendering its own template on marked messages."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from mlxq.model.arch.tokenizer import common_prefix_length, render_chat
+from mlxq.runtime import SourceError
+
+# They stand for contents. No template has them, and none trims or escapes them.
+_FIRST, _ANSWER, _SECOND, _THOUGHT = (f"Mark{name}Mark" for name in ("One", "Two", "Three", "Four"))
+# Some templates insist on nine letters and digits.
+CALL_ID = "call00001"
+_USUAL_MARKS = ("<think>", "</think>")
+# A JSON object with a name and arguments, between two tags.
+_SHOWN_CALL = re.compile(
+    r'(?P<opening><[^<>\s]+>\s*)\{"name": .*"arguments": .*\}(?P<closing>\s*<[^<>\s]+>)'
+)
+
+
+class NoSuchForm(Exception):
+    """The template cannot express what was asked. The message says so in a few words."""
+
+
+@dataclass(frozen=True)
+class ChatForm:
+    """A conversation is `header`, and then for each turn: the request, `ask`, the reply, `between`.
+
+    Attributes:
+        ask: It ends where the model starts to write.
+        between: It starts with what ends a turn that is in the past.
+        end: What ends the last reply. In gpt-oss, only this has a stop token.
+    """
+
+    header: str
+    ask: str
+    between: str
+    end: str
+
+
+def _message(role: str, content: str, **more: Any) -> dict[str, Any]:
+    return {"role": role, "content": content, **more}
+
+
+def _rendered(stock: Any, chat: list[dict[str, Any]], prompt: bool, **settings: Any) -> str:
+    if not stock.has_chat_template:
+        raise NoSuchForm("the model has no chat template")
+    try:
+        return render_chat(stock, chat, prompt, **settings)
+    except SourceError as error:
+        raise NoSuchForm(str(error)) from None
+
+
+def _parts(stock: Any, **settings: Any) -> list[str]:
+    """Return what stands around the contents of two turns, of which the second is yet to come."""
+    chat = [_message("user", _FIRST), _message("assistant", _ANSWER), _message("user", _SECOND)]
+    text = _rendered(stock, chat, True, **settings)
+    parts = re.split(f"{_FIRST}|{_ANSWER}|{_SECOND}", text)
+    if len(parts) != len(chat) + 1:
+        raise NoSuchForm("the model's chat template does not show each message once")
+    return parts
+
+
+def _last_ending(stock: Any, **settings: Any) -> str:
+    """Return what follows a reply that ends the chat, or nothing if the template rejects that."""
+    with suppress(NoSuchForm):
+        chat = [_message("user", _FIRST), _message("assistant", _ANSWER)]
+        return _rendered(stock, chat, False, **settings).partition(_ANSWER)[2]
+    return ""
+
+
+def _thought_marks(stock: Any) -> tuple[str, str] | None:
+    """Return what opens and closes a thought. Some models spell the marks in ordinary tokens."""
+    if stock.has_thinking:
+        return stock.think_start, stock.think_end
+    return _USUAL_MARKS if _USUAL_MARKS[0] in str(stock.chat_template) else None
+
+
+def _is_thinking(text: str, marks: tuple[str, str]) -> bool:
+    return text.rfind(marks[0]) > text.rfind(marks[1])
+
+
+def plain_form(stock: Any, tools: Sequence[Mapping[str, Any]] = ()) -> ChatForm:
+    """Return the form in which a model replies at once, without thinking.
+
+    Args:
+        stock: mlx-lm's tokenizer.
+        tools: Functions that it may call, in the OpenAI API's form.
+    """
+    settings = {"tools": list(tools)} if tools else {}
+    header, before_reply, between, ask = _parts(stock, enable_thinking=False, **settings)
+    if tools and tools[0]["function"]["name"] not in header + between + ask:
+        raise NoSuchForm("the model's chat template takes no tools")
+    marks = _thought_marks(stock)
+    if marks and _is_thinking(ask, marks):  # It cannot be told not to.
+        ask += f"\n{marks[1]}\n\n"
+    elif before_reply.startswith(ask) and not tools:  # As where a reply names its channel first.
+        ask = before_reply
+    return ChatForm(header, ask, between, _last_ending(stock, enable_thinking=False, **settings))
+
+
+@dataclass(frozen=True)
+class ThinkingForm(ChatForm):
+    """A reply is a thought, `close`, `after_close` and the answer. `ask` opens the thought."""
+
+    close: str
+    after_close: str
+
+
+def thinking_form(stock: Any) -> ThinkingForm:
+    """Return the form in which a model thinks before it answers."""
+    header, _, between, ask = _parts(stock, enable_thinking=True)
+    marks = _thought_marks(stock)
+    if not marks:
+        raise NoSuchForm("the model has no tokens for thinking")
+    opening, closing = marks
+    # A template shows the blanks around the closing mark in a past thought, or in an empty one.
+    reply = _message("assistant", _ANSWER, reasoning_content=_THOUGHT, thinking=_THOUGHT)
+    past = _rendered(stock, [_message("user", _FIRST), reply], False, enable_thinking=True)
+    empty = _parts(stock, enable_thinking=False)[-1]
+    mark = re.escape(closing)
+    if blanks := re.search(rf"{_THOUGHT}(\s*){mark}(\s*){_ANSWER}", past):
+        close, after_close = blanks[1] + closing, blanks[2]
+    elif opening in header + ask + empty or closing in str(stock.chat_template):
+        after = re.search(rf"{mark}(\s*)$", empty)
+        close, after_close = f"\n{closing}", after[1] if after else "\n\n"
+    else:  # The tokens may be left over from other models of its family.
+        raise NoSuchForm("the model's chat template has no thinking")
+    if not _is_thinking(ask, marks):
+        ask += f"{opening}\n"
+    return ThinkingForm(header, ask, between, past.partition(_ANSWER)[2], close, after_close)
+
+
+def _after_prompt(stock: Any, ask: str, reply: str) -> str:
+    """Return the part of a rendered reply that the model writes after the generation prompt.
+
+    The prompt need not be a prefix of the reply: either may have an empty thought that the other
+    lacks, and they may part in the middle of a special token.
+    """
+    start = common_prefix_length([ask, reply])
+    for token in stock.get_added_vocab():
+        begin = reply.find(token, max(start - len(token) + 1, 0), start + len(token) - 1)
+        start = begin if 0 <= begin < start else start
+    text = reply[start:]
+    marks = _thought_marks(stock)
+    if marks and marks[1] in text:  # `plain_form` closes any thought that the prompt opens.
+        return text.partition(marks[1])[2].lstrip("\n")
+    return text
+
+
+def _until_stop(stock: Any, text: str) -> str:
+    stops = [
+        stock.decode([token], clean_up_tokenization_spaces=False) for token in stock.eos_token_ids
+    ]
+    return text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]
+
+
+def tool_call_text(
+    stock: Any, tools: Sequence[Mapping[str, Any]], name: str, arguments: Mapping[str, Any]
+) -> str:
+    """Return what a model should write to call a function, up to the end of its turn."""
+    settings = {"tools": list(tools), "enable_thinking": False}
+    function = {"name": name, "arguments": dict(arguments)}
+    call = {"id": CALL_ID, "type": "function", "function": function}
+    request = _message("user", _FIRST)
+    prompt = _rendered(stock, [request], True, **settings)
+    whole = _rendered(
+        stock, [request, _message("assistant", "", tool_calls=[call])], False, **settings
+    )
+    ask, reply = (text.rpartition(_FIRST)[2] for text in (prompt, whole))
+    text = _after_prompt(stock, ask, reply)
+    if name in text:
+        return _until_stop(stock, text)
+
+    # Some templates render no past call, and only show in their instructions how to write one.
+    shown = _SHOWN_CALL.search(prompt)
+    if not shown:
+        raise NoSuchForm("the model's chat template shows no form for a call")
+    return shown["opening"] + json.dumps(function) + shown["closing"]

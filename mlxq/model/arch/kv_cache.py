@@ -1,0 +1,51 @@
+"""The stock libraries' quantized KV cache."""
+
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlxq.model.arch.architecture import Architecture
+from mlxq.runtime import OptionError, blaming, choices
+from mlxq.tensor.scheme import BITS
+
+# The libraries' default.
+_GROUP_SIZE = 64
+
+
+def check_kv_bits(bits: int | None) -> None:
+    if bits is not None and bits not in BITS:
+        raise OptionError(f"--kv-bits must be {choices(BITS)}, not {bits}")
+
+
+def quantized(cache: list[Any], bits: int) -> list[Any]:
+    """Quantize a cache that holds some tokens, as stock generation does after its first step."""
+    return [
+        part.to_quantized(group_size=_GROUP_SIZE, bits=bits)
+        if hasattr(part, "to_quantized")
+        else part
+        for part in cache
+    ]
+
+
+def logits_through_quantized_cache(
+    architecture: Architecture, module: nn.Module, tokens: mx.array, bits: int
+) -> mx.array:
+    """Return the logits of tokens [batch, length] that attend to quantized keys and values alone.
+
+    The first token goes ahead, since only a cache that is not empty can be quantized at any width.
+    """
+    cache = architecture.make_cache(module)
+    first = architecture.logits(module, tokens[:, :1], cache)
+    rest = architecture.logits(module, tokens[:, 1:], quantized(cache, bits))
+    return mx.concatenate([first, rest], 1)
+
+
+def check_cache_quantizes(architecture: Architecture, bits: int) -> None:
+    """Try the cache on weights that take no memory, and raise OptionError if stock code fails."""
+    module = architecture.build_blank(mx.float32)
+    refusal = f"--kv-bits cannot be used, since {architecture}"
+    if not any(hasattr(part, "to_quantized") for part in architecture.make_cache(module)):
+        raise OptionError(f"{refusal} has no KV cache that can be quantized")
+    with blaming(OptionError, f"{refusal} cannot run with a quantized KV cache"):
+        logits_through_quantized_cache(architecture, module, mx.zeros((1, 3), mx.int32), bits)

@@ -1,0 +1,101 @@
+"""A model's output head, and the final states that it turns into logits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import mlx.core as mx
+
+from mlxq.model.engine.hooks import LayerCall
+from mlxq.model.engine.layer_forward import run_layer
+from mlxq.model.engine.lockstep import lockstep
+from mlxq.model.engine.model import LazyModel, Schedule
+from mlxq.runtime import Progress
+from mlxq.runtime.streams import evaluated
+
+
+def find_head(model: LazyModel, schedule: Schedule) -> str | None:
+    """Return the layer that is called last, if it is one matrix with a row for each token."""
+    path = schedule.last
+    if path is None or not schedule.inputs[path] or len(model.weight(path).shape) != 2:
+        return None
+    vocabularies = {model.weight(table).rows for table in model.embeddings}
+    return path if model.weight(path).rows in vocabularies else None
+
+
+def at_head(calls: Sequence[LayerCall], head: str | None) -> list[LayerCall]:
+    """Return the calls that give the head its input. A tied head is also called to look up."""
+    return [call for call in calls if call.path == head and call.multiplies_rows]
+
+
+def final_states(
+    model: LazyModel, batches: Sequence[Any], head: str, progress: Progress
+) -> dict[int, mx.array]:
+    """Run the model as far as its head, and return that one's input by the number of the batch."""
+    states = {}
+    with lockstep(model, batches) as run:
+        progress.stage("Observing inputs", len(run.schedule.order))
+        for calls in run:
+            arrived = at_head(calls, head)
+            for call in arrived:
+                states[call.lane] = call.x
+                run.end(call)
+            if not arrived:
+                run_layer(calls, model.weight(calls[0].path))
+                progress.advance()
+    return evaluated(states)
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What a model computed for some batches of tokens.
+
+    Attributes:
+        outputs: For each batch.
+        final_states: The head's input, by the number of the batch. It is empty without a head.
+    """
+
+    batches: Sequence[mx.array]
+    outputs: Sequence[Any]
+    final_states: dict[int, mx.array]
+
+    @classmethod
+    def of(cls, model: LazyModel, batches: Sequence[mx.array]) -> "Recording":
+        """Run the model, with one layer in memory at a time."""
+        states: dict[int, mx.array] = {}
+        with lockstep(model, batches) as run:
+            head = find_head(model, run.schedule)
+            for calls in run:
+                states |= {call.lane: call.x for call in at_head(calls, head)}
+                run_layer(calls, model.weight(calls[0].path))
+            return cls(batches, evaluated(run.outputs), evaluated(states))
+
+    def replayed_by(self, model: LazyModel) -> LazyModel:
+        """Return a model that gives the recorded outputs without being run."""
+
+        def forward(module: Any, batch: Any) -> Any:
+            for known, output in zip(self.batches, self.outputs, strict=True):
+                if isinstance(batch, mx.array) and mx.array_equal(batch, known):
+                    return output
+            return model.forward(module, batch)
+
+        return replace(model, forward=forward)
+
+    def through_head_of(self, model: LazyModel) -> list[Any] | None:
+        """Return another model's outputs for the recorded final states, if its head is quantized.
+
+        No other layer is read. The model's own code still runs, since it may scale or cap logits.
+        """
+        with lockstep(model, self.batches) as run:
+            head = find_head(model, run.schedule)
+            if not (head and model.weight(head).encoding and self.final_states):
+                return None
+            for calls in run:
+                if not at_head(calls, head):
+                    for call in calls:
+                        call.result = model.traced(call)
+                    continue
+                for call in calls:
+                    call.args = (self.final_states[call.lane], *call.args[1:])
+                run_layer(calls, model.weight(head))
+            return evaluated(run.outputs)

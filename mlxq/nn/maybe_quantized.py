@@ -1,0 +1,139 @@
+"""A layer that is either the original or its quantized form."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+
+from mlxq.nn.module_tree import (
+    OVERRIDES_CALL,
+    become,
+    clone,
+    is_packed,
+    overrides_call,
+    parameter_count,
+    quantized_form,
+)
+from mlxq.runtime import QuantizationError
+
+
+class MaybeQuantized(nn.Module):
+    """Holds `module` or its quantized form, and behaves as whichever it holds.
+
+    It is an instance of the held layer's class too, and takes over that layer's arrays. So calls,
+    `as_linear`, freezing and training mode are the layer's own, and parameter paths gain nothing.
+
+    Args:
+        module: Any layer.
+
+    Raises:
+        TypeError: It is not an `nn.Module`.
+
+    Example:
+        >>> layer = MaybeQuantized(nn.Linear(64, 8))
+        >>> layer.quantize_with(lambda held: held.to_quantized(bits=8)).is_quantized
+        True
+    """
+
+    _held_class: type
+    _marked_quantized = False
+
+    def __init__(self, module: nn.Module) -> None:
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"MaybeQuantized holds an nn.Module, not a {type(module).__name__}")
+        self._hold(module)
+
+    def _hold(self, module: nn.Module) -> None:
+        cls: Any = type(module)
+        become(self, module, cls if isinstance(module, MaybeQuantized) else _holder_class(cls))
+
+    def unwrap(self) -> nn.Module:
+        """Return the held layer, which shares its arrays and children with this one."""
+        bare = clone(self, self._held_class)
+        vars(bare).pop("_marked_quantized", None)
+        return bare
+
+    @property
+    def is_quantized(self) -> bool:
+        holds_codes = (is_packed(layer) or hasattr(layer, "to_float") for layer in self.modules())
+        return self._marked_quantized or any(holds_codes)
+
+    def quantize_with(self, op: Callable[[nn.Module], nn.Module]) -> "MaybeQuantized":
+        """Hold `op(layer)` in place of the layer, unless it is quantized already.
+
+        Args:
+            op: Takes the held layer, and gives its quantized form or that same layer.
+
+        Returns:
+            This wrapper.
+
+        Raises:
+            TypeError: `op` gives something other than a module.
+        """
+        if not self.is_quantized:
+            bare = self.unwrap()
+            result = op(bare)
+            if not isinstance(result, nn.Module):
+                raise TypeError(f"op must return an nn.Module, not a {type(result).__name__}")
+            self._replace(result, quantized=result is not bare)
+        return self
+
+    def _replace(self, module: nn.Module, quantized: bool) -> None:
+        """Hold another form of the layer, as frozen and in the same mode as this one."""
+        training = self.training
+        frozen = self._no_grad - {"weight", "scales", "biases"}
+        if quantized and self.all_frozen:
+            module.freeze()
+        self._hold(module)
+        self._no_grad |= frozen & self.keys()
+        self._marked_quantized = quantized
+        self.train(training)
+
+    @property
+    def parameter_count(self) -> int:
+        """The number of weights, quantized or not."""
+        return parameter_count(self)
+
+    @property
+    def all_frozen(self) -> bool:
+        return not tree_flatten(self.trainable_parameters())
+
+    @property
+    def any_frozen(self) -> bool:
+        return len(tree_flatten(self.trainable_parameters())) < len(tree_flatten(self.parameters()))
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # The class is made at run time, so pickle cannot find it by name.
+        return MaybeQuantized, (self.unwrap(),), {"_marked_quantized": self._marked_quantized}
+
+
+def _to_quantized(self: MaybeQuantized, *args: Any, **kwargs: Any) -> MaybeQuantized:
+    """Return a wrapper again, since stock `nn.quantize` puts the result into the model."""
+    if overrides_call(self):
+        raise QuantizationError(f"cannot quantize {self._held_class.__name__}: {OVERRIDES_CALL}")
+    kwargs |= dict(zip(("group_size", "bits", "mode", "quantize_input"), args, strict=False))
+    return MaybeQuantized(self).quantize_with(lambda held: quantized_form(held, **kwargs))
+
+
+@cache
+def _holder_class(held: type) -> type:
+    members: dict[str, Any] = {"_held_class": held, "__module__": __name__}
+    if hasattr(held, "to_quantized"):
+        members["to_quantized"] = _to_quantized
+    bases = (MaybeQuantized,) if held is nn.Module else (MaybeQuantized, held)
+    return type(f"MaybeQuantized[{held.__name__}]", bases, members)
+
+
+def bare(layer: nn.Module) -> nn.Module:
+    return layer.unwrap() if isinstance(layer, MaybeQuantized) else layer
+
+
+def replace_in_place(layer: nn.Module, form: nn.Module, quantized: bool = True) -> None:
+    """Make `layer` into another form of itself, wherever it is referred to from."""
+    if isinstance(layer, MaybeQuantized):
+        layer._replace(form, quantized)
+    else:
+        training = layer.training
+        become(layer, form).train(training)

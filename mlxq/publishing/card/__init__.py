@@ -1,0 +1,3 @@
+"""Writing the model card of a checkpoint."""
+
+__all__: list[str] = []

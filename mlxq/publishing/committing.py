@@ -1,0 +1,164 @@
+"""Carrying out the plan of an upload."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Literal
+
+from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, constants
+
+from mlxq.publishing.card.quality import PLOT
+from mlxq.publishing.outgoing import content_bytes
+from mlxq.publishing.planning import Commit
+from mlxq.publishing.repo import Repo, Repos
+from mlxq.runtime import HubError, OutputError, Progress
+from mlxq.storage.formats.cards.card import CARD
+from mlxq.storage.formats.cards.uploads import UPLOADS, read_sent_cards, sent_cards_bytes
+from mlxq.storage.formats.folder import Folder
+from mlxq.storage.formats.manifest import MANIFEST
+from mlxq.storage.hub.failures import CHANGED, RequestFailed, hub_request, in_time, status_of
+from mlxq.storage.hub.upload_plan import UploadPlan, Visibility
+from mlxq.storage.output.files import write_whole
+
+_LARGE_UPLOAD_BYTES = 50_000_000
+_COMMIT_PATIENCE = 12
+_GATES: dict[Visibility, Literal["auto", "manual"]] = {
+    Visibility.GATED: "auto",
+    Visibility.GATED_MANUALLY: "manual",
+}
+
+
+def _remove_if_empty(repo_id: str, repos: Repos, progress: Progress) -> None:
+    try:
+        repo = repos.find(repo_id)
+        if repo and not repo.all_names:
+            with hub_request("delete", repo_id):
+                in_time(lambda: HfApi().delete_repo(repo_id, missing_ok=True))
+    except HubError as error:
+        progress.warn(f"An empty repo may be left: {error}.")
+
+
+@contextmanager
+def _created(plan: UploadPlan, repos: Repos, progress: Progress) -> Iterator[None]:
+    """Create the plan's repo, and remove it again if a failure leaves it empty."""
+    try:
+        with hub_request("create", plan.repo_id):
+            # A gate is a setting of a repo that exists, so a gated one starts as private.
+            private = plan.visibility != Visibility.PUBLIC
+            in_time(lambda: HfApi().create_repo(plan.repo_id, private=private))
+    except BaseException as error:
+        if status_of(error.__cause__) is None:  # Without an answer, it may have been made.
+            _remove_if_empty(plan.repo_id, repos, progress)
+        raise
+    try:
+        yield
+    except BaseException:
+        _remove_if_empty(plan.repo_id, repos, progress)
+        raise
+
+
+def _set_visibility(plan: UploadPlan) -> None:
+    with hub_request("change the visibility of", plan.repo_id):
+        gated = _GATES.get(plan.visibility)
+        in_time(lambda: HfApi().update_repo_settings(plan.repo_id, private=False, gated=gated))
+
+
+def _as_planned(commit: Commit, repos: Repos) -> Repo:
+    """Return the repo as it is now, unless it has changed since the plan was made."""
+    plan = commit.plan
+    then = commit.repo
+    now = repos.find(plan.repo_id)
+    if now and then and (now.commit, now.visibility) == (then.commit, then.visibility):
+        return now
+    if now and not then and now.visibility <= plan.visibility:
+        return now
+    raise RequestFailed(f"cannot upload to {plan.repo_id}: {CHANGED}")
+
+
+def _commit(commit: Commit, parent: str | None) -> CommitInfo:
+    api = HfApi()
+    plan = commit.plan
+    additions = [CommitOperationAdd(name, content) for name, content in commit.files.items()]
+    deletions = [CommitOperationDelete(name, is_folder=False) for name in plan.deleted]
+    sizes = [addition.upload_info.size for addition in additions]
+    send_large_files = partial(
+        api.preupload_lfs_files,
+        plan.repo_id,
+        additions,
+        create_pr=plan.create_pr,
+        free_memory=False,
+    )
+    if sum(sizes) > _LARGE_UPLOAD_BYTES:  # No time limit suits it, and Ctrl-C must reach it.
+        send_large_files()
+    else:
+        in_time(send_large_files, sent_bytes=sum(sizes))
+    create_commit = partial(
+        api.create_commit,
+        plan.repo_id,
+        [*additions, *deletions],
+        commit_message="Upload with mlxq",
+        parent_commit=parent,
+        create_pr=plan.create_pr,
+    )
+    # The Hub may think for a while before it answers a commit, which carries the small files.
+    return in_time(create_commit, _COMMIT_PATIENCE, min(sum(sizes), _LARGE_UPLOAD_BYTES))
+
+
+def _send(commit: Commit, repos: Repos) -> str:
+    """Carry out the plan. A repo is closed before it gets the files, and opened after."""
+    plan = commit.plan
+    repo = _as_planned(commit, repos)
+    if plan.visibility < repo.visibility:
+        _set_visibility(plan)
+    with hub_request("upload to", plan.repo_id):
+        result = _commit(commit, repo.commit)
+    if plan.visibility > repo.visibility:
+        _set_visibility(plan)
+    return result.pr_url or f"{constants.ENDPOINT}/{plan.repo_id}"
+
+
+def _record_in_folder(commit: Commit) -> None:
+    """Give the folder the card and the plot that were sent, and note edits for the next time."""
+    folder = commit.outgoing.folder
+    card = commit.own_card
+    plan = commit.plan
+    if Folder(folder).cached_repo_id:
+        return
+    manifest = commit.files.get(MANIFEST)
+    if isinstance(manifest, bytes) and json.loads(manifest)["uploaded_edits"]:
+        write_whole(folder / MANIFEST, manifest)
+    if card is None:
+        return
+    if card != commit.outgoing.card:
+        write_whole(folder / CARD, card.to_bytes())
+    if commit.outgoing.report and PLOT in commit.files:
+        write_whole(folder / PLOT, content_bytes(commit.files[PLOT]))
+    elif commit.outgoing.report and PLOT not in card.text:
+        with suppress(OSError):
+            (folder / PLOT).unlink()
+    before = read_sent_cards(folder)
+    sent = {repo_id: text for repo_id, text in before.items() if repo_id != plan.repo_id}
+    if card.has_personal_text and not plan.create_pr:  # A pull request may never be merged.
+        sent[plan.repo_id] = card.text
+    if sent != before:
+        write_whole(folder / UPLOADS, sent_cards_bytes(sent))
+
+
+def carry_out(commit: Commit, repos: Repos, progress: Progress) -> str:
+    """Make the commit on top of the one that it was planned on, and return its repo's URL.
+
+    For a pull request, the URL is the request's.
+    """
+    if commit.repo:
+        url = _send(commit, repos)
+    else:
+        with _created(commit.plan, repos, progress):
+            url = _send(commit, repos)
+    try:
+        _record_in_folder(commit)
+    except OutputError as error:
+        progress.warn(
+            f"The upload is done, but the folder's card is not brought up to date: {error}."
+        )
+    return url

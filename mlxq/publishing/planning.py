@@ -1,0 +1,200 @@
+"""Planning an upload, from the checkpoint's files, the repo's state and the sources' visibility.
+
+All that an upload refuses is refused here. Nothing here changes anything.
+"""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from mlxq.model.arch.drafter import DRAFT_SUFFIX
+from mlxq.publishing.account import Account
+from mlxq.publishing.card.model_card import card_for_repo
+from mlxq.publishing.card.quality import PLOT, sizes_plot
+from mlxq.publishing.outgoing import Content, Outgoing
+from mlxq.publishing.replacing import deleted_files, personal_licences, refuse_losing_edits
+from mlxq.publishing.repo import Repo, Repos
+from mlxq.publishing.visibility import PRIVATE, Sources, choose_visibility, look_up_sources
+from mlxq.quality.report import Report
+from mlxq.runtime import HubError, Progress, SourceError, some_of
+from mlxq.storage.formats.cards.card import CARD, Card
+from mlxq.storage.formats.cards.merging import with_edits
+from mlxq.storage.formats.cards.uploads import read_sent_cards
+from mlxq.storage.formats.source import REPORT
+from mlxq.storage.hub.upload_plan import UploadOptions, UploadPlan, Visibility
+
+_SIZE = re.compile(r"-\d+bit$")
+
+
+def _holds(repo: Repo, source: str, size: int) -> bool:
+    with suppress(HubError, SourceError):
+        report = repo.json(REPORT) if REPORT in repo.names else {}
+        return (report.get("source"), report.get("output_bytes")) == (source, size)
+    return False
+
+
+def sibling_repos(
+    report: Report, repo_id: str, visibility: Visibility, repos: Repos
+) -> dict[str, str]:
+    """Return the repo of each size that is on the Hub, and that this repo's readers can see.
+
+    The repos of one run's sizes are looked for under names that differ only in their ends.
+    """
+    links = {}
+    for size in report.sizes or ():
+        if size["bytes"] == report.output_bytes:
+            links[size["name"]] = repo_id
+            continue
+        ending = _SIZE.search(size["name"])
+        if not (ending and _SIZE.search(repo_id)):
+            continue
+        repo = repos.find(_SIZE.sub(ending[0], repo_id))
+        is_hidden = repo and repo.visibility == Visibility.PRIVATE != visibility
+        if repo and not is_hidden and _holds(repo, report.source, size["bytes"]):
+            links[size["name"]] = repo.repo_id
+    return links
+
+
+@dataclass(frozen=True)
+class Commit:
+    """A plan, with all that carrying it out needs.
+
+    Attributes:
+        repo: As it was when the plan was made. None if it is to be created.
+        files: The content of each file that is sent.
+        own_card: The card for the checkpoint's folder: that of the repo, less the Hub's own text.
+    """
+
+    plan: UploadPlan
+    outgoing: Outgoing
+    repo: Repo | None
+    files: dict[str, Content]
+    own_card: Card | None
+
+
+@dataclass(frozen=True)
+class Planner:
+    account: Account
+    repos: Repos
+    options: UploadOptions
+    progress: Progress
+
+    def _refuse_failed_check(self, outgoing: Outgoing, repo_id: str) -> None:
+        report = outgoing.report
+        if not (report and report.needs_force) or self.options.force:
+            return
+        problem = "its quality check could not run; make sure that it works"
+        if report.is_damaged:
+            problem = "its own check found it badly damaged; use more bits or a better --method"
+        command = replace(self.options, force=True).command(outgoing.folder, repo_id)
+        raise HubError(
+            f"{outgoing.folder} is not uploaded, since {problem}. To upload it as it is, run: "
+            f"{command}"
+        )
+
+    def _check_target(self, repo_id: str, repo: Repo | None, sources: Sources) -> None:
+        if repo_id.lower() in sources.ids or (repo and repo.repo_id.lower() in sources.ids):
+            raise HubError(
+                f"{repo_id} is a source of this checkpoint, and is never replaced; choose another "
+                "repo"
+            )
+        if not self.options.create_pr:
+            self.account.check_may_write(repo_id, exists=repo is not None)
+        elif repo is None:
+            raise HubError(f"{repo_id} does not exist, so it takes no pull request")
+
+    def _own_card(self, outgoing: Outgoing, repo_id: str, visibility: Visibility) -> Card | None:
+        card = outgoing.card
+        report = outgoing.report
+        if not (card and card.generated.lines and report):
+            return card
+        links = sibling_repos(report, repo_id, visibility, self.repos)
+        has_draft = "draft" in report.settings and self._will_have_draft(outgoing, repo_id)
+        return card_for_repo(card, report, repo_id, links, has_draft)
+
+    def _will_have_draft(self, outgoing: Outgoing, repo_id: str) -> bool:
+        is_sent = Path(f"{outgoing.folder}{DRAFT_SUFFIX}").exists() and not self.options.create_pr
+        return is_sent or self.repos.find(repo_id + DRAFT_SUFFIX) is not None
+
+    def _card_on_hub(
+        self, outgoing: Outgoing, own_card: Card | None, repo: Repo | None, sources: Sources
+    ) -> Card:
+        """Add what a person has written on the Hub, and the terms of gated sources."""
+        card = own_card or Card({}, [])
+        if repo and (edited := repo.card()):
+            sent = read_sent_cards(outgoing.folder).get(repo.repo_id) if own_card else None
+            card = with_edits(card, edited, Card.parse(sent) if sent else None)
+        terms = {key: text for key, text in sources.terms.items() if key not in card.entries}
+        return replace(card, entries=card.entries | terms)
+
+    def _files(self, outgoing: Outgoing, card: Card, repo: Repo | None) -> dict[str, Content]:
+        files = dict(outgoing.files)
+        if outgoing.report:
+            files.pop(PLOT, None)  # On disk it shows the rough figures of the smoke check.
+            if plot := sizes_plot(outgoing.report, public=True):
+                files[PLOT] = plot
+        if card.text or (repo and CARD in repo.names):
+            files[CARD] = card.to_bytes()
+        return files
+
+    def _keep_personal_licences(self, repo: Repo, files: dict[str, Content]) -> None:
+        for name in personal_licences(repo, files):
+            del files[name]
+            self.progress.warn(f"{repo} keeps its own {name}, which differs from the checkpoint's.")
+
+    def commit(self, outgoing: Outgoing, repo_id: str, model: Visibility | None = None) -> Commit:
+        """Plan the upload of one folder. For a draft head, `model` is its model's visibility."""
+        self._refuse_failed_check(outgoing, repo_id)
+        _refuse_unread_terms(outgoing)
+        repo_id = self.account.full_id(repo_id)
+        repo = self.repos.find(repo_id)
+        sources = look_up_sources(outgoing.lineage, outgoing.card, self.repos)
+        self._check_target(repo_id, repo, sources)
+        repo_id = repo.repo_id if repo else repo_id
+        access = choose_visibility(repo, sources, self.options, model)
+
+        own_card = self._own_card(outgoing, repo_id, access.visibility)
+        files = self._files(outgoing, self._card_on_hub(outgoing, own_card, repo, sources), repo)
+        deleted = deleted_files(repo, files) if repo else []
+        if repo and repo.visibility != access.visibility:
+            _refuse_changing_for_others(repo, {*files, *deleted}, access.visibility)
+        if repo:
+            refuse_losing_edits(repo, outgoing)
+            self._keep_personal_licences(repo, files)
+
+        held = set(repo.names if repo else ())
+        is_cautious = not repo and not self.options.private and access.visibility == PRIVATE
+        opening = replace(self.options, private=False, public=True)
+        plan = UploadPlan(
+            repo_id=repo_id,
+            is_new=repo is None,
+            parent_commit=repo.commit if repo else None,
+            visibility=access.visibility,
+            reason=access.reason,
+            added=tuple(sorted(files.keys() - held)),
+            replaced=tuple(sorted(files.keys() & held)),
+            deleted=tuple(deleted),
+            create_pr=self.options.create_pr,
+            command_to_open=opening.command(outgoing.folder, repo_id) if is_cautious else None,
+        )
+        return Commit(plan, outgoing, repo, files, own_card)
+
+
+def _refuse_unread_terms(outgoing: Outgoing) -> None:
+    states_licence = outgoing.card and outgoing.card.texts("license")
+    if outgoing.lineage.has_unread_terms and not states_licence:
+        raise HubError(
+            f"{outgoing.folder} is not uploaded, because the {CARD} of its source could not be "
+            "read, so its licence and any gating are unknown; fix that file and convert again, or "
+            f"copy its `license` and `extra_gated_*` entries into the converted model's {CARD}"
+        )
+
+
+def _refuse_changing_for_others(repo: Repo, changed: set[str], wanted: Visibility) -> None:
+    """Refuse to open a repo that holds more than the checkpoint that `--public` is about."""
+    if others := [name for name in repo.all_names if name not in changed]:
+        raise HubError(
+            f"{repo} is {repo.visibility} and also holds {some_of(others)}, so mlxq does not make "
+            f"it {wanted}; do that in the repo's settings on the Hub, or choose another repo"
+        )

@@ -1,0 +1,91 @@
+"""Each checkpoint's items beside its source's."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import chain, islice
+from typing import Any
+
+from mlxq.model.arch.chat_form import NoSuchForm
+from mlxq.model.arch.tokenizer import Tokenizer
+from mlxq.model.engine.model import LazyModel
+from mlxq.quality.behaviour import NOT_APPLICABLE, ProbeResults
+from mlxq.quality.probes.conversations import PROBES, Conversation
+from mlxq.quality.probes.greedy import right_items
+from mlxq.runtime import Progress
+
+# The normal distribution's quantile for an interval of 95%.
+_Z = 1.96
+
+
+def paired_result(source: Sequence[bool], checkpoint: Sequence[bool]) -> dict[str, Any]:
+    """Return both shares, and an interval for the checkpoint's share less the source's.
+
+    The interval is Agresti and Min's for matched pairs (Statistics in Medicine 24, 2005), which
+    adds half an item to each of the four outcomes. Only items on which the two differ move it.
+    """
+    pairs = list(zip(source, checkpoint, strict=True))
+    lost = pairs.count((True, False)) + 0.5
+    gained = pairs.count((False, True)) + 0.5
+    total = len(pairs) + 2
+    difference = (gained - lost) / total
+    margin = _Z * math.sqrt(lost + gained - total * difference**2) / total
+    return {
+        "count": len(pairs),
+        "source": sum(source) / len(pairs),
+        "checkpoint": sum(checkpoint) / len(pairs),
+        "interval": [round(max(difference - margin, -1), 3), round(min(difference + margin, 1), 3)],
+        "loss": difference + margin < 0,
+    }
+
+
+def _tokens(probes: Mapping[str, Sequence[Conversation]]) -> int:
+    return sum(len(conversation.tokens) for conversation in chain(*probes.values()))
+
+
+def _verdicts(
+    model: LazyModel, probes: Mapping[str, Sequence[Conversation]], progress: Progress
+) -> dict[str, list[bool]]:
+    """Run all the probes together, so that they share each reading of a weight."""
+    verdicts = iter(right_items(model, list(chain(*probes.values())), progress))
+    return {name: list(chain(*islice(verdicts, len(x)))) for name, x in probes.items()}
+
+
+def not_applicable(reason: str) -> ProbeResults:
+    return {name: {NOT_APPLICABLE: reason} for name in PROBES}
+
+
+def compare_probes(
+    tokenizer: Tokenizer,
+    source: LazyModel,
+    checkpoints: Sequence[LazyModel],
+    length: int | None,
+    progress: Progress,
+) -> list[ProbeResults]:
+    """Return each checkpoint's results. It is not run on what its source mostly fails.
+
+    Args:
+        length: The tokens of `retrieval`'s long prompt.
+    """
+    probes = {}
+    reasons = {}
+    for name, conversations in PROBES.items():
+        try:
+            probes[name] = conversations(tokenizer, length)
+        except NoSuchForm as reason:
+            reasons[name] = str(reason)
+
+    progress.stage("Probing the source", _tokens(probes))
+    expected = _verdicts(source, probes, progress)
+    for name, right in expected.items():
+        if 2 * sum(right) < len(right):
+            reasons[name] = f"the source gets only {sum(right)} of {len(right)} items right"
+            del probes[name]
+
+    progress.stage("Probing", len(checkpoints) * _tokens(probes))
+    results = []
+    for checkpoint in checkpoints:
+        actual = _verdicts(checkpoint, probes, progress)
+        result = {name: paired_result(expected[name], right) for name, right in actual.items()}
+        result |= {name: {NOT_APPLICABLE: reason} for name, reason in reasons.items()}
+        results.append({name: result[name] for name in PROBES})
+    return results

@@ -1,0 +1,168 @@
+"""Comparing mlxq's tensors with those that a stock loader gets from the same files.
+
+A check that reads a model through mlxq's own code cannot see that code's faults.
+"""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from mlxq.model.arch.architecture import Architecture
+from mlxq.model.arch.stock import Loader, loadable_path, stock_weights
+from mlxq.quality.agreement import (
+    Difference,
+    NotLoadable,
+    check_shapes,
+    compare_with_stock,
+    read_compared_values,
+    stock_code,
+)
+from mlxq.runtime import Progress, QuantizationError, SourceError, cause_text, is_machine_failure
+from mlxq.source.open_model import OpenModel
+from mlxq.storage.formats.mlx_checkpoint import MLX
+from mlxq.storage.formats.source import CONFIG
+from mlxq.storage.formats.text import json_bytes
+from mlxq.tasks.task import Task
+from mlxq.tensor.lazy import LazyTensor
+
+
+@contextmanager
+def as_stock_reads_it(opened: OpenModel) -> Iterator[Path]:
+    """Give a folder of links to just the files that mlxq reads, as a stock loader expects them."""
+    source = opened.source
+    links = {f"model-{n}.safetensors": file for n, file in enumerate(source.weight_files)}
+    for file in [*source.code_files, *source.module_files, *opened.task.origin.dense_modules]:
+        links[file] = file
+    config = opened.architecture.config | (source.stock_settings() or {})
+    with tempfile.TemporaryDirectory() as name:
+        for link, file in links.items():
+            Path(name, link).parent.mkdir(exist_ok=True)
+            Path(name, link).symlink_to(source.folder.stock_copy(file).absolute())
+        Path(name, CONFIG).write_bytes(json_bytes(config))
+        yield Path(name)
+
+
+def verify_reading(opened: OpenModel, progress: Progress) -> int:
+    """Return how many tensors the stock library reads as mlxq does.
+
+    Raises:
+        NotLoadable: The library cannot judge these files.
+        SourceError: It reads them otherwise.
+    """
+    source = opened.source
+    library = opened.task.library
+    binding = opened.binding
+    is_foreign = source.is_encoded and source.format != MLX
+    # mlx-vlm rounds such formats again, and may write to their files.
+    if source.stock_settings() is None or (is_foreign and library != "mlx-lm"):
+        raise NotLoadable("its loader does not read this format faithfully")
+    streamed = {name: set() if is_foreign else parts for name, parts in binding.streamed.items()}
+    if source.is_streamed:
+        # The loader gets just these bytes. If mlxq reads the wrong ones, the loader reads zeros.
+        with source.folder.keeping_reads():
+            read_compared_values(binding.model.tensors, streamed)
+    with as_stock_reads_it(opened) as folder:
+        try:
+            return compare_with_stock(
+                opened.task.load_stock,
+                folder,
+                binding.model.tensors,
+                streamed,
+                progress,
+                exact=not source.is_encoded,
+                fp8=source.has_fp8,
+            )
+        except Difference as error:
+            raise SourceError(
+                f"mlxq reads {opened.folder} otherwise than {library} does ({error}), so it cannot "
+                f"be trusted with this model; use {library} for it"
+            ) from None
+
+
+@contextmanager
+def _refusing(architecture: Architecture) -> Iterator[None]:
+    library = architecture.library
+    kind = architecture.config.get("model_type")
+    try:
+        yield
+    except (NotLoadable, Difference) as error:
+        what = "get another model from" if isinstance(error, Difference) else "not load"
+        raise QuantizationError(
+            f"{library} would {what} this {kind} once it is converted: {error}; "
+            "nothing was published"
+        ) from error
+
+
+def verify_tensors(
+    load: Loader,
+    architecture: Architecture,
+    folder: Path,
+    expected: Mapping[str, LazyTensor],
+    progress: Progress,
+) -> int:
+    """Check that the library loads `folder` strictly, and gets the tensors that were meant."""
+    streamed = {name: {name} for name in expected}
+    for name, tensor in expected.items():
+        if tensor.encoding:
+            streamed[name] |= {name.replace(".weight", part) for part in (".scales", ".biases")}
+    with _refusing(architecture), loadable_path(folder) as path:
+        return compare_with_stock(load, path, expected, streamed, progress)
+
+
+def verify_checkpoint(
+    task: Task, folder: Path, expected: Mapping[str, LazyTensor], progress: Progress
+) -> int:
+    return verify_tensors(task.load_stock, task.architecture, folder, expected, progress)
+
+
+@contextmanager
+def _without_code(folder: Path) -> Iterator[Path]:
+    """Link all but the Python files, which some of mlx-vlm's processors would run unasked."""
+    with tempfile.TemporaryDirectory() as name:
+        for entry in folder.iterdir():
+            if entry.suffix != ".py":
+                Path(name, entry.name).symlink_to(entry.absolute())
+        yield Path(name)
+
+
+def _cannot_open(task: Task, error: Exception, folder: Path, hides_code: bool) -> QuantizationError:
+    source = task.origin.source.folder
+    cause = cause_text(str(error).replace(str(folder), str(source)))
+    remedy = "mend the source's config, tokenizer, processor or chat template"
+    if isinstance(error, ImportError):
+        remedy = "install what it lacks"
+    elif hides_code or "trust_remote_code" in str(error):
+        remedy = "if it needs the source's own code, read that and pass --trust-remote-code"
+    return QuantizationError(
+        f"{task.library} would not open the result of {source} ({type(error).__name__}: {cause}), "
+        f"so nothing was published; {remedy}"
+    )
+
+
+def verify_opening(task: Task, folder: Path, progress: Progress) -> list[str]:
+    """Open the result as its user will. Returns what opened beside the model."""
+    if not task.can_be_opened:
+        return []
+    hides_code = not task.origin.trusted and any(folder.glob("*.py"))
+    with _without_code(folder) if hides_code else loadable_path(folder) as shown:
+        try:
+            opened = task.open_as_user(shown)
+        except Exception as error:  # transformers raises many kinds, OSError for a bad file too.
+            if is_machine_failure(error):
+                raise
+            raise _cannot_open(task, error, shown, hides_code) from error
+    if opened.objection:
+        progress.warn(f"{task.library} opens the result, but {opened.objection}.")
+    if opened.lacks_processor:
+        progress.note(f"{task.library}'s `load` needs a processor, which the source lacks too.")
+    return opened.parts
+
+
+def verify_layout(
+    task: Task, folder: Path, expected: Mapping[str, LazyTensor], progress: Progress
+) -> None:
+    """Check what a result's small files and headers can show, before any long work."""
+    with _refusing(task.architecture), stock_code(), loadable_path(folder) as path:
+        check_shapes(expected, stock_weights(task.load_stock, path, expected))
+    verify_opening(task, folder, progress)

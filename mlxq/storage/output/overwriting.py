@@ -1,0 +1,93 @@
+"""Which outputs may be replaced, and what of a person's is carried into their successors."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from mlxq.runtime import OutputError, some_of
+from mlxq.storage.formats.cards.card import CARD, Card
+from mlxq.storage.formats.cards.merging import with_edits
+from mlxq.storage.formats.cards.uploads import UPLOADS
+from mlxq.storage.formats.checkpoint_files import is_converted, written_files
+from mlxq.storage.formats.edits import lost_edits
+from mlxq.storage.formats.folder import Folder
+from mlxq.storage.output.files import UNFINISHED_FILE, write_whole
+
+# What macOS, Python and the Hub client leave in a folder, and make again when they need it.
+_DISPOSABLE = (".DS_Store", "__pycache__", ".gitattributes")
+_DOWNLOAD_RECORDS = ".cache/huggingface"
+
+
+def files_within(folder: Path, prefix: str = "") -> Iterator[str]:
+    """Yield the relative path of every file, but for those that programs make unasked."""
+    for entry in folder.iterdir():
+        name = prefix + entry.name
+        is_litter = entry.name.startswith("._") or UNFINISHED_FILE.fullmatch(entry.name)
+        if is_litter or entry.name in _DISPOSABLE or name == _DOWNLOAD_RECORDS:
+            continue
+        if entry.is_dir() and not entry.is_symlink():
+            yield from files_within(entry, f"{name}/")
+        else:
+            yield name
+
+
+def _card(folder: Path) -> Card | None:
+    return Card.read(folder / CARD) if (folder / CARD).exists() else None
+
+
+def _foreign_files(output: Path, keeps_card: bool) -> set[str]:
+    folder = Folder(output)
+    files = set(files_within(output))
+    if not is_converted(folder):
+        return files
+    removable = {*written_files(folder), CARD, UPLOADS}
+    card = _card(output)
+    if card and card.has_personal_text and not keeps_card:
+        removable.remove(CARD)
+    return files - removable
+
+
+def check_output(
+    output: Path, inputs: list[Path], overwrite: bool, keeps_card: bool = True
+) -> None:
+    """Refuse an output that would destroy something.
+
+    Args:
+        inputs: What the job reads.
+        keeps_card: A checkpoint takes this one's place, and with it the text of its card.
+    """
+    if not output.exists():
+        return
+    for path in map(Path.resolve, inputs):
+        if any(folder.exists() and folder.samefile(output) for folder in (path, *path.parents)):
+            raise OutputError(f"{output} is or holds the source {path}; choose another output")
+    if not output.is_dir():
+        raise OutputError(f"{output} already exists and is not a folder; choose another output")
+    if not overwrite:
+        raise OutputError(f"{output} already exists; choose another output, or pass --overwrite")
+    if foreign := _foreign_files(output, keeps_card):
+        raise OutputError(
+            f"--overwrite removes only what a conversion wrote, and {output} holds "
+            f"{some_of(sorted(foreign))}; move that away or choose another output"
+        )
+
+
+def check_edits_survive(output: Path, files: Mapping[str, bytes], source: str | None) -> None:
+    """Refuse to replace a checkpoint if the new `files` would discard the user's edits to it."""
+    if output.is_dir() and (lost := lost_edits(Folder(output), files, source)):
+        raise OutputError(
+            f"{some_of(lost)} in {output} was edited after its conversion, and --overwrite would "
+            "discard the edit; move that file away, or make the same edit in the source"
+        )
+
+
+def carry_card(replaced: Path, successor: Path) -> None:
+    """Give the successor's card what a person wrote in that of the checkpoint that it replaces."""
+    old = _card(replaced)
+    if not old:
+        return
+    card = with_edits(_card(successor) or Card({}, []), old)
+    if card.lines or card.entries:
+        write_whole(successor / CARD, card.to_bytes())
+    if (replaced / UPLOADS).exists():
+        shutil.copyfile(replaced / UPLOADS, successor / UPLOADS)

@@ -1,0 +1,133 @@
+"""safetensors shards that are filled in any order, a run of rows at a time.
+
+The plan fixes every tensor's shape, so the headers are written first and nothing waits in memory.
+"""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+
+from mlxq.plan.plan import TensorSpec
+from mlxq.storage.formats.shards import INDEX
+from mlxq.storage.formats.tensor_files import DTYPES
+from mlxq.storage.formats.text import json_bytes
+from mlxq.tensor import matrix_scales
+from mlxq.tensor.dtypes import raw_bytes
+from mlxq.tensor.quantized import QuantizedTensor
+
+SHARD_BYTES = 5_000_000_000
+
+
+def _header(specs: dict[str, TensorSpec]) -> tuple[bytes, dict[str, int]]:
+    """Return a shard's header, and where each tensor starts in the file."""
+    described: dict[str, dict] = {"__metadata__": {"format": "mlx"}}
+    starts = {}
+    end = 0
+    # Widest types first, which keeps every tensor aligned.
+    for name, spec in sorted(specs.items(), key=lambda item: -item[1].dtype.size):
+        starts[name] = end
+        end += spec.nbytes
+        dtype = next(key for key, value in DTYPES.items() if value == spec.dtype)
+        described[name] = {"dtype": dtype, "shape": spec.shape, "data_offsets": [starts[name], end]}
+    text = json.dumps(described, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    header = len(text).to_bytes(8, "little") + text
+    return header, {name: len(header) + start for name, start in starts.items()}
+
+
+class Layout:
+    """Where every tensor goes."""
+
+    def __init__(self, specs: dict[str, TensorSpec], stem: str = "model") -> None:
+        self.specs = specs
+        self.index_name = INDEX.replace("model", stem)
+        shards: list[dict[str, TensorSpec]] = [{}]
+        filled = 0
+        for name, spec in specs.items():
+            if filled and filled + spec.nbytes > SHARD_BYTES:
+                shards.append({})
+                filled = 0
+            shards[-1][name] = spec
+            filled += spec.nbytes
+        self.headers: dict[str, bytes] = {}
+        self.sizes: dict[str, int] = {}
+        self.places: dict[str, tuple[str, int]] = {}
+        for number, shard in enumerate(shards, 1):
+            file = f"{stem}.safetensors"
+            if len(shards) > 1:
+                file = f"{stem}-{number:05d}-of-{len(shards):05d}.safetensors"
+            self.headers[file], starts = _header(shard)
+            self.sizes[file] = len(self.headers[file]) + sum(s.nbytes for s in shard.values())
+            self.places |= {name: (file, start) for name, start in starts.items()}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.sizes.values())
+
+    def index(self) -> bytes:
+        total = sum(spec.nbytes for spec in self.specs.values())
+        weight_map = {name: file for name, (file, _) in sorted(self.places.items())}
+        return json_bytes({"metadata": {"total_size": total}, "weight_map": weight_map})
+
+
+class ShardWriter:
+    """Any thread may write. Made by `open_shards`."""
+
+    def __init__(self, layout: Layout, descriptors: dict[str, int]) -> None:
+        self.layout = layout
+        self._descriptors = descriptors
+
+    def write_bytes(self, name: str, offset: int, data: np.ndarray) -> None:
+        file, start = self.layout.places[name]
+        assert offset + len(data) <= self.layout.specs[name].nbytes, f"{name} outgrew its plan"
+        while len(data):
+            written = os.pwrite(self._descriptors[file], data[: 1 << 30].data, start + offset)
+            data = data[written:]
+            offset += written
+
+    def write(self, name: str, first_row: int, rows: mx.array) -> None:
+        spec = self.layout.specs[name]
+        assert rows.dtype == spec.dtype, f"{name} is {rows.dtype}, but {spec.dtype} was planned"
+        self.write_bytes(name, first_row * spec.row_bytes, raw_bytes(rows))
+
+    def write_layer(self, path: str, first_row: int, rows: QuantizedTensor) -> None:
+        name = f"{path}.weight"
+        row_bytes = self.layout.specs[name].row_bytes
+        self.write_bytes(name, first_row * row_bytes, raw_bytes(rows.codes))
+        for part, array in (("scales", rows.scales), ("biases", rows.biases)):
+            if array is not None:
+                self.write(f"{path}.{part}", first_row, array)
+
+    def write_matrix_scale(
+        self, path: str, key: str, first_row: int, rows: QuantizedTensor
+    ) -> None:
+        """Write the scale of the matrix that these rows belong to, as the layer's `key`."""
+        factor = matrix_scales.as_stored(key, matrix_scales.matrix_factors(rows, rows.shape))
+        matrix = first_row // self.layout.specs[f"{path}.weight"].shape[-2]
+        self.write_bytes(f"{path}.{key}", matrix * factor.nbytes, raw_bytes(factor))
+
+
+@contextmanager
+def open_shards(folder: Path, layout: Layout) -> Iterator[ShardWriter]:
+    """Create the shards and the index, keeping whatever tensor data they already have."""
+    descriptors: dict[str, int] = {}
+    try:
+        for file, header in layout.headers.items():
+            descriptors[file] = os.open(folder / file, os.O_WRONLY | os.O_CREAT, 0o666)
+            os.ftruncate(descriptors[file], layout.sizes[file])
+            os.pwrite(descriptors[file], header, 0)
+        (folder / layout.index_name).write_bytes(layout.index())
+        yield ShardWriter(layout, descriptors)
+    finally:
+        for descriptor in descriptors.values():
+            os.close(descriptor)
+
+
+def shards_in(folder: Path) -> list[Path]:
+    """List the shards, without the `._NAME` files that macOS puts on some volumes."""
+    return sorted(folder.glob("[!.]*.safetensors"))

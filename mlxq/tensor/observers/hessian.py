@@ -1,0 +1,162 @@
+"""The running sums behind one matrix's Hessian, and their damping."""
+
+import math
+from collections.abc import Sequence
+from itertools import cycle, pairwise
+
+import mlx.core as mx
+
+from mlxq.runtime.streams import product
+from mlxq.tensor.observers.moments import median, sample_weights
+
+# No sample counts for more than this many typical ones.
+_LOUDEST = 8.0
+# Correlations need many more samples than columns. With fewer, the diagonal takes over.
+_PRIOR_SAMPLES_PER_COLUMN = 0.25
+# An expert also borrows correlations from the tokens of the others.
+_POOLED_SAMPLES_PER_COLUMN = 0.5
+# As a share of the diagonal's mean.
+_DAMPING = 0.01
+# For a matrix whose rows are also read as they are, as those of a tied embedding.
+LOOKUP_DAMPING = 0.3
+# Thinner strips would spare more of a symmetric product, and multiply slowly.
+_MOST_STRIPS = 8
+_LEAST_STRIP_ROWS = 384
+
+
+def _plus(first: mx.array | None, second: mx.array | None) -> mx.array | None:
+    if first is None:
+        return second
+    return first if second is None else first + second
+
+
+def _strip_rows(width: int) -> list[tuple[int, int]]:
+    count = min(max(width // _LEAST_STRIP_ROWS, 1), _MOST_STRIPS)
+    return list(pairwise(width * number // count for number in range(count + 1)))
+
+
+def _diagonal(strips: Sequence[mx.array]) -> mx.array:
+    return mx.concatenate([mx.diagonal(strip) for strip in strips])
+
+
+def hessian_bytes(width: int) -> int:
+    return sum(4 * (end - top) * (width - top) for top, end in _strip_rows(width))
+
+
+class Hessian:
+    """XᵀX of one matrix's inputs X, and how those inputs have drifted from the float model's.
+
+    Args:
+        weight: If it is given, the drift is kept as what it costs the outputs, in `shortfall`.
+            That is smaller and quicker for a matrix of few rows.
+        streams: These share the products.
+
+    Attributes:
+        strips: The matrix is symmetric, so these runs of its rows start at the diagonal.
+        count: The number of samples.
+        drift: Xᵀ(float X - X), [width, width].
+        shortfall: Xᵀ(what the outputs lack), [width, rows].
+    """
+
+    def __init__(
+        self, width: int, weight: mx.array | None = None, streams: Sequence[mx.Stream] = ()
+    ) -> None:
+        self.width = width
+        self._weight = weight
+        self._rows = _strip_rows(width)
+        self._streams = streams
+        self.strips = [mx.zeros((end - top, width - top)) for top, end in self._rows]
+        self.count = 0
+        self.drift: mx.array | None = None
+        self.shortfall: mx.array | None = None
+
+    def update(
+        self, x: mx.array, float_x: mx.array | None = None, missing: mx.array | None = None
+    ) -> None:
+        """Add samples.
+
+        Args:
+            x: [samples, width].
+            float_x: The same samples as the float model saw them.
+            missing: [samples, rows], what the layer's outputs should add besides.
+        """
+        factors = sample_weights(x, _LOUDEST)
+        scaled = x * factors
+        # The streams take the strips to and fro, since each is shorter than the one before.
+        turns = cycle([*self._streams, *reversed(self._streams)] or [None])
+        self.strips = [
+            mx.addmm(strip, mx.contiguous(scaled[:, top:end]).T, scaled[:, top:], stream=stream)
+            for strip, (top, end), stream in zip(self.strips, self._rows, turns, strict=False)
+        ]
+        self.count += len(x)
+
+        if missing is not None:
+            missing = missing * sample_weights(missing, _LOUDEST)
+        if float_x is not None and self._weight is not None:
+            missing = _plus(missing, product(float_x - x, self._weight.T, self._streams))
+        elif float_x is not None:
+            drift = product(scaled.T, (float_x - x) * factors, self._streams)
+            self.drift = _plus(self.drift, drift)
+        if missing is not None:
+            shortfall = product(scaled.T, missing * factors, self._streams)
+            self.shortfall = _plus(self.shortfall, shortfall)
+
+    @property
+    def arrays(self) -> list[mx.array]:
+        return [x for x in (*self.strips, self.drift, self.shortfall) if x is not None]
+
+    def add_strips(self, strips: Sequence[mx.array], count: int) -> None:
+        self.strips = [ours + theirs for ours, theirs in zip(self.strips, strips, strict=True)]
+        self.count += count
+
+    def add(self, other: "Hessian") -> None:
+        self.add_strips(other.strips, other.count)
+        self.drift = _plus(self.drift, other.drift)
+        self.shortfall = _plus(self.shortfall, other.shortfall)
+
+    def _symmetric(self, strips: Sequence[mx.array]) -> mx.array:
+        """Return the whole matrix, whose lower triangle mirrors the strips above it."""
+        rows = []
+        for number, (top, end) in enumerate(self._rows):
+            above = zip(strips[:number], self._rows, strict=False)
+            mirrored = [strip[:, top - left : end - left].T for strip, (left, _) in above]
+            rows.append(mx.concatenate([*mirrored, strips[number]], 1))
+        return mx.concatenate(rows)
+
+    def damped(
+        self, prior: "Hessian | None" = None, evenly: float = 0, by_noise: float = 0
+    ) -> tuple[mx.array, mx.array | None, mx.array | None]:
+        """Return a positive definite Hessian, and `drift` and `shortfall` on the same scale.
+
+        Args:
+            prior: What to expect where there are few samples: for an expert, all of them together.
+            evenly: Further damping that all columns get alike, as a share of the median column.
+            by_noise: Further damping in units of the correlations' sampling noise, which is
+                √(columns / samples). It is a share of each column plus the median column.
+        """
+        strips = self.strips
+        samples: float = self.count
+        width = self.width
+        typical = prior or self
+        columns_per_sample = width / max(typical.count, 1)
+        if prior:
+            share = _POOLED_SAMPLES_PER_COLUMN * columns_per_sample
+            pairs = zip(strips, prior.strips, strict=True)
+            strips = [ours + share * pooled for ours, pooled in pairs]
+            samples += share * prior.count
+
+        diagonal = _diagonal(strips)
+        damping = _PRIOR_SAMPLES_PER_COLUMN * columns_per_sample * _diagonal(typical.strips)
+        if by_noise:
+            noise = math.sqrt(width / max(samples, 1))
+            damping = damping + by_noise * noise * (diagonal + median(diagonal))
+        damping = damping + _DAMPING * (diagonal + damping).mean()
+        if evenly:
+            damping = damping + evenly * median(diagonal)
+        damping = mx.where(damping > 1e-30, damping, 1.0)
+
+        unit = (diagonal + damping).mean()
+        drift, shortfall = (None if x is None else x / unit for x in (self.drift, self.shortfall))
+        columns = mx.arange(width)
+        hessian = (self._symmetric(strips) / unit).at[columns, columns].add(damping / unit)
+        return hessian, drift, shortfall

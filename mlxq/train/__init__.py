@@ -1,3 +1,0 @@
-"""Training that knows of quantization."""
-
-__all__: list[str] = []

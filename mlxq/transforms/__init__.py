@@ -1,3 +1,0 @@
-"""Changes to a float model's structure."""
-
-__all__: list[str] = []

@@ -1,1 +1,0 @@
-from tests.support.metal import each_way_of_working  # noqa: F401
