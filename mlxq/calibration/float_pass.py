@@ -7,22 +7,20 @@ serves the calibration batches, the smoke check's batches and the solver.
 from collections import Counter
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from greenlet import getcurrent
 
 from mlxq.calibration.cache import digest
 from mlxq.calibration.head import Head
-from mlxq.calibration.statistics import InputObserver, Statistics, calibration_passes
-from mlxq.model.engine.blocks import can_skip, main_stack, modules_at
+from mlxq.calibration.statistics import InputObserver, Role, Statistics, calibration_passes
+from mlxq.model.engine.blocks import BlockTrace, can_skip, modules_at
 from mlxq.model.engine.head import Recording, at_head
 from mlxq.model.engine.hooks import LayerCall, hooked
 from mlxq.model.engine.in_place import snapshot
 from mlxq.model.engine.layer_forward import run_layer
-from mlxq.model.engine.lockstep import Lockstep, lockstep
+from mlxq.model.engine.lockstep import Lockstep, lockstep, with_role
 from mlxq.model.engine.model import LazyModel
 from mlxq.runtime import Progress
 from mlxq.runtime.memory import usable_memory
@@ -114,18 +112,19 @@ class FloatPass:
         for numbers in earlier:
             self._observer.run([batches[number] for number in numbers], progress)
         self._head = head.path if head else None
-        # The lanes: so many that calibrate, then the head's own, then those of the check.
-        self._calibrating = len(last)
-        for_head = head.batches if head else ()
-        self._first_checked = len(last) + len(for_head)
-        self._batches = [*(batches[number] for number in last), *for_head, *checked]
-        self._schedule = model.schedule(self._batches[: len(last)])
+        self._lanes = {
+            Role.CALIBRATION: [batches[number] for number in last],
+            Role.HEAD: head.batches if head else (),
+            Role.CHECK: checked,
+        }
+        self._batches = [batch for group in self._lanes.values() for batch in group]
+        self._schedule = model.schedule(self._lanes[Role.CALIBRATION])
         progress.advance()
 
         self._blocks: list[str] = []
         if model.is_remote and not earlier:
             with model.holding(self._schedule):
-                self._blocks = main_stack(model, self._batches[0])
+                self._blocks = BlockTrace.of(model, self._batches[0]).main_stack
         self._resumed: Milestone | None = None
         self._skipped: list[str] = []
         # For each lane: the last block that it has left, and that block's output.
@@ -146,7 +145,8 @@ class FloatPass:
         if self._layers_in(blocks).intersection(unsolved):
             return False
         # A layer that several blocks call would miss the inputs from those that are left out.
-        if any(self._schedule.inputs[path] > self._calibrating for path in unsolved):
+        calibrating = len(self._lanes[Role.CALIBRATION])
+        if any(self._schedule.inputs[path] > calibrating for path in unsolved):
             return False
         if not can_skip(self._model, self._schedule, blocks, self._batches[0]):
             return False
@@ -167,17 +167,12 @@ class FloatPass:
         return Milestone(digest(self._batches), block, outputs, dict(self._importance))
 
     def _run_block(self, call: LayerCall, run: Lockstep) -> mx.array:
-        lane = run.lanes.index(getcurrent())
+        lane = run.lanes.index(run.current_lane)
         if self._resumed and call.path in self._skipped:
             return snapshot(self._resumed.outputs[lane])
         output = call.run()
         self._reached[lane] = call.path, snapshot(output)
         return output
-
-    def _by_kind(self, calls: list[LayerCall]) -> list[list[LayerCall]]:
-        """Split calls by their kind of lane, so that no kind's arithmetic depends on another."""
-        bounds = pairwise([0, self._calibrating, self._first_checked, len(self._batches)])
-        return [[call for call in calls if first <= call.lane < end] for first, end in bounds]
 
     def _ready(self, weights: dict[str, LazyTensor]) -> ReadyLayers:
         return ReadyLayers(weights, self._observer.statistics(weights))
@@ -187,19 +182,20 @@ class FloatPass:
         for path in self._layers_in(self._skipped):
             del unseen[path]
         if self._head:
-            unseen[self._head] += self._first_checked - self._calibrating
+            unseen[self._head] += len(self._lanes[Role.HEAD])
         model_bytes = sum(map(held_bytes, self._model.tensors.values()))
         most_bytes = _most_held_bytes(model_bytes)
         bytes_at_once = min(_BYTES_AT_ONCE, _SHARE_AT_ONCE * model_bytes, self._block_bytes)
         weights: dict[str, LazyTensor] = {}
         for calls in run:
             path = calls[0].path
-            calibrating, for_head, checking = self._by_kind(calls)
+            # Each role runs separately, so that its arithmetic does not depend on the others.
+            calibrating, for_head, checking = (with_role(calls, role) for role in Role)
             unseen[path] -= self._observer.observe(calibrating, self._schedule)
             going_on = self._observer.end_at_head(for_head, run)
             unseen[path] -= len(for_head) - len(going_on)
             for call in at_head(checking, self._head):
-                self._final_states[call.lane - self._first_checked] = call.x
+                self._final_states[call.lane.batch] = call.x
             if unseen.total() <= 0:  # The statistics need no output of the last layer.
                 for call in calibrating:
                     run.end(call)
@@ -236,11 +232,11 @@ class FloatPass:
         """
         blocks = modules_at(self._model, self._blocks)
         with (
-            lockstep(self._model, self._batches, self._schedule) as run,
+            lockstep(self._model, self._lanes, self._schedule) as run,
             hooked(blocks, lambda call: self._run_block(call, run)),
         ):
             yield from self._walk(run, set(paths))
-            self._outputs = evaluated(run.outputs[self._first_checked :])
+            self._outputs = evaluated(run.outputs(Role.CHECK))
         self._importance |= self._observer.statistics().importance
         self._reached.clear()
 
@@ -252,4 +248,4 @@ class FloatPass:
     @property
     def recording(self) -> Recording:
         """Of the checked batches, once the pass is over."""
-        return Recording(self._batches[self._first_checked :], self._outputs, self._final_states)
+        return Recording(self._lanes[Role.CHECK], self._outputs, self._final_states)

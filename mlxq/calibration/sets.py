@@ -99,3 +99,9 @@ class CalibrationSet:
     def too_small_to_distill(self) -> bool:
         """Tell whether the user's data gives one batch, which leaves none to hold out."""
         return False
+
+
+def hold_out(batches: Sequence[Any], stride: int, first: int = 0) -> tuple[list[Any], list[Any]]:
+    """Return the batches to train on, and every `stride`th from `first` on to validate on."""
+    training = [batch for number, batch in enumerate(batches) if number % stride != first]
+    return training, list(batches[first::stride])

@@ -7,6 +7,7 @@ import functools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import Any
 
 import mlx.core as mx
@@ -20,7 +21,7 @@ from mlxq.calibration.head import Head, HeadInputs
 from mlxq.calibration.sets import CalibrationSet
 from mlxq.model.engine.hooks import LayerCall
 from mlxq.model.engine.layer_forward import on_streams, run_layer
-from mlxq.model.engine.lockstep import Lockstep, lockstep
+from mlxq.model.engine.lockstep import Lockstep, lockstep, with_role
 from mlxq.model.engine.model import LazyModel, Schedule
 from mlxq.model.engine.passes import activation_bytes, groups_within, token_count
 from mlxq.runtime import Progress
@@ -35,6 +36,17 @@ _PEAK = "(peak)"
 _DIRECTIONS = " (directions)"
 # A little over the usual 8,192 tokens, which are rounded up to whole windows.
 PASS_TOKENS = 9216
+
+
+class Role(Enum):
+    """What a lane of a float pass is for."""
+
+    # Every layer's statistics.
+    CALIBRATION = auto()
+    # Only the output head's Hessian.
+    HEAD = auto()
+    # The source's outputs, for the smoke check.
+    CHECK = auto()
 
 
 @dataclass(frozen=True)
@@ -133,15 +145,16 @@ class InputObserver:
             for_head: Further batches, which the head alone is to see.
         """
         schedule = self._model.schedule(batches)
-        with lockstep(self._model, [*batches, *for_head], schedule) as run:
+        lanes = {Role.CALIBRATION: batches, Role.HEAD: for_head}
+        with lockstep(self._model, lanes, schedule) as run:
             unseen = expected = schedule.inputs.total()
             for calls in run:
                 weight = self._model.weight(calls[0].path)
-                calibrating = [call for call in calls if call.lane < len(batches)]
+                calibrating = with_role(calls, Role.CALIBRATION)
                 seen = self.observe(calibrating, schedule)
                 progress.advance(seen / max(expected, 1))
                 unseen -= seen
-                further = self.end_at_head(calls[len(calibrating) :], run)
+                further = self.end_at_head(with_role(calls, Role.HEAD), run)
                 # Only the peak needs the last layer's output, which is often the costliest.
                 if unseen == 0 and not self._find_peak:
                     for call in calibrating:

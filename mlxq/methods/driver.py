@@ -84,6 +84,15 @@ def _keep_grids(problem: Problem) -> Iterator[QuantizedRows]:
     return by_rows(problem, keep, chunk_elements())
 
 
+def _solve_sequentially(method: Method, problem: Problem) -> Iterator[QuantizedRows]:
+    rest = dict(problem.schemes)
+    for solved in method.solve(problem):
+        rest.pop(solved.path, None)
+        yield solved
+    if method.solve_rest:
+        yield from method.solve_rest(replace(problem, schemes=rest))
+
+
 def solve_plan(
     model: LazyModel,
     plan: Plan,
@@ -112,7 +121,7 @@ def solve_plan(
         yield from _keep_grids(replace(problem, schemes=lossless))
     if method.sequential:  # It announces its own stages.
         if problem.schemes:
-            yield from method.solve(problem)
+            yield from _solve_sequentially(method, problem)
         return
     context.progress.stage("Quantizing", sum(weights[path].size for path in problem.schemes))
     if context.ranks.size == 1:

@@ -84,6 +84,8 @@ class Method:
     """A row of the table of methods.
 
     Attributes:
+        solve_rest: Solves the layers that a sequential `solve` does not yield, such as lookup
+            tables and a tied head.
         needs: The fields of `Statistics` that it reads: `importance`, `hessians` or `batches`.
         sequential: Each layer builds on those before it. Ranks then share each layer's rows.
             Otherwise they are dealt whole layers.
@@ -100,6 +102,7 @@ class Method:
 
     name: str
     solve: Callable[[Problem], Iterator[QuantizedRows]]
+    solve_rest: Callable[[Problem], Iterator[QuantizedRows]] | None = None
     needs: Collection[str] = ()
     sequential: bool = False
     tokens: int = 0

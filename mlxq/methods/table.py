@@ -15,6 +15,7 @@ RTN = Method("rtn", rtn.solve, seconds=4, keeps_grids=False)
 _GPTQ = Method(
     "gptq",
     sequential.solve,
+    solve_rest=imatrix.solve,
     needs={"batches"},
     sequential=True,
     seconds=400,

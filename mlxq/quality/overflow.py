@@ -14,7 +14,7 @@ import numpy as np
 
 from mlxq.model.engine.hooks import LayerCall, hooked
 from mlxq.model.engine.layer_forward import run_layer
-from mlxq.model.engine.lockstep import lockstep, run_streamed
+from mlxq.model.engine.lockstep import lockstep, run_streamed, with_role
 from mlxq.model.engine.model import LazyModel
 from mlxq.model.engine.tape import float_arrays, replace_floats
 from mlxq.nn.module_tree import norms
@@ -94,26 +94,23 @@ def try_float16(
         observe(call)
         return call.result
 
-    lanes = [*batches, *batches] if compare else batches
+    lanes = {mx.float16: batches, mx.float32: batches if compare else []}
     with lockstep(model, lanes, as_stored=True) as run, hooked(norms(model.module), run_norm):
         progress.stage("Trying float16", len(run.schedule.order))
         for calls in run:
             weight = model.weight(calls[0].path)
             run_layer(calls, weight)
-            for call in calls:
-                if call.lane < len(batches):
-                    call.result = _typed_result(call, weight.dtype)
-                    observe(call)
+            for call in with_role(calls, mx.float16):
+                call.result = _typed_result(call, weight.dtype)
+                observe(call)
             progress.advance()
             if math.isinf(peak):
                 break
-        outputs = evaluated(run.outputs)
+        actual, expected = evaluated([run.outputs(dtype) for dtype in lanes])
     if math.isinf(peak):
         return Float16Trial(peak, f"its activations overflow at {peak_path}")
-    actual = outputs[: len(batches)]
     if not all(map(_is_finite_or_masked, actual)):
         return Float16Trial(peak, "its activations overflow, and its output is not finite")
-    expected = outputs[len(batches) :]
     if not any(map(_differs, expected, actual)):
         return Float16Trial(peak)
     # A diffusion model draws at random, so two of its runs in float32 differ too.

@@ -34,7 +34,7 @@ def test_no_pass_grows_with_the_number_of_batches(model, monkeypatch, name, limi
     lockstep, held = statistics.lockstep, []
 
     def counted(model, batches, schedule):
-        held.append(len(batches))
+        held.append(sum(map(len, batches.values())))
         return lockstep(model, batches, schedule)
 
     monkeypatch.setattr(statistics, name, limit)

@@ -8,7 +8,7 @@ import pytest
 
 from mlxq import convert_model
 from mlxq.calibration import float_pass
-from mlxq.model.engine.blocks import can_skip, main_stack
+from mlxq.model.engine.blocks import BlockTrace, can_skip
 from mlxq.model.engine.model import LazyModel
 from mlxq.storage.formats import tensor_files
 from tests.support.models import assert_same_tensors, write_model
@@ -56,7 +56,7 @@ class Stack(nn.Module):
 @pytest.mark.parametrize("reads_first", [False, True])
 def test_blocks_are_skipped_only_if_nothing_later_reads_them(reads_first):
     model, batch = LazyModel.of(Stack(reads_first)), mx.ones((1, 8))
-    blocks = main_stack(model, batch)
+    blocks = BlockTrace.of(model, batch).main_stack
     assert blocks == ["blocks.0", "blocks.1", "blocks.2"]
     assert can_skip(model, model.schedule([batch]), blocks[:1], batch)
     assert can_skip(model, model.schedule([batch]), blocks[:2], batch) != reads_first

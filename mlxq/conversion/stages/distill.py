@@ -1,6 +1,7 @@
 """The distillation stage: tuning a staged checkpoint's scales, biases and norms to its source."""
 
 import json
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -8,12 +9,12 @@ from functools import partial
 
 import mlx.core as mx
 
-from mlxq.calibration.sets import CalibrationSet
+from mlxq.calibration.sets import CalibrationSet, hold_out
 from mlxq.conversion.result import Tuned
 from mlxq.conversion.sinks.shards import ShardSink, share_file
 from mlxq.conversion.sinks.sink import Sink
 from mlxq.conversion.source import ModelSource
-from mlxq.methods.distill.distillation import Tuning, held_out
+from mlxq.methods.distill.distillation import HELD_OUT_STRIDE, Tuning
 from mlxq.methods.distill.state import Distillation, State
 from mlxq.methods.distill.streamed import streamed_student
 from mlxq.methods.driver import planned_tensors
@@ -113,7 +114,8 @@ def _tune(
     with blaming(SourceError, "cannot run the model for --distill"):
         run_teacher = partial(run_streamed, teacher, schedule=teacher.schedule(batches[:1]))
         student = streamed_student(quantized, batches[0], compensated=compensated)
-        training, validation = held_out(batches, _HELD_OUT_BATCHES)
+        stride = max(HELD_OUT_STRIDE, math.ceil(len(batches) / _HELD_OUT_BATCHES))
+        training, validation = hold_out(batches, stride)
         tuning = Tuning(run_teacher, student, training, validation, seed=seed, ranks=ranks)
         state = _train(tuning, sink, progress)
     tensors = tuning.tuned(state)

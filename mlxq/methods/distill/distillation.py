@@ -18,6 +18,7 @@ import mlx.optimizers as optimizers
 import numpy as np
 from mlx.utils import tree_flatten, tree_unflatten
 
+from mlxq.calibration.sets import hold_out
 from mlxq.methods.distill.parameters import Arrays
 from mlxq.methods.distill.resident import resident_student
 from mlxq.methods.distill.state import Distillation, State
@@ -35,13 +36,8 @@ _VALIDATIONS = 4
 _WARM_UP = 0.05
 
 
-def held_out(batches: Sequence[Any], most: int | None = None) -> tuple[list[Any], list[Any]]:
-    """Split batches into those to train on and every eighth, or `most`, to validate on."""
-    stride = 8
-    if most:
-        stride = max(stride, math.ceil(len(batches) / most))
-    training = [batch for number, batch in enumerate(batches) if number % stride]
-    return training, list(batches[::stride])
+# One batch in this many is held out for validation.
+HELD_OUT_STRIDE = 8
 
 
 def _summed_kl(logits: tuple[mx.array, mx.array]) -> float:
@@ -203,7 +199,7 @@ def distill(
     if epochs < 1 or not temperature > 0 or not (learning_rate is None or learning_rate > 0):
         raise OptionError("epochs, learning_rate and temperature must be positive")
     if validation is None:
-        training, held = held_out(listed_batches(batches))
+        training, held = hold_out(listed_batches(batches), HELD_OUT_STRIDE)
     else:
         training = listed_batches(batches)
         held = listed_batches(validation)

@@ -19,6 +19,7 @@ What differs here:
 The files, from the whole model down to one group:
 
     sequential.py      the layers in the order of the forward pass
+    paired_run.py      the float and the quantized model, side by side
     residuals.py       which layers add to the residual stream
     collecting.py      a layer's Hessian, from the calls that wait at it
     hessian_files.py   Hessians that wait on disk

@@ -11,12 +11,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
-from greenlet import getcurrent
 
-from mlxq.model.engine.hooks import LayerCall, hooked
+from mlxq.model.engine.hooks import Lane, LayerCall, hooked
 from mlxq.model.engine.in_place import snapshot
 from mlxq.model.engine.layer_forward import run_layer
-from mlxq.model.engine.lockstep import lockstep
+from mlxq.model.engine.lockstep import Lockstep, lockstep
 from mlxq.model.engine.model import LazyModel
 from mlxq.model.engine.passes import is_tokens
 from mlxq.nn.module_tree import norms
@@ -80,12 +79,12 @@ class ResidualStreams:
 
     def __init__(self, projections: Mapping[str, ResidualProjection]) -> None:
         self._projections = projections
-        self._streams: dict[tuple[object, str], mx.array] = {}
+        self._streams: dict[tuple[Lane, str], mx.array] = {}
 
     @contextmanager
-    def watching(self, model: LazyModel) -> Iterator[None]:
+    def watching(self, model: LazyModel, run: Lockstep) -> Iterator[None]:
         def record(norm: LayerCall) -> Any:
-            self._streams[getcurrent(), norm.path] = snapshot(norm.x)
+            self._streams[run.current_lane, norm.path] = snapshot(norm.x)
             return norm.run()
 
         wanted = {projection.norm for projection in self._projections.values()}
@@ -93,7 +92,7 @@ class ResidualStreams:
         with hooked(watched, record):
             yield
 
-    def take(self, path: str, lane: object) -> mx.array | None:
+    def take(self, path: str, lane: Lane) -> mx.array | None:
         """Return a lane's stream in units of this layer's output, if the layer adds to one."""
         projection = self._projections.get(path)
         if projection is None:

@@ -1,36 +1,24 @@
-"""GPTQ over a whole model: each layer in the order of the forward pass, on its true inputs.
-
-Every batch runs twice, side by side: through the float model, and through the layers quantized so
-far. A layer is fitted to give the first run's outputs from the second run's inputs.
-"""
+"""GPTQ over a whole model: each layer in the order of the forward pass, on its true inputs."""
 
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
-from mlxq.methods import imatrix
 from mlxq.methods.gptq.error_feedback import NORMAL_EFFORT, THOROUGH_EFFORT
 from mlxq.methods.gptq.hessian_files import HessianFiles
 from mlxq.methods.gptq.layer_solver import LayerSolver
-from mlxq.methods.gptq.residuals import ResidualStreams, find_residual_projections
+from mlxq.methods.gptq.paired_run import PairedRun
 from mlxq.methods.method import Problem, QuantizedRows
-from mlxq.model.engine.hooks import LayerCall
-from mlxq.model.engine.layer_forward import run_layer
-from mlxq.model.engine.lockstep import Lockstep, lockstep
 from mlxq.model.engine.model import LazyModel, Schedule
 from mlxq.model.engine.passes import activation_bytes, groups_within
 from mlxq.runtime import Progress
 from mlxq.runtime.memory import total_memory, usable_memory
-from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.observers.hessian import hessian_bytes
-from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
-from mlxq.tensor.solvers.search import weighted_search
 
 _RUNS_OF_A_BATCH = 2
 # Activations get an eighth of the memory, so that the result seldom depends on other programs.
@@ -125,140 +113,14 @@ def _damping(problem: Problem) -> float:
     return _DAMPING / 2 ** max(_FULLY_DAMPED_BITS - mean_bits, 0)
 
 
-def _searched_as_read(weight: LazyTensor, scheme: Scheme) -> LazyTensor:
-    """Stand in for a table that is only looked up. Just the rows that are used get solved."""
-    return weight.map(lambda rows, _: weighted_search(rows, scheme).dequantize())
+@contextmanager
+def start_run(problem: Problem, held_out: Sequence[Any] = ()) -> Iterator[PairedRun]:
+    """Collect the Hessians that are needed in advance, and give a run that is ready to start.
 
-
-class SequentialRun:
-    """The float and the quantized run of one pass's batches, which solves layers as it meets them.
-
-    The first half of the lanes are the float model's, and the second half the quantized model's.
+    Each rank runs its share of the batches, and every rank gets every solved layer.
 
     Args:
-        paths: The layers to solve.
-
-    Attributes:
-        batches: What runs. A subclass may add more, which no layer is fitted to.
-        fitted: The number of those at the start that the layers are fitted to.
-    """
-
-    def __init__(
-        self,
-        problem: Problem,
-        paths: set[str],
-        schedule: Schedule,
-        solver: LayerSolver,
-        batches: list[Any],
-    ) -> None:
-        self.problem = problem
-        self.batches = batches
-        self.fitted = len(batches)
-        self._schedule = schedule
-        self._solver = solver
-        self._waiting = set(paths)
-        # Layers that were solved together with a sibling, and whose turn has not come yet.
-        self._solved_early: dict[str, QuantizedTensor] = {}
-        # The weights of the quantized run, for as long as it may still need them.
-        self._quantized = dict(problem.finished)
-        for path, scheme in problem.schemes.items():
-            if path not in paths and path not in problem.tied_heads:
-                self._quantized[path] = _searched_as_read(problem.weights[path], scheme)
-
-    def _solved_together(self, path: str) -> dict[str, LazyTensor]:
-        """Return the weights that have this layer's input and scheme.
-
-        Finished layers count too, so that a resumed run does the arithmetic of a whole one.
-        """
-        problem = self.problem
-        schemes = {name: x.encoding and x.encoding.scheme for name, x in problem.finished.items()}
-        schemes |= problem.schemes
-
-        def kind(name: str) -> object:
-            weight = problem.weights[name]
-            return schemes[name], weight.dtype, weight.shape[:-2]
-
-        siblings = self._schedule.alike(path, schemes.keys() - problem.tied_heads, kind)
-        return {name: problem.weights[name] for name in siblings}
-
-    def solve_layer(self, calls: list[LayerCall]) -> QuantizedTensor:
-        """Solve the layer at which these calls wait."""
-        path = calls[0].path
-        lanes = len(self.batches)
-        if path not in self._solved_early:
-            by_lane = {call.lane: call for call in calls}
-            fitted = [call for call in calls if call.lane % lanes < self.fitted]
-            inputs = [call for call in fitted if call.lane >= lanes] or fitted
-            if self._schedule.uses[path] > 1:  # Its Hessian is on disk already.
-                inputs = [call for call in inputs if call.is_lookup]
-            float_inputs = [by_lane.get(call.lane - lanes) for call in inputs]
-            weights = self._solved_together(path)
-            scheme = self.problem.schemes[path]
-            self._solved_early |= self._solver.solve(path, weights, scheme, inputs, float_inputs)
-        return self._solved_early.pop(path)
-
-    def as_weight(self, path: str, rows: QuantizedTensor) -> LazyTensor:
-        weight = self.problem.weights[path]
-        return LazyTensor.of_rows(rows, weight.shape, weight.dtype)
-
-    def quantized_weight(self, path: str) -> LazyTensor:
-        """Return a layer's weight in the quantized run, until the run has left that layer."""
-        return self._quantized.get(path, self.problem.model.weight(path))
-
-    @property
-    def is_finished(self) -> bool:
-        return not self._waiting
-
-    def running(self) -> AbstractContextManager[Lockstep]:
-        return lockstep(self.problem.model, 2 * self.batches)
-
-    def step(self, calls: list[LayerCall]) -> Iterator[QuantizedRows]:
-        """Solve the layer at which these calls wait, if it is unsolved, and give them results."""
-        path = calls[0].path
-        if path in self._waiting:
-            rows = self.solve_layer(calls)
-            self._quantized[path] = self.as_weight(path, rows)
-            yield QuantizedRows(path, 0, rows)
-            self._waiting.remove(path)
-        if self.is_finished:
-            return
-        lanes = len(self.batches)
-        if float_calls := [call for call in calls if call.lane < lanes]:
-            run_layer(float_calls, self.problem.model.weight(path))
-        if quantized_calls := [call for call in calls if call.lane >= lanes]:
-            run_layer(quantized_calls, self.quantized_weight(path))
-
-    def _solve_in_order(self) -> Iterator[QuantizedRows]:
-        model = self.problem.model
-        residuals = ResidualStreams(find_residual_projections(model, self.batches[0]))
-        with self.running() as run, residuals.watching(model):
-            for calls in run:
-                path = calls[0].path
-                for call in calls:
-                    call.residual = residuals.take(path, run.lanes[call.lane])
-                yield from self.step(calls)
-                if self.is_finished:
-                    return
-                if self._schedule.uses[path] == 1:
-                    self._quantized.pop(path, None)
-                    self._solved_early.pop(path, None)
-
-    def solve(self) -> Iterator[QuantizedRows]:
-        if self._waiting:
-            yield from self._solve_in_order()
-        for path in sorted(self._waiting):  # Only the batches of a later pass reached these.
-            weights = {path: self.problem.weights[path]}
-            solved = self._solver.solve(path, weights, self.problem.schemes[path], [], [])
-            yield QuantizedRows(path, 0, solved[path])
-
-
-def solve(
-    problem: Problem, start: Callable[..., SequentialRun] = SequentialRun
-) -> Iterator[QuantizedRows]:
-    """Yield each layer whole. Each rank runs its share of the batches, and all get every layer.
-
-    Args:
-        start: Takes the arguments of `SequentialRun`, for a method that builds on this one.
+        held_out: Batches that run alongside the calibration set, but that no layer is fitted to.
     """
     model = problem.model
     context = problem.context
@@ -274,10 +136,18 @@ def solve(
         _collect_beforehand(files, model, passes, paths, schedule, context.progress)
         effort = THOROUGH_EFFORT if context.thorough else NORMAL_EFFORT
         solver = LayerSolver(files, context.ranks, schedule, effort, _damping(problem))
-        run = start(problem, paths, schedule, solver, passes[0])
-        values = sum(problem.weights[path].size for path in problem.schemes)
-        context.progress.stage("Quantizing", values)
-        yield from run.solve()
+        yield PairedRun(problem, paths, schedule, solver, passes[0], held_out)
 
-    others = {path: scheme for path, scheme in problem.schemes.items() if path not in paths}
-    yield from imatrix.solve(replace(problem, schemes=others))
+
+def solve(problem: Problem) -> Iterator[QuantizedRows]:
+    """Yield each layer that has inputs to be fitted to, in the order of the forward pass."""
+    with start_run(problem) as run:
+        with run.walk() as stops:
+            for calls in stops:
+                path = calls[0].path
+                if path in run.unsolved:
+                    yield run.accept(path, run.solve(calls))
+                if not run.unsolved:
+                    break
+                run.advance(calls)
+        yield from run.solve_unreached()

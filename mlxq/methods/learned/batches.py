@@ -6,6 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxq.calibration.sets import hold_out
 from mlxq.model.engine.passes import is_tokens
 
 _BATCH_TOKENS = 512
@@ -30,10 +31,6 @@ def split_batches(batches: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     """
     tokens = _small_batches([batch for batch in batches if is_tokens(batch)])
     others = [batch for batch in batches if not is_tokens(batch)]
-    training: list[Any] = []
-    held_out: list[Any] = []
-    for kind in (tokens, others):
-        for number, batch in enumerate(kind):
-            is_held_out = number % _HELD_OUT_STRIDE == 1
-            (held_out if is_held_out else training).append(batch)
-    return training, held_out
+    tokens, held_tokens = hold_out(tokens, _HELD_OUT_STRIDE, first=1)
+    others, held_others = hold_out(others, _HELD_OUT_STRIDE, first=1)
+    return tokens + others, held_tokens + held_others

@@ -18,7 +18,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from mlxq.model.engine.blocks import pure_blocks
+from mlxq.model.engine.blocks import BlockTrace
 from mlxq.model.engine.differentiable import stream_with_gradients
 from mlxq.model.engine.gradients import Observe, layer_gradients, with_inputs
 from mlxq.model.engine.hooks import LayerCall, hooked
@@ -200,7 +200,7 @@ class Backward:
         self._model = model
         self._folder = folder
         with model.holding(model.schedule([batch])):
-            self._blocks = pure_blocks(model, batch)
+            self._blocks = BlockTrace.of(model, batch).pure
             self._module = for_gradients(deep_copy(model.module))
         twin = deep_copy(self._module)
         layers = {path: layer for path, layer in twin.named_modules() if path in model.layers}

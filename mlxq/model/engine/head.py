@@ -38,7 +38,7 @@ def final_states(
         for calls in run:
             arrived = at_head(calls, head)
             for call in arrived:
-                states[call.lane] = call.x
+                states[call.lane.batch] = call.x
                 run.end(call)
             if not arrived:
                 run_layer(calls, model.weight(calls[0].path))
@@ -66,9 +66,9 @@ class Recording:
         with lockstep(model, batches) as run:
             head = find_head(model, run.schedule)
             for calls in run:
-                states |= {call.lane: call.x for call in at_head(calls, head)}
+                states |= {call.lane.batch: call.x for call in at_head(calls, head)}
                 run_layer(calls, model.weight(calls[0].path))
-            return cls(batches, evaluated(run.outputs), evaluated(states))
+            return cls(batches, evaluated(run.outputs()), evaluated(states))
 
     def replayed_by(self, model: LazyModel) -> LazyModel:
         """Return a model that gives the recorded outputs without being run."""
@@ -96,6 +96,6 @@ class Recording:
                         call.result = model.traced(call)
                     continue
                 for call in calls:
-                    call.args = (self.final_states[call.lane], *call.args[1:])
+                    call.args = (self.final_states[call.lane.batch], *call.args[1:])
                 run_layer(calls, model.weight(head))
-            return evaluated(run.outputs)
+            return evaluated(run.outputs())

@@ -1,9 +1,9 @@
 """Intercepting the calls to a model's layers, without knowing its architecture."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -13,13 +13,25 @@ from mlxq.runtime.cpu.layouts import run_by_expert
 from mlxq.runtime.streams import on_cpu
 
 
+class Lane(NamedTuple):
+    """One batch of a lockstep run.
+
+    Attributes:
+        role: The caller's name for the group of batches that it belongs to.
+        batch: Its index within that group.
+    """
+
+    role: Hashable = None
+    batch: int = 0
+
+
 @dataclass(eq=False)
 class LayerCall:
     """One call to a layer, or to its `as_linear`.
 
     Attributes:
         layer: A copy of the layer without the hook.
-        lane: The number of the batch, in a lockstep run.
+        lane: The lane that made the call, in a lockstep run.
         result: The output, once it has been computed.
         residual: The residual stream that the output is added to, where a caller has found one.
     """
@@ -29,7 +41,7 @@ class LayerCall:
     method: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    lane: int = 0
+    lane: Lane = field(default_factory=Lane)
     result: Any = None
     residual: mx.array | None = None
 

@@ -34,14 +34,14 @@ def _first_choices(model: LazyModel, conversations: Sequence[Conversation]) -> l
         head = find_head(model, run.schedule)
         for calls in run:
             for call in at_head(calls, head):
-                first = seen[call.lane]
-                seen[call.lane] += call.x.shape[-2]
-                places = np.union1d(wanted[call.lane], [first])
-                places = places[(places >= first) & (places < seen[call.lane])]
-                kept[call.lane] += places.tolist()
+                first = seen[call.lane.batch]
+                seen[call.lane.batch] += call.x.shape[-2]
+                places = np.union1d(wanted[call.lane.batch], [first])
+                places = places[(places >= first) & (places < seen[call.lane.batch])]
+                kept[call.lane.batch] += places.tolist()
                 call.args = (call.x[..., mx.array(places - first), :], *call.args[1:])
             run_layer(calls, model.weight(calls[0].path))
-        choices = [logits[0].argmax(-1).tolist() for logits in run.outputs]
+        choices = [logits[0].argmax(-1).tolist() for logits in run.outputs()]
     return [
         {
             place + 1: token
