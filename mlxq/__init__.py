@@ -13,7 +13,6 @@ _HOMES = {
     "api.convert": ("convert_model",),
     "api.evaluate": ("Evaluation", "evaluate_models"),
     "api.load": ("load",),
-    "conversion.options": ("ConvertOptions",),
     "api.quantize": ("quantize_model", "quantized_tensors"),
     "api.save": ("save",),
     "api.upload": ("upload_model",),
@@ -54,7 +53,6 @@ if _typing.TYPE_CHECKING:
     from mlxq.api.quantize import quantized_tensors as quantized_tensors
     from mlxq.api.save import save as save
     from mlxq.api.upload import upload_model as upload_model
-    from mlxq.conversion.options import ConvertOptions as ConvertOptions
     from mlxq.methods.distill.distillation import distill as distill
     from mlxq.methods.distill.state import Distillation as Distillation
     from mlxq.plan.config import QuantizationConfig as QuantizationConfig

@@ -20,10 +20,11 @@ _READ_TEXT = """
 import sys, time
 from pathlib import Path
 from mlxq import Progress
-from mlxq.source.open_model import OpenModel
+from mlxq.source.binding import BoundModel, bind_model, download_and_bind, runs_packed
+from mlxq.source.opening import OpenedSource, Provenance, open_model
 from mlxq.storage.formats.calibration import read_calibration
 from mlxq.calibration.windows import document_windows
-tokenizer, start = OpenModel(sys.argv[1], Progress()).task.tokenizer, time.perf_counter()
+tokenizer, start = open_model(sys.argv[1], Progress()).task.tokenizer, time.perf_counter()
 texts = read_calibration(Path(sys.argv[2]), Progress())
 document_windows(texts, tokenizer, int(sys.argv[3]), Progress())
 print(time.perf_counter() - start)

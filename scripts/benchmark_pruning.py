@@ -22,10 +22,11 @@ def main() -> None:
 
     from mlxq.calibration.sets import CalibrationRequest
     from mlxq.runtime.progress import Progress
-    from mlxq.source.open_model import OpenModel
+    from mlxq.source.binding import download_and_bind
+    from mlxq.source.opening import open_model
 
     source = local_copy(arguments.source)
-    opened = OpenModel(source, Progress())
+    opened = download_and_bind(open_model(source, Progress()), Progress())
     batch = mx.concatenate(
         opened.task.calibration_set(CalibrationRequest(lambda: opened.model, Progress())).short()
     )

@@ -50,10 +50,11 @@ def _write_calibration(source: Path, file: Path) -> None:
     """The peers get text that the model wrote itself, as `--method gptq` does."""
     from mlxq.calibration.sets import CalibrationRequest
     from mlxq.runtime.progress import Progress
-    from mlxq.source.open_model import OpenModel
+    from mlxq.source.binding import bind_model, download_and_bind
+    from mlxq.source.opening import open_model
 
-    opened = OpenModel(source, Progress())
-    request = CalibrationRequest(lambda: opened.bind().model, Progress())
+    opened = download_and_bind(open_model(source, Progress()), Progress())
+    request = CalibrationRequest(lambda: bind_model(opened, Progress()).model, Progress())
     windows = [
         window for batch in opened.task.calibration_set(request).full() for window in batch.tolist()
     ]

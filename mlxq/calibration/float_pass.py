@@ -5,14 +5,16 @@ serves the calibration batches, the smoke check's batches and the solver.
 """
 
 from collections import Counter
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
 from mlxq.calibration.cache import digest
+from mlxq.calibration.feed import LayerFeed, ReadyLayers
+from mlxq.calibration.grids import Grids
 from mlxq.calibration.head import Head
 from mlxq.calibration.statistics import InputObserver, Role, Statistics, calibration_passes
 from mlxq.model.engine.blocks import BlockTrace, can_skip, modules_at
@@ -76,19 +78,11 @@ _ALWAYS_HELD_BYTES = 1 << 28
 _HELD_SHARE = 1 / 128
 
 
-@dataclass(frozen=True)
-class ReadyLayers:
-    """Layers whose statistics are complete, with their weights, in memory unless too large."""
-
-    weights: dict[str, LazyTensor]
-    statistics: Statistics
-
-
 def _most_held_bytes(model_bytes: int) -> float:
     return min(max(_ALWAYS_HELD_BYTES, _HELD_SHARE * model_bytes), usable_memory() / 4)
 
 
-class FloatPass:
+class FloatPass(LayerFeed):
     """The last calibration pass, which is taken while the layers are solved.
 
     Args:
@@ -103,8 +97,10 @@ class FloatPass:
         batches: Sequence[Any],
         head: Head | None,
         checked: Sequence[Any],
+        grids: Grids,
         progress: Progress,
     ) -> None:
+        super().__init__(Statistics(grids=grids))
         self._model = model
         self._observer = InputObserver(model, find_peak=False, head=head)
         *earlier, last = calibration_passes(model, batches)
@@ -131,13 +127,20 @@ class FloatPass:
         self._reached: dict[int, tuple[str, mx.array]] = {}
         self._importance: dict[str, mx.array] = {}
         self._final_states: dict[int, mx.array] = {}
-        self._outputs: list[Any] = []
+        self._saved_block: str | None = None
 
     def _layers_in(self, blocks: Sequence[str]) -> set[str]:
         prefixes = tuple(f"{block}." for block in blocks)
         return {path for path in self._model.layers if path.startswith(prefixes)}
 
-    def resume(self, milestone: Milestone, unsolved: Collection[str]) -> bool:
+    def resume(self, file: Path, unsolved: Collection[str], progress: Progress) -> None:
+        milestone = Milestone.load(file)
+        if self._skip_to(milestone, unsolved):
+            progress.note(f"The calibration resumes after {milestone.block}.")
+        else:
+            progress.note("The calibration starts again, and reads the finished layers too.")
+
+    def _skip_to(self, milestone: Milestone, unsolved: Collection[str]) -> bool:
         """Leave out the blocks up to a milestone, if that changes nothing. Tell whether it will."""
         if milestone.block not in self._blocks or milestone.batches != digest(self._batches):
             return False
@@ -155,13 +158,17 @@ class FloatPass:
         self._importance = dict(milestone.importance)
         return True
 
-    def milestone(self) -> Milestone | None:
+    def resume_point(self) -> Milestone | None:
         """Return where the pass stands, if every lane has left the same block last."""
         blocks = {block for block, _ in self._reached.values()}
-        if len(self._reached) < len(self._batches) or len(blocks) > 1:
+        if (
+            len(self._reached) < len(self._batches)
+            or len(blocks) > 1
+            or self._saved_block in blocks
+        ):
             return None
         outputs = [self._reached[lane][1] for lane in range(len(self._batches))]
-        block = blocks.pop()
+        block = self._saved_block = blocks.pop()
         passed = self._layers_in(self._blocks[: self._blocks.index(block) + 1])
         self._importance |= self._observer.statistics(passed - self._importance.keys()).importance
         return Milestone(digest(self._batches), block, outputs, dict(self._importance))
@@ -175,7 +182,8 @@ class FloatPass:
         return output
 
     def _ready(self, weights: dict[str, LazyTensor]) -> ReadyLayers:
-        return ReadyLayers(weights, self._observer.statistics(weights))
+        statistics = replace(self._observer.statistics(weights), grids=self.statistics.grids)
+        return ReadyLayers(weights, weights, statistics)
 
     def _walk(self, run: Lockstep, waiting: set[str]) -> Iterator[ReadyLayers]:
         unseen = Counter(self._schedule.inputs)
@@ -225,27 +233,20 @@ class FloatPass:
         return sum(held_bytes(self._model.weight(path)) for path in layers) or float("inf")
 
     def layers(self, paths: Collection[str]) -> Generator[ReadyLayers, None, None]:
-        """Take the pass, and yield each of these layers once, a few at a time.
+        """Run the pass, and yield each of these layers once, a few at a time.
 
         Raises:
             FloatingPointError: The activations are not finite.
         """
+        yield self._ready({})  # The caller does the work that needs no statistics first.
         blocks = modules_at(self._model, self._blocks)
         with (
             lockstep(self._model, self._lanes, self._schedule) as run,
             hooked(blocks, lambda call: self._run_block(call, run)),
         ):
             yield from self._walk(run, set(paths))
-            self._outputs = evaluated(run.outputs(Role.CHECK))
-        self._importance |= self._observer.statistics().importance
+            outputs = evaluated(run.outputs(Role.CHECK))
         self._reached.clear()
-
-    @property
-    def importance(self) -> Mapping[str, mx.array]:
-        """Of every layer, once the pass is over."""
-        return self._importance
-
-    @property
-    def recording(self) -> Recording:
-        """Of the checked batches, once the pass is over."""
-        return Recording(self._lanes[Role.CHECK], self._outputs, self._final_states)
+        importance = self._importance | dict(self._observer.statistics().importance)
+        self.statistics = replace(self.statistics, importance=importance)
+        self.recording = Recording(self._lanes[Role.CHECK], outputs, self._final_states)

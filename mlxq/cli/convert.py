@@ -6,14 +6,11 @@ from mlxq.api.convert import convert_model
 from mlxq.cli.summary import print_planned_sizes, print_report
 from mlxq.cli.terminal import TerminalProgress
 from mlxq.cli.upload import print_how_to_open
-from mlxq.conversion.options import OF_QUANTIZING
+from mlxq.conversion.options import Trait, options_with
 from mlxq.runtime import OptionError
 from mlxq.runtime.commands import as_flags, command_line
 
-_SIZE_OPTIONS = (
-    *("bits", "group_size", "mode", "quant_predicate", "layers", "recipe"),
-    *("target_bpw", "max_size", "fit", "dequantize"),
-)
+_SIZE_OPTIONS = options_with(Trait.UNIFORM | Trait.BUDGET | Trait.SIZING)
 
 
 def _refuse_unclear_size(source: str, options: dict[str, Any]) -> None:
@@ -23,7 +20,8 @@ def _refuse_unclear_size(source: str, options: dict[str, Any]) -> None:
     # For these three, False is a flag of its own: `--no-check`.
     negatable = ("check", "draft", "stream")
     given = {k: x for k, x in options.items() if x is not False or k in negatable}
-    of_floats = {name: value for name, value in given.items() if name not in OF_QUANTIZING}
+    quantizing_only = options_with(Trait.QUANTIZING)
+    of_floats = {name: value for name, value in given.items() if name not in quantizing_only}
     quantizing = command_line("convert", source, "-q", *as_flags(given))
     floats = command_line("convert", source, "--bits", "16", *as_flags(of_floats))
     raise OptionError(

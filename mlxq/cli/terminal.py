@@ -97,7 +97,7 @@ class TerminalProgress(Progress):
 
     def time_left(self, seconds: float) -> None:
         if self._bar:
-            left = f"about {time_text(seconds)} left in all" if seconds >= 1 else ""
+            left = f"about {time_text(seconds)} left" if seconds >= 1 else ""
             self._bar.update(self._bar.task_ids[0], left=left)
 
     def fetched(self, done: int, total: int) -> None:

@@ -7,16 +7,18 @@ changes as many codes as its size warrants. The report of an mlxq checkpoint nam
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mlxq.conversion.options import ConvertOptions
+from mlxq.conversion.sizes import Size
 from mlxq.model.arch.unused import Omissions
 from mlxq.plan.precision import stored_dtype
 from mlxq.quality.report import PLACEHOLDER, Report
 from mlxq.runtime import HubError, Progress, Silence, SourceError, size_text
-from mlxq.source.open_model import OpenModel
+from mlxq.source.binding import BoundModel, bind_model, download_and_bind
+from mlxq.source.opening import OpenedSource, open_model
 from mlxq.source.same_source import difference_from_source
 from mlxq.source.update_rounding import UpdateRounding
 from mlxq.storage.formats.folder import Folder
@@ -32,11 +34,11 @@ _METHOD = ("method", "seed", "distill", "distill_tokens")
 _SCHEME = ("bits", "group_size", "mode")
 
 
-def _report(checkpoint: OpenModel) -> Report:
+def _report(checkpoint: OpenedSource) -> Report:
     return Report.load(checkpoint.folder.path(REPORT).parent)
 
 
-def _candidates(checkpoint: OpenModel, report: Report) -> Iterator[Folder]:
+def _candidates(checkpoint: OpenedSource, report: Report) -> Iterator[Folder]:
     """Yield where the source may be. A report has only the name of a local one, not its path."""
     if report.source_commit:
         address = hub_address(report.arguments[0]) if report.arguments else None
@@ -50,11 +52,12 @@ def _candidates(checkpoint: OpenModel, report: Report) -> Iterator[Folder]:
         yield from (Folder(path) for path in paths if path.is_dir())
 
 
-def _mismatch(source: OpenModel, checkpoint: OpenModel) -> str | None:
-    return difference_from_source(source, checkpoint.download(), _report(checkpoint), Silence())
+def _mismatch(source: BoundModel, checkpoint: OpenedSource) -> str | None:
+    result = download_and_bind(checkpoint, Silence())
+    return difference_from_source(source, result, _report(checkpoint), Silence())
 
 
-def check_float_source(opened: OpenModel) -> None:
+def check_float_source(opened: BoundModel) -> None:
     """After the download, refuse a recorded source that the checkpoint was not made from."""
     checkpoint = opened.trained_on
     if checkpoint and (difference := _mismatch(opened.base, checkpoint)):
@@ -68,8 +71,8 @@ def check_float_source(opened: OpenModel) -> None:
 class FloatSource:
     """The float model that `checkpoint` was converted from."""
 
-    source: OpenModel
-    checkpoint: OpenModel
+    source: BoundModel
+    checkpoint: OpenedSource
     report: Report
 
     def _same_schemes(self) -> dict[str, Any]:
@@ -80,8 +83,9 @@ class FloatSource:
         same = {key: settings[key] for key in keys if key in settings}
         return {key: value for key, value in same.items() if (key, value) != ("mode", "affine")}
 
-    def options(self, asked: ConvertOptions) -> dict[str, Any]:
-        """Return the checkpoint's own settings, for the options that `asked` leaves open."""
+    def options(self, size: Size) -> dict[str, Any]:
+        """Return the checkpoint's own settings, for the options that the user left open."""
+        asked = size.options
         settings = self.report.settings
         same = {key: settings[key] for key in _CONTENT if key in settings}
         if "--no-draft" in (self.report.arguments or ()) and asked.draft is None:
@@ -96,7 +100,7 @@ class FloatSource:
                     same["calibration_tokens"] = settings["calibration_tokens"]
         same = {name: value for name, value in same.items() if not asked.is_given(name)}
         if not asked.names_a_size and "recipe" not in same:  # Later rules win.
-            same["layers"] = [*settings.get("layers", ()), *map(str, asked.layer_rules)]
+            same["layers"] = [*settings.get("layers", ()), *map(str, size.layer_rules)]
         return same | {"requantize": False, "revision": None}
 
     def announce(self, asked: ConvertOptions, progress: Progress) -> None:
@@ -116,7 +120,7 @@ class FloatSource:
             )
 
 
-def find_float_source(checkpoint: OpenModel) -> FloatSource | None:
+def find_float_source(checkpoint: OpenedSource) -> FloatSource | None:
     """Return the source of an mlxq checkpoint, if it is a float model that can be reached."""
     if checkpoint.source.format != MLX or REPORT not in checkpoint.folder.names:
         return None
@@ -127,54 +131,60 @@ def find_float_source(checkpoint: OpenModel) -> FloatSource | None:
     omissions = Omissions(bool(settings.get("text_only")), tolerated=True)
     for folder in _candidates(checkpoint, report):
         with suppress(HubError, SourceError):
-            source = OpenModel(folder, Silence(), checkpoint.trust_remote_code, omissions=omissions)
-            if not source.source.format and (folder.repo_id or not _mismatch(source, checkpoint)):
-                return FloatSource(source, checkpoint, report)
+            source = open_model(
+                folder, Silence(), checkpoint.trust_remote_code, omissions=omissions
+            )
+            if source.source.format:
+                continue
+            bound = bind_model(source, Silence())
+            if folder.repo_id or not _mismatch(bound, checkpoint):
+                return FloatSource(bound, checkpoint, report)
     return None
 
 
-def _names_own_scheme(base: OpenModel, options: ConvertOptions) -> bool:
-    """Whether the size that is asked for is only the MLX checkpoint's own, spelt out."""
-    is_plain = not (options.has_budget or options.quant_predicate or options.rules)
-    return is_plain and not options.stays_float and options.scheme == base.source.mlx_scheme
+def _names_own_scheme(base: OpenedSource, size: Size) -> bool:
+    """Whether the requested size only repeats the MLX checkpoint's own scheme."""
+    options = size.options
+    is_plain = not (options.has_budget or options.quant_predicate or size.rules)
+    return is_plain and not options.stays_float and size.scheme == base.source.mlx_scheme
 
 
-def _rounding(base: OpenModel, each: Sequence[ConvertOptions]) -> UpdateRounding:
-    if all(dtype_name(options.dtype) == "float32" for options in each):
+def _rounding(base: OpenedSource, sizes: Sequence[Size]) -> UpdateRounding:
+    if all(dtype_name(size.options.dtype) == "float32" for size in sizes):
         return UpdateRounding.NONE
-    for options in each:
-        solves = any(map(options.is_given, ("method", "calibration", "statistics", "distill")))
-        # An MLX checkpoint keeps its codes as a whole, or else is quantized anew.
-        resizes = base.source.format == MLX and (options.names_a_size or options.rules)
+    for size in sizes:
+        options = size.options
+        solves = options.among(("method", "calibration", "statistics", "distill"))
+        # An MLX checkpoint either keeps all its grids, or is quantized from scratch.
+        resizes = base.source.format == MLX and (options.names_a_size or size.rules)
         if solves or resizes or options.has_budget or options.stays_float:
             return UpdateRounding.FLOATS
     return UpdateRounding.CODES
 
 
 def open_for_merging(
-    base: OpenModel, each: Sequence[ConvertOptions], progress: Progress
-) -> tuple[OpenModel, list[ConvertOptions]]:
-    """Return the model to convert, with its adapter, and the options of each size for it.
+    base: OpenedSource, sizes: list[Size], progress: Progress
+) -> tuple[OpenedSource, list[Size]]:
+    """Return the model to convert, with its adapter, and the sizes resolved again for it.
 
     Args:
-        base: What the user gave as the source, without the adapter.
+        base: The source that the user gave, without the adapter.
     """
-    folder = base.folder
-    found = None if any(options.stays_float for options in each) else find_float_source(base)
-    if len(each) == 1 and _names_own_scheme(base, each[0]):
-        unsized = [replace(each[0], bits=None, group_size=None, mode=None)]
-        each = unsized if found or _rounding(base, unsized) == UpdateRounding.CODES else each
+    found = None if any(size.options.stays_float for size in sizes) else find_float_source(base)
+    if len(sizes) == 1 and _names_own_scheme(base, sizes[0]):
+        unsized = [sizes[0].with_options(bits=None, group_size=None, mode=None)]
+        sizes = unsized if found or _rounding(base, unsized) == UpdateRounding.CODES else sizes
     if found:
-        found.announce(each[0], progress)
-        each = [replace(options, **found.options(options)) for options in each]
-        folder = found.source.folder
-    opened = OpenModel(
-        folder,
+        found.announce(sizes[0].options, progress)
+        sizes = [size.with_options(**found.options(size)) for size in sizes]
+    target = found.source if found else base
+    opened = open_model(
+        target.folder,
         progress,
         base.trust_remote_code,
-        adapter=each[0].adapter,
-        omissions=each[0].omissions,
+        adapter=sizes[0].options.adapter,
+        omissions=sizes[0].omissions,
         trained_on=base if found else None,
-        rounding=_rounding(found.source if found else base, each),
+        rounding=_rounding(target, sizes),
     )
-    return opened, list(each)
+    return opened, sizes

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
-from mlxq.conversion.options import ConvertOptions
+from mlxq.conversion.sizes import Size
 from mlxq.model.arch.binding import bind
 from mlxq.model.arch.drafter import (
     DRAFT,
@@ -20,7 +20,7 @@ from mlxq.plan.planner import make_plan
 from mlxq.plan.request import Advice, Inventory, Request
 from mlxq.plan.rules import Rule
 from mlxq.runtime import OptionError, SourceError, some_of
-from mlxq.source.open_model import OpenModel
+from mlxq.source.binding import BoundModel
 from mlxq.storage.output.shards import Layout
 
 
@@ -37,7 +37,7 @@ def is_for_draft(rule: Rule) -> bool:
     return f"{rule.pattern}.".startswith(DRAFT)
 
 
-def _bound(opened: OpenModel, names: list[str]) -> Draft:
+def _bound(opened: BoundModel, names: list[str]) -> Draft:
     """Bind the source's tensors of a draft head, which `names` lists, to a drafter."""
     if not names:
         raise NoDrafter("the source has no such tensors")
@@ -52,8 +52,9 @@ def _bound(opened: OpenModel, names: list[str]) -> Draft:
     return Draft(architecture, binding.model, tensors.keys() - binding.dropped)
 
 
-def find_draft(opened: OpenModel, options: ConvertOptions) -> Draft | None:
+def find_draft(opened: BoundModel, size: Size) -> Draft | None:
     """Return the source's draft head, unless it is not wanted or no stock drafter takes it."""
+    options = size.options
     names = draft_tensors(opened.architecture.config, opened.binding)
     if options.draft is False or (names and all(map(opened.omissions.matches_drop, names))):
         return None
@@ -65,7 +66,7 @@ def find_draft(opened: OpenModel, options: ConvertOptions) -> Draft | None:
     try:
         return _bound(opened, names)
     except SourceError as error:
-        if options.draft or any(map(is_for_draft, options.layer_rules)):
+        if options.draft or any(map(is_for_draft, size.layer_rules)):
             raise OptionError(f"{opened.folder} has no draft head to keep: {error}") from None
         if isinstance(error, NoDrafter) or not mlx_vlm():
             return None

@@ -4,11 +4,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from mlxq.calibration.feed import LayerFeed
+from mlxq.calibration.statistics import Statistics
 from mlxq.conversion.draft import Draft, as_stored
-from mlxq.conversion.result import StockView
-from mlxq.conversion.run import run
 from mlxq.conversion.sinks.shards import ShardSink
-from mlxq.conversion.source import ModelSource
+from mlxq.conversion.stages.quantize import Target, quantize
+from mlxq.conversion.stages.verify import expected_tensors, measure_layers
 from mlxq.methods.method import Method
 from mlxq.methods.table import DEFAULT, RTN
 from mlxq.model.arch.drafter import DraftArchitecture, draft_folder, load_stock_drafter
@@ -18,7 +19,7 @@ from mlxq.publishing.card.model_card import draft_card
 from mlxq.quality.layers import LayerError
 from mlxq.quality.report import Report
 from mlxq.runtime import Progress, SourceError
-from mlxq.source.open_model import OpenModel
+from mlxq.source.binding import BoundModel
 from mlxq.source.stock_checks import verify_tensors
 from mlxq.storage.formats.cards.card import CARD
 from mlxq.storage.formats.companions import licence_files
@@ -50,15 +51,15 @@ class DraftSink(ShardSink):
         with super().open(plan, progress) as finished:
             yield finished
 
-    def verify(self, expected: Mapping[str, LazyTensor], progress: Progress) -> StockView:
-        tensors = verify_tensors(
+    def verify(self, expected: Mapping[str, LazyTensor], progress: Progress) -> None:
+        """Have mlx-vlm load the head, and confirm that it gets these tensors."""
+        verify_tensors(
             lambda folder, _: load_stock_drafter(folder),
             self._architecture,
             self.folder,
             expected,
             progress,
         )
-        return StockView(tensors)
 
 
 def _has_head(checkpoint: Path) -> bool:
@@ -97,7 +98,7 @@ def stage_draft_folder(
         yield stage
 
 
-def draft_files(opened: OpenModel, draft: Draft, plan: Plan) -> dict[str, bytes]:
+def draft_files(opened: BoundModel, draft: Draft, plan: Plan) -> dict[str, bytes]:
     """Return all but the head's shards. It is published apart from its model, on the same terms."""
     config = result_config(draft.architecture.config, draft.model.layers, as_stored(plan))
     card = draft_card(opened.public_name, opened.inherited)
@@ -107,7 +108,7 @@ def draft_files(opened: OpenModel, draft: Draft, plan: Plan) -> dict[str, bytes]
 
 
 def write_draft(
-    opened: OpenModel,
+    opened: BoundModel,
     draft: Draft,
     plan: Plan,
     stage: Stage,
@@ -120,13 +121,9 @@ def write_draft(
     It only proposes tokens, so whatever the model's `method`, it is searched without calibration.
     """
     sink = DraftSink(stage, draft.architecture, draft_files(opened, draft, plan))
-    [result] = run(
-        ModelSource(draft.model),
-        [as_stored(plan)],
-        [sink],
-        method=DEFAULT if method.needs else RTN,
-        progress=progress,
-        exact_errors=exact_errors,
-    )
-    assert result.verified
-    return result.verified.errors
+    target = Target(as_stored(plan), sink, progress)
+    method = DEFAULT if method.needs else RTN
+    feed = LayerFeed(Statistics())
+    quantize(draft.model, [target], method, feed)
+    sink.verify(expected_tensors(draft.model, target), progress)
+    return measure_layers(draft.model, target, method, feed, exact_errors)

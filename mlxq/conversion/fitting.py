@@ -4,12 +4,12 @@ from functools import partial
 
 from mlxq.conversion.commands import convert_command
 from mlxq.conversion.draft import draft_bytes
-from mlxq.conversion.options import ConvertOptions
+from mlxq.conversion.sizes import Size
 from mlxq.model.memory.fit import FitTarget
 from mlxq.model.memory.footprint import PREFILL_STEP, MemoryFootprint
 from mlxq.plan.plan import Plan
 from mlxq.runtime import OptionError, Progress, SourceError
-from mlxq.source.open_model import OpenModel
+from mlxq.source.binding import BoundModel
 from mlxq.storage.output.shards import Layout
 
 _DEFAULT_CONTEXT = 8192
@@ -19,35 +19,33 @@ _POOR = 3.75
 _GOOD = 4.5
 
 
-def _footprint(opened: OpenModel, plan: Plan, kv_bits: int | None) -> MemoryFootprint:
-    assert plan.dtype
-    footprint = opened.footprint(plan.dtype, kv_bits)
+def _footprint(opened: BoundModel, plan: Plan, kv_bits: int | None) -> MemoryFootprint:
+    footprint = opened.footprint(plan.dtype, kv_bits) if plan.dtype else None
     if footprint is None:
         raise OptionError("--fit is for models that write text with a KV cache; use --max-size")
     return footprint
 
 
-def fit_target(opened: OpenModel, plan: Plan, options: ConvertOptions) -> FitTarget:
+def fit_target(opened: BoundModel, plan: Plan, size: Size, memory: str | int) -> FitTarget:
     """Return what `--fit` and its further flags ask of this plan's model, with its draft head."""
-    assert options.fit is not None
 
     def footprint(kv_bits: int | None) -> MemoryFootprint:
         of_model = _footprint(opened, plan, kv_bits)
         return of_model.with_draft_head() if plan.draft else of_model
 
     return FitTarget(
-        memory=options.fit,
-        context=options.context or min(_DEFAULT_CONTEXT, opened.context_length),
-        kv_bits=options.kv_bits,
-        prefill_step=options.prefill_step_size or PREFILL_STEP,
+        memory=memory,
+        context=size.options.context or min(_DEFAULT_CONTEXT, opened.context_length),
+        kv_bits=size.options.kv_bits,
+        prefill_step=size.options.prefill_step_size or PREFILL_STEP,
         footprint=footprint,
         draft_bytes=draft_bytes(plan),
-        command=partial(convert_command, opened, options),
+        command=partial(convert_command, opened, size),
     )
 
 
 def comment_on_fit(
-    target: FitTarget, opened: OpenModel, parameters: int, room: int, most: int, progress: Progress
+    target: FitTarget, opened: BoundModel, parameters: int, room: int, most: int, progress: Progress
 ) -> None:
     """Warn of a poor result, and note what else the user may want.
 
@@ -72,22 +70,20 @@ def comment_on_fit(
         progress.note("The memory is that for text. An image or audio takes more.")
 
 
-def memory_by_context(
-    opened: OpenModel, plan: Plan, options: ConvertOptions
-) -> list[dict[str, int]] | None:
+def memory_by_context(opened: BoundModel, plan: Plan, size: Size) -> list[dict[str, int]] | None:
     """Return the model's memory at three lengths of context, and at one that was asked for.
 
     The result is None for a model that has no context, or that cannot be run on shapes alone.
     """
     try:
-        footprint = _footprint(opened, plan, options.kv_bits)
+        footprint = _footprint(opened, plan, size.options.kv_bits)
     except (SourceError, OptionError):
         return None
     longest = min(_LONGEST_ON_A_CARD, opened.context_length)
     contexts = {max(1, longest // divisor) for divisor in (16, 4, 1)}
-    if options.context:
-        contexts.add(options.context)
-    step = options.prefill_step_size or PREFILL_STEP
+    if size.options.context:
+        contexts.add(size.options.context)
+    step = size.options.prefill_step_size or PREFILL_STEP
     weights = Layout(plan.stored()).nbytes
     return [
         {"context": n, "bytes": weights + footprint.at(n, step).total} for n in sorted(contexts)

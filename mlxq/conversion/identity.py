@@ -10,7 +10,7 @@ from mlxq.plan.plan import Plan
 from mlxq.quality.report import library_versions
 from mlxq.runtime import RankError
 from mlxq.runtime.ranks import Ranks
-from mlxq.source.open_model import OpenModel
+from mlxq.source.binding import BoundModel
 
 _SAMPLED_TENSORS = 16
 
@@ -28,7 +28,7 @@ class JobIdentity:
         sharing_ranks: The number of ranks, where the tensors depend on it, and otherwise 1.
     """
 
-    opened: OpenModel
+    opened: BoundModel
     settings: Settings
     calibration_data: object
     sharing_ranks: int

@@ -1,33 +1,34 @@
-"""The planning stage for a source in files: from the options to a plan, by headers alone."""
+"""Planning each size of a run from the source's headers. No weights are read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import mlx.core as mx
 
 from mlxq.conversion.draft import Draft, find_draft, is_for_draft, plan_draft
 from mlxq.conversion.fitting import comment_on_fit, fit_target
+from mlxq.conversion.inputs import check_against_config
 from mlxq.conversion.options import ConvertOptions
 from mlxq.conversion.report import Reporter, Settings
-from mlxq.methods.method import Method
+from mlxq.conversion.sizes import Size
 from mlxq.model.arch.advice import mixed_schemes
 from mlxq.model.arch.drafter import draft_folder
 from mlxq.model.arch.stock import is_glob_pattern
-from mlxq.nn.module_tree import weighted_layers
 from mlxq.plan.budget import Budget
 from mlxq.plan.plan import Plan
 from mlxq.plan.planner import make_plan
 from mlxq.plan.precision import stored_dtype
 from mlxq.plan.request import Advice, Inventory, Repacking, Request
-from mlxq.runtime import OptionError, Progress, SourceError, some_of
-from mlxq.source.open_model import OpenModel
+from mlxq.runtime import OptionError, Progress, Silence, some_of
+from mlxq.source.binding import BoundModel, bind_model, runs_packed
+from mlxq.source.opening import OpenedSource
 from mlxq.source.update_rounding import UpdateRounding
 from mlxq.storage.formats.companions import possible_licences
 from mlxq.storage.formats.mlx_checkpoint import MLX
 from mlxq.storage.output.shards import Layout
 from mlxq.tensor.dtypes import FLOATS, dtype_name
 from mlxq.tensor.lazy import Encoding
-from mlxq.tensor.names import natural_key, parameter_name
+from mlxq.tensor.names import parameter_name
 
 # An architecture's advice gets a note if it adds more than this to the bits per weight.
 _NOTABLE_BITS = 0.25
@@ -46,68 +47,29 @@ class Planned:
     draft: Draft | None
     reporter: Reporter
 
-
-def _refuse_ignored_setting(opened: OpenModel, options: ConvertOptions) -> None:
-    ignored = opened.ignored_setting
-    if ignored and not ignored.tokens:
-        raise SourceError(
-            f"config.json of {opened.folder} has {ignored.setting}, which {opened.architecture} "
-            "ignores, so the result would compute something else than the model was trained to; "
-            "remove that setting from a local copy if the weights do not depend on it"
-        )
-    if ignored and options.context and options.context > ignored.tokens:
-        raise OptionError(
-            f"--context {options.context} is too long: {opened.architecture} ignores "
-            f"{ignored.setting}, so this model is right only up to --context {ignored.tokens}"
-        )
+    @property
+    def size(self) -> Size:
+        return self.reporter.size
 
 
-def refuse_by_config(opened: OpenModel, options: ConvertOptions) -> None:
-    """Refuse all that the config alone rules out, so that no weights are downloaded in vain."""
-    source_format = opened.source.format
-    may_round = options.requantize or options.stays_float
-    if source_format == MLX and not may_round:
-        raise SourceError(
-            f"{opened.folder} is already quantized, and quantizing it again adds to its loss; "
-            "convert the float model, or pass --requantize or --dequantize"
-        )
-    if source_format and not may_round and (options.has_budget or opened.adapter):
-        flag = "--adapter" if opened.adapter else "a size budget"
-        raise OptionError(f"{flag} rounds a {source_format} source again; pass --requantize")
-    _refuse_ignored_setting(opened, options)
-    if options.has_budget and not opened.task.runs_alone:
-        raise OptionError("a size budget measures the model, which does not run alone; use --bits")
-    if options.distill and not opened.task.distills:
-        raise OptionError("--distill compares logits, and this model gives none")
-    if options.dequantize and not opened.source.is_encoded:
-        raise OptionError(f"{opened.folder} is not quantized, so there is nothing to --dequantize")
-    for scheme in [options.scheme, *(rule.scheme for rule in options.rules)]:
-        if scheme:
-            opened.task.check_scheme(scheme)
-    if rules := [rule for rule in options.rules if not is_for_draft(rule)]:
-        # Whether there is a head of its own may depend on the tensors.
-        paths = sorted({*weighted_layers(opened.architecture.build()), "lm_head"}, key=natural_key)
-        for rule in rules:
-            rule.matching(paths)
-
-
-def _repacks(opened: OpenModel, options: ConvertOptions) -> bool:
+def _repacks(opened: OpenedSource, options: ConvertOptions) -> bool:
     """Tell whether the source has codes that the plan is to keep if it can."""
     if opened.source.format == MLX:
         return opened.rounding == UpdateRounding.CODES
-    is_foreign = opened.source.format is not None and not opened.runs_packed
+    is_foreign = opened.source.format is not None and not runs_packed(opened)
     return is_foreign and not (options.has_budget or options.stays_float)
 
 
-def size_suffix(opened: OpenModel, options: ConvertOptions) -> str:
+def size_suffix(opened: OpenedSource, size: Size) -> str:
     """Return what follows the source's name in that of a checkpoint, such as `4bit`."""
+    options = size.options
     if options.fit is not None:
         return f"fit-{options.fit}".replace(" ", "")
     if options.has_budget:
         return str(options.max_size or f"{options.target_bpw:g}bpw").replace(" ", "")
     if options.dequantize:
         return "float"
-    scheme = options.scheme
+    scheme = size.scheme
     if _repacks(opened, options) and not options.names_a_scheme:
         if not opened.source.mlx_scheme:
             return "mlx"
@@ -115,15 +77,15 @@ def size_suffix(opened: OpenModel, options: ConvertOptions) -> str:
     return f"{options.bits or scheme.bits}bit" if scheme.is_integer else scheme.dtype
 
 
-def narrows(opened: OpenModel, options: ConvertOptions) -> bool:
+def narrows(opened: BoundModel, options: ConvertOptions) -> bool:
     """Tell whether the source has no 16-bit type of its own, so that one must be chosen."""
     is_settled = options.dtype or options.dequantize
     return not is_settled and stored_dtype(opened.model.tensors.values()) == mx.float32
 
 
-def _request(opened: OpenModel, options: ConvertOptions) -> Request:
+def _request(opened: BoundModel, size: Size) -> Request:
     model = opened.model
-    scheme = options.scheme
+    options, scheme = size.options, size.scheme
     dtype = FLOATS.get(dtype_name(options.dtype)) or stored_dtype(model.tensors.values())
     if narrows(opened, options):
         dtype = mx.float16  # Until the calibration stage has tried it.
@@ -142,7 +104,7 @@ def _request(opened: OpenModel, options: ConvertOptions) -> Request:
             names_a_mode=bool(options.mode or options.recipe),
         )
     default = None if options.stays_float else scheme
-    return Request(default, options.rules, dtype, presets, repacking)
+    return Request(default, size.rules, dtype, presets, repacking)
 
 
 def _note_costly_advice(
@@ -163,7 +125,7 @@ def _note_costly_advice(
         )
 
 
-def _with_merged_layers_named(plan: Plan, opened: OpenModel, progress: Progress) -> Plan:
+def _with_merged_layers_named(plan: Plan, opened: BoundModel, progress: Progress) -> Plan:
     """Tell the layers that take an adapter's update on their own grids from unchanged ones."""
     merged = {
         path: replace(layer, reason="the adapter, merged on the source's grids")
@@ -178,11 +140,10 @@ def _with_merged_layers_named(plan: Plan, opened: OpenModel, progress: Progress)
     return replace(plan, layers=plan.layers | merged)
 
 
-def _comment_on_plan(
-    plan: Plan, options: ConvertOptions, reporter: Reporter, progress: Progress
-) -> None:
+def _comment_on_plan(plan: Plan, reporter: Reporter, progress: Progress) -> None:
+    options = reporter.size.options
     if plan.draft:
-        folder = draft_folder(reporter.output)
+        folder = draft_folder(reporter.size.output)
         progress.note(f"Keeping the draft head in {folder}, for mlx-vlm's --draft-model.")
     if ignored := reporter.opened.ignored_setting:
         progress.warn(f"This model is {ignored.limit_text(reporter.opened.task.library)}.")
@@ -192,7 +153,7 @@ def _comment_on_plan(
             f"Not copying {some_of(unknown)}. If that is the model's licence, rename it to LICENSE "
             "or name it in the card's license_link."
         )
-    if is_glob_pattern(reporter.output):
+    if is_glob_pattern(reporter.size.output):
         progress.note(
             "The stock loaders read brackets, * and ? in a path as a pattern, so give them a "
             "relative path or a link without any. mlxq's own commands take the path as it is."
@@ -212,7 +173,7 @@ def _comment_on_plan(
         progress.note("The source is float32: it becomes float16, or bfloat16 if it must.")
 
 
-def _encodings(opened: OpenModel, paths: list[str]) -> dict[str, Encoding]:
+def _encodings(opened: BoundModel, paths: list[str]) -> dict[str, Encoding]:
     """Return how the source has quantized these layers. An adapter does gain from more bits."""
     if opened.adapter:
         return {}
@@ -223,13 +184,13 @@ def _encodings(opened: OpenModel, paths: list[str]) -> dict[str, Encoding]:
 def _budget(
     plan: Plan,
     inventory: Inventory,
-    options: ConvertOptions,
     reporter: Reporter,
     progress: Progress,
 ) -> Budget:
     """Return the budget over the layers that neither a rule nor the architecture has settled."""
     opened = reporter.opened
-    rules = [rule for rule in options.rules if not is_for_draft(rule)]
+    options = reporter.size.options
+    rules = [rule for rule in reporter.size.rules if not is_for_draft(rule)]
     settled = {path for rule in rules for path in rule.matching(plan.layers)}
     settled |= {*inventory.advice, *plan.copies.values()}
     free = [path for path in plan.solved if path not in settled]
@@ -243,7 +204,7 @@ def _budget(
     limits = options.max_size, options.target_bpw, options.group_size
     budget = Budget(plan, free, size, *limits, _encodings(opened, free))
     if options.fit is not None:
-        target = fit_target(opened, plan, options)
+        target = fit_target(opened, plan, reporter.size, options.fit)
         room = target.room_for_weights(budget.least)
         budget = replace(budget, max_size=room, may_fall_short=True)
         comment_on_fit(target, opened, plan.parameters, room, budget.most, progress)
@@ -251,12 +212,10 @@ def _budget(
     return budget
 
 
-def plan_checkpoint(
-    opened: OpenModel, options: ConvertOptions, output: Path, method: Method, progress: Progress
-) -> Planned:
-    """Plan one size, and refuse all that its headers rule out."""
-    draft = find_draft(opened, options)
-    request = _request(opened, options)
+def _plan_size(opened: BoundModel, size: Size, progress: Progress) -> Planned:
+    options = size.options
+    draft = find_draft(opened, size)
+    request = _request(opened, size)
     # Under a budget, measurements take the place of costly advice.
     inventory = opened.inventory.without_costly_advice() if options.has_budget else opened.inventory
     of_model = replace(request, rules=[rule for rule in request.rules if not is_for_draft(rule)])
@@ -269,11 +228,42 @@ def plan_checkpoint(
     adapter_repo = opened.adapter.folder.repo_id if opened.adapter else None
     reporter = Reporter(
         opened=opened,
-        options=options,
-        output=output,
-        settings=Settings(method.name, options.recorded(), adapter_repo),
+        size=size,
+        settings=Settings(size.method.name, size.recorded(), adapter_repo),
         dropped=[name for name in opened.binding.dropped if not (draft and name in draft.used)],
     )
-    _comment_on_plan(plan, options, reporter, progress)
-    budget = _budget(plan, inventory, options, reporter, progress) if options.has_budget else None
+    _comment_on_plan(plan, reporter, progress)
+    budget = _budget(plan, inventory, reporter, progress) if options.has_budget else None
     return Planned(plan, budget, draft, reporter)
+
+
+def plan_sizes(bound: BoundModel, sizes: Sequence[Size], progress: Progress) -> list[Planned]:
+    """Plan each size, and refuse everything that the headers rule out."""
+    return [_plan_size(bound, size, progress) for size in sizes]
+
+
+def preview(
+    opened: OpenedSource, sizes: Sequence[Size], progress: Progress
+) -> tuple[BoundModel, list[Planned]]:
+    """Bind and plan without downloading any weights.
+
+    A source that still has to be downloaded will be planned again, and gives its notes then.
+    """
+    for size in sizes:
+        check_against_config(opened, size)
+    if not (opened.source.is_downloaded or sizes[0].options.dry_run):
+        progress = Silence()
+    bound = bind_model(opened, progress)
+    return bound, plan_sizes(bound, sizes, progress)
+
+
+def download(
+    bound: BoundModel, planned: list[Planned], progress: Progress
+) -> tuple[BoundModel, list[Planned]]:
+    """Download the source of a preview, and plan again if its weights were missing."""
+    had_weights = bound.source.is_downloaded
+    bound.source.download()
+    if had_weights:
+        return bound, planned
+    bound = bind_model(bound, progress)
+    return bound, plan_sizes(bound, [x.size for x in planned], progress)

@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from mlxq.conversion.commands import budget_command, public_arguments
 from mlxq.conversion.fitting import fit_target, memory_by_context
-from mlxq.conversion.options import ConvertOptions
 from mlxq.conversion.result import Result
+from mlxq.conversion.sizes import Size
 from mlxq.model.arch.advice import tower_layers
 from mlxq.model.arch.drafter import DRAFT
 from mlxq.model.arch.opening import PROCESSOR, TEMPLATE, TOKENIZER
@@ -20,7 +19,7 @@ from mlxq.quality.layers import LayerError
 from mlxq.quality.metrics import HEAD_KL
 from mlxq.quality.report import Report, figure, layer_reports, with_placeholders
 from mlxq.runtime import Silence
-from mlxq.source.open_model import OpenModel
+from mlxq.source.binding import BoundModel
 from mlxq.storage.formats.cards.card import CARD
 from mlxq.storage.formats.checkpoint_files import with_files
 from mlxq.storage.formats.local_paths import without_local_paths
@@ -40,7 +39,7 @@ _LONGEST_FLOAT = -1.2345e-10
 _LONGEST_DB = -12.345
 
 
-def model_files(opened: OpenModel, plan: Plan) -> dict[str, bytes]:
+def model_files(opened: BoundModel, plan: Plan) -> dict[str, bytes]:
     """Return the files that a loader needs beside the shards."""
     config = result_config(opened.float_config, opened.model.layers, plan)
     return without_local_paths(
@@ -105,19 +104,17 @@ class Reporter:
 
     Attributes:
         dropped: The source's tensors that are left out.
-
     """
 
-    opened: OpenModel
-    options: ConvertOptions
-    output: Path
+    opened: BoundModel
+    size: Size
     settings: Settings
     dropped: list[str]
 
     @property
     def manifest(self) -> Manifest:
         """The checkpoint's manifest, still without its files."""
-        return Manifest(self.opened.lineage.with_repos([self.options.base_model]))
+        return Manifest(self.opened.lineage().with_repos([self.size.options.base_model]))
 
     def report(
         self, result: Result, draft_errors: Mapping[str, LayerError] | None = None
@@ -126,9 +123,8 @@ class Reporter:
         plan = result.plan
         source = self.opened.source
         task = self.opened.task
-        verified = result.verified
         shard_bytes = Layout(plan.stored()).nbytes
-        layers = layer_reports(plan, verified.errors if verified else {})
+        layers = layer_reports(plan, result.errors)
         if plan.draft:
             errors = {DRAFT + path: error for path, error in (draft_errors or {}).items()}
             layers += layer_reports(plan.draft, errors)
@@ -145,37 +141,37 @@ class Reporter:
             dropped=self.dropped,
             check=result.check,
             check_failed=result.check_failed,
-            output=self.output,
+            output=self.size.output,
             notes=result.log.notes,
             warnings=result.log.warnings,
             library=task.library,
             context_limit=self.opened.ignored_setting,
             command=task.command,
-            memory=memory_by_context(self.opened, plan, self.options),
-            arguments=public_arguments(self.opened, self.options),
+            memory=memory_by_context(self.opened, plan, self.size),
+            arguments=public_arguments(self.opened, self.size),
         )
-        report.budget_command = budget_command(report, self.opened, self.options)
-        if self.options.fit is not None:
-            report.fit = fit_target(self.opened, plan, self.options).fit(shard_bytes)
+        report.budget_command = budget_command(report, self.opened, self.size)
+        if (memory := self.size.options.fit) is not None:
+            report.fit = fit_target(self.opened, plan, self.size, memory).fit(shard_bytes)
         if result.tuned:
             report.distillation = figure(asdict(result.tuned.outcome))
         if len(result.layers_by_rank) > 1:
             report.layers_by_rank = result.layers_by_rank
-        if verified and verified.errors:
-            report.errors_from = "exact" if verified.is_exact else "sample"
-        if verified and verified.stock:
-            report.verified = {"source": result.source_tensors, "result": verified.stock.tensors}
-            report.opened = verified.stock.opened
+        if result.errors:
+            report.errors_from = "exact" if self.size.options.exact_errors else "sample"
+        if result.stock:
+            report.verified = {"source": result.source_tensors, "result": result.stock.tensors}
+            report.opened = result.stock.opened
         return report
 
     def files(self, plan: Plan, report: Report) -> dict[str, bytes]:
         """Return the report, the card and any recipe as files."""
         opened = self.opened
-        name = self.options.upload_repo or self.output.name
-        base_model = self.options.base_model or opened.folder.repo_id
+        name = self.size.options.upload_repo or self.size.output.name
+        base_model = self.size.options.base_model or opened.folder.repo_id
         card = model_card(report, name, opened.task.usage, opened.inherited, base_model)
         files = {REPORT: report.to_json(), CARD: card.to_bytes()}
-        if self.options.has_budget or self.options.recipe is not None:
+        if self.size.options.has_budget or self.size.options.recipe is not None:
             files[RECIPE] = recipe_bytes(plan, self.settings.method)
         return files
 
@@ -204,5 +200,5 @@ class Reporter:
         files = model_files(self.opened, plan) | self.files(plan, self._longest_report(plan))
         files[layout.index_name] = layout.index()
         manifest = with_files(self.manifest, [*files, *layout.sizes], files.__getitem__)
-        spare = _SPARE_BYTES + (_EVALUATION_BYTES if self.options.upload_repo else 0)
+        spare = _SPARE_BYTES + (_EVALUATION_BYTES if self.size.options.upload_repo else 0)
         return sum(map(len, files.values())) + len(manifest.to_bytes()) + spare

@@ -33,15 +33,6 @@ class StockView:
 
 
 @dataclass(frozen=True)
-class Verified:
-    """Each quantized layer's error, and the stock library's view of a result that is in files."""
-
-    errors: dict[str, LayerError]
-    is_exact: bool
-    stock: StockView | None
-
-
-@dataclass(frozen=True)
 class Result:
     """One size of a run. A stage that did not run leaves None.
 
@@ -50,6 +41,8 @@ class Result:
         log: It has the notes and warnings that concern this size.
         layers_by_rank: How many layers each rank solved.
         source_tensors: How many of the source's tensors the stock library confirmed.
+        errors: Each quantized layer's error.
+        stock: What the stock library confirmed of the result.
         check: The metrics of the smoke check.
         check_failed: The smoke check was due, and could not run.
     """
@@ -59,6 +52,7 @@ class Result:
     layers_by_rank: list[int] = field(default_factory=list)
     source_tensors: int | None = None
     tuned: Tuned | None = None
-    verified: Verified | None = None
+    errors: dict[str, LayerError] = field(default_factory=dict)
+    stock: StockView | None = None
     check: Metrics | None = None
     check_failed: bool = False

@@ -6,12 +6,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from mlxq.conversion.forecast import source_passes
-from mlxq.conversion.planning import Planned
-from mlxq.conversion.start import Size, shared_options
+import mlx.core as mx
+
+from mlxq.calibration.statistics import PASS_TOKENS
+from mlxq.conversion.planning import Planned, narrows
+from mlxq.conversion.sizes import leading
+from mlxq.conversion.stages.calibrate import solves_during_pass
+from mlxq.plan.plan import Plan
 from mlxq.runtime import Progress, size_text
 from mlxq.runtime.clock import TimeEstimator
-from mlxq.source.open_model import OpenModel
+from mlxq.source.binding import BoundModel
 from mlxq.storage.hub.download import HubFolder
 from mlxq.storage.hub.spool import RemoteTensor
 from mlxq.storage.hub.stream import spool_bytes
@@ -19,13 +23,53 @@ from mlxq.storage.output.shards import Layout
 
 # Left free beside a downloaded source and the result, for their small files and for other programs.
 _SPARE_SHARE = 0.02
+# How often each kind of work reads the source. A backward pass reads a weight twice, and a
+# distillation validates five times in two steps each.
+_SENSITIVITY_PASSES = 4
+_VALIDATION_PASSES = 10
+_EVALUATION_PASSES = 4
+_DISTILL_STEP_TOKENS = 1024
+
+
+def _has_tied_head(opened: BoundModel, plan: Plan) -> bool:
+    has_own_head = any(path.endswith("lm_head") for path in plan.layers)
+    return not has_own_head and bool(opened.model.embeddings & plan.solved.keys())
+
+
+def _source_passes(opened: BoundModel, planned: Sequence[Planned]) -> int:
+    """Estimate how many times the run reads its source, and so how much it will fetch."""
+    size = leading([x.size for x in planned])
+    options, method, plan, count = size.options, size.method, planned[0].plan, len(planned)
+    samples_text = options.calibration is None and opened.task.distills
+    passes = count if method.sequential else 1
+    if narrows(opened, options):
+        passes += 2
+    elif plan.dtype == mx.float16 and (size.checks or size.runs_model or options.dtype):
+        passes += 1
+    if not solves_during_pass(opened, size):
+        passes += (size.calibrates or size.runs_model) + size.checks
+    if method.sequential:
+        passes += samples_text + count * _has_tied_head(opened, plan)
+        passes += count * (size.checks and method.may_be_worse_than_rounding)
+    else:
+        passes += math.ceil((options.calibration_tokens or 1) / PASS_TOKENS) - 1
+    if options.has_budget:
+        passes += _SENSITIVITY_PASSES + method.sequential
+    if size.distill_tokens:
+        steps = math.ceil(size.distill_tokens / _DISTILL_STEP_TOKENS)
+        passes += samples_text + count * (steps + _VALIDATION_PASSES)
+    if options.exact_errors:
+        passes += count
+    if size.evaluates:
+        passes += (_EVALUATION_PASSES + opened.task.distills) * (1 + count)
+    return passes
 
 
 def _existing(path: Path) -> Path:
     return next(folder for folder in (path, *path.parents) if folder.exists())
 
 
-def _uncached_files(opened: OpenModel) -> list[str]:
+def _uncached_files(opened: BoundModel) -> list[str]:
     return [name for name in opened.source.weight_files if not (opened.folder.root / name).exists()]
 
 
@@ -33,12 +77,12 @@ def _output_bytes(planned: Sequence[Planned]) -> int:
     return sum(x.budget.limit if x.budget else Layout(x.plan.stored()).nbytes for x in planned)
 
 
-def _does_not_fit(opened: OpenModel, planned: Sequence[Planned], progress: Progress) -> bool:
+def _does_not_fit(opened: BoundModel, planned: Sequence[Planned], progress: Progress) -> bool:
     """Tell, with a note, whether the Hub client's cache lacks the room for a download."""
     cache = _existing(opened.folder.root)
     source = sum(map(opened.folder.size, _uncached_files(opened)))
     needed = source
-    if cache.stat().st_dev == _existing(planned[0].reporter.output).stat().st_dev:
+    if cache.stat().st_dev == _existing(planned[0].size.output).stat().st_dev:
         needed += _output_bytes(planned)
     free = shutil.disk_usage(cache).free
     if needed * (1 + _SPARE_SHARE) <= free:
@@ -52,14 +96,10 @@ def _does_not_fit(opened: OpenModel, planned: Sequence[Planned], progress: Progr
 
 @contextmanager
 def streaming_if_due(
-    opened: OpenModel, sizes: Sequence[Size], planned: Sequence[Planned], progress: TimeEstimator
+    opened: BoundModel, planned: Sequence[Planned], progress: TimeEstimator
 ) -> Iterator[None]:
-    """Stream the weight files that are not cached, if that is asked for or they do not fit.
-
-    Args:
-        planned: The plans that were made from the headers.
-    """
-    options = shared_options(sizes)
+    """Stream the weight files that are not cached, if that is asked for or they do not fit."""
+    options = planned[0].size.options
     folder = opened.folder
     files = _uncached_files(opened)
     if not (isinstance(folder, HubFolder) and files):
@@ -68,7 +108,7 @@ def streaming_if_due(
         yield
         return
     is_due = options.stream
-    if is_due is None and not options.tasks:  # mlx-lm's adapter loads the source from its files.
+    if is_due is None and not options.tasks:  # `--tasks` loads the source in another process.
         is_due = _does_not_fit(opened, planned, progress)
     if not is_due:
         yield
@@ -79,10 +119,10 @@ def streaming_if_due(
         for file in files
         for name, (offset, nbytes) in opened.source.places(file).items()
     ]
-    scratch = _existing(sizes[0].output.parent)
+    scratch = _existing(planned[0].size.output.parent)
     spare = max(0, shutil.disk_usage(scratch).free - _output_bytes(planned))
     room = max(min(spool_bytes(tensors), spare // 2), math.ceil(spool_bytes(tensors) / 16))
-    passes = source_passes(planned[0].reporter.opened, [x.plan for x in planned], options)
+    passes = _source_passes(opened, planned)
     total = passes * sum(map(folder.size, files))
     times = f", which is {passes} times the source" if passes > 1 else ""
     progress.note(

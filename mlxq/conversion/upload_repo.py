@@ -6,11 +6,10 @@ from pathlib import Path
 
 from mlxq.conversion.draft import as_stored
 from mlxq.conversion.draft_folder import draft_files
-from mlxq.conversion.options import ConvertOptions
 from mlxq.conversion.planning import Planned
 from mlxq.conversion.report import model_files
 from mlxq.conversion.result import Result
-from mlxq.conversion.start import Size, plan_sizes, shared_options
+from mlxq.conversion.sizes import Size, leading
 from mlxq.evaluation.scoring import evaluation_data
 from mlxq.model.arch.drafter import draft_folder
 from mlxq.plan.plan import Plan
@@ -20,7 +19,7 @@ from mlxq.publishing.outgoing import Content, Outgoing
 from mlxq.publishing.sending import Upload, plan_uploads, read_upload, send_uploads
 from mlxq.quality.report import Report
 from mlxq.runtime import Progress, Silence, SourceError
-from mlxq.source.open_model import OpenModel
+from mlxq.source.binding import BoundModel
 from mlxq.storage.formats.cards.card import CARD, Card
 from mlxq.storage.formats.manifest import MANIFEST, Lineage
 from mlxq.storage.hub.upload_plan import UploadPlan
@@ -44,39 +43,36 @@ def _expected_upload(planned: Planned, has_plot: bool) -> Upload:
     files |= reporter.files(plan, reporter.report(Result(plan, Silence())))
     if has_plot:
         files[PLOT] = b""
-    model = _expected(reporter.output, plan, files, lineage)
+    model = _expected(planned.size.output, plan, files, lineage)
     draft = None
     if planned.draft and plan.draft:
         files = draft_files(reporter.opened, planned.draft, plan.draft)
-        draft = _expected(draft_folder(reporter.output), as_stored(plan.draft), files, lineage)
-    return Upload(model, draft, reporter.options.upload_repo or "")
+        draft = _expected(draft_folder(planned.size.output), as_stored(plan.draft), files, lineage)
+    return Upload(model, draft, planned.size.options.upload_repo or "")
 
 
-def plan_before_converting(
-    opened: OpenModel, sizes: Sequence[Size], progress: Progress
-) -> list[UploadPlan]:
-    """Refuse all that is known to be refused, before any weight is downloaded."""
-    options = shared_options(sizes)
-    refuse_scoring_on_calibration(
-        evaluation_data(options.text, options.data), options.calibration_path
-    )
-    if harness := options.task_request:
-        harness.check(opened)
-    has_plot = len(sizes) > 1 and options.check is not False
-    planned = plan_sizes(opened.twin(), sizes, options.chosen_method, Silence())
-    uploads = [_expected_upload(size, has_plot) for size in planned]
-    return plan_uploads(uploads, options.upload, progress, options.dry_run)
+def plan_before_converting(planned: Sequence[Planned], progress: Progress) -> list[UploadPlan]:
+    """Plan the uploads before any weights are downloaded, so that a refusal comes early."""
+    size = leading([x.size for x in planned])
+    options = size.options
+    data = evaluation_data(options.text, options.data)
+    refuse_scoring_on_calibration(data, size.calibration_path)
+    if size.task_request:
+        size.task_request.check(planned[0].reporter.opened)
+    uploads = [_expected_upload(x, has_plot=size.has_siblings and size.checks) for x in planned]
+    return plan_uploads(uploads, size.upload, progress, options.dry_run)
 
 
 def _evaluated(
-    opened: OpenModel, reports: list[Report], options: ConvertOptions, progress: Progress
+    bound: BoundModel, reports: list[Report], size: Size, progress: Progress
 ) -> list[Report]:
+    options = size.options
     is_refused = not options.force and any(report.needs_force for report in reports)
-    if options.check is False or is_refused or not opened.task.runs_alone:
+    if not size.evaluates or is_refused or not bound.task.runs_alone:
         return reports
     request = EvaluationRequest(progress, evaluation_data(options.text, options.data))
     try:
-        return with_evaluations(opened, reports, request, options.task_request)
+        return with_evaluations(bound, reports, request, size.task_request)
     except SourceError as error:
         if request.data or options.tasks or not options.force:
             raise SourceError(
@@ -88,11 +84,10 @@ def _evaluated(
 
 
 def upload_converted(
-    opened: OpenModel, sizes: Sequence[Size], reports: list[Report], progress: Progress
+    bound: BoundModel, sizes: Sequence[Size], reports: list[Report], progress: Progress
 ) -> list[Report]:
-    """Evaluate and upload what a conversion has written. Return the reports with their URLs."""
-    options = shared_options(sizes)
-    reports = _evaluated(opened, reports, options, progress)
+    """Evaluate and upload the written checkpoints. Return the reports with their URLs."""
+    reports = _evaluated(bound, reports, leading(sizes), progress)
     uploads = [read_upload(size.output, size.options.upload_repo or "", progress) for size in sizes]
-    plans = send_uploads(uploads, options.upload, progress)
+    plans = send_uploads(uploads, sizes[0].upload, progress)
     return [replace(x, url=plan.url, upload=plan) for x, plan in zip(reports, plans, strict=True)]

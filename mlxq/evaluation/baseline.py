@@ -10,8 +10,10 @@ from mlxq.methods.table import DEFAULT
 from mlxq.model.engine.model import LazyModel
 from mlxq.quality.metrics import Metrics, main_loss
 from mlxq.runtime import Progress, QuantizationError
-from mlxq.source.open_model import OpenModel
+from mlxq.source.binding import BoundModel
 from mlxq.tasks.task import EvaluationRequest
+from mlxq.tensor.checks import cast
+from mlxq.tensor.dtypes import is_float
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.scheme import Scheme
 from mlxq.tensor.solvers.ranged import round_to_nearest
@@ -27,21 +29,23 @@ class WorseThanRounding(QuantizationError):
 
 
 def stock_rounding(source: LazyModel, checkpoint: LazyModel) -> LazyModel:
-    """Return what `mlx_lm.convert` would make of the source, with the checkpoint's schemes."""
+    """Return what `mlx_lm.convert` would make of the source, with the checkpoint's types."""
 
     def rounded(weight: LazyTensor, scheme: Scheme, dtype: mx.Dtype) -> LazyTensor:
         return weight.map(lambda rows, _: round_to_nearest(rows.astype(dtype), scheme).dequantize())
 
-    tensors = {
-        name: rounded(source.tensors[name], tensor.encoding.scheme, tensor.dtype)
-        for name, tensor in checkpoint.tensors.items()
-        if tensor.encoding and tensor.encoding.scheme and name in source.tensors
-    }
-    return replace(source, tensors=source.tensors | tensors)
+    tensors = dict(source.tensors)
+    for name in source.tensors.keys() & checkpoint.tensors.keys():
+        original, stored = source.tensors[name], checkpoint.tensors[name]
+        if stored.encoding and stored.encoding.scheme:
+            tensors[name] = rounded(original, stored.encoding.scheme, stored.dtype)
+        elif is_float(original.dtype) and is_float(stored.dtype):
+            tensors[name] = cast(name, original, stored.dtype)
+    return replace(source, tensors=tensors)
 
 
 def refuse_if_worse_than_rounding(
-    source: OpenModel,
+    source: BoundModel,
     method: Method,
     models: tuple[LazyModel, LazyModel],
     checks: tuple[Metrics, Metrics],

@@ -19,7 +19,8 @@ from mlxq.quality.behaviour import PROBES_KEY, TASKS_KEY
 from mlxq.quality.metrics import Metrics, inputs_of
 from mlxq.runtime import OptionError, Progress, Silence, SourceError, blaming, some_of
 from mlxq.runtime.arguments import MOST_TOKENS, PathLike, check_range
-from mlxq.source.open_model import OpenModel, Provenance
+from mlxq.source.binding import BoundModel, download_and_bind
+from mlxq.source.opening import OpenedSource, Provenance, open_model
 from mlxq.source.stock_checks import verify_reading
 from mlxq.storage.formats.mlx_checkpoint import MLX
 from mlxq.storage.formats.text import read_text
@@ -55,28 +56,28 @@ def evaluation_data(text: PathLike | None, data: PathLike | None) -> Path | None
     return path
 
 
-def _download_and_verify(opened: OpenModel, progress: Progress) -> None:
+def _download_and_verify(opened: OpenedSource, progress: Progress) -> BoundModel:
+    bound = download_and_bind(opened, progress)
     try:
-        verify_reading(opened.download(), progress)
+        verify_reading(bound, progress)
     except NotLoadable as error:
         if opened.source.format == MLX:
-            progress.warn(f"{opened.folder} is of no use to {opened.task.library}: {error}.")
+            progress.warn(f"{opened.task.library} cannot load {opened.folder}: {error}.")
+    return bound
 
 
 def open_checkpoints(
-    source: OpenModel, names: Sequence[PathLike], progress: Progress
-) -> list[OpenModel]:
+    source: OpenedSource, names: Sequence[PathLike], progress: Progress
+) -> list[BoundModel]:
     """Open checkpoints as their stock loader reads them."""
-    others = [OpenModel(name, progress, source.trust_remote_code, as_stock=True) for name in names]
-    for other in others:
-        _download_and_verify(other, progress)
-    return others
+    others = [open_model(name, progress, source.trust_remote_code, as_stock=True) for name in names]
+    return [_download_and_verify(other, progress) for other in others]
 
 
 class _InFiles:
     """A model to compare, which is read one layer at a time."""
 
-    def __init__(self, opened: OpenModel) -> None:
+    def __init__(self, opened: OpenedSource) -> None:
         self.opened = opened
         self.task = opened.task
         self.name = opened.source.name
@@ -86,13 +87,11 @@ class _InFiles:
     def nbytes(self) -> int:
         return self.opened.source.nbytes
 
-    @property
-    def parameters(self) -> int:
-        return sum(tensor.size for tensor in self.opened.model.tensors.values())
+    def parameters(self, model: LazyModel) -> int:
+        return sum(tensor.size for tensor in model.tensors.values())
 
     def read(self, progress: Progress) -> LazyModel:
-        _download_and_verify(self.opened, progress)
-        return self.opened.model
+        return _download_and_verify(self.opened, progress).model
 
 
 class _InMemory:
@@ -107,8 +106,7 @@ class _InMemory:
     def nbytes(self) -> int:
         return sum(array.nbytes for _, array in tree_flatten(self._module.parameters()))
 
-    @property
-    def parameters(self) -> int:
+    def parameters(self, model: LazyModel) -> int:
         sizes = {name: array.size for name, array in tree_flatten(self._module.parameters())}
         for path, layer in leaves(self._module).items():
             if is_packed(layer):
@@ -139,7 +137,7 @@ def _task_of_module(model: Any, trust_remote_code: bool) -> Task | None:
     if provenance := vars(module).get(Provenance.KEY):
         return provenance.task
     where = getattr(tokenizer, "name_or_path", None)
-    return OpenModel(where, Silence(), trust_remote_code).task if where else None
+    return open_model(where, Silence(), trust_remote_code).task if where else None
 
 
 def _open_all(
@@ -152,10 +150,10 @@ def _open_all(
         if not _is_path(model):
             tasks[number] = _task_of_module(model, trust_remote_code)
         elif number == 0:
-            in_files[number] = _InFiles(OpenModel(model, progress, trust_remote_code, revision))
+            in_files[number] = _InFiles(open_model(model, progress, trust_remote_code, revision))
         else:
             in_files[number] = _InFiles(
-                OpenModel(model, progress, trust_remote_code, as_stock=True)
+                open_model(model, progress, trust_remote_code, as_stock=True)
             )
     known = [*(model.task for model in in_files.values()), *filter(None, tasks.values())]
     if not known:
@@ -189,8 +187,10 @@ def _warn_of_unreached(
     progress.warn(message)
 
 
-def _for_harness(request: TaskRequest, models: Sequence[_InFiles | _InMemory]) -> list[OpenModel]:
-    opened: list[OpenModel] = []
+def _for_harness(
+    request: TaskRequest, models: Sequence[_InFiles | _InMemory]
+) -> list[OpenedSource]:
+    opened: list[OpenedSource] = []
     for model in models:
         if not isinstance(model, _InFiles):
             raise OptionError(f"tasks= needs models in files, and {model.name} is in memory")
@@ -268,6 +268,6 @@ def evaluate(
                 metrics[key] = value
         for other, model, metrics, whole in zip(others, models, all_metrics, is_whole, strict=True):
             _warn_of_unreached(other.where, model, other.task.library, task, metrics, progress)
-            parameters = (reference if whole else other).parameters
+            parameters = reference.parameters(reference_model) if whole else other.parameters(model)
             scores.append(Score(other.name, other.nbytes, 8 * other.nbytes / parameters, metrics))
     return scores

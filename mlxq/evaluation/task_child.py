@@ -14,11 +14,13 @@ def _load_source(where: str, adapter: str | None, trusted: bool) -> tuple[Any, A
     from mlxq.model.arch.unused import Omissions
     from mlxq.model.engine.materialize import materialize
     from mlxq.runtime import Silence
-    from mlxq.source.open_model import OpenModel
+    from mlxq.source.binding import download_and_bind
+    from mlxq.source.opening import open_model
 
     omissions = Omissions(text_only=True, tolerated=True)
-    opened = OpenModel(where, Silence(), trusted, None, adapter, omissions=omissions).download()
-    return materialize(opened.model).eval(), opened.task.preprocessor()
+    opened = open_model(where, Silence(), trusted, None, adapter, omissions=omissions)
+    bound = download_and_bind(opened, Silence())
+    return materialize(bound.model).eval(), bound.task.preprocessor()
 
 
 def _score(request: bytes) -> bytes:

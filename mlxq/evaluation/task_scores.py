@@ -12,7 +12,7 @@ from mlxq.quality.behaviour import TaskResults
 from mlxq.runtime import OptionError, Progress, SourceError
 from mlxq.runtime.arguments import check_range
 from mlxq.runtime.children import ChildFailed, run_child
-from mlxq.source.open_model import OpenModel
+from mlxq.source.opening import OpenedSource
 
 _MOST_ITEMS = 1 << 30
 
@@ -51,7 +51,7 @@ class TaskRequest:
             raise OptionError("--task-limit needs --tasks")
         return None if tasks is None else cls(task_names(tasks), limit)
 
-    def check(self, model: OpenModel) -> None:
+    def check(self, model: OpenedSource) -> None:
         """Refuse a model that mlx-lm's adapter cannot run."""
         if not model.task.distills or not model.task.origin.mlx_lm:
             raise OptionError(
@@ -59,7 +59,7 @@ class TaskRequest:
             )
 
     def scores(
-        self, source: OpenModel, checkpoints: Sequence[Path], progress: Progress
+        self, source: OpenedSource, checkpoints: Sequence[Path], progress: Progress
     ) -> list[TaskResults]:
         """Score the source, with any adapter, and each checkpoint.
 

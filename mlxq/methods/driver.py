@@ -123,7 +123,6 @@ def solve_plan(
         if problem.schemes:
             yield from _solve_sequentially(method, problem)
         return
-    context.progress.stage("Quantizing", sum(weights[path].size for path in problem.schemes))
     if context.ranks.size == 1:
         yield from method.solve(problem)
     else:

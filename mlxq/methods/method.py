@@ -90,7 +90,6 @@ class Method:
         sequential: Each layer builds on those before it. Ranks then share each layer's rows.
             Otherwise they are dealt whole layers.
         tokens: How many it takes for `batches`, where that is more than usual.
-        seconds: About what solving a billion weights takes on two CPU cores.
         loss_db: What it may give up in the weights' own SQNR, for a better output.
         scratch: Gives the bytes that it keeps on disk for some schemes and batches.
         error_left: Gives the share of the weighted search's error that it leaves, for the layers
@@ -102,11 +101,10 @@ class Method:
 
     name: str
     solve: Callable[[Problem], Iterator[QuantizedRows]]
-    solve_rest: Callable[[Problem], Iterator[QuantizedRows]] | None = None
     needs: Collection[str] = ()
     sequential: bool = False
+    solve_rest: Callable[[Problem], Iterator[QuantizedRows]] | None = None
     tokens: int = 0
-    seconds: float = 12
     loss_db: float = 0
     scratch: ScratchBytes | None = None
     error_left: ErrorShares = lambda _: {}

@@ -11,14 +11,13 @@ from mlxq.runtime import OptionError, choices
 DEFAULT = Method(
     "imatrix", imatrix.solve, needs={"importance", "hessians"}, error_left=imatrix.error_left
 )
-RTN = Method("rtn", rtn.solve, seconds=4, keeps_grids=False)
+RTN = Method("rtn", rtn.solve, keeps_grids=False)
 _GPTQ = Method(
     "gptq",
     sequential.solve,
     solve_rest=imatrix.solve,
     needs={"batches"},
     sequential=True,
-    seconds=400,
     loss_db=6,
     scratch=sequential.scratch_bytes,
     may_be_worse_than_rounding=True,
@@ -28,7 +27,6 @@ _LEARNED = replace(
     name="learned",
     solve=learned.solve,
     tokens=32_768,
-    seconds=16_000,
     scratch=learned.scratch_bytes,
 )
 METHODS = {method.name: method for method in (DEFAULT, RTN, _GPTQ, _LEARNED)}

@@ -25,7 +25,7 @@ _SIZE = re.compile(r"(\d{1,15}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?")
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
-def parse_size(size: str | int) -> int:
+def parse_size(size: str | float) -> int:
     """Read `5GB` (powers of 1000), `4.5 GiB` (powers of 1024) or a bare count of bytes."""
     match = _SIZE.fullmatch(str(size).strip().lower())
     if not match or not float(match[1]):
@@ -93,7 +93,7 @@ class Budget:
     plan: Plan
     free: list[str]
     size: Callable[[Plan], int]
-    max_size: str | int | None
+    max_size: str | float | None
     target_bpw: float | None
     group_size: int | None
     encodings: Mapping[str, Encoding] = field(default_factory=dict)

@@ -17,7 +17,8 @@ from mlxq.quality.probes.comparing import not_applicable
 from mlxq.quality.report import PLACEHOLDER, Report, figure
 from mlxq.runtime import OptionError, Progress, SourceError, blaming
 from mlxq.runtime.arguments import PathLike
-from mlxq.source.open_model import OpenModel
+from mlxq.source.binding import BoundModel, download_and_bind
+from mlxq.source.opening import OpenedSource, open_model
 from mlxq.source.same_source import difference_from_source
 from mlxq.storage.formats.source import REPORT
 from mlxq.storage.output.files import write_whole
@@ -38,7 +39,7 @@ def _differs_from_stock(report: Report) -> bool:
 
 
 def _probes(
-    source: OpenModel, models: list[LazyModel], report: Report, request: EvaluationRequest
+    source: BoundModel, models: list[LazyModel], report: Report, request: EvaluationRequest
 ) -> list[ProbeResults]:
     if report.check and not report.check.get("source_works", True):
         return [not_applicable("the source does not predict text") for _ in models]
@@ -46,7 +47,7 @@ def _probes(
 
 
 def _evaluations(
-    source: OpenModel,
+    source: BoundModel,
     models: list[LazyModel],
     reports: Sequence[Report],
     request: EvaluationRequest,
@@ -84,12 +85,12 @@ def _saved_with(reports: Sequence[Report], evaluations: Sequence[Metrics]) -> li
     return results
 
 
-def _opened(source: OpenModel, reports: Sequence[Report], progress: Progress) -> list[OpenModel]:
+def _opened(source: BoundModel, reports: Sequence[Report], progress: Progress) -> list[BoundModel]:
     return open_checkpoints(source, [x.output for x in reports if x.output], progress)
 
 
 def with_evaluations(
-    source: OpenModel,
+    source: BoundModel,
     reports: Sequence[Report],
     request: EvaluationRequest,
     harness: TaskRequest | None,
@@ -109,7 +110,7 @@ def _with_siblings(report: Report) -> list[Report]:
 
 def open_source_of(
     report: Report, source: PathLike, trust_remote_code: bool, progress: Progress
-) -> OpenModel:
+) -> OpenedSource:
     """Open what the user names as a checkpoint's source, as the conversion did."""
     if "adapter" in report.settings:
         raise OptionError(
@@ -120,16 +121,17 @@ def open_source_of(
     )
     revision = report.source_commit if is_recorded else None
     omissions = Omissions(bool(report.settings.get("text_only")), tolerated=True)
-    return OpenModel(source, progress, trust_remote_code, revision, omissions=omissions)
+    return open_model(source, progress, trust_remote_code, revision, omissions=omissions)
 
 
 def evaluate_later(
-    source: OpenModel, report: Report, request: EvaluationRequest, harness: TaskRequest | None
+    opened: OpenedSource, report: Report, request: EvaluationRequest, harness: TaskRequest | None
 ) -> None:
-    """Evaluate a checkpoint and its other sizes, once `source` is shown to be theirs."""
+    """Evaluate a checkpoint and its other sizes, after checking that `opened` is their source."""
     progress = request.progress
     reports = _with_siblings(report)
-    results = _opened(source.download(), reports, progress)
+    source = download_and_bind(opened, progress)
+    results = _opened(source, reports, progress)
     for result, size_report in zip(results, reports, strict=True):
         if difference := difference_from_source(source, result, size_report, progress):
             raise SourceError(

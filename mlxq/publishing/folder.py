@@ -51,11 +51,11 @@ def upload_folder(
         opened = open_source_of(report, source, trust_remote_code, progress)
         if harness:
             harness.check(opened)
-        upload = _also_from(upload, opened.lineage)
+        upload = _also_from(upload, opened.lineage())
         if not dry_run:
             plan_uploads([upload], options, Silence(), dry_run=False)
             evaluate_later(opened, report, request, harness)
-            upload = _also_from(read_upload(root, repo_id, Silence()), opened.lineage)
+            upload = _also_from(read_upload(root, repo_id, Silence()), opened.lineage())
     elif upload.model.report and not upload.model.report.evaluation:
         progress.note("The card has no measured figures; --source SOURCE would add them.")
     if dry_run:

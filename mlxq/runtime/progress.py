@@ -1,5 +1,6 @@
 """How long work tells its caller what is going on."""
 
+import contextlib
 import logging
 import sys
 import traceback
@@ -12,6 +13,11 @@ from mlxq.runtime.errors import MlxqWarning
 
 _PACKAGE = Path(__file__).parent.parent
 _LOGGER = logging.getLogger("mlxq")
+
+
+def _is_internal(file: str) -> bool:
+    """Whether a frame is mlxq's. The public functions are wrapped by a contextlib decorator."""
+    return Path(file).is_relative_to(_PACKAGE) or file == contextlib.__file__
 
 
 class Progress:
@@ -40,7 +46,7 @@ class Progress:
         """Called when so many more units of the current stage are done."""
 
     def time_left(self, seconds: float) -> None:
-        """Called with each new estimate for all the rest of a conversion."""
+        """Called with each new estimate of the time left in a conversion's current stage."""
 
     def fetched(self, done: int, total: int) -> None:
         """Called with the bytes of a streamed source so far, and about how many it will be."""
@@ -61,7 +67,7 @@ class Progress:
     def _show_warning(self, message: str) -> None:
         # The warning points at the first caller outside mlxq.
         files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
-        within = list(takewhile(lambda file: Path(file).is_relative_to(_PACKAGE), files))
+        within = list(takewhile(_is_internal, files))
         warnings.warn(message, MlxqWarning, stacklevel=len(within) + 1)
 
 

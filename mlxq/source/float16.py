@@ -12,7 +12,7 @@ from mlxq.plan.plan import Plan
 from mlxq.plan.precision import NEAR_OVERFLOW, largest_weight
 from mlxq.quality.overflow import try_float16
 from mlxq.runtime import Progress, QuantizationError, SourceError, blaming, some_of
-from mlxq.source.open_model import OpenModel
+from mlxq.source.binding import BoundModel
 from mlxq.tasks.task import Task
 from mlxq.tensor.checks import cast
 from mlxq.tensor.dtypes import is_float
@@ -42,7 +42,7 @@ class Headroom:
         return self.doubt
 
 
-def cast_model(opened: OpenModel, dtype: mx.Dtype) -> LazyModel:
+def cast_model(opened: BoundModel, dtype: mx.Dtype) -> LazyModel:
     """Cast the model's floats, but for those that keep a type of their own."""
     tensors = dict(opened.model.tensors)
     uncast = opened.inventory.uncast
@@ -65,7 +65,7 @@ def _unreached_towers(model: LazyModel, batches: list[Any]) -> list[str]:
     return [part for part in parts_of(missed, reached) if part in projectors or has_blocks(part)]
 
 
-def measure_headroom(opened: OpenModel, progress: Progress, reads_weights: bool) -> Headroom:
+def measure_headroom(opened: BoundModel, progress: Progress, reads_weights: bool) -> Headroom:
     """Run the source in float16, on every kind of input that it can be given.
 
     Args:
@@ -122,7 +122,7 @@ class Float16Policy:
         runs_model: The run executes the model in any case, so a trial adds little.
     """
 
-    opened: OpenModel
+    opened: BoundModel
     is_chosen: bool
     narrows: bool
     runs_model: bool

@@ -10,7 +10,7 @@ from mlxq.model.arch.config import sections
 from mlxq.quality.layers import layer_errors, read_spans, sample_spans
 from mlxq.quality.report import Report
 from mlxq.runtime import Progress
-from mlxq.source.open_model import OpenModel
+from mlxq.source.binding import BoundModel
 
 # The report has five digits, and another device sums in another order.
 _TOLERANCE = 1e-3
@@ -18,7 +18,7 @@ _TOLERANCE = 1e-3
 _ARITHMETIC = re.compile("theta|eps|scalar|multiplier|softcap")
 
 
-def _other_settings(source: OpenModel, result: OpenModel) -> Iterator[str]:
+def _other_settings(source: BoundModel, result: BoundModel) -> Iterator[str]:
     pairs = zip(sections(source.float_config), sections(result.float_config), strict=False)
     for theirs, ours in pairs:
         for key in filter(_ARITHMETIC.search, theirs.keys() & ours.keys()):
@@ -26,7 +26,7 @@ def _other_settings(source: OpenModel, result: OpenModel) -> Iterator[str]:
                 yield f"its {key} is another"
 
 
-def _other_floats(source: OpenModel, result: OpenModel) -> Iterator[str]:
+def _other_floats(source: BoundModel, result: BoundModel) -> Iterator[str]:
     """Find the floats that differ from the source's by more than a cast."""
     for name, ours in result.model.tensors.items():
         if ours.encoding or not ours.size:
@@ -38,7 +38,7 @@ def _other_floats(source: OpenModel, result: OpenModel) -> Iterator[str]:
 
 
 def _other_errors(
-    source: OpenModel, result: OpenModel, report: Report, progress: Progress
+    source: BoundModel, result: BoundModel, report: Report, progress: Progress
 ) -> Iterator[str]:
     """Against the true source, each layer's error is the one that the conversion measured."""
     recorded = {x.path: x.mse for x in report.layers if x.mse is not None}
@@ -51,7 +51,7 @@ def _other_errors(
 
 
 def _differences(
-    source: OpenModel, result: OpenModel, report: Report, progress: Progress
+    source: BoundModel, result: BoundModel, report: Report, progress: Progress
 ) -> Iterator[str]:
     """Yield how the checkpoint differs. Each step relies on the earlier finding nothing."""
     shapes = {name: tensor.shape for name, tensor in source.model.tensors.items()}
@@ -64,7 +64,7 @@ def _differences(
 
 
 def difference_from_source(
-    source: OpenModel, result: OpenModel, report: Report, progress: Progress
+    source: BoundModel, result: BoundModel, report: Report, progress: Progress
 ) -> str | None:
     """Say what shows that `result`, whose report this is, was not converted from `source`."""
     return next(_differences(source, result, report, progress), None)

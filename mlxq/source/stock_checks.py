@@ -19,7 +19,7 @@ from mlxq.quality.agreement import (
     stock_code,
 )
 from mlxq.runtime import Progress, QuantizationError, SourceError, cause_text, is_machine_failure
-from mlxq.source.open_model import OpenModel
+from mlxq.source.binding import BoundModel
 from mlxq.storage.formats.mlx_checkpoint import MLX
 from mlxq.storage.formats.source import CONFIG
 from mlxq.storage.formats.text import json_bytes
@@ -28,7 +28,7 @@ from mlxq.tensor.lazy import LazyTensor
 
 
 @contextmanager
-def as_stock_reads_it(opened: OpenModel) -> Iterator[Path]:
+def as_stock_reads_it(opened: BoundModel) -> Iterator[Path]:
     """Give a folder of links to just the files that mlxq reads, as a stock loader expects them."""
     source = opened.source
     links = {f"model-{n}.safetensors": file for n, file in enumerate(source.weight_files)}
@@ -43,7 +43,7 @@ def as_stock_reads_it(opened: OpenModel) -> Iterator[Path]:
         yield Path(name)
 
 
-def verify_reading(opened: OpenModel, progress: Progress) -> int:
+def verify_reading(opened: BoundModel, progress: Progress) -> int:
     """Return how many tensors the stock library reads as mlxq does.
 
     Raises:

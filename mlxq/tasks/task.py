@@ -1,5 +1,6 @@
 """All that depends on the kind of model. No other code asks what kind a model is."""
 
+import copy
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -74,6 +75,12 @@ class Task:
     def claim(cls, origin: Origin) -> "Task | None":
         """Return the task for this source if it is of this kind, and else None."""
         raise NotImplementedError
+
+    def with_architecture(self, architecture: Architecture) -> "Task":
+        """Return the same task for the same code with other settings."""
+        twin = copy.copy(self)
+        twin.architecture = architecture
+        return twin
 
     def _unable(self, action: str) -> SourceError:
         return SourceError(

@@ -12,9 +12,11 @@ from mlx.utils import tree_flatten, tree_map
 
 from mlxq.calibration.sets import CalibrationSet
 from mlxq.conversion.options import ConvertOptions
-from mlxq.conversion.run import run
 from mlxq.conversion.sinks.memory import MemorySink
-from mlxq.conversion.source import ModelSource
+from mlxq.conversion.sizes import resolve
+from mlxq.conversion.stages.calibrate import calibrate_module
+from mlxq.conversion.stages.quantize import Target, quantize
+from mlxq.conversion.stages.verify import measure_layers
 from mlxq.methods.method import Method
 from mlxq.methods.modules import plan_module, resident_model, schemes_and_ranges
 from mlxq.methods.table import DEFAULT, RTN, find_method
@@ -26,7 +28,7 @@ from mlxq.nn.quantized_forms import observed_tensors, with_tensors
 from mlxq.plan.config import Precision, QuantizationConfig
 from mlxq.plan.plan import Plan
 from mlxq.runtime import OptionError, Progress, QuantizationError
-from mlxq.source.open_model import Provenance
+from mlxq.source.opening import Provenance
 from mlxq.tensor.observers.ranges import fresh_observer
 from mlxq.tensor.quantized import QuantizedTensor, join_rows
 
@@ -72,37 +74,39 @@ def _twin(model: LazyModel) -> LazyModel:
 
 
 def _solve(
-    source: ModelSource, plan: Plan, method: Method, progress: Progress
+    model: LazyModel, calibration: CalibrationSet, plan: Plan, method: Method, progress: Progress
 ) -> dict[str, QuantizedTensor]:
     for path, scheme in plan.quantized.items():
         if not scheme.is_stock:
             raise OptionError(f"{method.name} cannot solve {path} as {scheme}; use MLX's groups")
     sink = MemorySink()
     try:
-        with evaluating(source.model.module):
-            run(source, [plan], [sink], method=method, progress=progress)
+        with evaluating(model.module):
+            feed = calibrate_module(model, calibration, plan, method, progress)
+            target = Target(plan, sink, progress)
+            quantize(model, [target], method, feed)
+            measure_layers(model, target, method, feed)
     except FloatingPointError as error:
         raise QuantizationError(f"cannot calibrate: {error}") from None
     return {path: join_rows([x], plan.layers[path].shape) for path, x in sink.solved.items()}
 
 
 def _install(
-    source: ModelSource,
+    model: LazyModel,
+    calibration: CalibrationSet,
     plan: Plan,
     config: QuantizationConfig,
     method: Method | None,
     progress: Progress,
 ) -> None:
     """Give every layer its new form. None changes before all of those are made."""
-    assert source.calibration
-    model = source.model
-    batches = source.calibration.short() if config.activations else []
+    batches = calibration.short() if config.activations else []
     schemes, ranges = schemes_and_ranges(model, plan, batches, config, progress)
     solved = {}
     if method:
         coded = [path for path, x in schemes.items() if x.weight and not x.weight.is_cast]
         layers = {path: plan.layers[path] for path in coded}
-        solved = _solve(source, replace(plan, layers=layers), method, progress)
+        solved = _solve(model, calibration, replace(plan, layers=layers), method, progress)
 
     forms = {}
     for path, layer_schemes in schemes.items():
@@ -150,8 +154,8 @@ def quantize_module(
         options = ConvertOptions(
             method=name, calibration=calibration, calibration_tokens=calibration_tokens, seed=seed
         )
-        request = options.calibration_request(partial(_twin, model), progress)
+        request = resolve(options).calibration_request(partial(_twin, model), progress)
         calibration_set = task.calibration_set(request)
     rules = config._rules(_rule_pairs(layers))
     plan = plan_module(model, config, rules, batches, progress, task)
-    _install(ModelSource(model, calibration_set), plan, config, method, progress)
+    _install(model, calibration_set, plan, config, method, progress)

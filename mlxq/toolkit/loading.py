@@ -1,19 +1,23 @@
 """Loading a model into memory: as it is stored, in another float type, or through the pipeline."""
 
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlxq.conversion.inputs import read_inputs
 from mlxq.conversion.options import ConvertOptions
-from mlxq.conversion.run import run
+from mlxq.conversion.planning import download, preview
 from mlxq.conversion.sinks.memory import MemorySink
-from mlxq.conversion.start import Size, plan_from_headers, plan_sizes, read_inputs, source_of
+from mlxq.conversion.sizes import Size, resolve
+from mlxq.conversion.stages.allocate import allocate
+from mlxq.conversion.stages.calibrate import calibrate
+from mlxq.conversion.stages.fine_tune import check_fine_tune_is_kept
+from mlxq.conversion.stages.quantize import Target, quantize
+from mlxq.conversion.stages.verify import expected_tensors, measure_layers, verify_source
 from mlxq.model.arch.lora import attach_adapter, is_attachable
 from mlxq.model.arch.tokenizer import load_stock_tokenizer
 from mlxq.model.engine.materialize import materialize
@@ -23,8 +27,9 @@ from mlxq.runtime import OptionError, Progress, SourceError, blaming
 from mlxq.runtime.arguments import MOST_TOKENS, PathLike, check_range
 from mlxq.runtime.ranks import ALONE
 from mlxq.runtime.streams import evaluated
+from mlxq.source.binding import BoundModel, download_and_bind
 from mlxq.source.float16 import cast_model, insist_on_float16, measure_headroom
-from mlxq.source.open_model import OpenModel, Provenance
+from mlxq.source.opening import OpenedSource, Provenance, open_model
 from mlxq.source.stock_checks import as_stock_reads_it
 from mlxq.source.update_rounding import UpdateRounding
 from mlxq.storage.formats.folder import Folder
@@ -38,55 +43,53 @@ from mlxq.toolkit.saving import restore_saved
 _WITHOUT_A_SIZE = ("dtype", "text_only", "drop")
 
 
-def _loading_options(options: Mapping[str, Any]) -> ConvertOptions:
+def _loading_size(options: Mapping[str, Any]) -> Size:
     given = {name: value for name, value in options.items() if value is not None}
-    asked = ConvertOptions(**given, draft=False)
-    for name in given:
-        if not asked.names_a_size and name not in _WITHOUT_A_SIZE and asked.is_given(name):
+    size = resolve(ConvertOptions(**given, draft=False))
+    for name in size.options.among(list(given)):
+        if not size.options.names_a_size and name not in _WITHOUT_A_SIZE:
             raise OptionError(f"{name} is for quantizing, which needs a size such as bits=4")
-    return asked
+    return size
 
 
-def _load_quantized(opened: OpenModel, options: ConvertOptions, progress: Progress) -> nn.Module:
-    """Quantize while loading. The source's floats pass through memory a few rows at a time."""
-    sizes = [Size(options, Path(os.devnull))]
-    method = options.chosen_method
-    calibration, cache = read_inputs(opened, sizes, ALONE, progress, streams=True)
-    plan_from_headers(opened, sizes, method)
-    opened.download()
-    [planned] = plan_sizes(opened, sizes, method, progress)
-    source = source_of(opened, options, calibration, cache)
+def _load_quantized(opened: OpenedSource, size: Size, progress: Progress) -> nn.Module:
+    """Quantize while loading. Only a few rows of the source's floats are in memory at a time."""
+    bound, planned = preview(opened, [size], progress)
+    inputs = read_inputs(bound, [size], ALONE, progress, streams=True)
+    bound, planned = download(bound, planned, progress)
+    verify_source(bound, progress)
+    calibrated = calibrate(bound, inputs, planned, ALONE, progress)
+    [plan] = allocate(bound, inputs, planned, calibrated, None, ALONE, progress)
     sink = MemorySink()
-    [result] = run(
-        source, [planned.plan], [sink], method=method, progress=progress, budget=planned.budget
-    )
-    return materialize(replace(opened.model, tensors=sink.tensors), packed=result.plan.quantized)
+    target = Target(plan, sink, progress)
+    quantize(bound.model, [target], size.method, calibrated.feed)
+    measure_layers(bound.model, target, size.method, calibrated.feed)
+    check_fine_tune_is_kept(bound, expected_tensors(bound.model, target), plan, size.method)
+    return materialize(replace(bound.model, tensors=sink.tensors), packed=plan.quantized)
 
 
-def _load_cast(opened: OpenModel, dtype: mx.Dtype, progress: Progress) -> nn.Module:
-    """Return the model with its floats in another type. Layers that have codes keep them."""
-    opened.download()
-    if dtype == mx.float16 and stored_dtype(opened.model.tensors.values()) != dtype:
-        headroom = measure_headroom(opened, progress, reads_weights=False)
-        insist_on_float16(opened.task, headroom, progress)
-    return materialize(cast_model(opened, dtype))
+def _load_cast(bound: BoundModel, dtype: mx.Dtype, progress: Progress) -> nn.Module:
+    """Return the model with its floats in another type. Quantized layers keep their codes."""
+    if dtype == mx.float16 and stored_dtype(bound.model.tensors.values()) != dtype:
+        headroom = measure_headroom(bound, progress, reads_weights=False)
+        insist_on_float16(bound.task, headroom, progress)
+    return materialize(cast_model(bound, dtype))
 
 
-def _load_stored(opened: OpenModel, lazy: bool) -> nn.Module:
-    """Return the model as it is stored. Only what the stock loader reads can wait to be read."""
-    source = opened.download().source
+def _load_stored(bound: BoundModel, lazy: bool) -> nn.Module:
+    """Return the model as it is stored. Only formats that the stock loader reads load lazily."""
+    source = bound.source
     is_native = source.format == MLX or not source.is_encoded
-    if not (lazy and is_native and source.stock_settings() is not None) or opened.adapter:
-        return materialize(opened.model)
-    _ = opened.model  # This settles the config, and refuses what an eager load would.
+    if not (lazy and is_native and source.stock_settings() is not None) or bound.adapter:
+        return materialize(bound.model)
     with (
-        as_stock_reads_it(opened) as folder,
-        blaming(SourceError, f"cannot load {opened.folder} lazily"),
+        as_stock_reads_it(bound) as folder,
+        blaming(SourceError, f"cannot load {bound.folder} lazily"),
     ):
-        return opened.task.load_stock(folder, True)
+        return bound.task.load_stock(folder, True)
 
 
-def _weights_for(model: nn.Module, opened: OpenModel) -> dict[str, mx.array]:
+def _weights_for(model: nn.Module, opened: OpenedSource) -> dict[str, mx.array]:
     """Read the source's own files through the model's `sanitize`, as a stock loader does."""
     source = opened.source
     tensors = source.stored_tensors() if source.format == MLX else source.tensors()
@@ -97,23 +100,21 @@ def _weights_for(model: nn.Module, opened: OpenModel) -> dict[str, mx.array]:
 
 
 def _load_module(
-    opened: OpenModel,
-    model: nn.Module | None,
-    options: ConvertOptions,
-    lazy: bool,
-    progress: Progress,
+    opened: OpenedSource, model: nn.Module | None, size: Size, lazy: bool, progress: Progress
 ) -> nn.Module:
     if LAYERS in opened.folder.names:
-        model = opened.architecture.build() if model is None else model
-        return restore_saved(model, opened.download().folder)
+        opened.source.download()
+        return restore_saved(opened.architecture.build() if model is None else model, opened.folder)
     if model is not None:
-        return load_weights(model, _weights_for(model, opened.download()))
-    if options.names_a_size:
-        model = _load_quantized(opened, options, progress)
-    elif options.dtype is not None:
-        model = _load_cast(opened, FLOATS[dtype_name(options.dtype)], progress)
+        opened.source.download()
+        return load_weights(model, _weights_for(model, opened))
+    if size.options.names_a_size:
+        model = _load_quantized(opened, size, progress)
+    elif size.options.dtype is not None:
+        dtype = FLOATS[dtype_name(size.options.dtype)]
+        model = _load_cast(download_and_bind(opened, progress), dtype, progress)
     else:
-        model = _load_stored(opened, lazy)
+        model = _load_stored(download_and_bind(opened, progress), lazy)
     opened.task.make_ready(model)
     return model
 
@@ -143,29 +144,29 @@ def load_model(
     progress: Progress,
 ) -> tuple[nn.Module, Any]:
     """Return the model and the tokenizer. `mlxq.load` documents the arguments."""
-    asked = _loading_options(options)
+    size = _loading_size(options)
     folder = locate(where, revision)
-    _refuse_combinations(folder, model, asked, adapter)
+    _refuse_combinations(folder, model, size.options, adapter)
     if LAYERS in folder.names and CONFIG not in folder.names:
         if model is None:
             raise SourceError(f"{folder} has no {CONFIG}; build the model, and pass it as model=")
         return restore_saved(model, folder).eval(), None
 
     # What a program's own model lacks of the source is the program's business.
-    omissions = replace(asked.omissions, tolerated=model is not None)
-    open_model = partial(OpenModel, folder, progress, trust_remote_code, omissions=omissions)
-    opened = open_model()
+    omissions = replace(size.omissions, tolerated=model is not None)
+    open_source = partial(open_model, folder, progress, trust_remote_code, omissions=omissions)
+    opened = open_source()
     attached = None if adapter is None else locate(adapter)
     if attached and not is_attachable(attached, opened.architecture):
         if model is not None or LAYERS in folder.names:
             raise OptionError(
                 f"{attached} can only be merged into a stock checkpoint, as it is read"
             )
-        rounding = UpdateRounding.FLOATS if asked.names_a_size else UpdateRounding.NONE
-        opened = open_model(adapter=adapter, rounding=rounding)
+        rounding = UpdateRounding.FLOATS if size.options.names_a_size else UpdateRounding.NONE
+        opened = open_source(adapter=adapter, rounding=rounding)
         attached = None
 
-    model = _load_module(opened, model, asked, lazy, progress)
+    model = _load_module(opened, model, size, lazy, progress)
     if attached:
         attach_adapter(model, attached)
     vars(model)[Provenance.KEY] = Provenance.of(opened)
@@ -186,8 +187,8 @@ def generate_text(
     check_range("--max-tokens", max_tokens, 1, MOST_TOKENS)
     check_range("--temperature", temperature, 0, 100)
     progress = Progress()
-    opened = OpenModel(checkpoint, progress, trust_remote_code, revision)
-    load = partial(_load_module, opened, None, ConvertOptions(), False, progress)
+    opened = open_model(checkpoint, progress, trust_remote_code, revision)
+    load = partial(_load_module, opened, None, resolve(ConvertOptions()), False, progress)
     language_model = opened.task.causal_lm(load).eval()
     tokenizer = load_stock_tokenizer(opened.task.origin, opened.architecture)
     return language_model.stream(tokenizer, prompt, max_tokens, temperature, raw)

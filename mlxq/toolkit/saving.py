@@ -12,6 +12,7 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 from mlxq.model.arch import config as configs
+from mlxq.model.arch.architecture import Architecture
 from mlxq.model.arch.config import setting
 from mlxq.model.arch.result_config import float_config, result_config
 from mlxq.nn.module_tree import is_packed, leaves
@@ -20,7 +21,8 @@ from mlxq.plan.plan import LayerPlan, Plan, TensorSpec
 from mlxq.plan.precision import stored_dtype
 from mlxq.runtime import OptionError, Progress, Silence, SourceError, is_machine_failure
 from mlxq.runtime.arguments import PathLike
-from mlxq.source.open_model import OpenModel, Provenance
+from mlxq.source.binding import bind_model
+from mlxq.source.opening import OpenedSource, Provenance
 from mlxq.source.stock_checks import verify_checkpoint, verify_opening
 from mlxq.storage.formats.folder import Folder
 from mlxq.storage.formats.local_paths import without_local_paths
@@ -50,9 +52,11 @@ def _float_shapes(state: State) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def _fit_config(opened: OpenModel, shapes: dict[str, tuple[int, ...]]) -> None:
+def _fit_config(
+    opened: OpenedSource, architecture: Architecture, shapes: dict[str, tuple[int, ...]]
+) -> Architecture:
     """Put the widths of pruned MLPs into the config, and make sure that it builds this model."""
-    architecture = opened.architecture
+    architecture = architecture.with_settings()  # A copy, whose config is changed below.
 
     def misfits() -> dict[str, tuple[int, ...]]:
         built = tree_flatten(architecture.build().parameters())
@@ -71,14 +75,16 @@ def _fit_config(opened: OpenModel, shapes: dict[str, tuple[int, ...]]) -> None:
             f"no config of {opened.folder} gives {next(iter(left))} the shape that it has here, so "
             "only your own code can load this model; save it with source=False"
         )
+    return architecture
 
 
-def _config(model: nn.Module, state: State, opened: OpenModel) -> configs.Config:
-    opened.architecture.infer_tie(state.arrays)
-    if head_name(state.arrays) and setting(opened.architecture.config, "tie_word_embeddings"):
-        _ = opened.model  # Reading the source settles whether its tie flag is true.
+def _config(model: nn.Module, state: State, opened: OpenedSource) -> configs.Config:
+    architecture = opened.architecture.with_inferred_tie(state.arrays)
+    if head_name(state.arrays) and setting(architecture.config, "tie_word_embeddings"):
+        # Only the source's tensors show whether its tie flag is true.
+        architecture = bind_model(opened, Silence()).architecture
     shapes = _float_shapes(state)
-    _fit_config(opened, shapes)
+    architecture = _fit_config(opened, architecture, shapes)
     layers = {}
     for path, x in leaves(model).items():
         scheme = Scheme.for_mlx(x.bits, x.group_size, x.mode) if is_packed(x) else None
@@ -87,7 +93,6 @@ def _config(model: nn.Module, state: State, opened: OpenModel) -> configs.Config
             layers[path] = LayerPlan(shapes[f"{path}.weight"], scheme, scale_name=scale_name)
     dtype = stored_dtype(map(LazyTensor.of, state.arrays.values()))
     plan = Plan(None, layers, dtype=dtype).with_commonest_default()
-    architecture = opened.architecture
     return result_config(float_config(architecture, model), leaves(architecture.build()), plan)
 
 
@@ -134,7 +139,7 @@ def save_model(
             )
             verify_opening(opened.task, stage.checkpoint, Progress())
         # The model may have been trained since it was loaded, so its source does not speak for it.
-        stage.seal(Manifest(replace(opened.lineage, is_local=True) if opened else Lineage()))
+        stage.seal(Manifest(replace(opened.lineage(), is_local=True) if opened else Lineage()))
         publish([stage])
     return stage.output
 

@@ -3,7 +3,7 @@
 import inspect
 import json
 import logging
-from dataclasses import fields
+from typing import get_type_hints
 
 import mlx.core as mx
 import mlx_lm
@@ -13,7 +13,9 @@ from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import mlxq
+from mlxq.api.keywords import ConvertKeywords
 from mlxq.calibration.windows import evaluation_text
+from mlxq.conversion.options import OPTIONS, ConvertOptions
 from tests.support.models import TOKENS, assert_same_tensors, write_adapter
 from tests.support.records import CHATS, jsonl
 
@@ -50,10 +52,17 @@ def test_so_does_a_width_between_two_on_the_command_line(refused):
     assert "--target-bpw 4.5" in refused("convert", "nowhere", "--bits", "4.5")
 
 
-def test_the_signature_shows_every_option():
-    shown = inspect.signature(mlxq.convert_model).parameters.keys()
-    others = {"source", "output", "progress", "distributed"}
-    assert shown - others == {field.name for field in fields(mlxq.ConvertOptions)}
+def test_the_typed_keywords_match_the_declared_options():
+    shown = inspect.signature(mlxq.convert_model).parameters
+    declared = get_type_hints(ConvertOptions, localns={"mx": mx})
+    assert shown.keys() - {"source", "output", "progress", "distributed"} == declared.keys()
+    for name, annotation in ConvertKeywords.__annotations__.items():
+        assert annotation in (declared[name], declared[name] | None), name
+
+
+def test_each_conflict_and_requirement_names_an_option():
+    for option in OPTIONS.values():
+        assert {*option.conflicts, option.needs or "bits"} <= OPTIONS.keys()
 
 
 @pytest.mark.parametrize("name", [x for x in mlxq.__all__ if inspect.isfunction(getattr(mlxq, x))])

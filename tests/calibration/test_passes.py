@@ -6,12 +6,12 @@ import pytest
 from mlxq import Progress
 from mlxq.calibration import statistics
 from mlxq.calibration.disk_batches import DiskBatches
-from mlxq.source.open_model import OpenModel
+from tests.support.opening import bound
 
 
 @pytest.fixture
 def model(tiny):
-    return OpenModel(tiny("llama"), Progress()).model
+    return bound(tiny("llama"), Progress()).model
 
 
 def batches(count):

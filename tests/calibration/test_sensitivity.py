@@ -5,13 +5,13 @@ from mlxq import MlxqWarning, Progress, Scheme, SourceError, convert_model
 from mlxq.calibration.sensitivity import measure_sensitivity, rounding_losses
 from mlxq.methods.gptq.residuals import find_residual_projections
 from mlxq.model.engine import backward
-from mlxq.source.open_model import OpenModel
 from mlxq.tensor.solvers.ranged import round_to_nearest
 from tests.support.models import TOKENS, kl, own_text, stock_model, write_model
+from tests.support.opening import bound
 
 
 def test_the_estimate_is_near_the_loss_that_each_layer_alone_causes(tiny):
-    opened, stock = OpenModel(tiny("qwen2"), Progress()), stock_model(tiny("qwen2"))
+    opened, stock = bound(tiny("qwen2"), Progress()), stock_model(tiny("qwen2"))
     model, text = opened.model, own_text(tiny("qwen2"), 8)
     batches, wanted = [window[None] for window in text], stock(text)
     found = measure_sensitivity(
@@ -58,6 +58,6 @@ def test_without_gradients_a_budget_warns_and_distillation_is_refused_at_once(
     ],
 )
 def test_the_layers_that_add_to_the_residual_stream_are_found(tiny, family, writers):
-    found = find_residual_projections(OpenModel(tiny(family), Progress()).model, TOKENS)
+    found = find_residual_projections(bound(tiny(family), Progress()).model, TOKENS)
     assert [".".join(path.split(".")[-2:]) for path in found] == 2 * writers
     assert all(writer.gain == pytest.approx(1) for writer in found.values())

@@ -86,7 +86,7 @@ def test_a_later_version_is_refused_by_name(llama, file, out):
 def test_it_is_refused_where_it_would_be_of_no_use(llama, out):
     with pytest.raises(OptionError, match="uses no --statistics"):
         convert_model(llama, out, method="rtn", statistics=out.with_name("file"))
-    with pytest.raises(OptionError, match="would lie in the checkpoint"):
+    with pytest.raises(OptionError, match="would be inside the checkpoint"):
         convert_model(llama, out, statistics=out / "file")
 
 

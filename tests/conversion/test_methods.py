@@ -9,14 +9,16 @@ from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import mlxq
-from mlxq import ConvertOptions, SourceError, convert_model
+from mlxq import SourceError, convert_model
 from mlxq.calibration import sampler
+from mlxq.conversion.options import ConvertOptions
+from mlxq.conversion.sizes import resolve
 from mlxq.methods.gptq import error_feedback as gptq
 from mlxq.methods.gptq import layer_solver as feedback
 from mlxq.model.engine import materialize
 from mlxq.runtime import Progress
 from mlxq.runtime.ranks import ALONE
-from mlxq.source.open_model import OpenModel
+from mlxq.source.binding import bind_model
 from tests.support.models import (
     TOKENS,
     assert_same_tensors,
@@ -29,6 +31,7 @@ from tests.support.models import (
     tensors_of,
     write_model,
 )
+from tests.support.opening import bound
 
 GPTQ = {"method": "gptq", "calibration_tokens": 1024, "check": False}
 
@@ -46,7 +49,7 @@ GPTQ = {"method": "gptq", "calibration_tokens": 1024, "check": False}
     ids=str,
 )
 def test_gptq_takes_more_text_before_a_long_tuning(llama, options, tokens):
-    opened, asked = OpenModel(llama, Progress()), ConvertOptions(method="gptq", **options)
+    opened, asked = bound(llama, Progress()), resolve(ConvertOptions(method="gptq", **options))
     samples = opened.task.calibration_set(
         asked.calibration_request(lambda: opened.model, Progress(), ALONE)
     )
@@ -81,9 +84,9 @@ def test_each_sampled_token_is_drawn_from_stocks_prediction_for_the_text_before_
         return steps[-1][1][:, None]
 
     monkeypatch.setattr(sampler, "draw", spy)
-    opened = OpenModel(source, Progress())
-    request = ConvertOptions(**GPTQ).calibration_request(
-        lambda: opened.bind().model, Progress(), ALONE
+    opened = bound(source, Progress())
+    request = resolve(ConvertOptions(**GPTQ)).calibration_request(
+        lambda: bind_model(opened, Progress()).model, Progress(), ALONE
     )
     windows = mx.concatenate(opened.task.calibration_set(request).full())
     logits, drawn = (mx.stack(x, 1) for x in zip(*steps, strict=True))

@@ -7,6 +7,7 @@ import mlx.core as mx
 import pytest
 from mlx_lm.utils import load_model
 
+import mlxq
 from mlxq import OptionError, OutputError, Report, convert_model
 from mlxq.storage.formats import tensor_files
 from tests.support.interrupting import Interrupting
@@ -118,3 +119,33 @@ def test_16_bits_narrow_a_float32_source_and_decode_a_quantized_one(tmp_path, mo
     with pytest.warns(match="do not bring back"):
         decoded = convert_model(convert_model(source, method="rtn").output, bits=16).output
     assert {x.dtype for x in tensors_of(decoded).values()} == {mx.float16} and load_model(decoded)
+
+
+def _stages(source, output, **options):
+    stages = []
+
+    class Listing(mlxq.Progress):
+        def stage(self, name, total):
+            stages.append(name)
+
+    mlxq.convert_model(source, output, progress=Listing(), **options)
+    return stages
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"method": "gptq", "calibration_tokens": 256}, {"distill": True, "distill_tokens": 1024}],
+    ids=str,
+)
+def test_a_float_size_is_the_same_beside_other_sizes_as_alone(tmp_path, options):
+    source = write_model(tmp_path / "source", dtype=mx.float32)
+    _, beside = mlxq.convert_model(source, tmp_path / "both", [4, 16], dtype="bfloat16", **options)
+    alone = mlxq.convert_model(source, tmp_path / "alone", 16, dtype="bfloat16")
+    assert (beside.settings, beside.distillation) == (alone.settings, None)
+    assert_same_tensors(beside.output, alone.output)
+
+
+def test_float16_is_tried_whenever_a_size_is_checked(tmp_path):
+    source = write_model(tmp_path / "source", dtype=mx.float16)
+    assert "Trying float16" not in _stages(source, tmp_path / "one", method="rtn")
+    assert "Trying float16" in _stages(source, tmp_path / "two", method="rtn", bits=[4, 8])

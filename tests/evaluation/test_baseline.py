@@ -5,11 +5,15 @@ from dataclasses import replace
 import mlx.core as mx
 import pytest
 
+import mlxq
 from mlxq import QuantizationError, convert_model
+from mlxq.evaluation.baseline import stock_rounding
 from mlxq.methods.method import by_rows
 from mlxq.methods.table import METHODS
+from mlxq.runtime import Silence
 from mlxq.tensor.solvers.ranged import round_to_nearest
-from tests.support.models import steady_kl
+from tests.support.models import steady_kl, write_model
+from tests.support.opening import bound
 
 GPTQ = {"method": "gptq", "calibration_tokens": 256}
 
@@ -38,3 +42,14 @@ def test_it_is_refused_and_the_work_is_kept(llama, tmp_path, out, monkeypatch):
 def test_one_that_is_about_as_good_is_written(llama, out, monkeypatch):
     solve_with_noise(monkeypatch, 0.03)
     assert convert_model(llama, out, **GPTQ).check
+
+
+def test_the_baseline_is_the_checkpoint_that_rounding_gives(tmp_path, out):
+    """Its unquantized floats are cast too, which is most of the loss at 8 bits."""
+    source = write_model(tmp_path / "source", dtype=mx.float32)
+    options = {"dtype": "bfloat16", "layers": ["*=none", "layers.1.mlp=8"]}
+    mlxq.convert_model(source, out, 8, method="rtn", **options)
+    rounded = bound(out, Silence()).model
+    baseline = stock_rounding(bound(source, Silence()).model, rounded)
+    for name, tensor in rounded.tensors.items():
+        assert mx.array_equal(baseline.tensors[name].read(), tensor.read()), name

@@ -12,8 +12,8 @@ from mlx_lm.utils import load_tokenizer
 
 import mlxq
 from mlxq.evaluation.task_scores import TaskRequest
-from mlxq.source.open_model import OpenModel
 from tests.support.models import change_config, kl, stock_model, store, write_model
+from tests.support.opening import bound
 
 TEXT = "A heron stood in the weir, and the miller's boy counted sacks."
 
@@ -118,7 +118,7 @@ def test_tasks_score_the_source_as_it_was_converted(tmp_path, out):
     settings = yaml.safe_load(task.read_text()) | rolling | {"doc_to_choice": None}
     task.write_text(yaml.safe_dump(settings | {"metric_list": [{"metric": "bits_per_byte"}]}))
     mlxq.convert_model(source, out, bits=16, adapter=adapter)
-    opened = OpenModel(source, mlxq.Progress(), adapter=adapter)
+    opened = bound(source, mlxq.Progress(), adapter=adapter)
     [scores] = TaskRequest.of(str(task), 2).scores(opened, [out], mlxq.Progress())
     figures = scores["letters"]["bits_per_byte"]
     assert figures["source"] == pytest.approx(figures["checkpoint"], rel=1e-4)

@@ -10,9 +10,9 @@ from mlxq.methods.distill import resident
 from mlxq.methods.distill.resident import resident_student
 from mlxq.methods.distill.streamed import streamed_student
 from mlxq.model.engine.model import call_model
-from mlxq.source.open_model import OpenModel
 from tests.support.models import TOKENS, assert_same_tensors, relative_error, stock_model
 from tests.support.nets import loss_of, mlp, task, train
+from tests.support.opening import bound
 
 
 def test_a_large_teacher_teaches_a_small_student():
@@ -41,7 +41,7 @@ def test_a_quantized_student_improves_or_stays_as_it_was(rate):
 def test_a_packed_student_has_the_gradients_of_a_dense_one(tiny, out, monkeypatch):
     monkeypatch.setattr(resident, "has_gpu", lambda: False)  # Or else it computes in bfloat16.
     mlxq.convert_model(tiny("qwen3_moe"), out, 3, method="rtn")
-    packed = streamed_student(OpenModel(out, mlxq.Progress()).model, TOKENS)
+    packed = streamed_student(bound(out, mlxq.Progress()).model, TOKENS)
     dense = resident_student(mlxq.load(out)[0], call_model)
     variables = {name: 0.01 * mx.random.normal(x.shape) for name, x in packed.params.start.items()}
     shaped = {name: variables[name].reshape(x.shape) for name, x in dense.params.start.items()}

@@ -9,7 +9,6 @@ from mlx.utils import tree_flatten
 import mlxq
 from mlxq.calibration.head import Head, HeadInputs
 from mlxq.methods.gptq import error_feedback, scale_search
-from mlxq.source.open_model import OpenModel
 from tests.support.models import (
     assert_same_tensors,
     change_tensors,
@@ -19,6 +18,7 @@ from tests.support.models import (
     with_own_code,
     write_model,
 )
+from tests.support.opening import bound
 
 BUILT_IN = "The keeper lit the lamp at dusk, and wrote the hour in his book."
 
@@ -80,7 +80,7 @@ def test_the_checks_loss_of_the_head_is_what_stock_mlx_lm_finds(tmp_path, out, m
     body = "def __call__(self, *a, **k):\n    return 3 * super().__call__(*a, **k)"
     source = with_own_code(write_model(tmp_path / "source", tie_word_embeddings=False), body)
     report = mlxq.convert_model(source, out, 3, method=method, check=True, trust_remote_code=True)
-    tokens = mx.concatenate(OpenModel(source, mlxq.Progress(), True).task.smoke_batches())
+    tokens = mx.concatenate(bound(source, mlxq.Progress(), True).task.smoke_batches())
     model = stock_model(source)
     expected = model(tokens)
     mx.eval(expected)

@@ -13,10 +13,10 @@ from mlxq.methods.table import METHODS
 from mlxq.model.arch.advice import take_inventory
 from mlxq.plan.planner import make_plan
 from mlxq.plan.request import Request
-from mlxq.source.open_model import OpenModel
 from mlxq.tensor.solvers.ranged import round_to_nearest
 from tests.support.metal import each_way_of_working  # noqa: F401
 from tests.support.models import TOKENS, assert_same_tensors, stock_model
+from tests.support.opening import bound
 
 
 def keep_the_louder_half(problem):
@@ -42,7 +42,7 @@ def test_a_new_method_is_a_function_and_a_row(llama, out, monkeypatch):
 
 
 def test_statistics_are_a_value_that_serves_any_scheme(llama, tmp_path):
-    model = OpenModel(llama, mlxq.Progress()).model
+    model = bound(llama, mlxq.Progress()).model
     calibration = CalibrationSet([TOKENS])
     head = Head.of(model, calibration, model.layers)
     needs = {"importance", "batches"}

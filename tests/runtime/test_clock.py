@@ -1,9 +1,7 @@
 import pytest
 
 from mlxq import Progress, convert_model
-from mlxq.methods.gptq.hessian_files import HessianFiles
-from mlxq.runtime.clock import StageEstimate, TimeEstimator
-from tests.support.models import write_model
+from mlxq.runtime.clock import TimeEstimator
 
 
 class Listening(Progress):
@@ -18,54 +16,23 @@ class Listening(Progress):
         self.estimates.append((self.stages[-1], seconds))
 
 
-def test_the_estimate_learns_the_pace_of_the_machine_and_passes_over_what_is_left_out():
+def test_the_estimate_extrapolates_the_pace_of_the_current_stage():
     now, heard = 0, Listening()
     clock = TimeEstimator(heard, lambda: now)
-    clock.expect(
-        [StageEstimate("a", 100), StageEstimate("b", 500), StageEstimate("c", 200, total=40)]
-    )
     clock.stage("a", 10)
-    assert heard.estimates[-1][1] == pytest.approx(800)
-    now = 150
-    clock.advance(5)
-    assert heard.estimates[-1][1] == pytest.approx(3 * 750, rel=0.02)
-    now = 300
-    clock.advance(5)
-    clock.stage("c", 10)  # As after resuming, only a quarter is left.
-    assert heard.estimates[-1][1] == pytest.approx(3 * 50, rel=0.02)
+    assert heard.estimates == []
+    now = 30
+    clock.advance(2)
+    now = 100
+    clock.advance(8)
+    clock.stage("b", 4)
+    now = 101
+    clock.advance(1)
+    assert heard.estimates == [("a", pytest.approx(120)), ("a", 0), ("b", pytest.approx(3))]
 
 
-def test_the_first_estimate_of_a_conversion_covers_its_later_stages(llama, tmp_path):
-    firsts = []
-    for options in ({}, {"method": "gptq", "calibration_tokens": 1024}):
-        convert_model(
-            llama, tmp_path / str(len(firsts)), progress=(heard := Listening()), **options
-        )
-        assert heard.estimates[0][0] == "Calibrating" and heard.estimates[-1][1] == pytest.approx(0)
-        firsts.append(heard.estimates[0][1])
-    assert firsts[1] > 5 * firsts[0]
-
-
-def test_the_pass_for_a_tied_head_is_expected_to_take_the_tokens_that_it_takes(
-    tmp_path, monkeypatch
-):
-    """It sets the pace for the long stages after it, so an error there multiplies the estimate."""
-    source = write_model(tmp_path / "source", tie_word_embeddings=True)
-    seconds, tokens = [], []
-    observe = HessianFiles.observe
-
-    def count_tokens(files, model, batches, *rest):
-        tokens.append(sum(batch.size for batch in batches))
-        observe(files, model, batches, *rest)
-
-    def keep_estimate(_, stages):
-        seconds.extend(stage.seconds for stage in stages if stage.name == "Observing inputs")
-
-    monkeypatch.setattr(HessianFiles, "observe", count_tokens)
-    monkeypatch.setattr(TimeEstimator, "expect", keep_estimate)
-    for count in (2048, 8192):
-        convert_model(
-            source, tmp_path / str(count), method="gptq", calibration_tokens=count, check=False
-        )
-    assert tokens[1] < 2 * tokens[0]
-    assert seconds[1] / seconds[0] == pytest.approx(tokens[1] / tokens[0], rel=0.25)
+@pytest.mark.parametrize("options", [{}, {"method": "gptq", "calibration_tokens": 512}], ids=str)
+def test_the_estimate_for_quantizing_falls_to_zero(llama, out, options):
+    convert_model(llama, out, progress=(heard := Listening()), **options)
+    left = [seconds for stage, seconds in heard.estimates if stage == "Quantizing"]
+    assert left[0] > 0 and left[-1] == 0

@@ -9,7 +9,6 @@ from mlxq import MlxqWarning, Progress, QuantizationError, convert_model
 from mlxq.calibration.statistics import observe_inputs
 from mlxq.source import float16
 from mlxq.source.float16 import Headroom
-from mlxq.source.open_model import OpenModel
 from tests.support.encoders import write_reranker
 from tests.support.models import (
     TOKENS,
@@ -20,6 +19,7 @@ from tests.support.models import (
     with_own_code,
     write_model,
 )
+from tests.support.opening import bound
 from tests.support.published import write_gemma4
 from tests.support.speech_models import write_whisper
 from tests.support.vision_models import write_vlm
@@ -125,7 +125,7 @@ def test_the_result_itself_is_tried_too(tmp_path, out, monkeypatch):
 def test_calibration_sees_the_peak_of_the_last_layer(tmp_path):
     source = scaled(write_model(tmp_path / "m", "qwen2"), {"lm_head": 1000}, mx.float32)
     peak = observe_inputs(
-        OpenModel(source, Progress()).model, [TOKENS], Progress(), find_peak=True
+        bound(source, Progress()).model, [TOKENS], Progress(), find_peak=True
     ).peak
     assert peak == pytest.approx(mx.abs(stock_model(source)(TOKENS)).max().item(), rel=1e-3)
 

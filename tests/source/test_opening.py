@@ -1,5 +1,6 @@
 """A result opens as its user will open it, or it is not written."""
 
+import copy
 import json
 from contextlib import suppress
 
@@ -13,7 +14,10 @@ from mlxq import MlxqWarning, QuantizationError, convert_model
 from mlxq.cli.main import main
 from mlxq.model.arch import config as configs
 from mlxq.model.arch.multimodal import MultimodalArchitecture, vlm_package
+from mlxq.source.binding import bind_model
+from mlxq.source.opening import open_model
 from tests.support.encoders import write_gemma, write_reranker
+from tests.support.models import change_config
 from tests.support.published import write_gemma4
 from tests.support.speech_models import write_whisper
 from tests.support.vision_models import write_seeing, write_vlm
@@ -139,3 +143,11 @@ def test_a_tokenizers_own_code_runs_only_when_trusted(llama, tmp_path, out):
     assert not marker.exists()
     assert convert_model(llama, out, method="rtn", trust_remote_code=True).opened
     assert marker.exists()
+
+
+def test_binding_changes_nothing_in_the_opened_source(llama):
+    change_config(llama, tie_word_embeddings=None)
+    opened = open_model(llama, mlxq.Progress())
+    before = copy.deepcopy(opened.architecture.config)
+    assert bind_model(opened, mlxq.Progress()).architecture.config["tie_word_embeddings"] is True
+    assert opened.architecture.config == before

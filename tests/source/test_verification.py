@@ -9,7 +9,6 @@ from mlxq import MlxqWarning, QuantizationError, SourceError, convert_model, eva
 from mlxq.quality import agreement
 from mlxq.runtime.progress import Progress
 from mlxq.source import stock_checks
-from mlxq.source.open_model import OpenModel
 from mlxq.storage.formats.tensor_files import Entry
 from tests.support.models import (
     TOKENS,
@@ -22,6 +21,7 @@ from tests.support.models import (
     with_own_code,
     write_model,
 )
+from tests.support.opening import bound
 
 
 def misread(monkeypatch, shape):
@@ -67,7 +67,7 @@ def test_a_misread_source_is_an_error(tiny, tmp_path, out, monkeypatch, any_size
 
 def test_large_tensors_are_verified_without_being_read_whole(tmp_path):
     source = write_model(tmp_path / "wide", vocab_size=100_000, num_hidden_layers=1)
-    opened = OpenModel(source, Progress())
+    opened = bound(source, Progress())
     _ = opened.binding
     mx.reset_peak_memory()
     before = mx.get_active_memory()
@@ -148,7 +148,7 @@ def test_evaluate_sees_the_config_of_a_checkpoint_as_stock_does(llama, tmp_path,
 def test_evaluate_says_when_stock_cannot_load_a_checkpoint(llama, out):
     convert_model(llama, out, method="rtn")
     change_tensors(out, {"mtp.weight": mx.ones(3)})
-    with pytest.warns(MlxqWarning, match="of no use to mlx-lm"):
+    with pytest.warns(MlxqWarning, match="mlx-lm cannot load"):
         evaluate_models(llama, out, windows=1, length=8)
 
 
@@ -160,7 +160,7 @@ def test_loading_into_a_model_takes_the_named_file_through_its_sanitize(llama):
     """
     expected = stock_model(with_own_code(llama, body))(TOKENS)
     mx.eval(expected)
-    fresh = OpenModel(llama, Progress(), trust_remote_code=True).architecture.build()
+    fresh = bound(llama, Progress(), trust_remote_code=True).architecture.build()
     other = {name: -x for name, x in tensors_of(llama).items()}
     mx.save_safetensors(str(llama / "model_ema.safetensors"), other)
     model, _ = mlxq.load(llama / "model.safetensors", fresh, trust_remote_code=True)

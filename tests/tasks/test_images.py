@@ -15,10 +15,10 @@ from mlxq.calibration.images import drawn_images, open_image
 from mlxq.model.arch.vision import answer_steps
 from mlxq.quality.answers import answer_divergences, greedy_answers
 from mlxq.runtime import Silence
-from mlxq.source.open_model import OpenModel
 from mlxq.storage.formats.media import IMAGES, read_media
 from tests.support.commands import python
 from tests.support.models import assert_same_tensors, kl, other_warnings, tensors_of
+from tests.support.opening import bound
 from tests.support.vision_models import FAMILIES, write_seeing, write_vlm
 
 TOWER_AT = "vision_tower={}".format
@@ -54,7 +54,7 @@ def stock(folder):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_streamed_answers_are_those_of_stock_generation(tmp_path, pictures, family):
-    opened = OpenModel(source := write_seeing(tmp_path / "source", family), Silence())
+    opened = bound(source := write_seeing(tmp_path / "source", family), Silence())
     files = read_media(pictures, IMAGES, 9, Silence())
     image_batches = opened.task.image_batches([open_image(file) for file in files])
 
@@ -89,14 +89,14 @@ def test_a_quantized_tower_is_calibrated_checked_and_scored(tmp_path, family):
 def test_the_figure_is_the_one_that_stock_gives(seeing, tmp_path, out):
     convert_model(seeing, out, 8, method="rtn", layers=[TOWER_AT(2)])
     [picture] = drawn_images(1, 5)
-    image_inputs = (opened := OpenModel(seeing, Silence())).task.image_batches([picture])[0]
+    image_inputs = (opened := bound(seeing, Silence())).task.image_batches([picture])[0]
     logits = []
     for folder in (seeing, out):
         model, processor, prompt = stock(folder)
         inputs = prepare_inputs(processor, [picture.image], prompts=prompt + picture.answer)
         count = 1 + len(processor.tokenizer.encode(picture.answer))
         logits.append(model(mask=inputs.pop("attention_mask"), **inputs).logits[:, -count:])
-    models = opened.model, [OpenModel(out, Silence()).model]
+    models = opened.model, [bound(out, Silence()).model]
     [metrics] = answer_divergences(*models, [image_inputs], Silence())
     assert metrics["kl"] == pytest.approx(kl(*logits), rel=1e-3) and metrics["length"] == count
 

@@ -11,9 +11,9 @@ from mlx_lm.utils import dequantize_model
 import mlxq
 from mlxq import OptionError, SourceError, convert_model, evaluate_models
 from mlxq.runtime import Silence
-from mlxq.source.open_model import OpenModel
 from mlxq.tasks import speech
 from tests.support.models import assert_same_tensors, kl
+from tests.support.opening import bound
 from tests.support.speech_models import write_whisper
 
 pytestmark = pytest.mark.filterwarnings("ignore:Could not load WhisperProcessor")
@@ -45,7 +45,7 @@ def test_scores_are_stocks_on_the_sources_own_transcript(tmp_path, out, vocabula
     report = convert_model(source, out, method="rtn")
     assert (report.task, report.library) == ("automatic-speech-recognition", "mlx-audio")
     [result] = evaluate_models(source, out, data=folder, length=8)
-    task, models, losses = OpenModel(source, Silence()).task, (stock(source), stock(out)), []
+    task, models, losses = bound(source, Silence()).task, (stock(source), stock(out)), []
     for sound in task.read_clips(folder, 9, Silence())[1]:
         tokens = [262, 265] if vocabulary == 320 else [262]
         for step in range(8):
@@ -68,7 +68,7 @@ def test_calibration(source, tmp_path, out, options, given):
 
 
 def test_any_rate_and_channels_give_the_same_sound(source, tmp_path):
-    task = OpenModel(source, Silence()).task
+    task = bound(source, Silence()).task
     folders = record(tmp_path / "a/1.wav", 1), record(tmp_path / "b/1.WAV", 1, 44_100, 2)
     plain, other = (task.read_clips(folder, 9, Silence())[1][0] for folder in folders)
     assert mx.abs(plain - other).mean() < 0.02 * mx.abs(plain).mean()

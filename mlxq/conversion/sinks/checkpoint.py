@@ -8,13 +8,14 @@ from mlxq.conversion.identity import JobIdentity
 from mlxq.conversion.report import model_files
 from mlxq.conversion.result import StockView
 from mlxq.conversion.sinks.shards import ShardSink, share_tensors
-from mlxq.methods.method import Method, QuantizedRows
+from mlxq.conversion.sizes import Size
+from mlxq.methods.method import QuantizedRows
 from mlxq.plan.plan import Plan
 from mlxq.runtime import Progress
 from mlxq.runtime.ranks import Ranks
 from mlxq.runtime.streams import bulk_elements
+from mlxq.source.binding import BoundModel
 from mlxq.source.float16 import Float16Policy, verify_in_float16
-from mlxq.source.open_model import OpenModel
 from mlxq.source.stock_checks import verify_checkpoint, verify_layout, verify_opening
 from mlxq.storage.output.files import write_files
 from mlxq.storage.output.journal import journal
@@ -36,14 +37,14 @@ class CheckpointSink(ShardSink):
     def __init__(
         self,
         stage: Stage,
-        opened: OpenModel,
+        opened: BoundModel,
         identity: JobIdentity,
-        float16: Float16Policy | None,
-        method: Method,
-        distills: bool,
+        float16: Float16Policy,
+        size: Size,
         ranks: Ranks,
     ) -> None:
         super().__init__(stage)
+        method, distills = size.method, size.options.distill
         self._opened = opened
         self._identity = identity
         self._float16 = float16
@@ -98,9 +99,10 @@ class CheckpointSink(ShardSink):
             super().write(solved)
 
     def verify(self, expected: Mapping[str, LazyTensor], progress: Progress) -> StockView:
+        """Have the stock library load the checkpoint, and confirm that it gets these tensors."""
         task = self._opened.task
         tensors = verify_checkpoint(task, self.folder, expected, progress)
         opened = verify_opening(task, self.folder, progress)
-        if self._float16 and self._float16.applies_to(self._plan):
+        if self._float16.applies_to(self._plan):
             verify_in_float16(task, replace(self._opened.model, tensors=dict(expected)), progress)
         return StockView(tensors, opened)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from mlxq.conversion.result import StockView
 from mlxq.methods.method import QuantizedRows
 from mlxq.plan.plan import Plan
 from mlxq.runtime import Progress
@@ -51,7 +50,3 @@ class Sink(ABC):
 
     def check_space(self, scratch_bytes: int) -> None:  # noqa: B027
         """Raise OutputError unless there is room for the result and for so much in `scratch`."""
-
-    def verify(self, expected: Mapping[str, LazyTensor], progress: Progress) -> StockView | None:
-        """Have a stock library load the result, and confirm that it gets the `expected` tensors."""
-        return None

@@ -1,5 +1,6 @@
 """The allocation stage: filling a size budget, by what each layer's rounding costs the output."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,7 +9,9 @@ import mlx.core as mx
 from mlxq.calibration.cache import Entry
 from mlxq.calibration.sensitivity import Sensitivity, floored, measure_sensitivity, rounding_losses
 from mlxq.calibration.statistics import Statistics
-from mlxq.conversion.source import ModelSource
+from mlxq.conversion.inputs import Inputs
+from mlxq.conversion.planning import Planned
+from mlxq.conversion.stages.calibrate import Calibrated
 from mlxq.methods.driver import by_layer, planned_tensors
 from mlxq.methods.method import Method
 from mlxq.plan.budget import Budget, Choice
@@ -16,6 +19,7 @@ from mlxq.plan.plan import Plan
 from mlxq.plan.rules import parse_scheme, scheme_text
 from mlxq.runtime import Progress, SourceError, blaming
 from mlxq.runtime.ranks import Ranks
+from mlxq.source.binding import BoundModel
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
 from mlxq.tensor.solvers.ranged import round_to_nearest
@@ -23,38 +27,42 @@ from mlxq.tensor.solvers.search import weighted_search
 
 
 def _sensitivity(
-    source: ModelSource, free: list[str], scratch: Path | None, progress: Progress
+    bound: BoundModel,
+    inputs: Inputs,
+    free: list[str],
+    scratch: Path | None,
+    progress: Progress,
 ) -> Sensitivity:
-    assert source.opened and source.calibration
-    batches = source.calibration.for_sensitivity()
-    probe = source.opened.task.fisher_probe
-    # A file gets every layer's, since a later run may leave others free.
-    paths = list(source.opened.inventory.layers) if source.cache.is_persistent else free
+    batches = inputs.calibration.for_sensitivity()
+    probe = bound.task.fisher_probe
+    # A statistics file gets every layer, since a later run may leave other layers free.
+    paths = list(bound.inventory.layers) if inputs.cache.is_persistent else free
 
     def compute() -> Entry:
-        return dict(measure_sensitivity(source.model, paths, batches, probe, scratch, progress))
+        return dict(measure_sensitivity(bound.model, paths, batches, probe, scratch, progress))
 
-    columns = source.cache.get_or_compute("sensitivity", batches, compute, all_ranks=False)
-    return floored({path: columns[path] for path in free}, source.model)
+    columns = inputs.cache.get_or_compute("sensitivity", batches, compute, all_ranks=False)
+    return floored({path: columns[path] for path in free}, bound.model)
 
 
 def _measured_choices(
-    source: ModelSource,
+    bound: BoundModel,
+    inputs: Inputs,
     budget: Budget,
     method: Method,
     statistics: Statistics,
     scratch: Path | None,
     progress: Progress,
 ) -> dict[str, list[Choice]]:
-    """Return each free layer's schemes, with what they cost in bytes and in loss."""
+    """Return each free layer's possible schemes, with their cost in bytes and in loss."""
     try:
         with blaming(SourceError, "cannot measure what each layer costs this model"):
-            sensitivity = _sensitivity(source, budget.free, scratch, progress)
+            sensitivity = _sensitivity(bound, inputs, budget.free, scratch, progress)
     except SourceError as error:
         progress.warn(f"The budget is spread evenly over the layers, since mlxq {error}.")
         return budget.guessed_choices()
     error_left = method.error_left(statistics)
-    weights = by_layer(planned_tensors(source.model, budget.plan), budget.plan)
+    weights = by_layer(planned_tensors(bound.model, budget.plan), budget.plan)
 
     def losses(path: str, schemes: list[Scheme]) -> list[float]:
         importance = None
@@ -93,23 +101,28 @@ def guess_allocation(budget: Budget, progress: Progress) -> Plan:
 
 
 def allocate(
-    source: ModelSource,
-    plan: Plan,
-    budget: Budget,
-    method: Method,
-    statistics: Statistics,
+    bound: BoundModel,
+    inputs: Inputs,
+    planned: Sequence[Planned],
+    calibrated: Calibrated,
     scratch: Path | None,
     ranks: Ranks,
     progress: Progress,
-) -> Plan:
-    """Return the plan with the schemes of least loss that fill the budget. The leader chooses."""
-    budget = replace(budget, plan=plan)
+) -> list[Plan]:
+    """Return the final plans. A budget is filled with the schemes that lose the least.
+
+    A run with a budget has only one size. The leading rank chooses for all the ranks.
+    """
+    if planned[0].budget is None:
+        return calibrated.plans
+    budget = replace(planned[0].budget, plan=calibrated.plans[0])
     if largest := _largest_plan(budget, progress):
-        return largest
+        return [largest]
     schemes = {}
     if ranks.leads:
-        schemes = budget.fill(
-            _measured_choices(source, budget, method, statistics, scratch, progress)
-        )
+        inputs = replace(inputs, calibration=calibrated.calibration)
+        method, statistics = planned[0].size.method, calibrated.feed.statistics
+        choices = _measured_choices(bound, inputs, budget, method, statistics, scratch, progress)
+        schemes = budget.fill(choices)
     chosen = ranks.from_leader({path: scheme_text(scheme) for path, scheme in schemes.items()})
-    return budget.with_schemes({path: parse_scheme(text, None) for path, text in chosen.items()})
+    return [budget.with_schemes({path: parse_scheme(text, None) for path, text in chosen.items()})]

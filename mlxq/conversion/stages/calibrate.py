@@ -1,41 +1,47 @@
-"""The calibration stage: all that a run learns of the source before it solves anything."""
+"""The calibration stage: gathering each layer's input statistics, and choosing the float type."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
 
+from mlxq.calibration.feed import LayerFeed
 from mlxq.calibration.float_pass import FloatPass
 from mlxq.calibration.grids import Grids, find_grids, report_grids
 from mlxq.calibration.head import Head
-from mlxq.calibration.statistics import Statistics, gather_statistics
-from mlxq.conversion.source import ModelSource
+from mlxq.calibration.sets import CalibrationSet
+from mlxq.calibration.statistics import gather_statistics
+from mlxq.conversion.inputs import Inputs
+from mlxq.conversion.planning import Planned, narrows
+from mlxq.conversion.sizes import Size, leading
 from mlxq.methods.method import Method
 from mlxq.methods.table import RTN
+from mlxq.model.engine.model import LazyModel
 from mlxq.plan.plan import Plan
 from mlxq.plan.planner import with_dtype
 from mlxq.plan.request import Inventory
 from mlxq.runtime import Progress, SourceError, blaming
 from mlxq.runtime.ranks import Ranks
+from mlxq.source.binding import BoundModel
+from mlxq.source.float16 import Float16Policy
 from mlxq.tensor.dtypes import FLOATS, dtype_name
 
 
 @dataclass(frozen=True)
 class Calibrated:
-    """What the calibration stage returns.
+    """The result of the calibration stage.
 
     Attributes:
-        source: With a calibration set that reaches every layer to be solved.
-        plans: With a float type that is safe.
-        float_pass: The pass that is still to be taken, and whose statistics `statistics` lacks.
+        calibration: A calibration set that reaches every layer to be solved.
+        plans: The plans, with a float type that is safe for the model.
+        feed: Gives the layers with their statistics.
     """
 
-    source: ModelSource
-    plans: Sequence[Plan]
-    statistics: Statistics
-    float_pass: FloatPass | None = None
+    calibration: CalibrationSet
+    plans: list[Plan]
+    feed: LayerFeed
 
 
 @contextmanager
@@ -51,29 +57,64 @@ def calibrating(rtn_needs_it_too: bool) -> Iterator[None]:
         raise SourceError(f"cannot calibrate this model: {error}; {remedy}") from error
 
 
-def _find_grids(source: ModelSource, paths: Sequence[str]) -> Grids:
-    costly = set()
-    if source.opened:
-        costly = {path for path in paths if f"{path}.weight" not in source.opened.binding.streamed}
-    return find_grids({path: source.model.weight(path) for path in paths}, costly)
+def _solved_paths(plans: Sequence[Plan]) -> list[str]:
+    return list(dict.fromkeys(path for plan in plans for path in plan.solved))
 
 
-def _needs(
-    source: ModelSource, plans: Sequence[Plan], method: Method, runs_model: bool
-) -> set[str]:
-    """Return the fields of `Statistics` to gather."""
-    if source.opened and not source.opened.task.runs_alone:
-        return set()
+def _needs(plans: Sequence[Plan], method: Method, weighs_errors: bool) -> set[str]:
+    """Return the fields of `Statistics` that the method needs for these plans.
+
+    Args:
+        weighs_errors: The importance is wanted too, to weigh each layer's error.
+    """
     needs = set(method.needs) if any(plan.solved for plan in plans) else set()
-    # A report and a budget weigh errors by the importance, and a tied head is solved by it.
-    weighs_errors = source.opened is not None or any(plan.copies for plan in plans)
-    if runs_model or (needs and weighs_errors):
+    has_tied_head = any(plan.copies for plan in plans)
+    if weighs_errors or (needs and has_tied_head):
         needs.add("importance")
-    if needs and any(plan.copies for plan in plans):
+    if needs and has_tied_head:
         needs.add("hessians")
-    if needs and source.float16 and source.float16.narrows:
-        needs.add("peak")
     return needs
+
+
+def calibrate_module(
+    model: LazyModel, calibration: CalibrationSet, plan: Plan, method: Method, progress: Progress
+) -> LayerFeed:
+    """Gather the statistics of a module that is already in memory."""
+    paths = list(plan.solved)
+    grids = find_grids({x: model.weight(x) for x in paths}, set()) if method.keeps_grids else {}
+    calibration = calibration.reaching(paths)
+    needs = _needs([plan], method, weighs_errors=False)
+    head = Head.of(model, calibration, paths) if "hessians" in needs else None
+    statistics = gather_statistics(model, calibration, needs, progress, head=head)
+    return LayerFeed(replace(statistics, grids=grids))
+
+
+def float16_policy(bound: BoundModel, sizes: Sequence[Size]) -> Float16Policy:
+    options = leading(sizes).options
+    return Float16Policy(
+        bound,
+        is_chosen=options.dtype is not None,
+        narrows=narrows(bound, options),
+        runs_model=any(size.checks or size.runs_model for size in sizes),
+    )
+
+
+def solves_during_pass(bound: BoundModel, size: Size) -> bool:
+    """Whether layers can be solved during the float pass, since nothing needs all of it first."""
+    options = size.options
+    needs_all_first = options.has_budget or options.statistics or narrows(bound, options)
+    return not (size.method.sequential or needs_all_first) and (size.calibrates or size.runs_model)
+
+
+def _grids(bound: BoundModel, size: Size, plans: Sequence[Plan], progress: Progress) -> Grids:
+    """Find and report the weights that are already on a grid. Return them if they keep it."""
+    paths = _solved_paths(plans)
+    costly = {path for path in paths if f"{path}.weight" not in bound.binding.streamed}
+    grids = find_grids({path: bound.model.weight(path) for path in paths}, costly)
+    if not size.options.has_budget:
+        for plan in plans:
+            report_grids(plan, grids, size.method.keeps_grids, progress)
+    return grids if size.method.keeps_grids else {}
 
 
 def _cast(plan: Plan, inventory: Inventory, dtype: mx.Dtype) -> Plan:
@@ -90,61 +131,61 @@ def _cast(plan: Plan, inventory: Inventory, dtype: mx.Dtype) -> Plan:
     return replace(with_dtype(plan, inventory, dtype), draft=draft)
 
 
-def _smoke_batches(source: ModelSource) -> list[Any]:
-    assert source.opened
+def _smoke_batches(bound: BoundModel) -> list[Any]:
     with suppress(SourceError):  # The check itself will say why it cannot run.
-        return source.opened.task.smoke_batches()
+        return bound.task.smoke_batches()
     return []
 
 
 def calibrate(
-    source: ModelSource,
-    plans: Sequence[Plan],
-    method: Method,
-    has_budget: bool,
-    distills: bool,
-    checks: bool,
+    bound: BoundModel,
+    inputs: Inputs,
+    planned: Sequence[Planned],
     ranks: Ranks,
     progress: Progress,
+    records_check: bool = False,
 ) -> Calibrated:
-    """Look at the source once for all the plans, which differ in their schemes alone."""
-    if source.calibration is None:
-        return Calibrated(source, plans, Statistics())
-    paths = list(dict.fromkeys(path for plan in plans for path in plan.solved))
-    grids = _find_grids(source, paths) if method.keeps_grids or source.opened else {}
-    if source.opened:
-        if not has_budget:
-            for plan in plans:
-                report_grids(plan, grids, method.keeps_grids, progress)
-        source.cache.check_source(source.opened.digest)
-    if not method.keeps_grids:
-        grids = {}
+    """Calibrate a source once for all its sizes, and settle their float type.
 
-    # The trial in float16 is short and may refuse the model, so it comes first.
-    policy = source.float16
-    fullest = max(plans, key=lambda plan: len(plan.solved))
-    headroom = policy.try_source(fullest, progress) if policy else None
+    Where `solves_during_pass` allows it, the feed runs the last float pass during the quantization
+    stage, so that each weight is read only once.
 
-    calibration = source.calibration.reaching(paths)
-    source = replace(source, calibration=calibration)
-    needs = _needs(source, plans, method, runs_model=has_budget or distills)
-    # Solving can go along with the pass unless something needs all the statistics before it.
-    needs_all_first = has_budget or source.cache.is_persistent or ranks.size > 1
-    statistics = Statistics()
-    float_pass = None
-    with calibrating(has_budget or distills) if source.opened else nullcontext():
-        head = Head.of(source.model, calibration, paths) if "hessians" in needs else None
-        if source.opened and needs - {"hessians"} == {"importance"} and not needs_all_first:
-            checked = _smoke_batches(source) if checks else []
+    Args:
+        records_check: Let that pass also compute the source's outputs for the smoke check.
+    """
+    sizes = [x.size for x in planned]
+    plans = [x.plan for x in planned]
+    size = leading(sizes)
+    paths = _solved_paths(plans)
+    grids = _grids(bound, size, plans, progress)
+    inputs.cache.check_source(bound.digest)
 
-            float_pass = FloatPass(source.model, calibration.short(), head, checked, progress)
+    # The float16 trial is short and may refuse the model, so it comes first.
+    policy = float16_policy(bound, sizes)
+    headroom = policy.try_source(max(plans, key=lambda plan: len(plan.solved)), progress)
+
+    calibration = inputs.calibration.reaching(paths)
+    rtn_needs_it = size.options.has_budget or size.options.distill
+    needs: set[str] = set()
+    if bound.task.runs_alone:
+        needs = _needs(plans, size.method, rtn_needs_it or bool(paths and size.method.needs))
+    if needs and policy.narrows:
+        needs.add("peak")
+    with calibrating(rtn_needs_it):
+        head = Head.of(bound.model, calibration, paths) if "hessians" in needs else None
+        if needs and solves_during_pass(bound, size) and ranks.size == 1:
+            checked = _smoke_batches(bound) if records_check else []
+            feed: LayerFeed = FloatPass(
+                bound.model, calibration.short(), head, checked, grids, progress
+            )
         else:
             statistics = gather_statistics(
-                source.model, calibration, needs, progress, source.cache, head
+                bound.model, calibration, needs, progress, inputs.cache, head
             )
+            feed = LayerFeed(replace(statistics, grids=grids))
 
-    if policy and headroom:
-        dtype = policy.safe_dtype(headroom, statistics.peak, progress)
+    if headroom:
+        dtype = policy.safe_dtype(headroom, feed.statistics.peak, progress)
         dtype = FLOATS[ranks.from_leader(dtype_name(dtype))]
-        plans = [_cast(plan, policy.opened.inventory, dtype) for plan in plans]
-    return Calibrated(source, plans, replace(statistics, grids=grids), float_pass)
+        plans = [_cast(plan, bound.inventory, dtype) for plan in plans]
+    return Calibrated(calibration, plans, feed)

@@ -12,13 +12,11 @@ import mlx.core as mx
 from mlxq.calibration.sets import CalibrationSet, hold_out
 from mlxq.conversion.result import Tuned
 from mlxq.conversion.sinks.shards import ShardSink, share_file
-from mlxq.conversion.sinks.sink import Sink
-from mlxq.conversion.source import ModelSource
+from mlxq.conversion.sizes import Size
 from mlxq.methods.distill.distillation import HELD_OUT_STRIDE, Tuning
 from mlxq.methods.distill.state import Distillation, State
 from mlxq.methods.distill.streamed import streamed_student
 from mlxq.methods.driver import planned_tensors
-from mlxq.methods.method import Method
 from mlxq.model.engine.backward import Backward, GradientRequest
 from mlxq.model.engine.lockstep import run_streamed
 from mlxq.model.engine.model import LazyModel
@@ -27,7 +25,7 @@ from mlxq.runtime import OptionError, Progress, SourceError, blaming, size_text
 from mlxq.runtime.memory import usable_memory
 from mlxq.runtime.ranks import Ranks
 from mlxq.runtime.streams import evaluated
-from mlxq.source.open_model import OpenModel
+from mlxq.source.binding import BoundModel
 from mlxq.storage.output.files import write_arrays
 from mlxq.storage.output.shards import Layout, open_shards
 
@@ -53,7 +51,7 @@ def distillation_disk_bytes(plan: Plan) -> int:
     return _COPIES_ON_DISK * _trainable_bytes(plan)
 
 
-def check_can_distill(opened: OpenModel, plan: Plan) -> None:
+def check_can_distill(opened: BoundModel, plan: Plan) -> None:
     """Refuse a model that is too large or has no gradient, before the hours that come first."""
     needed = _COPIES_IN_MEMORY * _trainable_bytes(plan)
     room = usable_memory()
@@ -124,23 +122,22 @@ def _tune(
 
 
 def distill(
-    source: ModelSource,
+    model: LazyModel,
+    calibration: CalibrationSet,
+    size: Size,
     plan: Plan,
-    sink: Sink,
-    method: Method,
-    seed: int,
+    sink: ShardSink,
     ranks: Ranks,
     progress: Progress,
 ) -> Tuned:
     """Tune what a sink's shards hold. The result is stored apart before any shard is changed."""
-    assert isinstance(sink, ShardSink) and source.calibration
     for name in (_TEXT, _STATE, _TUNED):
         share_file(ranks, sink.kept_file(name))
     if not sink.kept_file(_TUNED).exists():
         weights = {f"{path}.weight": weight for path, weight in sink.layers().items()}
-        quantized = replace(source.model, tensors=planned_tensors(source.model, plan) | weights)
-        batches = _batches(source.calibration, sink)
-        _tune(source.model, quantized, batches, sink, method.sequential, seed, ranks, progress)
+        quantized = replace(model, tensors=planned_tensors(model, plan) | weights)
+        batches = _batches(calibration, sink)
+        _tune(model, quantized, batches, sink, size.method.sequential, size.seed, ranks, progress)
 
     tensors, metadata = mx.load(str(sink.kept_file(_TUNED)), return_metadata=True)
     outcome = Distillation(**json.loads(metadata["result"]))

@@ -6,7 +6,7 @@ from mlxq.methods.method import Method
 from mlxq.plan.plan import Plan
 from mlxq.quality.update import Versions, share_left
 from mlxq.runtime import QuantizationError
-from mlxq.source.open_model import OpenModel
+from mlxq.source.binding import BoundModel
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.names import parameter_name
 from mlxq.tensor.scheme import DEFAULT_GROUP_SIZE, Scheme, largest_group
@@ -27,7 +27,7 @@ class FineTuneLost(QuantizationError):
         self.bits = bits
 
 
-def _changed_weights(opened: OpenModel, result: Mapping[str, LazyTensor]) -> dict[str, Versions]:
+def _changed_weights(opened: BoundModel, result: Mapping[str, LazyTensor]) -> dict[str, Versions]:
     base = opened.base.model.tensors
     merged = opened.model.tensors
     return {
@@ -65,9 +65,11 @@ def _sufficient_bits(weights: Mapping[str, Versions], plan: Plan, method: Method
 
 
 def check_fine_tune_is_kept(
-    opened: OpenModel, result: Mapping[str, LazyTensor], plan: Plan, method: Method
+    opened: BoundModel, result: Mapping[str, LazyTensor], plan: Plan, method: Method
 ) -> None:
     """Raise FineTuneLost if rounding has erased too much of the adapter's update."""
+    if not opened.adapter:
+        return
     weights = _changed_weights(opened, result)
     share = share_left(list(weights.values()), _LEAST_SHARE)
     if share >= _LEAST_SHARE:

@@ -1,134 +1,167 @@
-"""The quantization stage: solving each plan's layers, and handing all its tensors to its sink."""
+"""The quantization stage: solving each plan's layers, and writing all its tensors to its sink.
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field, replace
+Layers are solved as a `LayerFeed` makes them ready. Several plans advance together, so that each
+tensor is read once for all of them.
+"""
 
-from mlxq.calibration.statistics import Statistics
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+
+from mlxq.calibration.feed import LayerFeed, ReadyLayers
 from mlxq.conversion.sinks.sink import Sink
+from mlxq.conversion.stages.calibrate import calibrating
 from mlxq.methods.driver import layers_by_rank, planned_tensors, solve_plan
-from mlxq.methods.method import Method, QuantizedRows, SolveContext
+from mlxq.methods.method import Method, SolveContext
 from mlxq.model.engine.model import LazyModel
 from mlxq.plan.plan import Plan
 from mlxq.runtime import Progress
 from mlxq.runtime.progress import WithinStage
-from mlxq.runtime.ranks import Ranks
+from mlxq.runtime.ranks import ALONE, Ranks
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.names import parameter_name
 from mlxq.tensor.shared import once_for, shared
 
-# Copying is reported as a stage if it concerns more than this share of the parameters.
-_NOTABLE_SHARE = 0.1
+_RESUME_FILE = "float-pass.safetensors"
 
 
-@dataclass(eq=False)
-class Work:
-    """One plan's work. Each of its `steps` does some, and yields how many of the values `left`."""
+@dataclass(frozen=True)
+class Target:
+    """A plan, the sink for its tensors, and the log for its messages.
 
-    steps: Iterator[int]
-    left: int
-    layers_by_rank: list[int] = field(default_factory=list)
+    Attributes:
+        is_distilled: Distillation follows, so the method may take a few times as long.
+    """
 
-
-def copied_tensors(model: LazyModel, plan: Plan, done: set[str]) -> dict[str, LazyTensor]:
-    """Return the tensors that stay float or keep their codes, less those that are `done`."""
-    others = done | set(map(parameter_name, [*plan.solved, *plan.copies]))
-    return {name: x for name, x in planned_tensors(model, plan).items() if name not in others}
-
-
-def written(runs: Iterable[QuantizedRows], sink: Sink) -> Iterator[int]:
-    """Write each run of rows, and yield how many values it has."""
-    for solved in runs:
-        sink.write(solved)
-        yield solved.rows.shape[0] * solved.rows.shape[1]
+    plan: Plan
+    sink: Sink
+    log: Progress
+    is_distilled: bool = False
 
 
-@contextmanager
-def _begin(
-    model: LazyModel,
-    plan: Plan,
-    sink: Sink,
-    method: Method,
-    statistics: Statistics,
-    context: SolveContext,
-    shares_stage: bool = False,
-) -> Iterator[Work]:
-    """Open the sink, and lay out the work that an earlier run has not finished.
+class _Job:
+    """The work on one target that an earlier run has not finished.
 
     Args:
-        shares_stage: The caller announces one stage for all the work of several plans.
+        done: The tensors that the sink already has.
     """
-    with sink.open(plan, context.progress) as done:
-        finished = {}
-        if done:
-            finished = {
-                path: x for path, x in sink.layers().items() if parameter_name(path) in done
-            }
-        unsolved = plan.solved.keys() - finished
-        copied = copied_tensors(model, plan, done)
-        solving = solve_plan(model, plan, method, statistics, context, finished)
 
-        to_copy = sum(tensor.size for tensor in copied.values())
+    def __init__(
+        self,
+        model: LazyModel,
+        target: Target,
+        done: set[str],
+        method: Method,
+        context: SolveContext,
+    ) -> None:
+        self._plan = plan = target.plan
+        self._sink = target.sink
+        self._method = method
+        self._context = context
+        self.unsolved = {path for path in plan.solved if parameter_name(path) not in done}
+        self._finished: dict[str, LazyTensor] = {}
+        if done and method.sequential:
+            layers = target.sink.layers()
+            self._finished = {k: x for k, x in layers.items() if parameter_name(k) in done}
+        # The tensors that stay float or keep their codes.
+        others = done | set(map(parameter_name, [*plan.solved, *plan.copies]))
+        self._copied = {k: x for k, x in planned_tensors(model, plan).items() if k not in others}
+        self.values_to_copy = sum(tensor.size for tensor in self._copied.values())
+        self.values_left = self.values_to_copy + sum(model.weight(x).size for x in self.unsolved)
 
-        def steps() -> Iterator[int]:
-            is_shown = shares_stage or to_copy > _NOTABLE_SHARE * plan.parameters
-            if is_shown:
-                context.progress.stage("Copying", to_copy)
-            yield from (values for values in sink.copy(copied) if is_shown)
-            yield from written(solving, sink)
-
-        left = to_copy + sum(model.weight(path).size for path in unsolved)
+    def steps(self, model: LazyModel, ready: ReadyLayers) -> Generator[int, None, None]:
+        """Copy what is not copied yet, and solve the ready layers. Yield each step's values."""
+        copied, self._copied = self._copied, {}
+        yield from self._sink.copy(copied)
+        plan = self._plan
+        if not self._method.sequential:  # A sequential method runs the whole model.
+            plan = plan.only(path for path in ready.paths if path in self.unsolved)
+        solving = solve_plan(
+            model, plan, self._method, ready.statistics, self._context, self._finished
+        )
         with closing(solving):
-            yield Work(steps(), left, layers_by_rank(method, len(unsolved), context.ranks))
+            for solved in solving:
+                self._sink.write(solved)
+                yield solved.rows.shape[0] * solved.rows.shape[1]
 
 
-def finish_in_step(works: Sequence[Work], progress: Progress) -> None:
-    """Let the one with the most left go on, so that all read about the same rows."""
-    unfinished = list(works)
+def _finish_together(steps: Mapping[_Job, Iterator[int]], progress: Progress) -> None:
+    """Always advance the job with the most work left, so that all read about the same rows."""
+    unfinished = list(steps)
     while unfinished:
-        work = max(unfinished, key=lambda work: work.left)
-        values = next(work.steps, None)
+        job = max(unfinished, key=lambda job: job.values_left)
+        values = next(steps[job], None)
         if values is None:
-            unfinished.remove(work)
+            unfinished.remove(job)
         else:
-            work.left -= values
+            job.values_left -= values
             progress.advance(values)
+
+
+def _ready_layers(
+    feed: LayerFeed, paths: Iterable[str], is_distilled: bool
+) -> Generator[ReadyLayers, None, None]:
+    with calibrating(is_distilled):
+        yield from feed.layers(list(paths))
+
+
+def _quantize_together(
+    model: LazyModel, targets: Sequence[Target], method: Method, feed: LayerFeed, ranks: Ranks
+) -> list[list[int]]:
+    def sharing(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+        return shared(tensors, len(targets)) if len(targets) > 1 else dict(tensors)
+
+    progress = targets[0].log
+    first_sink = targets[0].sink
+    model = replace(model, tensors=sharing(model.tensors))
+    once = once_for(len(targets))
+    with ExitStack() as stack:
+        jobs = []
+        for target in targets:
+            sink = target.sink
+            # A sequential method announces its own stages.
+            log = target.log if method.sequential else WithinStage(target.log)
+            context = SolveContext(
+                log, ranks, sink.scratch, sink.check_space, sink.flush, once, target.is_distilled
+            )
+            done = stack.enter_context(sink.open(target.plan, log))
+            jobs.append(_Job(model, target, done, method, context))
+        unsolved = dict.fromkeys(
+            path
+            for target, job in zip(targets, jobs, strict=True)
+            for path in target.plan.solved
+            if path in job.unsolved
+        )
+        if (file := first_sink.kept_file(_RESUME_FILE)) and file.exists():
+            feed.resume(file, unsolved, progress)
+
+        if unsolved and not method.sequential:
+            progress.stage("Quantizing", sum(job.values_left for job in jobs))
+        else:
+            progress.stage("Copying", sum(job.values_to_copy for job in jobs))
+        is_distilled = any(target.is_distilled for target in targets)
+        for ready in stack.enter_context(closing(_ready_layers(feed, unsolved, is_distilled))):
+            read = sharing({parameter_name(path): x for path, x in ready.weights.items()})
+            with ExitStack() as running:
+                part = replace(model, tensors=model.tensors | read)
+                steps = {x: running.enter_context(closing(x.steps(part, ready))) for x in jobs}
+                _finish_together(steps, progress)
+            del read, part  # Free these weights before the feed reads the next ones.
+            if point := feed.resume_point():
+                for target in targets:
+                    target.sink.flush()
+                first_sink.keep(_RESUME_FILE, point.save)
+    return [layers_by_rank(method, len(job.unsolved), ranks) for job in jobs]
 
 
 def quantize(
     model: LazyModel,
-    plans: Sequence[Plan],
-    sinks: Sequence[Sink],
+    targets: Sequence[Target],
     method: Method,
-    statistics: Statistics,
-    thorough: bool,
-    ranks: Ranks,
-    logs: Sequence[Progress],
+    feed: LayerFeed,
+    ranks: Ranks = ALONE,
 ) -> list[list[int]]:
-    """Fill every sink, and return how many layers each rank solved for each.
-
-    Several plans go in step, so that each tensor is read once for all of them. A sequential method
-    runs the model as it goes, and so takes one plan after another.
-    """
-    contexts = [
-        SolveContext(log, ranks, sink.scratch, sink.check_space, sink.flush, thorough=thorough)
-        for sink, log in zip(sinks, logs, strict=True)
-    ]
-    works = []
-    if method.sequential or len(plans) == 1:
-        for plan, sink, context in zip(plans, sinks, contexts, strict=True):
-            with _begin(model, plan, sink, method, statistics, context) as work:
-                finish_in_step([work], context.progress)
-            works.append(work)
-        return [work.layers_by_rank for work in works]
-
-    model = replace(model, tensors=shared(model.tensors, len(plans)))
-    once = once_for(len(plans))
-    with ExitStack() as stack:
-        for plan, sink, context in zip(plans, sinks, contexts, strict=True):
-            context = replace(context, progress=WithinStage(context.progress), once=once)
-            begun = _begin(model, plan, sink, method, statistics, context, shares_stage=True)
-            works.append(stack.enter_context(begun))
-        logs[0].stage("Quantizing", sum(work.left for work in works))
-        finish_in_step(works, logs[0])
-    return [work.layers_by_rank for work in works]
+    """Fill every target's sink, and return how many layers each rank solved for each target."""
+    # A sequential method runs the model as it goes, so it takes one plan after another.
+    groups = [[target] for target in targets] if method.sequential else [list(targets)]
+    return [x for group in groups for x in _quantize_together(model, group, method, feed, ranks)]

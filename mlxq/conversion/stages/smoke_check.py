@@ -2,20 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from mlxq.conversion.result import Result
-from mlxq.conversion.sinks.shards import ShardSink
-from mlxq.conversion.sinks.sink import Sink
-from mlxq.conversion.source import ModelSource
+from mlxq.conversion.sizes import Size
 from mlxq.evaluation.baseline import refuse_if_worse_than_rounding, stock_rounding
-from mlxq.methods.method import Method
 from mlxq.model.engine.head import Recording
 from mlxq.model.engine.layers import unreached_parts
 from mlxq.model.engine.model import LazyModel
 from mlxq.quality.metrics import Metrics, check_text, inputs_of
 from mlxq.quality.report import figure, layer_reports, worst_first
 from mlxq.runtime import Progress, Silence, SourceError, blaming, some_of
-from mlxq.source.open_model import OpenModel
+from mlxq.source.binding import BoundModel, bind_model
+from mlxq.source.opening import open_model
 from mlxq.source.stock_checks import verify_reading
 from mlxq.storage.formats.folder import Folder
 from mlxq.tasks.task import Task
@@ -23,37 +22,35 @@ from mlxq.tasks.task import Task
 _WORST_LAYERS = 5
 
 
-def _read_back(sink: Sink, trust_remote_code: bool) -> LazyModel:
+def _read_back(folder: Path, trust_remote_code: bool) -> LazyModel:
     """Open the written files, so that the check judges what a user will load."""
-    assert isinstance(sink, ShardSink)
-    written = OpenModel(Folder(sink.folder), Silence(), trust_remote_code, as_stock=True)
+    opened = open_model(Folder(folder), Silence(), trust_remote_code, as_stock=True)
+    written = bind_model(opened, Silence())
     verify_reading(written, Silence())
     return written.model
 
 
 def _compare(
-    source: ModelSource, models: list[LazyModel], method: Method, progress: Progress
+    bound: BoundModel,
+    source: LazyModel,
+    models: list[LazyModel],
+    sizes: Sequence[Size],
+    progress: Progress,
 ) -> list[Metrics]:
-    opened = source.opened
-    assert opened
-    if not method.may_be_worse_than_rounding:
-        return opened.task.smoke_check(source.model, models, progress)
-    baselines = [stock_rounding(opened.model, model) for model in models]
-    metrics = opened.task.smoke_check(source.model, models + baselines, progress)
-    checks = metrics[: len(models)]
-    baseline_checks = metrics[len(models) :]
-    for number, model in enumerate(models):
-        pair = (model, baselines[number])
-        their_checks = (checks[number], baseline_checks[number])
-        refuse_if_worse_than_rounding(opened, method, pair, their_checks, progress)
-    return checks
+    """Score each model, and refuse one whose method did clearly worse than rounding."""
+    at_risk = [n for n, size in enumerate(sizes) if size.method.may_be_worse_than_rounding]
+    baselines = [stock_rounding(bound.model, models[n]) for n in at_risk]
+    metrics = bound.task.smoke_check(source, models + baselines, progress)
+    for n, baseline, check in zip(at_risk, baselines, metrics[len(models) :], strict=True):
+        pair = models[n], baseline
+        refuse_if_worse_than_rounding(bound, sizes[n].method, pair, (metrics[n], check), progress)
+    return metrics[: len(models)]
 
 
 def _with_verdict(result: Result, model: LazyModel, check: Metrics, task: Task) -> Result:
     """Warn of damage, and of quantized parts that the check does not reach."""
-    assert result.verified
     if check["damaged"]:
-        layers = worst_first(layer_reports(result.plan, result.verified.errors))
+        layers = worst_first(layer_reports(result.plan, result.errors))
         worst = ", ".join(layer.path for layer in layers[:_WORST_LAYERS])
         message = (
             f"THE MODEL IS BADLY DAMAGED: {check_text(check)} against its source. The worst layers "
@@ -70,33 +67,31 @@ def _with_verdict(result: Result, model: LazyModel, check: Metrics, task: Task) 
 
 
 def smoke_check(
-    source: ModelSource,
-    recording: Recording | None,
+    bound: BoundModel,
+    sizes: Sequence[Size],
+    folders: Sequence[Path],
     results: list[Result],
-    sinks: Sequence[Sink],
-    method: Method,
+    recording: Recording | None,
     progress: Progress,
 ) -> list[Result]:
-    """Return the results with their checks. If the model does not run, they get a warning.
+    """Return the results with their checks. If the model does not run, mark them as unchecked.
 
     Args:
-        recording: The source's run on the task's smoke batches, if it has been taken already.
+        folders: Where each result is staged.
+        recording: The source's outputs for the smoke batches, if they are already known.
 
     Raises:
-        WorseThanRounding: The method has done clearly more harm than plain rounding would.
+        WorseThanRounding: The method lost clearly more than rounding to nearest would.
     """
-    opened = source.opened
-    assert opened
     try:
         with blaming(SourceError, "the model does not run"):
-            models = [_read_back(sink, opened.trust_remote_code) for sink in sinks]
-            recording = recording or Recording.of(source.model, opened.task.smoke_batches())
-            source = replace(source, model=recording.replayed_by(source.model))
-            checks = _compare(source, models, method, progress)
+            models = [_read_back(folder, bound.trust_remote_code) for folder in folders]
+            recording = recording or Recording.of(bound.model, bound.task.smoke_batches())
+            checks = _compare(bound, recording.replayed_by(bound.model), models, sizes, progress)
             for check, model in zip(checks, models, strict=True):
-                check |= opened.task.head_metrics(recording, model)
+                check |= bound.task.head_metrics(recording, model)
             return [
-                _with_verdict(result, model, check, opened.task)
+                _with_verdict(result, model, check, bound.task)
                 for result, model, check in zip(results, models, checks, strict=True)
             ]
     except SourceError as error:

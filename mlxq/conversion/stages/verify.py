@@ -1,17 +1,17 @@
 """The verification stage: a stock library's view of source and result, and each layer's error."""
 
-from mlxq.calibration.statistics import Statistics
-from mlxq.conversion.result import Tuned, Verified
-from mlxq.conversion.sinks.sink import Sink
-from mlxq.conversion.source import ModelSource
-from mlxq.conversion.stages.fine_tune import check_fine_tune_is_kept
+from mlxq.calibration.feed import LayerFeed
+from mlxq.conversion.result import Tuned
+from mlxq.conversion.stages.quantize import Target
 from mlxq.methods.driver import by_layer, planned_tensors
 from mlxq.methods.method import Method
+from mlxq.model.engine.model import LazyModel
 from mlxq.plan.plan import Plan
 from mlxq.quality.agreement import NotLoadable
-from mlxq.quality.layers import layer_errors
+from mlxq.quality.layers import LayerError, layer_errors
 from mlxq.quality.report import LayerReport, layer_reports, worst_first
 from mlxq.runtime import Progress, some_of
+from mlxq.source.binding import BoundModel
 from mlxq.source.stock_checks import verify_reading
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.names import parameter_name
@@ -22,17 +22,15 @@ _SLACK_DB = 10
 _MOST_EXPECTED_DB = 30
 
 
-def verify_source(source: ModelSource, progress: Progress) -> int | None:
-    """Return how many of the source's tensors the stock library reads as mlxq does.
+def verify_source(bound: BoundModel, progress: Progress) -> int | None:
+    """Return how many of the source's tensors the stock library confirms, without any adapter.
 
-    An adapter is left out. The result is None, with a note, where the library cannot judge.
+    If the library cannot read the source's format, give a note and return None.
     """
-    if source.opened is None:
-        return None
     try:
-        return verify_reading(source.opened.base, progress)
+        return verify_reading(bound.base, progress)
     except NotLoadable as error:
-        library = source.opened.task.library
+        library = bound.task.library
         progress.note(f"The source is not compared with {library}'s view of it: {error}.")
         return None
 
@@ -53,33 +51,27 @@ def _warn_of_ruined_layers(
         )
 
 
-def verify_result(
-    source: ModelSource,
-    plan: Plan,
-    sink: Sink,
-    tuned: Tuned | None,
-    method: Method,
-    statistics: Statistics,
-    exact: bool,
-    progress: Progress,
-) -> Verified:
-    """Verify what a sink holds, measure each layer against the source, and warn of what is lost.
+def expected_tensors(
+    model: LazyModel, target: Target, tuned: Tuned | None = None
+) -> dict[str, LazyTensor]:
+    """Return the tensors that a loader should get from a filled target."""
+    expected = planned_tensors(model, target.plan)
+    if tuned:
+        expected |= {k: LazyTensor.of(x) for k, x in tuned.tensors.items() if k in expected}
+    return expected | {parameter_name(path): x for path, x in target.sink.layers().items()}
+
+
+def measure_layers(
+    model: LazyModel, target: Target, method: Method, feed: LayerFeed, exact: bool = False
+) -> dict[str, LayerError]:
+    """Measure each quantized layer against the source, and warn of any that is ruined.
 
     Args:
-        exact: Measure on all the rows, and not on a sample.
+        exact: Measure all the rows instead of a sample.
     """
-    layers = sink.layers()
-    expected = planned_tensors(source.model, plan)
-    if tuned:
-        expected |= {
-            name: LazyTensor.of(x) for name, x in tuned.tensors.items() if name in expected
-        }
-    expected |= {parameter_name(path): weight for path, weight in layers.items()}
-    stock = sink.verify(expected, progress)
-
-    originals = by_layer(source.model.tensors, plan)
-    errors = layer_errors(originals, layers, statistics.importance, exact, progress)
-    _warn_of_ruined_layers(layer_reports(plan, errors), plan, method, progress)
-    if source.opened and source.opened.adapter:
-        check_fine_tune_is_kept(source.opened, expected, plan, method)
-    return Verified(errors, exact, stock)
+    plan = target.plan
+    originals = by_layer(model.tensors, plan)
+    importance = feed.statistics.importance
+    errors = layer_errors(originals, target.sink.layers(), importance, exact, target.log)
+    _warn_of_ruined_layers(layer_reports(plan, errors), plan, method, target.log)
+    return errors

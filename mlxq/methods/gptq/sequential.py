@@ -72,14 +72,10 @@ def scratch_bytes(model: LazyModel, schemes: Mapping[str, Scheme], batches: Sequ
     return _disk_bytes(model, _with_inputs(schemes, schedule), schedule, passes)
 
 
-def tied_stride(width: int, tokens: int) -> int:
-    """Return n, where every nth batch of so many tokens is enough for a tied head's Hessian."""
-    return max(1, tokens // (_TOKENS_PER_COLUMN * width))
-
-
 def _enough_for(width: int, batches: list[Any]) -> list[Any]:
+    """Return an evenly spread subset of the batches that is enough for a tied head's Hessian."""
     tokens = sum(batch.size for batch in batches if isinstance(batch, mx.array))
-    return batches[:: tied_stride(width, tokens)]
+    return batches[:: max(1, tokens // (_TOKENS_PER_COLUMN * width))]
 
 
 def _collect_beforehand(

@@ -58,24 +58,28 @@ class Architecture:
         configs.add_global_heads(section, known)
         configs.add_feed_forward_width(section, known)
 
-    def change(self, **settings: Any) -> None:
-        """Change the language model's settings in every section, as loaders differ on that."""
-        for section in configs.sections(self.config):
-            section |= settings
-
     def with_config(self, config: Config) -> "Architecture":
-        """Return the same code for another config, which is not repaired."""
+        """Return the same code for another config, which is used without repairs."""
         twin = copy.copy(self)
         twin.config = config
         return twin
 
-    def infer_tie(self, tensor_names: Iterable[str]) -> None:
-        """Set a missing tie flag by the tensors, since the libraries' defaults differ."""
+    def with_settings(self, **settings: Any) -> "Architecture":
+        """Return a copy with these settings in every section, since loaders read different ones."""
+        config = copy.deepcopy(self.config)
+        for section in configs.sections(config):
+            section |= settings
+        return self.with_config(config)
+
+    def with_inferred_tie(self, tensor_names: Iterable[str]) -> "Architecture":
+        """Return a copy with a missing tie flag set from the tensors, as defaults differ."""
+        config = copy.deepcopy(self.config)
         key = "tie_word_embeddings"
         has_flag = key in configs.field_names(self._arguments)
-        if self.repairs and has_flag and self.config.get(key) is None:
+        if self.repairs and has_flag and config.get(key) is None:
             heads = ("lm_head.weight", "output.weight", "embed_out.weight")
-            self.config[key] = not any(name.endswith(heads) for name in tensor_names)
+            config[key] = not any(name.endswith(heads) for name in tensor_names)
+        return self.with_config(config)
 
     def build(self) -> nn.Module:
         """Build the module tree. Its parameters are lazy, so it takes no memory."""

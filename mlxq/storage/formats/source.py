@@ -150,6 +150,7 @@ class Source:
 
     def download(self) -> None:
         self.folder.fetch([*self.weight_files, *self.module_files, *self._companions])
+        vars(self).pop("_entries", None)  # Those that were read from headers alone have no data.
 
     @cached_property
     def _companions(self) -> list[str]:

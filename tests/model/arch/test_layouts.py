@@ -7,7 +7,6 @@ from mlx_vlm.models import glm_moe_dsa
 from mlxq import SourceError, convert_model
 from mlxq.model.arch.renamings import as_released
 from mlxq.runtime import Silence
-from mlxq.source.open_model import OpenModel
 from mlxq.storage.formats import tensor_files
 from mlxq.tensor.lazy import LazyTensor
 from tests.support.models import (
@@ -19,6 +18,7 @@ from tests.support.models import (
     stock_model,
     tensors_of,
 )
+from tests.support.opening import bound
 from tests.support.published import (
     GEMMA4,
     GLM,
@@ -99,7 +99,7 @@ def test_gpt_oss_in_bfloat16_has_gate_and_up_in_turn(tmp_path):
 def test_a_row_of_fused_experts_is_read_without_the_other_experts(tmp_path, config, monkeypatch):
     config = config | {"num_experts": 64}
     weights = own_weights(whole_config(config) if config["model_type"].endswith("text") else config)
-    model = OpenModel(write(tmp_path / "source", config, fused(weights)), Silence()).model
+    model = bound(write(tmp_path / "source", config, fused(weights)), Silence()).model
     [name] = [name for name in weights if name.endswith("layers.1.mlp.switch_mlp.up_proj.weight")]
     counts, read_bytes = [], tensor_files.read_bytes
     monkeypatch.setattr(

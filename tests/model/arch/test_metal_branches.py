@@ -20,9 +20,9 @@ from mlxq.model.engine.backward import Backward, GradientRequest
 from mlxq.model.engine.differentiable import gradient_on_any_stream
 from mlxq.model.engine.lockstep import run_streamed
 from mlxq.model.engine.model import LazyModel
-from mlxq.source.open_model import OpenModel
 from scripts.sweep.sources import sources
 from tests.support.models import TOKENS, other_warnings, relative_error
+from tests.support.opening import bound
 from tests.support.vision_models import write_seeing
 
 
@@ -90,12 +90,12 @@ def test_a_budget_is_measured_and_distilled(source, out, on_metal, tmp_path):
 
 
 def test_batches_of_several_sizes_have_their_own_positions(source, on_metal):
-    opened = OpenModel(source, Progress())
+    opened = bound(source, Progress())
     batches = [mx.tile(TOKENS[:, :20], (3, 1)), mx.tile(TOKENS, (2, 1))]
     for batch, output in zip(batches, run_streamed(opened.model, batches), strict=True):
         assert relative_error(run_streamed(opened.model, [batch[:1]])[0], output[-1:]) < 1e-4
     samples = opened.task.calibration_set(
-        CalibrationRequest(lambda: opened.bind().model, Progress())
+        CalibrationRequest(lambda: bound(source, Progress()).model, Progress())
     )
     assert samples._sample([[5, 6]] * 35, 4, [0])["tokens"].shape == (35, 4)
 

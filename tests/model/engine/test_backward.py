@@ -11,8 +11,8 @@ from mlxq.model.engine import experts, layer_forward
 from mlxq.model.engine.backward import Backward, GradientRequest
 from mlxq.model.engine.model import LazyModel
 from mlxq.runtime.streams import evaluated, parallel_map
-from mlxq.source.open_model import OpenModel
 from tests.support.models import TOKENS, stock_model
+from tests.support.opening import bound
 
 
 def assert_same_gradients(model, module, batch, folder=None):
@@ -41,7 +41,7 @@ def assert_same_gradients(model, module, batch, folder=None):
 def test_every_gradient_is_that_of_mlx(tiny, family, tmp_path, monkeypatch):
     monkeypatch.setattr(layer_forward, "bulk_elements", lambda: 20_000)
     monkeypatch.setattr(experts, "bulk_elements", lambda: 20_000)
-    model = OpenModel(tiny(family), Progress()).model
+    model = bound(tiny(family), Progress()).model
     assert_same_gradients(model, stock_model(tiny(family)), TOKENS, tmp_path)
     assert not list(tmp_path.iterdir())
 

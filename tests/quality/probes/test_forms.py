@@ -7,8 +7,8 @@ import pytest
 import mlxq
 from mlxq.model.arch.chat_form import NoSuchForm
 from mlxq.quality.probes.conversations import PROBES
-from mlxq.source.open_model import OpenModel
 from tests.support.models import CHAT_TEMPLATE, write_model
+from tests.support.opening import bound
 
 NAME, ARGUMENTS = "{{ c.function.name }}", "{{ c.function.arguments | tojson }}"
 THINK = ["<think>", "</think>"]
@@ -29,7 +29,7 @@ def tokenizer_with(tmp_path):
         (source / "chat_template.jinja").write_text(text)
         settings = json.loads((file := source / "tokenizer_config.json").read_text())
         file.write_text(json.dumps(settings | {"extra_special_tokens": list(special)}))
-        return OpenModel(source, mlxq.Progress()).task.tokenizer
+        return bound(source, mlxq.Progress()).task.tokenizer
 
     return tokenizer
 

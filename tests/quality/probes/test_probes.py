@@ -18,8 +18,8 @@ from mlxq.quality.probes import comparing
 from mlxq.quality.probes.comparing import paired_result
 from mlxq.quality.probes.conversations import PROBES, Conversation
 from mlxq.quality.probes.greedy import right_items
-from mlxq.source.open_model import OpenModel
 from tests.support.models import CHAT_TEMPLATE, stock_model, write_model
+from tests.support.opening import bound
 
 TURNS = """
 {%- for m in messages %}<|im_start|>{{ m.role }}
@@ -47,7 +47,7 @@ def tokenizer_with(folder, template, thinks=False):
     if thinks:
         settings = json.loads((file := source / "tokenizer_config.json").read_text())
         file.write_text(json.dumps(settings | {"extra_special_tokens": ["<think>", "</think>"]}))
-    return OpenModel(source, mlxq.Progress()).task.tokenizer
+    return bound(source, mlxq.Progress()).task.tokenizer
 
 
 def scored_texts(tokenizer, conversations):
@@ -71,7 +71,7 @@ def test_an_item_is_right_exactly_where_greedy_generation_gives_its_tokens(tiny,
             spans.append([range(len(tokens), len(tokens) + 3)])
             tokens += reply
         conversations.append(Conversation(tokens, spans, frozenset()))
-    lazy = OpenModel(tiny(family), mlxq.Progress()).model
+    lazy = bound(tiny(family), mlxq.Progress()).model
     assert right_items(lazy, conversations, mlxq.Progress()) == expected
 
 
@@ -170,7 +170,7 @@ def test_a_damaged_stop_token_fails_stop_though_the_kl_is_small(monkeypatch, tmp
     stop = result.probes["stop"]
     assert result.kl < 0.01 and stop["loss"] and stop["source"] > 0.8 > 0.2 > stop["checkpoint"]
 
-    conversation = PROBES["stop"](OpenModel(repo, mlxq.Progress()).task.tokenizer, None)[0]
+    conversation = PROBES["stop"](bound(repo, mlxq.Progress()).task.tokenizer, None)[0]
     [[span], *_] = conversation.spans
     question = "Which planet do we live on? Answer in one short sentence."
     prompt = tokenizer.apply_chat_template(

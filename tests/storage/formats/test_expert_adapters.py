@@ -7,8 +7,8 @@ import pytest
 
 from mlxq import SourceError
 from mlxq.runtime import Silence
-from mlxq.source.open_model import OpenModel
 from tests.support.models import FAMILIES, relative_error, store
+from tests.support.opening import bound
 from tests.support.published import apart, fused, own_weights, write
 
 MOE = FAMILIES["qwen3_moe"] | {"model_type": "qwen3_moe", "moe_intermediate_size": 96}
@@ -45,7 +45,7 @@ def test_it_is_merged_into_experts_of_any_layout(tmp_path, layout, names, era):
     source = write(tmp_path / "base", MOE, LAYOUTS[layout](weights))
     updates = write_adapter(tmp_path / "adapter", names, **era)
     gate, up = mx.split(updates.get("gate_up_proj", mx.zeros((1, 2, 1))), 2, axis=1)
-    merged = OpenModel(source, Silence(), adapter=tmp_path / "adapter").model.tensors
+    merged = bound(source, Silence(), adapter=tmp_path / "adapter").model.tensors
     for part, update in {"gate": gate, "up": up, "down": updates.get("down_proj", 0)}.items():
         name = f"{BLOCK}.switch_mlp.{part}_proj.weight"
         expected = weights[name].astype(mx.float32) + update
@@ -56,4 +56,4 @@ def test_factors_that_the_config_does_not_account_for_are_refused(tmp_path):
     source = write(tmp_path / "base", MOE, apart(own_weights(MOE)))
     write_adapter(tmp_path / "adapter", list(SHAPES), stated=["down_proj"])
     with pytest.raises(SourceError, match="target_parameters do not say"):
-        OpenModel(source, Silence(), adapter=tmp_path / "adapter").bind()
+        bound(source, Silence(), adapter=tmp_path / "adapter")

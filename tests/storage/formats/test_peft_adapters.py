@@ -9,7 +9,6 @@ from transformers import AutoTokenizer
 
 import mlxq
 from mlxq import MlxqWarning, Progress, SourceError, convert_model
-from mlxq.source.open_model import OpenModel
 from mlxq.storage.formats.adapters.names import Names
 from tests.support.models import (
     CHAT_TEMPLATE,
@@ -20,6 +19,7 @@ from tests.support.models import (
     tensors_of,
     write_tokenizer,
 )
+from tests.support.opening import bound
 from tests.support.published import write_shared_gemma4
 
 RANK, SCALE = 4, 2.0
@@ -48,7 +48,7 @@ def write(tmp_path):
 
 
 def merged(source, adapter):
-    opened = OpenModel(source, Progress(), adapter=adapter)
+    opened = bound(source, Progress(), adapter=adapter)
     return {
         k.removesuffix(".weight"): np.array(t.read().astype(mx.float32))
         for k, t in opened.model.tensors.items()
