@@ -139,7 +139,7 @@ def _record_in_folder(commit: Commit) -> None:
             (folder / PLOT).unlink()
     before = read_sent_cards(folder)
     sent = {repo_id: text for repo_id, text in before.items() if repo_id != plan.repo_id}
-    if card.has_personal_text and not plan.create_pr:  # A pull request may never be merged.
+    if card.has_users_text and not plan.create_pr:  # A pull request may never be merged.
         sent[plan.repo_id] = card.text
     if sent != before:
         write_whole(folder / UPLOADS, sent_cards_bytes(sent))

@@ -19,7 +19,7 @@ from mlxq.publishing.visibility import PRIVATE, Sources, choose_visibility, look
 from mlxq.quality.report import Report
 from mlxq.runtime import HubError, Progress, SourceError, some_of
 from mlxq.storage.formats.cards.card import CARD, Card
-from mlxq.storage.formats.cards.merging import with_edits
+from mlxq.storage.formats.cards.merging import with_users_text
 from mlxq.storage.formats.cards.uploads import read_sent_cards
 from mlxq.storage.formats.source import REPORT
 from mlxq.storage.hub.upload_plan import UploadOptions, UploadPlan, Visibility
@@ -107,11 +107,11 @@ class Planner:
     def _own_card(self, outgoing: Outgoing, repo_id: str, visibility: Visibility) -> Card | None:
         card = outgoing.card
         report = outgoing.report
-        if not (card and card.generated.lines and report):
+        if not (card and card.sections and report):
             return card
         links = sibling_repos(report, repo_id, visibility, self.repos)
         has_draft = "draft" in report.settings and self._will_have_draft(outgoing, repo_id)
-        return card_for_repo(card, report, repo_id, links, has_draft)
+        return card_for_repo(card, outgoing.folder / CARD, report, repo_id, links, has_draft)
 
     def _will_have_draft(self, outgoing: Outgoing, repo_id: str) -> bool:
         is_sent = Path(f"{outgoing.folder}{DRAFT_SUFFIX}").exists() and not self.options.create_pr
@@ -124,7 +124,8 @@ class Planner:
         card = own_card or Card({}, [])
         if repo and (edited := repo.card()):
             sent = read_sent_cards(outgoing.folder).get(repo.repo_id) if own_card else None
-            card = with_edits(card, edited, Card.parse(sent) if sent else None)
+            where = f"the card of {repo.repo_id}"
+            card = with_users_text(card, edited, where, Card.parse(sent) if sent else None)
         terms = {key: text for key, text in sources.terms.items() if key not in card.entries}
         return replace(card, entries=card.entries | terms)
 

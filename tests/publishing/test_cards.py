@@ -10,7 +10,15 @@ import mlx_lm
 import pytest
 import yaml
 
-from mlxq import MlxqWarning, Report, SourceError, convert_model, evaluate_models, upload_model
+from mlxq import (
+    MlxqWarning,
+    OutputError,
+    Report,
+    SourceError,
+    convert_model,
+    evaluate_models,
+    upload_model,
+)
 from mlxq.calibration.windows import built_in_texts, evaluation_text
 from mlxq.publishing import card_metrics
 from mlxq.quality.probes.comparing import paired_result
@@ -151,17 +159,33 @@ def test_text_from_here_and_from_the_hub_stays_through_new_conversions(hub, llam
     edit_on_hub(hub, "## Recipe", "Written on the Hub.\n\n```python\nhub()\n```\n\n## Recipe")
     edit_on_hub(hub, "- mlxq\n", "- mlxq\n- law\nlicense: mit\n")
     edit_on_hub(hub, "local()", "improved()")
-    edit_on_hub(hub, "`mlxq_report.json` has the figures for each layer.\n", "")
+    memory = re.search("<!-- mlxq:begin memory.*mlxq:end memory -->\n", hub.card("me/q"), re.DOTALL)
+    edit_on_hub(hub, memory[0], "")
     edit(checkpoint, "tpyo", "typo")
     for bits in (8, 6):
         convert_model(llama, checkpoint, bits, overwrite=True, upload_repo="me/q", **QUICK)
         card = hub.card("me/q")
         assert card.endswith("## Intended use\n\nA typo.\n\n```python\nimproved()\n```\n")
-        assert "Written on the Hub.\n\n```python\nhub()\n```\n\n## Recipe" in card
-        assert re.findall(r"- bits: `(\d)`", card) == [str(bits)] and "has the figures" not in card
+        assert "Written on the Hub.\n\n```python\nhub()\n```\n\n<!-- mlxq:begin recipe" in card
+        assert re.findall(r"- bits: `(\d)`", card) == [str(bits)] and "## Memory" not in card
         metadata = yaml.safe_load(card.split("---\n")[1])
         assert (metadata["license"], metadata["tags"]) == ("mit", ["mlx", "mlxq", "law"])
     assert "on the Hub" not in (checkpoint / "README.md").read_text()
+
+
+def test_an_edit_to_outdated_figures_stops_a_conversion_before_it_starts(
+    hub, llama, checkpoint, out
+):
+    upload_model(checkpoint, "me/q")
+    edit_on_hub(hub, "## Recipe", "## How I made it")
+    upload_model(checkpoint, "me/q")
+    assert "## How I made it" in hub.card("me/q")
+    with pytest.raises(OutputError, match="recipe section of the card of me/q was edited"):
+        convert_model(llama, out, 8, upload_repo="me/q", **QUICK)
+    assert not out.exists()
+    edit(checkpoint, "## Memory", "## What it needs")
+    with pytest.raises(OutputError, match=r"memory section of .*README.md was edited"):
+        convert_model(llama, checkpoint, 8, overwrite=True, **QUICK)
 
 
 def test_text_that_one_folder_sent_survives_an_upload_from_another(hub, checkpoint, tmp_path):

@@ -10,13 +10,14 @@ import yaml
 
 from mlxq.model.memory.macs import macs_for
 from mlxq.publishing.card.markdown import code_block, literal, table
-from mlxq.publishing.card.quality import Links, quality_section, with_public_quality
+from mlxq.publishing.card.quality import Links, quality_section
 from mlxq.quality.report import Report, with_placeholders
 from mlxq.runtime import size_text
+from mlxq.storage.formats.cards.body import Block, Section
 from mlxq.storage.formats.cards.card import Card
-from mlxq.storage.formats.cards.merging import with_edits
+from mlxq.storage.formats.cards.merging import updated_section
+from mlxq.storage.formats.cards.migration import fingerprint
 from mlxq.storage.formats.recipe import RECIPE
-from mlxq.storage.formats.source import REPORT
 from mlxq.storage.hub.source_card import Inherited
 from mlxq.tasks.task import Task
 
@@ -26,9 +27,10 @@ _BEYOND_TEXT = re.compile("image|vis(ion|ual)|video|audio|speech|modal|any-to|vl
 _LAST_ARGUMENT = re.compile(r"max_tokens=\d+")
 _MODEL_LINE = re.compile(r'^MODEL = ".*"$', re.MULTILINE)
 _DRAFT_SECTION = (
-    "## Speculative decoding\n\nIts draft head, for mlx-vlm's `--draft-model`, is a model of its "
-    "own, with `-mtp` after this one's name."
+    "## Speculative decoding\n\nIts draft head, for mlx-vlm's `--draft-model`, is a separate model "
+    "with the same name followed by `-mtp`."
 )
+_DRAFT_PARAGRAPHS = re.compile(r"\n\n## Speculative decoding\n\nIts draft head, for mlx-vlm.*")
 
 
 def _with_model_name(card: str, name: str) -> str:
@@ -100,19 +102,19 @@ def _draft(report: Report) -> list[str]:
 
 
 def _front_matter(data: dict[str, Any], inherited: Inherited) -> str:
-    return f"---\n{yaml.safe_dump(data, sort_keys=False)}{''.join(inherited.terms.values())}---"
+    return yaml.safe_dump(data, sort_keys=False) + "".join(inherited.terms.values())
 
 
 def draft_card(source: str, inherited: Inherited) -> Card:
     """Write the card of a draft head's own folder."""
     licence = {k: value for k, value in inherited.metadata.items() if k.startswith("license")}
-    paragraphs = [
-        _front_matter(licence | {"library_name": "mlx", "tags": ["mlx", "mlxq"]}, inherited),
-        f"# The draft head of {literal(source)}",
-        "Converted for MLX with mlxq. It writes no text alone: give it to mlx-vlm as "
-        "`--draft-model`, beside the model that has this name without `-mtp`.",
-    ]
-    return Card.signed("\n\n".join(paragraphs))
+    metadata = licence | {"library_name": "mlx", "tags": ["mlx", "mlxq"]}
+    summary = (
+        "Converted for MLX with mlxq. It cannot generate text on its own. Pass it to mlx-vlm as "
+        "`--draft-model`, together with the model that has the same name without `-mtp`."
+    )
+    sections = {"title": f"# The draft head of {literal(source)}", "summary": summary}
+    return Card.generated(_front_matter(metadata, inherited), sections)
 
 
 def _metadata(report: Report, inherited: dict[str, Any]) -> dict[str, Any]:
@@ -155,39 +157,56 @@ def model_card(
     schemes = Counter(layer.scheme for layer in report.layers)
     recipe = [_setting_line(key, value) for key, value in report.settings.items()]
     counts = ", ".join(f"{n} layers {scheme}" for scheme, n in schemes.most_common())
-    paragraphs = [
-        _front_matter(metadata, inherited),
-        f"# {literal(report.source.rpartition('/')[2])} for MLX",
+    summary = (
         f"{origin}, converted for MLX with mlxq: "
         f"{size_text(report.output_bytes)}, {report.bits_per_weight:.2f} bits per weight. "
-        f"It runs on {report.macs_text}.",
-        *_context_limit(report),
-        "## Quality",
-        quality_section(report),
-        f"`{REPORT}` has the figures for each layer.",
-        "## Memory",
-        _memory(report),
-        "## Recipe",
-        "\n".join([*recipe, f"- schemes (bits/group): {counts}"]),
-        *_how_it_was_made(report),
-        *_draft(report),
-        f"## Use\n\n```python\n{_snippet(usage, name, report)}\n```",
-    ]
-    return Card.signed("\n\n".join(paragraphs))
+        f"It runs on {report.macs_text}."
+    )
+    settings = "\n".join([*recipe, f"- schemes (bits/group): {counts}"])
+    sections = {
+        "title": [f"# {literal(report.source.rpartition('/')[2])} for MLX"],
+        "summary": [summary, *_context_limit(report)],
+        "quality": [quality_section(report)],
+        "memory": ["## Memory", _memory(report)],
+        "recipe": ["## Recipe", settings, *_how_it_was_made(report), *_draft(report)],
+        "use": ["## Use", f"```python\n{_snippet(usage, name, report)}\n```"],
+    }
+    texts = {section: "\n\n".join(paragraphs) for section, paragraphs in sections.items()}
+    return Card.generated(_front_matter(metadata, inherited), texts)
 
 
-def _as_written_today(text: str, report: Report) -> str:
-    """Mend a card of mlxq 0.1.0, which named local files and hid a merged adapter."""
-    for key, value in with_placeholders(report.settings).items():
-        text = text.replace(_setting_line(key, report.settings[key]), _setting_line(key, value))
-    if "adapter" in report.settings:
-        text = text.replace("base_model_relation: quantized", "base_model_relation: finetune")
-    return text
+def _with_true_relation(card: Card, report: Report) -> Card:
+    """Correct a card of the oldest format, which called a merged adapter a plain quantization."""
+    key = "base_model_relation"
+    if not (card.is_unsigned and "adapter" in report.settings and card.value(key) == "quantized"):
+        return card
+    entry = f"{key}: finetune\n"
+    generated = (*card.generated_entries, fingerprint(entry))
+    return replace(card, entries=card.entries | {key: entry}, generated_entries=generated)
 
 
-def card_for_repo(card: Card, report: Report, repo_id: str, links: Links, has_draft: bool) -> Card:
-    """Point mlxq's part of a card at a repo, and give it the figures that are fit to publish."""
-    text = _as_written_today(card.generated_part().text, report)
-    text = text if has_draft else text.replace(f"{_DRAFT_SECTION}\n\n", "")
-    text = with_public_quality(_with_model_name(text, repo_id), report, links)
-    return with_edits(Card.signed(text), card)
+def card_for_repo(
+    card: Card, where: object, report: Report, repo_id: str, links: Links, has_draft: bool
+) -> Card:
+    """Point a card's snippet at a repo, and give it the figures that are fit to publish.
+
+    Args:
+        where: The card's name, for an error message.
+    """
+
+    def for_repo(text: str) -> str:
+        # Cards of the oldest format named local files in their settings.
+        for key, value in with_placeholders(report.settings).items():
+            text = text.replace(_setting_line(key, report.settings[key]), _setting_line(key, value))
+        text = text if has_draft else _DRAFT_PARAGRAPHS.sub("", text)
+        return _with_model_name(text, repo_id)
+
+    def updated(block: Block) -> Block:
+        if isinstance(block, str):
+            return block
+        if block.name != "quality":
+            return block.transformed(for_repo)
+        public = Section.generated(block.name, quality_section(report, links))
+        return updated_section(block, public, where)
+
+    return replace(_with_true_relation(card, report), blocks=list(map(updated, card.blocks)))

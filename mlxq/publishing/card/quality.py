@@ -1,7 +1,6 @@
 """What a card says of quality. An upload writes it anew, without the figures of a smoke check."""
 
 import io
-import re
 from urllib.parse import quote
 
 from huggingface_hub import constants
@@ -22,11 +21,9 @@ from mlxq.quality.metrics import (
 from mlxq.quality.plots import Point, plot_loss_against_size
 from mlxq.quality.report import Report
 from mlxq.runtime import size_text
+from mlxq.storage.formats.source import REPORT
 
 PLOT = "mlxq_sizes.png"
-_OPEN = "<!-- mlxq writes what follows -->"
-_CLOSE = "<!-- up to here -->"
-_SECTION = re.compile(f"^{_OPEN}$.*?^{_CLOSE}$", re.MULTILINE | re.DOTALL)
 
 # The name of each size that is on the Hub, and its repo.
 Links = dict[str, str]
@@ -136,8 +133,5 @@ def quality_section(report: Report, links: Links | None = None) -> str:
     """Return the section for a folder or, with `links`, for the Hub."""
     findings = "\n".join(_findings(report, public=links is not None))
     paragraphs = [*evaluation_paragraphs(report), findings, *_sizes(report, links)]
-    return "\n\n".join([_OPEN, *filter(None, paragraphs), _CLOSE])
-
-
-def with_public_quality(text: str, report: Report, links: Links) -> str:
-    return _SECTION.sub(lambda _: quality_section(report, links), text, count=1)
+    pointer = f"`{REPORT}` has the figures for each layer."
+    return "\n\n".join(["## Quality", *filter(None, paragraphs), pointer])

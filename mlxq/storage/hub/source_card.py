@@ -42,8 +42,7 @@ def gating_terms(card: Card) -> dict[str, str]:
 
 def _check_terms_are_read(card: Card) -> None:
     """Raise SourceError if the card states a licence or terms that parsing it has missed."""
-    body = "".join(line.text for line in card.lines)
-    if not card.entries and (stray := _TERMS_KEY.search(body)):
+    if not card.entries and (stray := _TERMS_KEY.search(card.body)):
         raise SourceError(f"its {stray[1]} is not in a block between two `---` lines at its start")
     terms = gating_terms(card)
     for key in card.entries:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mlxq.runtime import OutputError, some_of
 from mlxq.storage.formats.cards.card import CARD, Card
-from mlxq.storage.formats.cards.merging import with_edits
+from mlxq.storage.formats.cards.merging import check_sections_are_unedited, with_users_text
 from mlxq.storage.formats.cards.uploads import UPLOADS
 from mlxq.storage.formats.checkpoint_files import is_converted, written_files
 from mlxq.storage.formats.edits import lost_edits
@@ -42,7 +42,7 @@ def _foreign_files(output: Path, keeps_card: bool) -> set[str]:
         return files
     removable = {*written_files(folder), CARD, UPLOADS}
     card = _card(output)
-    if card and card.has_personal_text and not keeps_card:
+    if card and card.has_users_text and not keeps_card:
         removable.remove(CARD)
     return files - removable
 
@@ -70,6 +70,8 @@ def check_output(
             f"--overwrite removes only what a conversion wrote, and {output} holds "
             f"{some_of(sorted(foreign))}; move that away or choose another output"
         )
+    if card := _card(output):
+        check_sections_are_unedited(card, output / CARD)
 
 
 def check_edits_survive(output: Path, files: Mapping[str, bytes], source: str | None) -> None:
@@ -86,8 +88,8 @@ def carry_card(replaced: Path, successor: Path) -> None:
     old = _card(replaced)
     if not old:
         return
-    card = with_edits(_card(successor) or Card({}, []), old)
-    if card.lines or card.entries:
+    card = with_users_text(_card(successor) or Card({}, []), old, replaced / CARD)
+    if card.blocks or card.entries:
         write_whole(successor / CARD, card.to_bytes())
     if (replaced / UPLOADS).exists():
         shutil.copyfile(replaced / UPLOADS, successor / UPLOADS)

@@ -1,35 +1,31 @@
-"""Whatever a person does to a card, their lines stay and mlxq's old ones go."""
+"""The user's text in a card survives, and mlxq's outdated text does not."""
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlxq import SourceError
+from mlxq import OutputError, SourceError
 from mlxq.storage.formats.cards.card import Card
-from mlxq.storage.formats.cards.merging import with_edits
+from mlxq.storage.formats.cards.merging import with_users_text
+from tests.support.commands import ROOT
 
-# These repeat lines of the generated text.
-PERSONAL = st.sampled_from(["Mine.", "## Use", "```", "```python", "- figure: 7", ""])
-EDITS = st.lists(st.tuples(st.integers(0, 99), st.none() | PERSONAL), max_size=8)
+# Some of these repeat lines of the generated text.
+OWN_LINES = st.sampled_from(["Mine.", "## Use", "```", "```python", "- figure: 7", ""])
+INSERTIONS = st.lists(st.tuples(st.integers(0, 99), OWN_LINES), max_size=8)
+OLD_CARDS = ["card-0.1.0.md", "card-1.md"]
 
 
 def generated(figure):
-    body = (
-        f"# Title\n\n## Quality\n\n- fixed\n- figure: {figure}\n\n## Use\n\n```python\nrun()\n```"
-    )
-    return Card.signed(f"---\nlibrary_name: mlx\nsize: {figure}\n---\n\n{body}")
+    sections = {
+        "title": "# Title",
+        "quality": f"## Quality\n\n- fixed\n- figure: {figure}",
+        "use": "## Use\n\n```python\nrun()\n```",
+    }
+    return Card.generated(f"library_name: mlx\nsize: {figure}\n", sections)
 
 
-def edited(card, edits):
-    """Each edit inserts a line into the body, or deletes one that is not the signature."""
-    front_matter, _, body = card.text.rpartition("---\n")
-    lines = body.splitlines()
-    for place, line in edits:
-        if line is not None:
-            lines.insert(place % (len(lines) + 1), line)
-        elif not lines[place % len(lines)].startswith("<!--"):
-            del lines[place % len(lines)]
-    return front_matter + "---\n" + "\n".join(lines) + "\n"
+def replaced(text, figure=2):
+    return with_users_text(generated(figure), Card.parse(text), "the card").text
 
 
 def body_lines(text):
@@ -37,21 +33,74 @@ def body_lines(text):
     return [line for line in lines if line and not line.startswith("<!--")]
 
 
-@given(EDITS)
-def test_only_the_figure_changes(edits):
-    before = edited(generated(1), edits)
-    after = with_edits(generated(2), Card.parse(before)).text
-    old, new = body_lines(before), body_lines(after)
-    assert [x for x in new if x != "- figure: 2"] == [x for x in old if x != "- figure: 1"]
-    assert "- figure: 2" in new or "- figure: 1" not in old
-    assert "size: 2\n" in after
-    assert body_lines(with_edits(generated(2), Card.parse(after)).text) == new
+def with_lines(text, insertions, outside_markers):
+    front_matter, _, body = text.partition("\n---\n")
+    lines = body.splitlines()
+    for place, line in insertions:
+        places = range(len(lines) + 1)
+        if outside_markers:
+            is_balanced = [sum(":begin" in x for x in lines[:n]) for n in places]
+            places = [n for n in places if is_balanced[n] == sum(":end" in x for x in lines[:n])]
+        lines.insert(places[place % len(places)], line)
+    return front_matter + "\n---\n" + "\n".join(lines) + "\n"
 
 
-def test_a_section_that_was_moved_is_still_brought_up_to_date():
-    text = generated(1).text.replace("- figure: 1\n", "") + "- figure: 1\n"
-    after = with_edits(generated(2), Card.parse(text)).text
-    assert after.endswith("- figure: 2\n") and "figure: 1" not in after
+@given(INSERTIONS)
+def test_only_the_figure_changes_around_text_outside_the_markers(insertions):
+    before = with_lines(generated(1).text, insertions, outside_markers=True)
+    after = replaced(before)
+    assert body_lines(after) == [x.replace("figure: 1", "figure: 2") for x in body_lines(before)]
+    assert "size: 2\n" in after and replaced(after) == after
+
+
+@given(INSERTIONS)
+def test_text_anywhere_is_kept_or_else_the_update_is_refused(insertions):
+    before = with_lines(generated(1).text, insertions, outside_markers=False)
+    try:
+        after = body_lines(replaced(before))
+    except OutputError:
+        assert len(insertions) > 1
+        return
+    assert "- figure: 1" not in after and "- figure: 2" in after
+    for _, line in insertions:
+        if any(map(str.isalnum, line)):
+            assert after.count(line) == body_lines(before).count(line)
+
+
+def test_an_edited_figure_stays_until_it_is_outdated():
+    text = generated(1).text.replace("- fixed", "- reworded")
+    assert replaced(text, figure=1) == text
+    with pytest.raises(OutputError, match="the quality section of the card was edited"):
+        replaced(text)
+    emptied = text.replace("## Quality\n\n- reworded\n- figure: 1", "")
+    assert replaced(emptied) == generated(2).text
+
+
+def test_sections_can_be_moved_removed_and_retitled():
+    title, quality, _ = generated(1).blocks
+    after = replaced(f"{quality}\n{title}".replace("# Title", "# Mine"))
+    assert body_lines(after) == ["## Quality", "- fixed", "- figure: 2", "# Mine"]
+
+
+def test_an_editor_that_reformats_the_text_does_not_edit_it():
+    assert replaced(generated(1).text.replace("\n- f", "\n*   f")) == generated(2).text
+
+
+@pytest.mark.parametrize("name", OLD_CARDS)
+@given(st.lists(st.integers(0, 199), max_size=6))
+def test_the_users_lines_in_an_earlier_releases_card_survive(name, places):
+    text = (ROOT / "tests/data" / name).read_text()
+    if name == "card-0.1.0.md":  # Its snippet is recognised only as a whole.
+        places = [
+            place % text.partition("\n---\n")[2].partition("## Use")[0].count("\n")
+            for place in places
+        ]
+    own = [f"My line {number}." for number in range(len(places))]
+    before = with_lines(text, zip(places, own, strict=True), outside_markers=False)
+    after = replaced(before)
+    assert sorted(x for x in body_lines(after) if x.startswith("My line")) == own
+    assert "bits per weight" not in after and "- figure: 2" in after
+    assert "mlxq wrote these parts" not in after and replaced(after) == after
 
 
 @given(
@@ -77,7 +126,7 @@ def test_metadata_that_is_not_yaml_is_refused():
     ],
 )
 def test_metadata_in_any_style_is_kept(start, languages):
-    new = Card.signed("---\nbase_model: new/model\n---\n\n# Title")
-    card = Card.parse(with_edits(new, Card.parse(f"{start}\nMine.")).text)
+    new = Card.generated("base_model: new/model\n", {"title": "# Title"})
+    card = Card.parse(with_users_text(new, Card.parse(f"{start}\nMine."), "").text)
     assert (card.texts("language"), card.value("base_model")) == (languages, "new/model")
     assert card.text.endswith("Mine.") and ("between rules" in card.text) == ("rules" in start)

@@ -1,3 +1,3 @@
-"""Model cards that mlxq and people both write in."""
+"""Model cards that contain both mlxq's generated text and the user's own."""
 
 __all__: list[str] = []

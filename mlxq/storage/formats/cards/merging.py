@@ -1,39 +1,75 @@
-"""Carrying what a person wrote in a card over to the card that replaces it."""
+"""Carrying the user's text from an existing card over to the card that replaces it."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import replace
-from difflib import SequenceMatcher
 
 import yaml
 
-from mlxq.storage.formats.cards.card import Card, Fingerprints, Line, places_in
-from mlxq.storage.formats.cards.unsigned import GENERATED_KEYS
+from mlxq.runtime import OutputError
+from mlxq.storage.formats.cards.body import SECTIONS, Block, Section, checksum
+from mlxq.storage.formats.cards.card import Card
+from mlxq.storage.formats.cards.migration import GENERATED_KEYS, fingerprint
 
 
-def _merged_lines(new: list[Line], base: Sequence[str], edited: list[Line]) -> list[Line]:
-    """Make the changes that lead from `base` to `new` in `edited`, and keep its order."""
-    places = places_in(base, edited)
-    if not places:
-        return [*new, *edited]
-    present = set(places.values())
-    becomes: dict[int, list[Line]] = defaultdict(list)
-    homeless = []
-    matcher = SequenceMatcher(None, base, [line.fingerprint for line in new], autojunk=False)
-    for change, start, stop, first, last in matcher.get_opcodes():
-        if change == "equal":
-            for place, line in zip(range(start, stop), new[first:last], strict=True):
-                becomes[place].append(line)
-            continue
-        near = [place for place in (*range(stop - 1, start - 2, -1), stop) if place in present]
-        if near:
-            becomes[near[0]] += new[first:last]
-        else:  # The person removed all around it, and so would not want what mlxq says here.
-            homeless += [line for line in new[first:last] if not line.is_generated]
-    merged = []
-    for number, line in enumerate(edited):
-        merged += becomes[places[number]] if number in places else [line]
-    return merged + homeless
+def _edit_conflict(section: Section, where: object) -> OutputError:
+    return OutputError(
+        f"the {section.name} section of {where} was edited, and mlxq has to rewrite it; move your "
+        "text out and leave nothing between the section's two markers, or delete both markers to "
+        "keep the section as your own"
+    )
+
+
+def check_sections_are_unedited(card: Card, where: object) -> None:
+    """Raise OutputError if the figures of another checkpoint would overwrite an edit."""
+    for section in card.sections.values():
+        if section.is_edited and section.has_figures:
+            raise _edit_conflict(section, where)
+
+
+def updated_section(old: Section, new: Section, where: object) -> Section:
+    """Return the section that replaces `old`. Raise OutputError if an edit would be lost."""
+    if not old.is_edited or checksum(old.text) == checksum(new.text):
+        return new
+    if old.has_figures and old.generated_checksum != new.generated_checksum:
+        raise _edit_conflict(old, where)
+    return old
+
+
+def _key(block: Block) -> tuple[str, ...]:
+    """Return what identifies a block across versions of a card."""
+    return (block.name,) if isinstance(block, Section) else ("", *block.split())
+
+
+def _merged_blocks(new: Card, old: Card, sent: Card | None, where: object) -> list[Block]:
+    """Apply the blocks that were added to or removed from `new` since `sent`, to `old`."""
+    before = set(map(_key, sent.blocks)) if sent else set()
+    if old.sections and not sent:  # A section that the user has removed stays out.
+        before = {(name,) for name in SECTIONS}
+    sections = new.sections
+    sent_blocks = sent.blocks if sent else []
+    wanted = set(map(_key, new.blocks))
+    merged: list[Block] = []
+    for block in old.blocks:
+        if isinstance(block, str):
+            if _key(block) in wanted or _key(block) not in before:
+                merged.append(block)
+        elif block in sent_blocks:  # Any edit in it came from this folder.
+            merged += [sections[block.name]] if block.name in sections else []
+        elif block.name in sections:
+            merged.append(updated_section(block, sections[block.name], where))
+        elif block.is_edited:
+            merged.append(block)
+
+    # Each added block goes after the block that precedes it in `new`.
+    present = set(map(_key, merged))
+    added: dict[tuple[str, ...], list[Block]] = {}
+    anchor: tuple[str, ...] = ()
+    for block in new.blocks:
+        if _key(block) in present:
+            anchor = _key(block)
+        elif _key(block) not in before:
+            added.setdefault(anchor, []).append(block)
+    return added.pop((), []) + [x for y in merged for x in (y, *added.pop(_key(y), []))]
 
 
 def _joined_tags(*cards: Card) -> str:
@@ -41,63 +77,41 @@ def _joined_tags(*cards: Card) -> str:
     return yaml.safe_dump({"tags": list(tags)})
 
 
-def _may_be_a_converters(key: str, card: Card) -> bool:
-    """Whether an unsigned card's entry is taken to describe the earlier checkpoint."""
-    return card.is_unsigned or (not card.generated.lines and key in GENERATED_KEYS)
+def _describes_old_checkpoint(key: str, card: Card) -> bool:
+    """Whether an entry that is not recorded as generated is still taken to be a converter's."""
+    return card.is_unsigned or (not card.generated_entries and key in GENERATED_KEYS)
 
 
-def _merged_entries(new: Card, base: Fingerprints, edited: Card) -> dict[str, str]:
-    """Merge the metadata. An entry that the person added, changed or removed stays so."""
+def _merged_entries(new: Card, old: Card, unedited: Collection[str]) -> dict[str, str]:
+    """Merge the metadata. An entry that the user added, changed or removed stays that way."""
     merged = {}
-    for key, entry in (new.entries | edited.entries).items():
-        theirs = edited.entries.get(key)
+    for key, entry in (new.entries | old.entries).items():
+        theirs = old.entries.get(key)
         ours = new.entries.get(key)
-        is_edited = theirs is not None and not base.has_entry(theirs)
-        is_news = ours is not None and not base.has_entry(ours)
-        if is_edited and is_news and key == "tags":
-            merged[key] = _joined_tags(new, edited)
-        elif is_edited and not (ours and _may_be_a_converters(key, edited)):
+        is_edited = theirs is not None and fingerprint(theirs) not in unedited
+        is_changed = ours is not None and fingerprint(ours) not in unedited
+        if is_edited and is_changed and key == "tags":
+            merged[key] = _joined_tags(new, old)
+        elif is_edited and not (ours and _describes_old_checkpoint(key, old)):
             merged[key] = entry
-        elif ours and (theirs or is_news):
+        elif ours and (theirs or is_changed):
             merged[key] = ours
     return merged
 
 
-def _paragraphs(lines: list[Line]) -> list[list[Line]]:
-    """Split at blank lines outside code blocks, and wherever the author changes."""
-    paragraphs: list[list[Line]] = []
-    in_code = False
-    for line in lines:
-        same_author = paragraphs and paragraphs[-1][-1].is_generated == line.is_generated
-        if not same_author or (line.blanks and not in_code):
-            paragraphs.append([])
-        paragraphs[-1].append(line)
-        in_code ^= line.text.lstrip().startswith(("```", "~~~"))
-    return paragraphs
-
-
-def _without_repeats(edited: list[Line], new: list[Line]) -> list[Line]:
-    """Leave out a person's paragraphs that the new card has too."""
-
-    def wording(paragraph: list[Line]) -> tuple[object, ...]:
-        return paragraph[0].is_generated, *(line.fingerprint for line in paragraph)
-
-    known = {wording(paragraph) for paragraph in _paragraphs(new) if not paragraph[0].is_generated}
-    return [line for part in _paragraphs(edited) if wording(part) not in known for line in part]
-
-
-def with_edits(new: Card, edited: Card, sent: Card | None = None) -> Card:
-    """Return `new` with what a person added to, changed in and removed from the `edited` card.
+def with_users_text(new: Card, old: Card, where: object, sent: Card | None = None) -> Card:
+    """Return `new` with the user's additions, changes and removals from the `old` card.
 
     Args:
-        sent: An earlier version of `new`, from which `edited` may have come. With it, text that
-            the person has since changed in `new` does not come back from `edited`.
+        where: The name of `old`, for an error message.
+        sent: The version of `new` that was last uploaded to where `old` is. With it, a paragraph
+            that the user has since corrected in `new` replaces its earlier version.
+
+    Raises:
+        OutputError: The user edited a section whose figures have changed.
     """
-    if sent and sent.generated == edited.generated:
-        base = sent.fingerprints()
-        lines = edited.lines
-    else:
-        base = edited.generated
-        lines = _without_repeats(edited.lines, new.lines)
-    entries = _merged_entries(new, base, edited)
-    return replace(new, entries=entries, lines=_merged_lines(new.lines, base.lines, lines))
+    if sent and sent.generated_entries != old.generated_entries:
+        sent = None
+    unedited = list(map(fingerprint, sent.entries.values())) if sent else old.generated_entries
+    entries = _merged_entries(new, old, unedited)
+    return replace(new, entries=entries, blocks=_merged_blocks(new, old, sent, where))

@@ -1,7 +1,7 @@
-""".mlxq_uploads.json: a folder's card as it was last sent to each repo.
+""".mlxq_uploads.json: the card that a folder last sent to each repo.
 
-It tells a person's text that came from this folder, and has been changed here since, from text that
-was written on the Hub. It stays in the folder, and only a card with a person's text needs it.
+An upload uses it to tell text that came from this folder from text that was written on the Hub.
+The file is never uploaded, and only a card with the user's own text needs it.
 """
 
 from pathlib import Path
