@@ -18,7 +18,14 @@ from mlxq.calibration.statistics import InputObserver, Statistics
 from mlxq.source.float16 import Float16Policy
 from scripts.measuring import local_copy
 from tests.support.commands import python
-from tests.support.models import UNTRAINED, change_config, change_tensors, config_of, tensors_of
+from tests.support.models import (
+    UNTRAINED,
+    change_config,
+    change_tensors,
+    config_of,
+    stock_kl,
+    tensors_of,
+)
 
 pytestmark = pytest.mark.real
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -34,6 +41,24 @@ def transcript(folder, clip):
     (model := load_speech_model(folder)).set_dtype(mx.float32)
     model.dtype = mx.float32
     return dequantize_model(model).generate(clip, language="en", temperature=0, fp16=False).text
+
+
+def test_learned_rounding_beats_gptq_on_the_first_two_blocks(tmp_path):
+    source = shutil.copytree(local_copy(SMOL), tmp_path / "source")
+    later = [name for name in tensors_of(source) if re.search(r"layers\.(?![01]\.)", name)]
+    change_tensors(source, dict.fromkeys(later))
+    change_config(source, num_hidden_layers=2)
+    texts = [text for text in topics.values() if len(text) > 2000]
+    tokenizer = mlx_lm.load(str(source))[1]
+    unseen = mx.array([tokenizer.encode(text[:2000])[:64] for text in texts[1::2][:16]])
+    options = {"calibration": texts[::2], "calibration_tokens": 2048, "check": False}
+    losses = {}
+    for method in ("gptq", "learned"):
+        convert_model(
+            source, tmp_path / method, 3, method=method, layers=["embed_tokens=none"], **options
+        )
+        losses[method] = stock_kl(source, tmp_path / method, unseen)
+    assert losses["learned"] < 0.9 * losses["gptq"]
 
 
 def test_the_default_halves_stock_mlxs_loss(tmp_path, out):
