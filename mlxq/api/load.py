@@ -1,15 +1,46 @@
 """`load`."""
 
 from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Any, Unpack, overload
 
 import mlx.nn as nn
 
 from mlxq.api.keywords import LoadKeywords
+from mlxq.nn.module_tree import Model
 from mlxq.runtime import Progress
 from mlxq.runtime.arguments import PathLike, checked_arguments
 from mlxq.runtime.long_work import long_work
 from mlxq.toolkit.loading import load_model
+
+
+@overload
+def load(
+    path_or_repo: PathLike,
+    model: Model,
+    *,
+    tokenizer_config: Mapping[str, Any] | None = None,
+    adapter_path: PathLike | None = None,
+    lazy: bool = False,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    progress: Progress | None = None,
+    **options: Unpack[LoadKeywords],
+) -> tuple[Model, Any]: ...
+
+
+@overload
+def load(
+    path_or_repo: PathLike,
+    model: None = None,
+    *,
+    tokenizer_config: Mapping[str, Any] | None = None,
+    adapter_path: PathLike | None = None,
+    lazy: bool = False,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    progress: Progress | None = None,
+    **options: Unpack[LoadKeywords],
+) -> tuple[nn.Module, Any]: ...
 
 
 @checked_arguments

@@ -6,7 +6,7 @@ from typing import Any
 import mlx.nn as nn
 
 from mlxq.model.engine.model import Forward, call_model
-from mlxq.nn.module_tree import leaves
+from mlxq.nn.module_tree import Model, leaves
 from mlxq.nn.quantized_forms import held_tensor, record_of
 from mlxq.plan.config import Precision, QuantizationConfig
 from mlxq.runtime import OptionError, Progress
@@ -21,7 +21,7 @@ from mlxq.toolkit.in_memory import choose_method, quantize_module
 @checked_arguments
 @long_work()
 def quantize_model(
-    model: nn.Module,
+    model: Model,
     config: QuantizationConfig | None = None,
     *,
     calibration: Iterable[Any] | PathLike | None = None,
@@ -34,7 +34,7 @@ def quantize_model(
     calibration_tokens: int | None = None,
     seed: int | None = None,
     progress: Progress | None = None,
-) -> nn.Module:
+) -> Model:
     """Quantize any module in place. After a failure it is as it was.
 
     Args:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import mlx.core as mx
 
 # A file, a folder, or a list of strings, chats or JSON Lines records.
-Calibration = PathLike | Sequence[str | Sequence[Mapping[str, Any]] | Mapping[str, Any]]
+Calibration = PathLike | Sequence[Sequence[Any] | Mapping[str, Any]]
 LayerRules = Sequence[str] | Mapping[str, int | str | None]
 
 FLOAT_BITS = 16

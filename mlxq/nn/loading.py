@@ -8,7 +8,15 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxq.nn.maybe_quantized import bare, replace_in_place
-from mlxq.nn.module_tree import clone, float_form, is_packed, leaves, overrides_call, quantized_form
+from mlxq.nn.module_tree import (
+    Model,
+    clone,
+    float_form,
+    is_packed,
+    leaves,
+    overrides_call,
+    quantized_form,
+)
 from mlxq.nn.quantize_layers import naming, undone_on_failure
 from mlxq.runtime import SourceError
 from mlxq.tensor.names import parameter_name
@@ -60,7 +68,7 @@ def _dequantized(form: nn.Module, path: str, arrays: dict[str, mx.array]) -> mx.
     return float_form(packed)["weight"]
 
 
-def load_weights(model: nn.Module, weights: Weights, strict: bool = True) -> nn.Module:
+def load_weights(model: Model, weights: Weights, strict: bool = True) -> Model:
     """Load a float or a quantized checkpoint, changing each layer to the form that it has there.
 
     Bits, group size and mode follow from the shapes, layer by layer. If the weights don't fit,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import mlx.nn as nn
 from mlx.utils import tree_flatten
@@ -18,8 +18,10 @@ from mlxq.nn.module_tree import (
 )
 from mlxq.runtime import QuantizationError
 
+Held = TypeVar("Held", bound=nn.Module)
 
-class MaybeQuantized(nn.Module):
+
+class MaybeQuantized(nn.Module, Generic[Held]):
     """Holds `module` or its quantized form, and behaves as whichever it holds.
 
     It is an instance of the held layer's class too, and takes over that layer's arrays. So calls,
@@ -40,17 +42,21 @@ class MaybeQuantized(nn.Module):
     _held_class: type
     _marked_quantized = False
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: Held) -> None:
         if not isinstance(module, nn.Module):
             raise TypeError(f"MaybeQuantized holds an nn.Module, not a {type(module).__name__}")
         self._hold(module)
+
+    if TYPE_CHECKING:  # At run time this comes from the held layer's class.
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
     def _hold(self, module: nn.Module) -> None:
         cls: Any = type(module)
         become(self, module, cls if isinstance(module, MaybeQuantized) else _holder_class(cls))
 
-    def unwrap(self) -> nn.Module:
-        """Return the held layer, which shares its arrays and children with this one."""
+    def unwrap(self) -> Any:
+        """Return the held layer or its quantized form, which shares its arrays with this one."""
         bare = clone(self, self._held_class)
         vars(bare).pop("_marked_quantized", None)
         return bare
@@ -60,7 +66,7 @@ class MaybeQuantized(nn.Module):
         holds_codes = (is_packed(layer) or hasattr(layer, "to_float") for layer in self.modules())
         return self._marked_quantized or any(holds_codes)
 
-    def quantize_with(self, op: Callable[[nn.Module], nn.Module]) -> "MaybeQuantized":
+    def quantize_with(self, op: Callable[[Held], nn.Module]) -> Self:
         """Hold `op(layer)` in place of the layer, unless it is quantized already.
 
         Args:

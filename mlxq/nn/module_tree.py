@@ -4,13 +4,16 @@ import copy
 import inspect
 import sys
 from functools import lru_cache
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from mlxq.runtime import QuantizationError
+
+# The caller's own model class, for functions that return the model that they were given.
+Model = TypeVar("Model", bound=nn.Module)
 
 CONVOLUTIONS: tuple[type, ...] = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 CONVOLUTIONS += (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import mlx.nn as nn
 
@@ -21,6 +21,8 @@ from mlxq.tensor.names import parameter_name
 from mlxq.tensor.scheme import MODES, Scheme
 
 Predicate = Callable[[str, nn.Module], bool | dict[str, Any]]
+# A module, a list, tuple or dict of modules, or None.
+Tree = TypeVar("Tree")
 
 
 @contextmanager
@@ -92,14 +94,14 @@ def _change(model: Any, action: str, form_of: Callable[[str, nn.Module], nn.Modu
 
 
 def quantize(
-    model: Any,
+    model: Tree,
     group_size: int | None = None,
     bits: int | None = None,
     *,
     mode: str = "affine",
     quantize_input: bool = False,
     class_predicate: Predicate | None = None,
-) -> Any:
+) -> Tree:
     """Do what `mlx.nn.quantize` does, to a layer, a tree, or a list, tuple or dict of them.
 
     Layers that are quantized already stay as they are. One whose class overrides `__call__` and
@@ -151,7 +153,7 @@ def quantize(
     return _change(model, "quantize", form_of)
 
 
-def dequantize(model: Any) -> Any:
+def dequantize(model: Tree) -> Tree:
     """Turn quantized layers back into float ones. The rounding stays.
 
     Args:

@@ -14,7 +14,7 @@ from mlx.utils import tree_flatten
 from mlxq.model.engine.hooks import LayerCall, hooked
 from mlxq.model.engine.in_place import Identity, identities, protecting_batches
 from mlxq.model.engine.model import Forward, LazyModel, call_model, evaluating, listed_batches
-from mlxq.nn.module_tree import CONVOLUTIONS, become, leaves
+from mlxq.nn.module_tree import CONVOLUTIONS, Model, become, leaves
 from mlxq.runtime import OptionError, Progress, some_of
 from mlxq.runtime.long_work import long_work
 from mlxq.runtime.streams import evaluated
@@ -110,12 +110,12 @@ def _foldable_pairs(model: nn.Module, example: Any, forward: Forward) -> list[Pa
 
 
 def fuse_batch_norms(
-    model: nn.Module,
+    model: Model,
     example: Any = None,
     *,
     pairs: Sequence[Pair] | None = None,
     forward: Forward = call_model,
-) -> nn.Module:
+) -> Model:
     """Fold each BatchNorm's running statistics into the Linear or convolution before it, in place.
 
     The norm becomes an Identity. The model then gives what it gave in evaluation mode.
@@ -149,7 +149,7 @@ def fuse_batch_norms(
 
 
 @long_work()
-def fuse_lora(model: nn.Module, adapter: str | os.PathLike[str] | None = None) -> nn.Module:
+def fuse_lora(model: Model, adapter: str | os.PathLike[str] | None = None) -> Model:
     """Merge LoRA (Hu et al., 2021, arXiv:2106.09685) into its base layers, in place.
 
     Args:

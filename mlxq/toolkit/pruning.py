@@ -16,7 +16,7 @@ import mlx.nn as nn
 from mlxq.calibration.statistics import observe_inputs
 from mlxq.model.engine.layers import float_layers, output_layer
 from mlxq.model.engine.model import Forward, LazyModel, call_model, evaluating, listed_batches
-from mlxq.nn.module_tree import CONVOLUTIONS
+from mlxq.nn.module_tree import CONVOLUTIONS, Model
 from mlxq.plan.rules import Rule
 from mlxq.runtime import OptionError, Progress
 from mlxq.runtime.long_work import long_work
@@ -65,13 +65,13 @@ def _n_of_m(sparsity: float | str) -> tuple[int, int] | None:
 
 @long_work()
 def prune(
-    model: nn.Module,
+    model: Model,
     sparsity: float | str = 0.5,
     *,
     calibration: Iterable[Any] | None = None,
     layers: Sequence[str] | None = None,
     forward: Forward = call_model,
-) -> nn.Module:
+) -> Model:
     """Zero the least important weights of float layers, in place.
 
     Args:
@@ -166,14 +166,14 @@ def _narrowed(
 
 @long_work()
 def prune_channels(
-    model: nn.Module,
+    model: Model,
     share: float,
     *,
     calibration: Iterable[Any] | None = None,
     mlps: Sequence[Sequence[str]] | None = None,
     multiple_of: int = 64,
     forward: Forward = call_model,
-) -> nn.Module:
+) -> Model:
     """Remove a share of every MLP's hidden channels, in place.
 
     Args:

@@ -4,12 +4,11 @@ from collections.abc import Iterable
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
 
 from mlxq.methods.modules import plan_module, resident_model, schemes_and_ranges
 from mlxq.model.engine.model import Forward, call_model, listed_batches
 from mlxq.nn.maybe_quantized import bare, replace_in_place
-from mlxq.nn.module_tree import leaves
+from mlxq.nn.module_tree import Model, leaves
 from mlxq.nn.quantize_layers import naming
 from mlxq.nn.quantized_forms import FakeQuantizedLayer
 from mlxq.plan.config import QuantizationConfig
@@ -20,12 +19,12 @@ from mlxq.tensor.observers.ranges import fresh_observer
 
 @long_work()
 def prepare_qat(
-    model: nn.Module,
+    model: Model,
     config: QuantizationConfig | None = None,
     *,
     calibration: Iterable[Any] | None = None,
     forward: Forward = call_model,
-) -> nn.Module:
+) -> Model:
     """Make the model compute with quantized values while its float parameters stay trainable.
 
     This is quantization-aware training with the straight-through estimator, as in Jacob et al.,
@@ -63,7 +62,7 @@ def prepare_qat(
 
 
 @long_work()
-def convert_qat(model: nn.Module) -> nn.Module:
+def convert_qat(model: Model) -> Model:
     """Pack a prepared model's weights, in place. It gives the outputs that it gave in training.
 
     Args:

@@ -1,5 +1,9 @@
 """mlxq leaves the libraries of the process that calls it as they are, at every moment."""
 
+import pytest
+
+import mlxq
+import mlxq.nn as nn
 from tests.support.commands import python
 from tests.support.draft_heads import write_qwen
 
@@ -8,6 +12,9 @@ WATCH = """
 import logging, sys, threading
 import huggingface_hub, mlx.core as mx, mlx_lm, mlx_vlm, mlxq
 from mlx_vlm.models import rope_utils
+import pytest
+import mlxq
+import mlxq.nn as nn
 from mlxq.quality import agreement
 
 def state():
@@ -37,3 +44,10 @@ print(sorted(changed, key=str))
 def test_a_conversion_from_the_hub_and_back_changes_nothing_of_theirs(hub, tmp_path, out):
     hub.publish("org/tiny", write_qwen(tmp_path / "source"))
     assert python("-c", WATCH, out).stdout == "[]\n"
+
+
+def test_a_warning_points_at_the_line_that_called_mlxq():
+    model = nn.Sequential(nn.Linear(64, 100), nn.Linear(100, 64))
+    with pytest.warns(mlxq.MlxqWarning) as caught:
+        mlxq.quantize_model(model, bits=4)
+    assert {warning.filename for warning in caught} == {__file__}
