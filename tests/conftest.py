@@ -32,6 +32,22 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+# The tests of `-m quick`: the lower packages, and the main paths through each job.
+QUICK = (
+    *("tensor", "nn", "plan", "storage/formats", "model/engine", "calibration", "source"),
+    *("toolkit", "cli", "api/test_arguments", "methods/test_table", "publishing/test_uploads"),
+    *("conversion/test_one_pass", "conversion/test_ordinary_results", "test_docs"),
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        is_long = item.get_closest_marker("real") or item.get_closest_marker("slow")
+        if item.nodeid.removeprefix("tests/").startswith(QUICK) and not is_long:
+            item.add_marker("quick")
+
+
 def pytest_collection_finish():
     """Spare the collector its walks over all that the libraries have imported."""
     gc.freeze()
