@@ -1,7 +1,7 @@
 """Quantize models for MLX with far less quality loss, in the stock checkpoint format.
 
-The exports load on first use, because the choice of BLAS has to come before MLX does. Editors
-and type checkers get them from plain imports.
+The exports are loaded on first use, because the BLAS has to be chosen before MLX is imported.
+Editors and type checkers get them from plain imports.
 """
 
 import typing as _typing

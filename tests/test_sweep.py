@@ -34,7 +34,7 @@ def test_it_ends_right(name):
 def test_a_model_that_picks_its_layers_in_python_needs_rtn_and_is_told_why():
     outcome = try_architecture("mlx_lm:dbrx")[0]
     assert outcome.verdict == "right" and not outcome.calibrated
-    assert "in Python as it goes" in outcome.detail
+    assert "dynamically in Python" in outcome.detail
 
 
 @pytest.mark.slow

@@ -1,3 +1,3 @@
-"""The public functions: their arguments, their documentation, and one call into the pipeline."""
+"""The public functions. Each documents its arguments and calls into another package."""
 
 __all__: list[str] = []

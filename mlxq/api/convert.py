@@ -56,8 +56,8 @@ def convert_model(
     Args:
         source: A Hub id, a Hub URL, a folder or a weights file.
         output: The folder to create. By default `./NAME-4bit`.
-        bits: 2, 3, 4 (the default), 5, 6 or 8, or 16 for floats. A list gives a checkpoint for
-            each, as `NAME-3bit` within `output`.
+        bits: 2, 3, 4 (the default), 5, 6 or 8, or 16 for floats. A list gives one checkpoint for
+            each, in folders such as `NAME-3bit` inside `output`.
         group_size: 32, 64 (the default) or 128.
         progress: Receives the stages, notes and warnings.
         distributed: Share the work with the other ranks that `mlx.launch` started, all of which

@@ -15,27 +15,29 @@ class Evaluation:
     """One checkpoint's scores. Those that do not apply to its kind of model are None.
 
     Attributes:
-        checkpoint: Its name.
-        bytes, bpw: The size of its weights, and their bits over the source's parameter count.
-        windows, length: How many windows were scored, and the tokens of each.
-        kl: Mean KL(source ‖ checkpoint) in nats a token.
+        checkpoint: The checkpoint's name.
+        bytes, bpw: The size of its weights, and that size in bits per parameter of the source.
+        windows, length: The number of windows that were scored, and the tokens in each.
+        kl: The mean KL(source ‖ checkpoint) in nats per token.
         kl_stderr: Its standard error over windows. None for a single window.
         kl_p99: Its 99th percentile over tokens.
-        top1: The share of positions where both models put the same token, or passage, first.
-        ppl, source_ppl: The perplexity of each on the text.
+        top1: The share of positions where both models rank the same token or passage first.
+        ppl, source_ppl: The perplexities of the checkpoint and the source on the text.
         by_domain: The KL on each kind of built-in text. None for any other text.
-        by_position: The KL in each quarter of the window, by its tokens, as `"1-128"`.
+        by_position: The KL in each quarter of the window, keyed by token range, such as `"1-128"`.
         text_kl, image_kl: For a vision model, the two parts that `kl` is the mean of.
-        cosine, cosine_stderr, cosine_min: For an embedding model: the cosine with the source's.
+        cosine, cosine_stderr, cosine_min: For an embedding model, the cosine similarity with the
+            source's vectors.
         tau, tau_stderr: For a reranker: Kendall's tau between its ranking and the source's.
-        score_error, source_spread: Its scores' mean error, and how much the source's differ.
+        score_error, source_spread: For a reranker, its mean score error, and the spread of the
+            source's scores.
         pictures, clips, queries: How many of each were scored.
         kv_bits: The bits of the KV cache that the checkpoint ran with.
-        probes: By each probe's name: its `count` of items, the shares that `source` and
-            `checkpoint` get right, the `interval` of the second less the first, and whether that
-            shows a `loss`. Or else the reason why it is `not_applicable`.
-        tasks: By each task's name and then its metric's: `source`, `checkpoint`, `source_stderr`
-            and `checkpoint_stderr`.
+        probes: For each probe: its `count` of items, the shares that the `source` and the
+            `checkpoint` get right, the confidence `interval` of their difference, and whether that
+            shows a `loss`. A probe that was skipped has only the reason why it is `not_applicable`.
+        tasks: For each task and metric: `source`, `checkpoint`, `source_stderr` and
+            `checkpoint_stderr`.
     """
 
     checkpoint: str
@@ -93,20 +95,21 @@ def evaluate_models(
 ) -> list[Evaluation]:
     """Compare quantized models with their source, in float32.
 
-    A model in files is read one layer at a time. One in memory is left as it is.
+    A model in files is read one layer at a time. A model in memory is not modified.
 
     Args:
-        source, checkpoints: Folders, Hub ids or modules. If all are modules that `mlxq.load` did
-            not make, give one of them as `(model, tokenizer)`.
+        source, checkpoints: Folders, Hub ids or modules. If all are modules and none came from
+            `mlxq.load`, pass one of them as `(model, tokenizer)`.
         text: A UTF-8 file. By default, built-in text that calibration never sees.
-        data: In its place, what else the model takes: a folder of images or of recordings, or
-            a file of queries with passages.
-        windows, length: By default 8 of 512 tokens (for embeddings, 64 of 32), spread
-            evenly over the text.
-        probes: Also try whether each still stops, calls tools, reasons, copies and retrieves.
-        kv_bits: Run the checkpoints, and not the source, with the stock quantized KV cache.
-        tasks, task_limit: Also run these tasks of lm-evaluation-harness, by name or YAML file,
-            on so many items each at most.
+        data: Other data to use instead of text: a folder of images or recordings, or a file of
+            queries with passages.
+        windows, length: The number of windows, spread evenly over the text, and the tokens in each.
+            The defaults are 8 and 512, or 64 and 32 for embeddings.
+        probes: Also test whether each model still stops, calls tools, reasons, copies and
+            retrieves.
+        kv_bits: Run the checkpoints, but not the source, with the stock quantized KV cache.
+        tasks, task_limit: Also run these lm-evaluation-harness tasks, given by name or YAML file,
+            on at most `task_limit` items each.
         revision: The source's branch, tag or commit.
         trust_remote_code: Let the repos' own Python files run.
         progress: Receives the stages, notes and warnings.
@@ -115,7 +118,7 @@ def evaluate_models(
         The scores of each checkpoint.
 
     Raises:
-        OptionError: A number is out of range, or the models cannot take `kv_bits` or `tasks`.
+        OptionError: A number is out of range, or the models do not support `kv_bits` or `tasks`.
         SourceError: A model or the data cannot be read, or the models are of different kinds.
 
     Example:

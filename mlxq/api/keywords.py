@@ -1,4 +1,4 @@
-"""The keyword arguments that several public functions share, typed for editors to complete."""
+"""The keyword arguments that several public functions share, typed for editor completion."""
 
 from collections.abc import Sequence
 from typing import TypedDict

@@ -61,18 +61,19 @@ def load(
 
     Args:
         path_or_repo: A folder, a weights file, a Hub id or a Hub URL.
-        model: A freshly built model to load into, where the architecture is your own.
+        model: A newly built model to load into, if the architecture is your own.
         tokenizer_config: Settings for transformers' tokenizer, such as `{"eos_token": "<|end|>"}`.
-        adapter_path: A LoRA or DoRA adapter. One of mlx-lm's is attached as separate layers, as
-            mlx-lm does it. Any other, such as PEFT's, is merged into the weights.
-        lazy: Read each weight only when it is first used. What mlxq has to decode, cast, merge or
-            quantize is read at once all the same.
+        adapter_path: A LoRA or DoRA adapter. An mlx-lm adapter is attached as separate layers, as
+            in mlx-lm. Any other adapter, such as one from PEFT, is merged into the weights.
+        lazy: Read each weight only when it is first used. Weights that mlxq has to decode, cast,
+            merge or quantize are still read immediately.
         revision: The Hub branch, tag or commit.
         trust_remote_code: Let the repo's own Python files run.
         progress: Receives the stages, notes and warnings.
-        options: Those of `convert_model` that choose schemes, a method and the calibration. With a
-            size, such as `bits=4`, the source is quantized as it is read, and is never held as
-            floats. Without one, only `dtype`, `text_only` and `drop` are taken.
+        options: The options of `convert_model` that choose the schemes, the method and the
+            calibration. With a size, such as `bits=4`, the source is quantized as it is read, and
+            is never held in memory as floats. Without a size, only `dtype`, `text_only` and `drop`
+            are accepted.
 
     Returns:
         The model, in evaluation mode, and its tokenizer, which is None if the checkpoint has none.

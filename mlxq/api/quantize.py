@@ -35,18 +35,20 @@ def quantize_model(
     seed: int | None = None,
     progress: Progress | None = None,
 ) -> Model:
-    """Quantize any module in place. After a failure it is as it was.
+    """Quantize any module in place. If that fails, the module is left unchanged.
 
     Args:
         model: The module.
-        config: For any scheme, and for biases and activations. Without it, the model gets MLX's
-            own groups as the converter makes them, from `bits`, `group_size`, `mode` and `layers`.
-        calibration: Batches, each an array, a tuple of arguments or a dict of them. A model from
-            `mlxq.load` also takes the converter's file, a list of strings or chats or, with a
-            `method`, the built-in text. `calibration_tokens` and `seed` are then the converter's.
-        method: One of the converter's. The default is the config's observer; without a config,
-            the converter's default if there is calibration, and rounding to nearest if not.
-        forward: Takes the model and a batch, where a plain call will not do.
+        config: Use this for other schemes, or to quantize biases and activations. Without it, the
+            model gets MLX's group-wise format as in a conversion, from `bits`, `group_size`, `mode`
+            and `layers`.
+        calibration: Batches, each an array, a tuple of arguments or a dict of arguments. A model
+            from `mlxq.load` also accepts a calibration file or a list of strings or chats, and uses
+            built-in text if you only give a `method`. `calibration_tokens` and `seed` then work as
+            in a conversion.
+        method: One of the converter's methods. With a config, the default is the config's observer.
+            Otherwise it is `imatrix` if there is calibration data, and `rtn` if there is not.
+        forward: Takes the model and a batch. Use it if a plain call does not work.
         progress: Receives the stages, notes and warnings.
 
     Returns:
@@ -82,10 +84,10 @@ def quantize_model(
 
 
 def quantized_tensors(model: nn.Module) -> dict[str, QuantizedTensor]:
-    """Collect what `quantize_model` has quantized.
+    """Return the tensors that `quantize_model` has quantized.
 
     Args:
-        model: A module, of which any layers may be quantized.
+        model: A module in which any layers may be quantized.
 
     Returns:
         Each quantized weight and bias by its parameter's name, such as `layers.0.weight`.

@@ -18,16 +18,16 @@ def save(
     source: PathLike | bool | None = None,
     overwrite: bool = False,
 ) -> Path:
-    """Write a model so that `mlxq.load` restores it whole.
+    """Save a model so that `mlxq.load` can restore it completely.
 
     If MLX's own layers can run it, the result is a stock checkpoint.
 
     Args:
-        model: Any module, quantized, pruned or neither.
+        model: Any module, whether or not it is quantized or pruned.
         folder: The folder to create.
-        source: The folder or Hub id whose config and tokenizer belong to the model. A model from
-            `mlxq.load` knows its own; False saves without them.
-        overwrite: Replace a checkpoint that is there.
+        source: The folder or Hub id with the model's config and tokenizer. A model from `mlxq.load`
+            remembers its source. Pass False to save without them.
+        overwrite: Replace an existing checkpoint.
 
     Returns:
         The folder.

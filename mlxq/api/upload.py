@@ -29,18 +29,19 @@ def upload_model(
 ) -> Any:
     """Upload a checkpoint in one commit.
 
-    It sends the checkpoint's own files, and deletes only those of the checkpoint that it replaces.
-    Text that a person wrote in the card stays. A draft head beside the folder goes to a repo with
-    `-mtp` after this one's name.
+    It sends only the checkpoint's own files, and deletes only the files of the checkpoint that it
+    replaces. Your own text in the card is kept. A draft head next to the folder is uploaded to a
+    repo with the same name followed by `-mtp`.
 
     Args:
-        folder: The checkpoint.
-        repo_id: Such as `you/model-4bit`. It is created if it does not exist.
+        folder: The checkpoint's folder.
+        repo_id: The repo, such as `you/model-4bit`. It is created if it does not exist.
         private, public: Without either, a new repo is public only if the source is.
-        source: The model that it was converted from. The card then gets a proper evaluation.
+        source: The model that the checkpoint was converted from. The card then gets a full
+            evaluation.
         text, data, tasks, task_limit: What to evaluate on, as for `evaluate_models`.
-        force: Upload a model that its check found badly damaged, or whose check could not run.
-        create_pr: Open a pull request, and leave the repo's files as they are.
+        force: Upload a model even if its check found it badly damaged or could not run.
+        create_pr: Open a pull request instead of changing the repo's files.
         trust_remote_code: Let the source's own Python files run.
         progress: Receives the stages, notes and warnings.
         dry_run: Only plan, and change nothing.
@@ -50,7 +51,7 @@ def upload_model(
 
     Raises:
         HubError: The upload would lose or disclose something, or a request failed.
-        SourceError: The folder is no whole checkpoint, or `source` is not its source.
+        SourceError: The folder is not a complete checkpoint, or `source` is not its source.
     """
     plan = upload_folder(
         folder,

@@ -1,3 +1,3 @@
-"""Calibration: the data that a model is run on, and the statistics that come of it."""
+"""Calibration: the data that a model is run on, and the statistics that are gathered from it."""
 
 __all__: list[str] = []

@@ -13,7 +13,7 @@ _STEPS_A_SECOND = 200
 
 
 def _syllables(generator: np.random.Generator, steps: int) -> np.ndarray:
-    """Return [steps, 6]: three formants, the loudness of voice and hiss, and the hiss's pitch."""
+    """Return [steps, 6]: three formants, the voice and hiss loudness, and the hiss pitch."""
     rows: list[tuple[float, ...]] = []
     while len(rows) < steps:
         vowel = _FORMANTS[generator.integers(len(_FORMANTS))]
@@ -50,6 +50,9 @@ def _babble(seconds: float, rate: int, generator: np.random.Generator) -> np.nda
 
 @lru_cache(maxsize=4)
 def babble_clips(count: int, seed: int, rate: int) -> tuple[np.ndarray, ...]:
-    """Make clips of 8 to 25 seconds. They are cached, as that is slow beside a small model."""
+    """Make clips of 8 to 25 seconds.
+
+    They are cached, because this is slow relative to a small model.
+    """
     generator = np.random.default_rng(seed)
     return tuple(_babble(generator.uniform(8, 25), rate, generator) for _ in range(count))

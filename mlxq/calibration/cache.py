@@ -27,7 +27,7 @@ Entry = dict[str, np.ndarray]
 
 
 def _leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield what `tree_flatten` does, but with one batch in memory at a time."""
+    """Like `tree_flatten`, but with only one batch in memory at a time."""
     if isinstance(tree, list | tuple | DiskBatches):
         for number, branch in enumerate(tree):
             yield from _leaves(branch, f"{prefix}.{number}")
@@ -49,12 +49,12 @@ def digest(tree: Any) -> str:
 
 
 class StatisticsCache:
-    """The interface of a cache. This class itself keeps nothing."""
+    """The cache interface. This base class stores nothing."""
 
     is_persistent = False
 
     def check_calibration(self, given: object) -> None:
-        """Refuse a cache that was filled from other data than what was read of the user's."""
+        """Refuse a cache that was filled from different calibration data."""
 
     def check_source(self, source_digest: Callable[[], str]) -> None:
         """Refuse a cache that was filled from another model. This comes before any lookup."""
@@ -66,7 +66,7 @@ class StatisticsCache:
 
         Args:
             kind: The result's name, in the file and in messages.
-            inputs: All that the result depends on beside the source.
+            inputs: Everything that the result depends on, apart from the source.
             all_ranks: Every rank makes this call, and not just the leader.
         """
         return compute()
@@ -76,7 +76,7 @@ NO_CACHE = StatisticsCache()
 
 
 class StatisticsFile(StatisticsCache):
-    """A cache in a safetensors file. Of several ranks, only the leader has the file."""
+    """A cache in a safetensors file. With several ranks, only the leader has the file."""
 
     is_persistent = True
 
@@ -113,13 +113,13 @@ class StatisticsFile(StatisticsCache):
     def _write(self) -> None:
         header = self._header | {"checksum": self._checksum(self._header)}
         try:
-            with suppress(OSError):  # The write then names the cause.
+            with suppress(OSError):  # If this fails, the write below reports the cause.
                 self._path.parent.mkdir(parents=True, exist_ok=True)
             write_whole(self._path, save(self._arrays, {STATISTICS_KEY: json.dumps(header)}))
         except OutputError as error:
             if not self._path.exists():
                 raise
-            self._progress.warn(f"The statistics are not added to: {error}.")
+            self._progress.warn(f"The statistics file is not updated: {error}.")
 
     def _agrees(self, key: str, value: str) -> bool:
         """Record the value in a new file, or compare it with that of an old one."""
@@ -129,7 +129,7 @@ class StatisticsFile(StatisticsCache):
         if not self._agrees("calibration", digest(given)):
             raise SourceError(
                 f"{self._path} was made with other calibration text; give the same --calibration "
-                "as then, or name another file"
+                "as before, or name another file"
             )
 
     def check_source(self, source_digest: Callable[[], str]) -> None:

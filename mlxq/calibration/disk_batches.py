@@ -1,4 +1,4 @@
-"""Batches of images or audio that wait on disk, since each takes megabytes."""
+"""Storing batches of images or audio on disk, because each takes megabytes."""
 
 import os
 import pickle
@@ -9,10 +9,10 @@ from typing import Any
 
 
 class DiskBatches(Sequence):
-    """A sequence that keeps its items in a temporary file, and reads one anew on each access."""
+    """A sequence that stores its items in a temporary file, and reads an item on each access."""
 
     def __init__(self, batches: Iterable[Any]) -> None:
-        # The file has no name, so nothing else can write it. It goes with this object.
+        # The file has no name, so nothing else can write to it. It is deleted with this object.
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._places: list[tuple[int, int]] = []

@@ -1,7 +1,7 @@
-"""The default method's one pass over the source.
+"""The default method's single pass over the source.
 
-A layer's statistics are complete when the lockstep run reaches it. So its weight is read once, and
-serves the calibration batches, the smoke check's batches and the solver.
+A layer's statistics are complete as soon as the lockstep run reaches it. Its weight is therefore
+read only once, for the calibration batches, the smoke check's batches and the solver.
 """
 
 from collections import Counter
@@ -38,13 +38,14 @@ _IMPORTANCE = "importance/"
 
 @dataclass(frozen=True)
 class Milestone:
-    """A float pass after one of its blocks.
+    """The state of a float pass after one of its blocks, from which it can resume.
 
     Attributes:
-        batches: A digest of what the pass runs.
+        batches: A digest of the pass's batches.
         block: The path of the block.
         outputs: The block's output for each batch.
-        importance: Of every layer so far, by which the report weighs their errors.
+        importance: The importance of every layer so far. The report weights the layers' errors by
+            it.
     """
 
     batches: str
@@ -69,11 +70,11 @@ class Milestone:
         return cls(facts["batches"], facts["block"], outputs, importance)
 
 
-# Small layers wait for each other up to this size, so that the solver has work for every core.
-# They are never more than a small share of the model.
+# Small layers are grouped up to this size, so that the solver has work for every core. A group is
+# never more than a small share of the model.
 _BYTES_AT_ONCE = 1 << 25
 _SHARE_AT_ONCE = 1 / 16
-# A weight stays in memory for its solver if it is under these bytes, or this share of the model.
+# A weight is kept in memory for its solver if it is below this size, or this share of the model.
 _ALWAYS_HELD_BYTES = 1 << 28
 _HELD_SHARE = 1 / 128
 
@@ -83,10 +84,10 @@ def _most_held_bytes(model_bytes: int) -> float:
 
 
 class FloatPass(LayerFeed):
-    """The last calibration pass, which is taken while the layers are solved.
+    """The last calibration pass, which runs while the layers are being solved.
 
     Args:
-        batches: The calibration set. What does not fit in one pass is run now.
+        batches: The calibration set. Batches that do not fit in one pass are run immediately.
         head: The output head, if its Hessian is wanted.
         checked: Batches whose outputs the smoke check will ask for.
     """
@@ -123,7 +124,7 @@ class FloatPass(LayerFeed):
                 self._blocks = BlockTrace.of(model, self._batches[0]).main_stack
         self._resumed: Milestone | None = None
         self._skipped: list[str] = []
-        # For each lane: the last block that it has left, and that block's output.
+        # For each lane: the last block that it has finished, and that block's output.
         self._reached: dict[int, tuple[str, mx.array]] = {}
         self._importance: dict[str, mx.array] = {}
         self._final_states: dict[int, mx.array] = {}
@@ -141,13 +142,16 @@ class FloatPass(LayerFeed):
             progress.note("The calibration starts again, and reads the finished layers too.")
 
     def _skip_to(self, milestone: Milestone, unsolved: Collection[str]) -> bool:
-        """Leave out the blocks up to a milestone, if that changes nothing. Tell whether it will."""
+        """Skip the blocks up to a milestone, if that cannot change the result.
+
+        Return whether it did.
+        """
         if milestone.block not in self._blocks or milestone.batches != digest(self._batches):
             return False
         blocks = self._blocks[: self._blocks.index(milestone.block) + 1]
         if self._layers_in(blocks).intersection(unsolved):
             return False
-        # A layer that several blocks call would miss the inputs from those that are left out.
+        # A layer that several blocks call would miss the inputs from the skipped blocks.
         calibrating = len(self._lanes[Role.CALIBRATION])
         if any(self._schedule.inputs[path] > calibrating for path in unsolved):
             return False
@@ -159,7 +163,7 @@ class FloatPass(LayerFeed):
         return True
 
     def resume_point(self) -> Milestone | None:
-        """Return where the pass stands, if every lane has left the same block last."""
+        """Return the pass's state, if all the lanes have just finished the same new block."""
         blocks = {block for block, _ in self._reached.values()}
         if (
             len(self._reached) < len(self._batches)
@@ -204,7 +208,7 @@ class FloatPass(LayerFeed):
             unseen[path] -= len(for_head) - len(going_on)
             for call in at_head(checking, self._head):
                 self._final_states[call.lane.batch] = call.x
-            if unseen.total() <= 0:  # The statistics need no output of the last layer.
+            if unseen.total() <= 0:  # The statistics do not need the last layer's output.
                 for call in calibrating:
                     run.end(call)
                 calibrating = []
@@ -222,13 +226,16 @@ class FloatPass(LayerFeed):
             if sum(map(held_bytes, weights.values())) >= bytes_at_once:
                 yield self._ready(weights)
                 weights.clear()
-        # A tower that no batch reaches is among the rest.
+        # The remaining layers include any tower that no batch reaches.
         rest = {path: self._model.weight(path) for path in self._model.layers if path in waiting}
         yield self._ready(weights | rest)
 
     @property
     def _block_bytes(self) -> float:
-        """The size of a block, so that a milestone follows each however small the model."""
+        """The size of one block.
+
+        Groups are no larger, so that each block is followed by a milestone.
+        """
         layers = self._layers_in(self._blocks[:1])
         return sum(held_bytes(self._model.weight(path)) for path in layers) or float("inf")
 

@@ -1,7 +1,7 @@
-"""Finding layers whose float weights lie on a quantization grid already.
+"""Finding layers whose float weights are already on a quantization grid.
 
-Such weights come from quantization-aware training, or from a checkpoint that was dequantized. A
-scheme that holds the grid stores them without loss.
+Such weights come from quantization-aware training, or from a dequantized checkpoint. A scheme that
+can represent the grid stores them without loss.
 """
 
 import math
@@ -25,7 +25,7 @@ from mlxq.tensor.solvers.given_grid import (
     rounding_of,
 )
 
-# A layer -> the schemes that hold its values.
+# For each layer, the schemes that represent its values exactly.
 Grids = Mapping[str, Collection[Scheme]]
 
 _TOP = 2 ** BITS[-1] - 1
@@ -59,14 +59,14 @@ def _is_promising(weights: Mapping[str, LazyTensor], costly: Collection[str]) ->
 
 
 def _is_lossless(groups: mx.array, scheme: Scheme) -> bool:
-    """Check the grid that was found: two coarse ones side by side come close to some fine one."""
+    """Verify a grid. Two adjacent coarse grids can look like a single fine one."""
     errors = on_given_grid(groups, scheme).dequantize() - groups
     tolerance = 0.7 * rounding_of(groups)
     return bool(mx.square(errors).sum() <= tolerance**2 * mx.square(groups).sum())
 
 
 def _lossless_schemes(weight: LazyTensor) -> set[Scheme]:
-    """Return the schemes that hold a sample of the weight's rows exactly."""
+    """Return the schemes that represent a sample of the weight's rows exactly."""
     rows = read_spans(weight.open(), sample_spans(weight)).astype(mx.float32)
     schemes = set()
     if rows.any() and is_mxfp4(rows):
@@ -92,7 +92,7 @@ def find_grids(weights: Mapping[str, LazyTensor], costly: Collection[str] = ()) 
     """Return the lossless schemes of each layer that has any.
 
     Args:
-        costly: The layers that must be computed whole to give a single row.
+        costly: The layers that have to be computed whole to read even one row.
     """
     weights = {path: x for path, x in weights.items() if x.size and x.width % _SMALLEST == 0}
     if not weights or not _is_promising(weights, costly):
@@ -111,13 +111,13 @@ def _bits_per_weight(scheme: Scheme) -> float:
 
 
 def report_grids(plan: Plan, grids: Grids, keeps_grids: bool, progress: Progress) -> None:
-    """Say which layers keep their grids, and which flags would keep more, or take less room."""
+    """Report which layers keep their grids, and which flags would keep more or save space."""
     paths = [path for path in plan.solved if path in grids]
     if not paths:
         return
     kept = on_their_grids(plan, grids) if keeps_grids else []
     if kept:
-        progress.note(f"{len(kept)} layers lie on a grid already, and keep it without loss.")
+        progress.note(f"{len(kept)} layers are already on a grid, and keep it without loss.")
 
     counts = Counter(scheme for path in paths for scheme in grids[path])
     best = min(counts, key=lambda scheme: (-counts[scheme], _bits_per_weight(scheme)))
@@ -133,7 +133,7 @@ def report_grids(plan: Plan, grids: Grids, keeps_grids: bool, progress: Progress
     if lost := counts[best] - len(kept):
         tell = progress.warn if keeps_grids else progress.note
         tell(
-            f"{lost} layers lie on a grid already, and are rounded a second time; {flags} would "
+            f"{lost} layers are already on a grid, and are rounded a second time; {flags} would "
             f"keep them without loss.{caveat}"
         )
     elif all(_bits_per_weight(best) < _bits_per_weight(plan.solved[path]) for path in kept):

@@ -1,7 +1,7 @@
-"""The Hessian of the output head's inputs, which the default method rounds the head by.
+"""The Hessian of the output head's inputs, which the default method uses to round the head.
 
-The other layers need few tokens, for the mean square of each column. A Hessian needs more. So
-further batches run beside the calibration set, are seen by the head alone, and end there.
+The other layers only need the mean square of each column, which takes few tokens. A Hessian needs
+more. So extra batches run alongside the calibration set, and only the head observes them.
 """
 
 from collections.abc import Container, Sequence
@@ -22,15 +22,15 @@ from mlxq.tensor.observers.hessian import Hessian
 
 HEAD_TOKENS = 2048
 _TOKENS_PER_COLUMN = 4
-# The tokens run through the whole model, and only the head gains. So one that has less than this
-# share of the weights gets fewer.
+# The extra tokens run through the whole model, but only benefit the head. So a head with less than
+# this share of the weights gets fewer.
 _LARGE_SHARE = 1 / 12
 _COUNT = "count"
 
 
 @dataclass(frozen=True)
 class Head:
-    """A model's output head, and the `batches` that run for its sake alone."""
+    """A model's output head, and the extra `batches` that are run only for it."""
 
     path: str
     width: int
@@ -53,7 +53,7 @@ class Head:
 
 
 def _hessian_of(strips: list[mx.array], count: int) -> Hessian:
-    """Wrap finished sums as a plain value, which belongs to no stream."""
+    """Wrap finished sums as a plain value that is not tied to any stream."""
     hessian = Hessian(strips[0].shape[1])
     hessian.strips = evaluated(strips)
     hessian.count = count
@@ -61,14 +61,14 @@ def _hessian_of(strips: list[mx.array], count: int) -> Hessian:
 
 
 class HeadInputs:
-    """Sums up what the float model feeds the head, over any number of passes."""
+    """Accumulates the head's inputs from the float model, over any number of passes."""
 
     def __init__(self, head: Head) -> None:
         self.head = head
         self._sums = Hessian(head.width, streams=streams())
 
     def observe(self, calls: Sequence[LayerCall]) -> list[LayerCall]:
-        """Take in those of the calls that give the head its input, and return them."""
+        """Observe the calls that use the layer as the head, and return them."""
         inputs = at_head(calls, self.head.path)
         for call in inputs:
             self._sums.update(call.samples()[0])

@@ -1,4 +1,4 @@
-"""Images to show a model: opened from files, or drawn here with a description of each."""
+"""Images for a model: read from files, or generated here with a description of each."""
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -49,7 +49,7 @@ _WORDS = [
 
 @dataclass(frozen=True)
 class ImageExample:
-    """An image with a prompt. `answer` is empty where it is not known."""
+    """An image with a prompt. `answer` is empty if it is not known."""
 
     image: Any
     prompt: str = _PROMPT
@@ -126,7 +126,7 @@ def _landscape(draw: Any, generator: np.random.Generator) -> tuple[str, str]:
 
 
 def _clutter(draw: Any, generator: np.random.Generator) -> tuple[str, str]:
-    """Draw discs of all sizes that hide one another, which have the edges of a photograph."""
+    """Draw overlapping discs of all sizes, whose edges resemble those of a photograph."""
     tint = generator.uniform(60, 190, 3)
     for radius in np.sort(np.minimum(7 / generator.random(900) ** 0.55, 400))[::-1]:
         colour = np.clip(tint + generator.normal(0, 55) + generator.normal(0, 22, 3), 0, 255)
@@ -152,6 +152,6 @@ def _drawn(count: int, seed: int) -> list[ImageExample]:
 
 
 def drawn_images(count: int, seed: int) -> list[ImageExample]:
-    """Draw images. Each seed gives others, so that none is both calibrated and scored on."""
-    # Copies, since a model's processor may change an image in place.
+    """Generate images. Calibration and scoring use different seeds, so they share no images."""
+    # Return copies, because a model's processor may change an image in place.
     return [replace(example, image=example.image.copy()) for example in _drawn(count, seed)]

@@ -1,4 +1,4 @@
-"""Text that a language model writes itself, which shows its layers the inputs they will meet."""
+"""Sampling text from a language model, which gives its layers realistic inputs."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,13 +13,13 @@ from mlxq.quality.divergence import exp
 from mlxq.runtime import Progress
 from mlxq.runtime.streams import streams
 
-# Each step of a batch reads all the weights, which is most of a small batch's time.
+# Each step reads all the weights, which dominates the time of a smaller batch.
 _LEAST_BATCH = 32
 _BATCH = 64
 
 
 def _pick(weights: mx.array, share: mx.array) -> tuple[mx.array, mx.array]:
-    """Find where `share` of each row's total falls, and how far into that entry."""
+    """Find where each row's cumulative sum reaches `share`: the entry, and the part of it."""
     running = mx.cumsum(weights, -1)
     mark = share * running[:, -1:]
     index = mx.minimum((running <= mark).sum(-1, keepdims=True), weights.shape[-1] - 1)
@@ -28,7 +28,7 @@ def _pick(weights: mx.array, share: mx.array) -> tuple[mx.array, mx.array]:
 
 
 def draw(logits: mx.array, uniform: mx.array) -> mx.array:
-    """Draw a token for each row from one random number, and not one for each possible token."""
+    """Sample a token for each row, using one random number per row instead of one per token."""
     logits = logits.astype(mx.float32)
     weights = exp(logits - logits.max(-1, keepdims=True))
     pages = mx.pad(weights, [(0, 0), (0, -logits.shape[-1] % 256)]).reshape(len(logits), -1, 256)
@@ -45,7 +45,10 @@ def sample_windows(
     generator: np.random.Generator,
     progress: Progress,
 ) -> list[list[int]]:
-    """Continue each opening to `length` tokens at temperature 1. `run` runs steps together."""
+    """Continue each opening to `length` tokens at temperature 1.
+
+    `run` runs several steps together.
+    """
     given = np.array([(opening + [-1] * length)[:length] for opening in openings], np.int32)
     uniforms = generator.random(given.shape, np.float32)
     size = min(_BATCH, max(_LEAST_BATCH, -(-len(given) // len(streams()))))

@@ -1,10 +1,10 @@
-"""What rounding each layer costs the model's output, for a size budget.
+"""Measuring how much rounding each layer affects the model's output, for a size budget.
 
 To second order, an error e in the weights adds eᵀFe / 2 to the KL divergence, where F is the Fisher
 information. As in SqueezeLLM (Kim et al., 2023, arXiv:2306.07629), F is taken as diagonal, and
-estimated by squared gradients. Two things differ here. The gradients are not of a loss on labels,
-but of a random cotangent whose covariance is the output's Fisher information, so no labels are
-needed. And they are summed over each column, so that a layer needs one vector, [width].
+estimated from squared gradients. There are two differences. The gradients come from a random
+cotangent whose covariance is the output's Fisher information, so no labels are needed. And they are
+summed over each column, so that each layer needs only one vector, [width].
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -25,14 +25,15 @@ from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
 
-# For each column of each layer: the loss, if each weight's error were the RMS of its row.
+# For each column of each layer: the loss if each weight's error were the RMS of its row.
 Sensitivity = Mapping[str, np.ndarray]
 # Takes rows of the output and random signs of that shape. See `Task.fisher_probe`.
 FisherProbe = Callable[[mx.array, mx.array], mx.array]
 
-# A layer that the text left untouched is not free to ruin: it gets this share of the median.
+# A layer that the text did not exercise may still matter, so it gets at least this share of the
+# median.
 _FLOOR = 0.1
-# Above this many bits, the error falls with the square of the step, and need not be tried.
+# Above this many bits, the error falls with the square of the step, so it is extrapolated.
 _MOST_TRIED_BITS = 4
 
 
@@ -45,7 +46,7 @@ def random_signs(generator: np.random.Generator, shape: Sequence[int]) -> mx.arr
 
 
 def floored(sensitivity: Sensitivity, model: LazyModel) -> Sensitivity:
-    """Raise each layer's sensitivity for a weight to a share of the median layer's.
+    """Raise each layer's sensitivity per weight to at least a share of the median layer's.
 
     Raises:
         FloatingPointError: All the gradients are zero, or some are not finite.
@@ -109,7 +110,7 @@ def rounding_losses(
     columns: np.ndarray,
     solve: Callable[[mx.array, Scheme], QuantizedTensor],
 ) -> list[float]:
-    """Return what each scheme would cost a layer, by the errors of `solve` on a sample of rows.
+    """Estimate a layer's loss in each scheme, from the errors of `solve` on a sample of rows.
 
     Args:
         columns: The layer's sensitivity.

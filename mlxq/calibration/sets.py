@@ -1,4 +1,4 @@
-"""What to calibrate on: the user's request, and the batches that a task makes of it."""
+"""The calibration data: the user's request, and the batches that a task builds from it."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -18,16 +18,17 @@ _FULL_SET_FILES = 32
 
 @dataclass(frozen=True)
 class CalibrationRequest:
-    """What a run asks of its calibration set.
+    """What a run needs from its calibration set.
 
     Attributes:
-        fresh_model: Gives a new copy of the model, which the set may fill to sample text with.
-        data: The user's file, folder or list of records. None stands for the task's built-in data.
-        tokens, distill_tokens: How much to take for calibration and for distillation.
+        fresh_model: Returns a new copy of the model, which the set may load to sample text.
+        data: The user's file, folder or list of records. None selects the task's built-in data.
+        tokens, distill_tokens: The number of tokens to use for calibration and for distillation.
         needs_full: The run will ask for `CalibrationSet.full`.
-        least_tokens: What the method wants of that, unless the user has said otherwise.
-        calibrates: The method uses statistics, so a part that gets none deserves a warning.
-        streams: The copy of the model must never be held whole.
+        least_tokens: The number of tokens that the method wants in `full`, unless the user sets
+            one.
+        calibrates: The method uses statistics, so warn about any part that gets none.
+        streams: Never hold the whole copy of the model in memory.
     """
 
     fresh_model: Callable[[], LazyModel]
@@ -57,10 +58,11 @@ class CalibrationRequest:
 
 
 class CalibrationSet:
-    """Batches to calibrate on. This class uses the same for every purpose; a task's may not.
+    """Batches to calibrate on. This class uses the same ones for every purpose. Subclasses may not.
 
     Attributes:
-        given: What was read of the user's data, if any. A change in it starts a job afresh.
+        given: The contents of the user's data, if any. If it changes, an interrupted job starts
+            again.
     """
 
     given: object = None
@@ -77,7 +79,7 @@ class CalibrationSet:
         return self._batches
 
     def more_for_head(self, tokens: int) -> Sequence[Any]:
-        """Return batches that bring `short` up to so many tokens, if there is more data."""
+        """Return extra batches that bring `short` up to `tokens`, if there is more data."""
         return []
 
     def full(self) -> Sequence[Any]:
@@ -85,11 +87,11 @@ class CalibrationSet:
         return self.short()
 
     def shaped_like_full(self) -> Sequence[Any]:
-        """Return batches of the shapes of `full`, without the cost of sampling them."""
+        """Return batches with the same shapes as `full`, without the cost of sampling them."""
         return self.full()
 
     def for_sensitivity(self) -> Sequence[Any]:
-        """Return the few batches that a size budget takes a backward pass on."""
+        """Return the few batches for a size budget's backward pass."""
         return self.short()
 
     def for_distillation(self) -> Sequence[Any]:
@@ -97,7 +99,7 @@ class CalibrationSet:
         return self.full()
 
     def too_small_to_distill(self) -> bool:
-        """Tell whether the user's data gives one batch, which leaves none to hold out."""
+        """Return whether the user's data gives only one batch, which leaves none to hold out."""
         return False
 
 

@@ -51,17 +51,17 @@ class Role(Enum):
 
 @dataclass(frozen=True)
 class Statistics:
-    """What a method is given of the model's inputs. A field that it does not need stays empty.
+    """The statistics that a method is given. Fields that it does not need stay empty.
 
     Attributes:
         importance: [matrices, width] for each layer: the mean square of each input column. This is
             the diagonal of the Hessian, and llama.cpp's "importance matrix".
-        directions: [count, width] for each layer that is one matrix: the few directions in which
-            its inputs vary together.
-        hessians: For the output head, if the model has one: the whole Hessian.
+        directions: [count, width] for each layer that is a single matrix: the principal directions
+            of its inputs.
+        hessians: The full Hessian of the output head, if the model has one.
         peak: The largest magnitude that entered or left a layer.
         batches: The full calibration set, for a method that runs the model itself.
-        grids: The layers whose weights lie on a quantization grid already.
+        grids: The layers whose weights are already on a quantization grid.
     """
 
     importance: Mapping[str, mx.array] = field(default_factory=dict)
@@ -80,20 +80,20 @@ def _peak(call: LayerCall) -> mx.array:
 
 
 def calibration_passes(model: LazyModel, batches: Sequence[Any]) -> list[list[int]]:
-    """Return the numbers of each pass's batches: about the usual tokens, or what memory holds."""
+    """Return the batch indices of each pass, limited by `PASS_TOKENS` and by the memory."""
     count = math.ceil(sum(map(token_count, batches)) / PASS_TOKENS)
     sizes = activation_bytes(model, batches)
     room = usable_memory()
     passes = []
     for first in range(min(count, len(batches))):
-        # The first pass alone gives the directions, so each pass takes from all over the data.
+        # Only the first pass measures the directions, so each pass samples from all over the data.
         numbers = range(first, len(batches), count)
         passes += groups_within(numbers, sizes[first::count], room)
     return passes
 
 
 class InputObserver:
-    """Sums up what the float model feeds each layer, over any number of passes."""
+    """Accumulates each layer's inputs from the float model, over any number of passes."""
 
     def __init__(self, model: LazyModel, find_peak: bool, head: Head | None) -> None:
         self._model = model
@@ -114,14 +114,15 @@ class InputObserver:
 
     def _find_directions(self, calls: list[LayerCall], schedule: Schedule) -> None:
         path = calls[0].path
-        if path not in schedule.siblings:  # Each token would read its weights anew.
-            raise ValueError(f"it picks layers such as {path} in Python as it goes")
+        # The layer's weight would have to be read again for each token.
+        if path not in schedule.siblings:
+            raise ValueError(f"it chooses layers such as {path} dynamically in Python")
         [importance] = self._observers[path].importance()
         directions = launched(leading_directions([x.samples()[0] for x in calls], importance))
         self._directions |= dict.fromkeys(schedule.siblings[path], directions)
 
     def observe(self, calls: list[LayerCall], schedule: Schedule) -> int:
-        """Take in the calls that wait at a layer. Return how many show what it multiplies."""
+        """Observe the calls that wait at a layer. Return how many of them multiply an input."""
         inputs = [call for call in calls if call.multiplies_rows]
         filled = [call for call in inputs if call.x.size]
         list(on_streams(filled, self._observe))
@@ -132,17 +133,17 @@ class InputObserver:
         return len(inputs)
 
     def end_at_head(self, calls: list[LayerCall], run: Lockstep) -> list[LayerCall]:
-        """Take in calls of the lanes that run for the head alone. Return those that go on."""
+        """Observe the calls of the lanes that only run for the head. Return those that continue."""
         arrived = self._head_inputs.observe(calls) if self._head_inputs else []
         for call in arrived:
             run.end(call)
         return [call for call in calls if call not in arrived]
 
     def run(self, batches: Sequence[Any], progress: Progress, for_head: Sequence[Any] = ()) -> None:
-        """Take one pass, which advances the progress by 1 in all.
+        """Run one pass, which advances the progress by a total of 1.
 
         Args:
-            for_head: Further batches, which the head alone is to see.
+            for_head: Extra batches that only the head observes.
         """
         schedule = self._model.schedule(batches)
         lanes = {Role.CALIBRATION: batches, Role.HEAD: for_head}
@@ -232,14 +233,14 @@ def gather_statistics(
     """Return statistics with the fields that `needs` names: importance, peak and batches.
 
     Args:
-        head: The output head, if its Hessian is wanted beside the importance.
+        head: The output head, if its Hessian is needed as well as the importance.
     """
     statistics = Statistics()
     if "importance" in needs or "peak" in needs:
         batches = calibration.short()
         find_peak = "peak" in needs
 
-        # One pass gives both entries. A file may have the first alone.
+        # One pass computes both entries, but a statistics file may contain only the first.
         observed = functools.cache(
             lambda: observe_inputs(model, batches, progress, find_peak, head)
         )

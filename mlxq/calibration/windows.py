@@ -23,9 +23,9 @@ WINDOW = 128
 _PASSAGE_CHARACTERS = 2000
 # The most tokens that a template may put before a chat's question.
 _LONGEST_PREAMBLE = WINDOW // 2
-# The first tokens of a longer preamble are kept, since they open the system turn.
+# The first tokens of a longer preamble are kept, because they open the system turn.
 _PREAMBLE_START = 8
-# So are the last, which close that turn and open the user's.
+# The last tokens are kept too, because they close that turn and open the user's.
 _PREAMBLE_END = 24
 
 
@@ -44,7 +44,7 @@ def evaluation_text(path: Path | None = None) -> str:
 
 
 def domain_openings() -> list[str]:
-    """Return for each domain some of the built-in text, from the start of its first passage."""
+    """Return some built-in text for each domain, from the start of its first passage."""
     names, texts = zip(*_passages(), strict=True)
     starts = [names.index(name) for name in dict.fromkeys(names)]
     return ["".join(texts[start:])[:_PASSAGE_CHARACTERS] for start in starts]
@@ -70,7 +70,8 @@ def domains_of(windows: np.ndarray, tokenizer: Tokenizer) -> Domains:
 def _with_short_preamble(chats: list[list[int]]) -> list[list[int]]:
     """Cut the middle out of a long system prompt that the template puts before every chat.
 
-    It would fill the window, so that all chats were one text, with no question and no answer.
+    Otherwise the prompt would fill the window, and every chat would be the same text, with no
+    question or answer.
     """
     preamble = common_prefix_length(chats)
     if preamble <= _LONGEST_PREAMBLE:
@@ -104,16 +105,16 @@ def built_in_windows(tokenizer: Tokenizer) -> list[list[int]]:
 
 
 def head_windows(tokenizer: Tokenizer, budget: int) -> list[list[int]]:
-    """Return further built-in windows of varied text, of `budget` tokens at most."""
+    """Return extra built-in windows of varied text, with at most `budget` tokens."""
     windows = _windows_of_texts(json.loads(_built_in("head.json")), tokenizer)
     return spread(windows, max(budget, 0) // len(windows[0]))
 
 
 def trial_windows(tokenizer: Tokenizer) -> list[list[int]]:
-    """Return the built-in texts, and a chat, on whose special tokens activations often peak."""
+    """Return the built-in texts and a chat. Activations often peak on a chat's special tokens."""
     windows = [tokenizer.encode(text) for text in built_in_texts()]
     if tokenizer.has_chat_template:
-        with suppress(SourceError):  # Some templates take only messages of their own kind.
+        with suppress(SourceError):  # Some templates accept only their own kind of message.
             chat = tokenizer.render([{"role": "user", "content": "Hello"}], prompt=True)
             windows.append(tokenizer.encode(chat, special=False))
     return _usable(windows)
@@ -167,7 +168,7 @@ def _cut_into_passages(text: str) -> list[str]:
 def document_windows(
     texts: list[str], tokenizer: Tokenizer, budget: int, progress: Progress
 ) -> list[list[int]]:
-    """Cut windows from all the texts or, past `budget` tokens, from passages spread over them."""
+    """Cut windows from all the texts. Above `budget` tokens, use passages spread over them."""
     passages = [passage for text in spread(texts, budget) for passage in _cut_into_passages(text)]
     count = 8
     while True:
@@ -179,8 +180,8 @@ def document_windows(
     kept = spread(windows, math.ceil(budget / len(windows[0])))
     if count < len(passages) or len(kept) < len(windows):
         progress.note(
-            f"Calibrating on {sum(map(len, kept))} tokens spread over the file, which has more; "
-            "--calibration-tokens and --distill-tokens set how many."
+            f"Calibrating on {sum(map(len, kept))} tokens spread over the file; "
+            "--calibration-tokens and --distill-tokens can use more of it."
         )
     return kept
 

@@ -41,7 +41,7 @@ def _widths(text: str) -> int | list[int]:
 def _tokens(text: str) -> int:
     match = re.fullmatch(r"\s*(\d{1,9})\s*(k?)\s*", text.lower())
     if not match:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a count of tokens, as 32768 or 32k")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count of tokens, such as 32768 or 32k")
     return int(match[1]) * (1024 if match[2] else 1)
 
 

@@ -21,20 +21,21 @@ _CLEAR_LINE = "\r\x1b[K"
 
 def _fail(cause: object, status: int) -> int:
     with suppress(OSError):  # The terminal may be gone.
-        if sys.stderr.isatty():  # A bar of the Hub client's may have left its line open.
+        # One of the Hub client's progress bars may have left an unfinished line.
+        if sys.stderr.isatty():
             print(end=_CLEAR_LINE, file=sys.stderr)
         print("error:", *str(cause).splitlines(), file=sys.stderr)
     return status
 
 
 def _set_up_process() -> None:
-    """Make the settings for a whole process, which a command may and a library may not."""
-    gc.set_threshold(100_000)  # The imports alone make millions of objects that never die.
-    os.environ.setdefault("MLX_ENABLE_TF32", "0")  # Hessians need all of float32.
-    # The libraries would remark on arguments that the user did not choose.
+    """Apply process-wide settings. A command may do this, but a library call must not."""
+    gc.set_threshold(100_000)  # The imports alone create millions of objects that are never freed.
+    os.environ.setdefault("MLX_ENABLE_TF32", "0")  # Hessians need full float32 precision.
+    # The libraries would warn about arguments that the user did not choose.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     logging.basicConfig(level=logging.ERROR)
-    if not sys.stderr.isatty():  # The Hub client would draw its bars into a log.
+    if not sys.stderr.isatty():  # The Hub client would draw its progress bars into a log file.
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     interrupt_on_signals()
 
@@ -51,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except MlxqError as error:
         return _fail(error, 1)
-    except BrokenPipeError:  # As under `| head`. Python would complain again as it exits.
+    except BrokenPipeError:  # For example, after `| head`. Python would report it again on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (KeyboardInterrupt, Exception) as error:
@@ -61,8 +62,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _fail(f"the disk is full ({error}); make room", 1)
         if not is_out_of_memory(error):
             raise
-        return _fail("out of memory; close other programs, and run the same command to go on", 1)
-    gc.freeze()  # Spares the exit a walk over all of them.
+        return _fail("out of memory; close other programs, and run the same command to resume", 1)
+    gc.freeze()  # Skip the final garbage collection over all those objects.
     return 0
 
 

@@ -30,7 +30,7 @@ def _mac(needed: int) -> str:
 
 
 def print_sizes(reports: Sequence[Report]) -> None:
-    """Print the table. A model that keeps no KV cache has just its weights to fit."""
+    """Print the table of sizes. For a model without a KV cache, only the weights count."""
     contexts = [f"{need['context']:,}" for need in reports[0].memory or ()]
     rows = []
     for report in reports:
@@ -127,7 +127,9 @@ def _lines_to_choose_by(report: Report) -> dict[str, str]:
             verdict += "; THE SOURCE DOES NOT WORK"
         lines["Check"] = f"{check_text(check)} in a smoke check on {extent(check)}{verdict}"
         if "kl" in check:
-            lines["Meaning"] = f"Top-1 is how often it picks its source's next token. {WHAT_KL_IS}"
+            lines["Meaning"] = (
+                f"Top-1 is how often it picks the same next token as its source. {WHAT_KL_IS}"
+            )
     if report.budget_command:
         lines["Head"] = (
             f"{report.head_share:.0%} of that loss is in the output head. At the same size, a "
@@ -141,7 +143,7 @@ def _lines_on_the_work(report: Report, verbose: bool, rows: str) -> dict[str, st
     lines = {
         "Settings": ", ".join(f"{key} {value}" for key, value in report.settings.items()),
         "Layers": f"{report.layers_quantized} quantized, {report.layers_kept} kept as float; "
-        "norms, biases and the like stay float, having no quantized form",
+        "norms, biases and other small tensors stay float",
     }
     if report.dropped:
         lines["Dropped"] = ", ".join(report.dropped if verbose else _grouped(report.dropped))

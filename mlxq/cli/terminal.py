@@ -15,7 +15,7 @@ from mlxq.runtime.wording import time_text
 
 
 class _Tolerant:
-    """A stream, such that the work goes on when nobody is left to read about it."""
+    """A stream that ignores write errors, so that the work continues if the terminal is closed."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -32,7 +32,7 @@ class _Tolerant:
 
 
 def _console(stderr: bool = False) -> Console:
-    # A pipe has no width to respect, and a wrapped name cannot be searched for.
+    # A pipe has no width, and wrapping would make names impossible to search for.
     width = None
     if not (sys.stderr if stderr else sys.stdout).isatty():
         width = 100 if stderr else 1000

@@ -1,4 +1,4 @@
-"""`mlxq upload`, and how any command shows an upload."""
+"""`mlxq upload`, and printing an upload's result for any command."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,7 +25,7 @@ def print_plan(plan: UploadPlan) -> None:
 
 
 def print_how_to_open(plans: Sequence[UploadPlan]) -> None:
-    """End with the command that opens the new repos that are private only to be safe."""
+    """Print the command that makes new repos public, if they are private only as a precaution."""
     if commands := [plan.command_to_open for plan in plans if plan.command_to_open]:
         print("The upload is private. To make it public, run:", " && ".join(commands))
 

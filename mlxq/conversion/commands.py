@@ -1,4 +1,4 @@
-"""The commands that a conversion gives: to do better, to fit a Mac, and to make it again."""
+"""Building the shell commands that the summary and the model card suggest."""
 
 import math
 import os
@@ -18,11 +18,11 @@ from mlxq.tensor.dtypes import dtype_name
 _NO_SCHEME = dict.fromkeys(options_with(Trait.UNIFORM))
 _NO_FIT = dict.fromkeys(["fit", *(name for name, x in OPTIONS.items() if x.needs == "fit")])
 _NO_BUDGET = dict.fromkeys([*options_with(Trait.BUDGET), "recipe"])
-# What stands on a card for the publisher's own files.
+# Placeholders on a card for the publisher's own files.
 _YOUR_SOURCE = "YOUR_SOURCE"
 _YOUR_ADAPTER = "YOUR_ADAPTER"
 _YOUR_CALIBRATION = "YOUR_CALIBRATION_DATA"
-# A head that causes more of the loss than this is worth more bits than the other layers.
+# A head that causes more than this share of the loss deserves more bits than the other layers.
 _LARGE_HEAD_SHARE = 1 / 3
 _MOST_BITS = 8
 
@@ -40,7 +40,7 @@ def _shaping(size: Size) -> dict[str, Any]:
 
 
 def _source_argument(folder: Folder, revision: str | None) -> str:
-    """Return what names the source in a command that has this `--revision`."""
+    """Return the source argument for a command that has this `--revision`."""
     if not folder.chosen:
         return str(folder)
     if not folder.repo_id:
@@ -67,7 +67,7 @@ def wider_command(opened: OpenedSource, size: Size, bits: int) -> str:
 
 
 def budget_command(report: Report, opened: OpenedSource, size: Size) -> str | None:
-    """Return the conversion of the same size by a budget, if the head has too few bits without."""
+    """Return a budget command of the same size, if the head would benefit from more bits."""
     if report.head_share is None or report.head_share <= _LARGE_HEAD_SHARE:
         return None
     is_users_choice = size.options.has_budget or bool(size.rules) or size.options.recipe is not None
@@ -92,7 +92,8 @@ def public_arguments(opened: OpenedSource, size: Size) -> list[str]:
         or str(size.options.fit).strip().lower() == "auto"
     ):
         given |= _NO_SCHEME | _NO_FIT | {"max_size": None, "recipe": RECIPE}
-        if not (size.calibrates or size.options.distill):  # Only the budget was calibrated.
+        # Only the budget used the calibration data.
+        if not (size.calibrates or size.options.distill):
             given |= {"calibration": None, "calibration_tokens": None}
     source = _source_argument(opened.folder, None) if opened.folder.repo_id else _YOUR_SOURCE
     return [source, *as_flags(given)]

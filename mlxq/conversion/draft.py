@@ -1,4 +1,4 @@
-"""A conversion's draft head: planned, written and verified apart from the model that it serves."""
+"""Finding and planning a conversion's draft head, which is separate from its main model."""
 
 from dataclasses import dataclass, replace
 
@@ -48,12 +48,12 @@ def _bound(opened: BoundModel, names: list[str]) -> Draft:
     architecture, tensors = draft_head(config, opened.decoded_tensors, is_mlx)
     binding = bind(architecture, tensors)
     if unplaced := unplaced_tensors(architecture.config, binding):
-        raise SourceError(f"{architecture} has no place for {some_of(unplaced)}")
+        raise SourceError(f"{architecture} does not use {some_of(unplaced)}")
     return Draft(architecture, binding.model, tensors.keys() - binding.dropped)
 
 
 def find_draft(opened: BoundModel, size: Size) -> Draft | None:
-    """Return the source's draft head, unless it is not wanted or no stock drafter takes it."""
+    """Return the source's draft head, unless it is not wanted or no stock drafter supports it."""
     options = size.options
     names = draft_tensors(opened.architecture.config, opened.binding)
     if options.draft is False or (names and all(map(opened.omissions.matches_drop, names))):
@@ -77,7 +77,10 @@ def find_draft(opened: BoundModel, size: Size) -> Draft | None:
 
 
 def plan_draft(draft: Draft, request: Request, has_16_bits: bool) -> Plan:
-    """Return the head's plan, with `DRAFT` before every name. `has_16_bits` is of the source."""
+    """Return the head's plan, with names prefixed by `DRAFT`.
+
+    `has_16_bits` describes the source.
+    """
     tensors = {DRAFT + name: tensor for name, tensor in draft.model.tensors.items()}
     layers = {DRAFT + path: draft.model.weight(path) for path in draft.model.layers}
     router = Advice(None, "the architecture protects it")
@@ -92,7 +95,7 @@ def plan_draft(draft: Draft, request: Request, has_16_bits: bool) -> Plan:
 
 
 def as_stored(draft: Plan) -> Plan:
-    """Return the head's plan under the names that its own folder has."""
+    """Return the head's plan with the names that are used in its own folder."""
     return draft.renamed(lambda name: name.removeprefix(DRAFT))
 
 

@@ -36,7 +36,7 @@ from mlxq.tensor.lazy import LazyTensor
 
 
 class DraftSink(ShardSink):
-    """`files` are all but the shards. A head is small, so an interrupted one is written anew."""
+    """`files` has everything except the shards. A head is small, so it is never resumed."""
 
     def __init__(
         self, stage: Stage, architecture: DraftArchitecture, files: dict[str, bytes]
@@ -63,10 +63,10 @@ class DraftSink(ShardSink):
 
 
 def _has_head(checkpoint: Path) -> bool:
-    """Tell whether a draft head of mlxq's lies beside a checkpoint."""
+    """Return whether a checkpoint has an mlxq draft head next to it."""
     folder = draft_folder(checkpoint)
     if not folder.is_dir():
-        return root_for(folder).exists()  # Its removal was cut off.
+        return root_for(folder).exists()  # Its removal was interrupted.
     with suppress(SourceError):
         if manifest := read_manifest(Folder(folder)):
             return manifest.is_draft_head
@@ -79,7 +79,7 @@ def _concerns_head(output: Path, plan: Plan, overwrite: bool) -> bool:
 
 
 def check_draft_folder(output: Path, plan: Plan, overwrite: bool) -> None:
-    """Refuse what `stage_draft_folder` would."""
+    """Raise any error that `stage_draft_folder` would raise, without staging."""
     if _concerns_head(output, plan, overwrite):
         check_output(draft_folder(output), [], overwrite, keeps_card=plan.draft is not None)
 
@@ -99,7 +99,10 @@ def stage_draft_folder(
 
 
 def draft_files(opened: BoundModel, draft: Draft, plan: Plan) -> dict[str, bytes]:
-    """Return all but the head's shards. It is published apart from its model, on the same terms."""
+    """Return the head's files other than shards.
+
+    It is published separately, so it needs the licence.
+    """
     config = result_config(draft.architecture.config, draft.model.layers, as_stored(plan))
     card = draft_card(opened.public_name, opened.inherited)
     licences = licence_files(opened.folder)
@@ -118,7 +121,7 @@ def write_draft(
 ) -> Mapping[str, LayerError]:
     """Quantize the head by its `plan`, and return its layers' errors.
 
-    It only proposes tokens, so whatever the model's `method`, it is searched without calibration.
+    A head only proposes tokens, so it is quantized without calibration, whatever the `method`.
     """
     sink = DraftSink(stage, draft.architecture, draft_files(opened, draft, plan))
     target = Target(as_stored(plan), sink, progress)

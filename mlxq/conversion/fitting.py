@@ -1,4 +1,4 @@
-"""The memory that a plan will run in: the target of `--fit`, and the figures for the card."""
+"""A plan's memory use: the target of `--fit`, and the figures for the card."""
 
 from functools import partial
 
@@ -14,7 +14,7 @@ from mlxq.storage.output.shards import Layout
 
 _DEFAULT_CONTEXT = 8192
 _LONGEST_ON_A_CARD = 131_072
-# In bits per weight. Under the first, quality falls fast. The second is 4 bits in groups of 64.
+# In bits per weight. Quality falls quickly below the first. The second is 4 bits in groups of 64.
 _POOR = 3.75
 _GOOD = 4.5
 
@@ -27,7 +27,7 @@ def _footprint(opened: BoundModel, plan: Plan, kv_bits: int | None) -> MemoryFoo
 
 
 def fit_target(opened: BoundModel, plan: Plan, size: Size, memory: str | int) -> FitTarget:
-    """Return what `--fit` and its further flags ask of this plan's model, with its draft head."""
+    """Return the memory target that `--fit` and its related flags set, including any draft head."""
 
     def footprint(kv_bits: int | None) -> MemoryFootprint:
         of_model = _footprint(opened, plan, kv_bits)
@@ -47,15 +47,15 @@ def fit_target(opened: BoundModel, plan: Plan, size: Size, memory: str | int) ->
 def comment_on_fit(
     target: FitTarget, opened: BoundModel, parameters: int, room: int, most: int, progress: Progress
 ) -> None:
-    """Warn of a poor result, and note what else the user may want.
+    """Warn if the result will be poor, and note any alternatives.
 
     Args:
-        room, most: The bytes that the weights may take, and those of the largest plan.
+        room, most: The bytes available for the weights, and the bytes of the largest plan.
     """
     longest = opened.architecture.context_length
     if target.context > longest:
         progress.warn(
-            f"--context {target.context} is more than the model's own, of {longest} tokens."
+            f"--context {target.context} is more than the model's own context of {longest} tokens."
         )
     bits = 8 * room / parameters
     if room < most and bits < _POOR:
@@ -67,11 +67,11 @@ def comment_on_fit(
     if bits > 16 and not opened.source.format:
         progress.note("The model would fit unquantized too: --bits 16.")
     if opened.task.library == "mlx-vlm":
-        progress.note("The memory is that for text. An image or audio takes more.")
+        progress.note("The memory estimate is for text. An image or audio takes more.")
 
 
 def memory_by_context(opened: BoundModel, plan: Plan, size: Size) -> list[dict[str, int]] | None:
-    """Return the model's memory at three lengths of context, and at one that was asked for.
+    """Return the model's memory at three context lengths, and at the requested one.
 
     The result is None for a model that has no context, or that cannot be run on shapes alone.
     """

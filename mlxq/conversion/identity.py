@@ -1,4 +1,4 @@
-"""What makes two runs the same job: for resuming one, and for sharing one among ranks."""
+"""Deciding whether two runs are the same job, for resuming and for sharing among ranks."""
 
 import hashlib
 from dataclasses import dataclass
@@ -21,11 +21,11 @@ def _digest(value: object) -> str:
 
 @dataclass(frozen=True)
 class JobIdentity:
-    """All that a checkpoint's tensors depend on, beside their plan.
+    """Everything that a checkpoint's tensors depend on, apart from their plan.
 
     Attributes:
-        calibration_data: What was read of the user's files.
-        sharing_ranks: The number of ranks, where the tensors depend on it, and otherwise 1.
+        calibration_data: The contents of the user's calibration files.
+        sharing_ranks: The number of ranks if the tensors depend on it, and 1 otherwise.
     """
 
     opened: BoundModel
@@ -34,7 +34,7 @@ class JobIdentity:
     sharing_ranks: int
 
     def of(self, plan: Plan) -> dict[str, str]:
-        """Return a digest of each part, under the name by which a message calls it."""
+        """Return a digest of each part, keyed by the name that messages use for it."""
         identity = {"number of ranks": str(self.sharing_ranks)} if self.sharing_ranks > 1 else {}
         plans = (plan, plan.draft) if plan.draft else (plan,)
         return identity | {
@@ -48,7 +48,7 @@ class JobIdentity:
         """Raise RankError if another rank was given another job."""
         if ranks.size == 1:
             return
-        # A few values of a few tensors tell two sources of the same shape apart.
+        # A few values from a few tensors distinguish two sources of the same shape.
         tensors = [tensor for tensor in self.opened.model.tensors.values() if tensor.size]
         sampled = tensors[:: max(1, len(tensors) // _SAMPLED_TENSORS)]
         values = [tensor.open()(0, 1)[0, :16].tolist() for tensor in sampled]

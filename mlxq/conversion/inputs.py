@@ -108,6 +108,6 @@ def read_inputs(
     if size.distill_tokens and request.data is not None and calibration.too_small_to_distill():
         raise SourceError(
             f"{name_of(request.data)} holds too little for --distill, which tunes on one part and "
-            "checks on another; give more, or leave --calibration out"
+            "validates on another; give more data, or leave --calibration out"
         )
     return Inputs(calibration, cache)

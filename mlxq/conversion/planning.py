@@ -36,10 +36,10 @@ _NOTABLE_BITS = 0.25
 
 @dataclass(frozen=True)
 class Planned:
-    """One checkpoint of a run, before any weight is read.
+    """The plan for one checkpoint of a run.
 
     Attributes:
-        budget: The choice of schemes that the plan leaves open, if any.
+        budget: The size budget that will choose the remaining schemes, if there is one.
     """
 
     plan: Plan
@@ -53,7 +53,7 @@ class Planned:
 
 
 def _repacks(opened: OpenedSource, options: ConvertOptions) -> bool:
-    """Tell whether the source has codes that the plan is to keep if it can."""
+    """Return whether the source has quantized codes that the plan should keep where possible."""
     if opened.source.format == MLX:
         return opened.rounding == UpdateRounding.CODES
     is_foreign = opened.source.format is not None and not runs_packed(opened)
@@ -61,7 +61,7 @@ def _repacks(opened: OpenedSource, options: ConvertOptions) -> bool:
 
 
 def size_suffix(opened: OpenedSource, size: Size) -> str:
-    """Return what follows the source's name in that of a checkpoint, such as `4bit`."""
+    """Return the suffix of a checkpoint's default name, such as `4bit`."""
     options = size.options
     if options.fit is not None:
         return f"fit-{options.fit}".replace(" ", "")
@@ -78,7 +78,7 @@ def size_suffix(opened: OpenedSource, size: Size) -> str:
 
 
 def narrows(opened: BoundModel, options: ConvertOptions) -> bool:
-    """Tell whether the source has no 16-bit type of its own, so that one must be chosen."""
+    """Return whether the source has no 16-bit type, so that one must be chosen."""
     is_settled = options.dtype or options.dequantize
     return not is_settled and stored_dtype(opened.model.tensors.values()) == mx.float32
 
@@ -88,7 +88,7 @@ def _request(opened: BoundModel, size: Size) -> Request:
     options, scheme = size.options, size.scheme
     dtype = FLOATS.get(dtype_name(options.dtype)) or stored_dtype(model.tensors.values())
     if narrows(opened, options):
-        dtype = mx.float16  # Until the calibration stage has tried it.
+        dtype = mx.float16  # The calibration stage may change this after testing it.
     presets = {}
     if recipe := options.quant_predicate:
         mixed = mixed_schemes(recipe, model.module, model.layers, scheme.group_size)
@@ -120,13 +120,14 @@ def _note_costly_advice(
         kept = some_of([path for path in costly if plan.layers[path] != plain.layers[path]])
         progress.note(
             f"The architecture protects {kept}, as in mlx_lm.convert, so {bits} bits cost "
-            f"{size:.2f} bits per weight. In place of --bits, --target-bpw {size:.2f} spends as "
-            f"much where it measures the most need, and --target-bpw {least:.2f} is smaller."
+            f"{size:.2f} bits per weight. Instead of --bits, --target-bpw {size:.2f} gives the "
+            f"same size with the bits where they are needed most, and --target-bpw {least:.2f} is "
+            "smaller."
         )
 
 
 def _with_merged_layers_named(plan: Plan, opened: BoundModel, progress: Progress) -> Plan:
-    """Tell the layers that take an adapter's update on their own grids from unchanged ones."""
+    """Label the layers whose adapter update was merged on their own grids."""
     merged = {
         path: replace(layer, reason="the adapter, merged on the source's grids")
         for path, layer in plan.layers.items()
@@ -161,20 +162,28 @@ def _comment_on_plan(plan: Plan, reporter: Reporter, progress: Progress) -> None
     if reporter.dropped:
         progress.note(f"Dropping tensors that the model does not use: {some_of(reporter.dropped)}.")
     if options.bits and options.stays_float and source.format:
-        progress.warn("The source is quantized, and 16 bits do not bring back what it has lost.")
+        progress.warn("The source is quantized, and 16 bits cannot recover what it has lost.")
     if not plan.solved and (options.method or options.calibration):
-        progress.warn("The source's codes are kept, so no method has anything to solve.")
+        progress.warn(
+            "The source's codes are kept, so the method and the calibration have no effect."
+        )
     if any(layer.scale_name for layer in plan.layers.values()):
         progress.note(
-            "Keeping NVFP4's scale for each matrix, which takes a GPU and a current release of "
-            f"{reporter.opened.task.library}. For apps that lag, pass --mode affine --requantize."
+            "Keeping NVFP4's scale for each matrix, which needs a GPU and a current release of "
+            f"{reporter.opened.task.library}. For apps with older releases, pass --mode affine "
+            "--requantize."
         )
     if options.dry_run and narrows(reporter.opened, options):
-        progress.note("The source is float32: it becomes float16, or bfloat16 if it must.")
+        progress.note(
+            "The source is float32: it becomes float16, or bfloat16 if float16 is not safe."
+        )
 
 
 def _encodings(opened: BoundModel, paths: list[str]) -> dict[str, Encoding]:
-    """Return how the source has quantized these layers. An adapter does gain from more bits."""
+    """Return the source's encodings of these layers.
+
+    With an adapter, more bits do help, so none apply.
+    """
     if opened.adapter:
         return {}
     encodings = {path: opened.inventory.layers[path].encoding for path in paths}
@@ -187,7 +196,7 @@ def _budget(
     reporter: Reporter,
     progress: Progress,
 ) -> Budget:
-    """Return the budget over the layers that neither a rule nor the architecture has settled."""
+    """Return the budget for the layers that neither a rule nor the architecture has fixed."""
     opened = reporter.opened
     options = reporter.size.options
     rules = [rule for rule in reporter.size.rules if not is_for_draft(rule)]
@@ -195,7 +204,9 @@ def _budget(
     settled |= {*inventory.advice, *plan.copies.values()}
     free = [path for path in plan.solved if path not in settled]
     if not free:
-        raise OptionError("--layer settles every layer, which leaves a size budget no choice")
+        raise OptionError(
+            "--layer sets every layer, which leaves nothing for a size budget to choose"
+        )
 
     def size(candidate: Plan) -> int:
         others = reporter.most_other_bytes(candidate) if options.max_size else 0
@@ -216,7 +227,7 @@ def _plan_size(opened: BoundModel, size: Size, progress: Progress) -> Planned:
     options = size.options
     draft = find_draft(opened, size)
     request = _request(opened, size)
-    # Under a budget, measurements take the place of costly advice.
+    # With a budget, measurements replace the architecture's costly advice.
     inventory = opened.inventory.without_costly_advice() if options.has_budget else opened.inventory
     of_model = replace(request, rules=[rule for rule in request.rules if not is_for_draft(rule)])
     plan = _with_merged_layers_named(make_plan(inventory, of_model), opened, progress)

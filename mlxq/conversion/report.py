@@ -1,4 +1,4 @@
-"""All of a checkpoint that is not a weight: its config and tokenizer, its report and its card."""
+"""Making a checkpoint's files other than weights: its config, tokenizer, report and card."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -31,16 +31,16 @@ from mlxq.storage.output.files import recipe_bytes
 from mlxq.storage.output.shards import Layout
 from mlxq.tensor.dtypes import dtype_name
 
-# For what distillation, several ranks or another kind of check add to the report and the card.
+# Space for what distillation, several ranks or another kind of check add to the report and card.
 _SPARE_BYTES = 300
-# For what the evaluation of an upload adds.
+# Space for what an upload's evaluation adds.
 _EVALUATION_BYTES = 7000
 _LONGEST_FLOAT = -1.2345e-10
 _LONGEST_DB = -12.345
 
 
 def model_files(opened: BoundModel, plan: Plan) -> dict[str, bytes]:
-    """Return the files that a loader needs beside the shards."""
+    """Return the files that a loader needs in addition to the shards."""
     config = result_config(opened.float_config, opened.model.layers, plan)
     return without_local_paths(
         opened.task.origin.result_companions() | {CONFIG: json_bytes(config)}
@@ -48,7 +48,7 @@ def model_files(opened: BoundModel, plan: Plan) -> dict[str, bytes]:
 
 
 def with_all_sizes(reports: list[Report], names: Sequence[str]) -> list[Report]:
-    """Give each of a run's several reports the table of them all."""
+    """Add the table of all the run's sizes to each of its reports."""
     if len(reports) == 1:
         return reports
     sizes: list[dict[str, Any]] = [
@@ -71,8 +71,8 @@ class Settings:
     """How a checkpoint was made.
 
     Attributes:
-        given: The options that shape its weights, with the last name of each path.
-        adapter_repo: The Hub id of its adapter, which is no secret as a local name is.
+        given: The options that affect its weights. Each path is cut to its last component.
+        adapter_repo: The Hub id of its adapter. Unlike a local name, that can be published.
     """
 
     method: str
@@ -91,7 +91,7 @@ class Settings:
         return settings
 
     def public(self, plan: Plan) -> dict[str, Any]:
-        """Return them as the report and the card have them, where no local file is named."""
+        """Return the settings for the report and the card, without any local file names."""
         settings = self.with_file_names(plan)
         if self.adapter_repo:
             settings["adapter"] = self.adapter_repo
@@ -100,7 +100,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Reporter:
-    """Makes one checkpoint's report, card, recipe and manifest from what the pipeline returns.
+    """Builds one checkpoint's report, card, recipe and manifest from the results of the stages.
 
     Attributes:
         dropped: The source's tensors that are left out.
@@ -113,13 +113,13 @@ class Reporter:
 
     @property
     def manifest(self) -> Manifest:
-        """The checkpoint's manifest, still without its files."""
+        """The checkpoint's manifest, before its files are listed."""
         return Manifest(self.opened.lineage().with_repos([self.size.options.base_model]))
 
     def report(
         self, result: Result, draft_errors: Mapping[str, LayerError] | None = None
     ) -> Report:
-        """Return the report. `draft_errors` are by the names that the head's own folder has."""
+        """Return the report. `draft_errors` uses the layer names of the head's own folder."""
         plan = result.plan
         source = self.opened.source
         task = self.opened.task
@@ -176,7 +176,7 @@ class Reporter:
         return files
 
     def _longest_report(self, plan: Plan) -> Report:
-        """Return a report with every figure at its longest."""
+        """Return a report in which every figure has its longest possible form."""
         check: dict[str, Any] = dict.fromkeys(("kl", "top1", "source_ppl"), _LONGEST_FLOAT)
         check[HEAD_KL] = _LONGEST_FLOAT
         check |= {"source_works": False, "tokens": 10**4, "damaged": True}
@@ -195,7 +195,7 @@ class Reporter:
         )
 
     def most_other_bytes(self, plan: Plan) -> int:
-        """Return an upper bound for the size of all the files but the shards."""
+        """Return an upper bound for the total size of the files other than the shards."""
         layout = Layout(plan.stored())
         files = model_files(self.opened, plan) | self.files(plan, self._longest_report(plan))
         files[layout.index_name] = layout.index()

@@ -1,4 +1,4 @@
-"""What the stages of the pipeline return. A report is made of these."""
+"""The results of a conversion's stages, from which the report is made."""
 
 from dataclasses import dataclass, field
 
@@ -21,11 +21,11 @@ class Tuned:
 
 @dataclass(frozen=True)
 class StockView:
-    """What a stock library confirmed of a result.
+    """What a stock library confirmed about a result.
 
     Attributes:
-        tensors: How many it compared by value.
-        opened: What its public `load` opened beside the model.
+        tensors: The number of tensors whose values it compared.
+        opened: What its public `load` opened in addition to the model.
     """
 
     tensors: int
@@ -34,17 +34,17 @@ class StockView:
 
 @dataclass(frozen=True)
 class Result:
-    """One size of a run. A stage that did not run leaves None.
+    """The result for one size of a run. Stages that did not run leave their fields empty.
 
     Attributes:
-        plan: As it was carried out, with the float type settled and any budget filled.
-        log: It has the notes and warnings that concern this size.
+        plan: The final plan, with the float type chosen and any budget filled.
+        log: The notes and warnings for this size.
         layers_by_rank: How many layers each rank solved.
         source_tensors: How many of the source's tensors the stock library confirmed.
         errors: Each quantized layer's error.
         stock: What the stock library confirmed of the result.
         check: The metrics of the smoke check.
-        check_failed: The smoke check was due, and could not run.
+        check_failed: The smoke check was requested, but could not run.
     """
 
     plan: Plan

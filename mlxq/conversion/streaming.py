@@ -21,7 +21,7 @@ from mlxq.storage.hub.spool import RemoteTensor
 from mlxq.storage.hub.stream import spool_bytes
 from mlxq.storage.output.shards import Layout
 
-# Left free beside a downloaded source and the result, for their small files and for other programs.
+# Extra free space to leave after a download, for small files and for other programs.
 _SPARE_SHARE = 0.02
 # How often each kind of work reads the source. A backward pass reads a weight twice, and a
 # distillation validates five times in two steps each.
@@ -78,7 +78,7 @@ def _output_bytes(planned: Sequence[Planned]) -> int:
 
 
 def _does_not_fit(opened: BoundModel, planned: Sequence[Planned], progress: Progress) -> bool:
-    """Tell, with a note, whether the Hub client's cache lacks the room for a download."""
+    """Return whether the Hub client's cache lacks space for a download. If so, give a note."""
     cache = _existing(opened.folder.root)
     source = sum(map(opened.folder.size, _uncached_files(opened)))
     needed = source
@@ -98,7 +98,7 @@ def _does_not_fit(opened: BoundModel, planned: Sequence[Planned], progress: Prog
 def streaming_if_due(
     opened: BoundModel, planned: Sequence[Planned], progress: TimeEstimator
 ) -> Iterator[None]:
-    """Stream the weight files that are not cached, if that is asked for or they do not fit."""
+    """Stream the weight files that are not cached, if that was requested or they do not fit."""
     options = planned[0].size.options
     folder = opened.folder
     files = _uncached_files(opened)

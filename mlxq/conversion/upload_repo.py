@@ -28,7 +28,7 @@ from mlxq.tasks.task import EvaluationRequest
 
 
 def _expected(folder: Path, plan: Plan, files: dict[str, bytes], lineage: Lineage) -> Outgoing:
-    """Return a folder that is not written yet. Of most of its files, only the names count."""
+    """Describe a folder that is not written yet. For most of its files, only the names matter."""
     layout = Layout(plan.stored())
     card = Card.parse(files.pop(CARD).decode())
     unwritten: dict[str, Content] = dict.fromkeys([*layout.sizes, layout.index_name, MANIFEST], b"")

@@ -18,14 +18,15 @@ from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.scheme import Scheme
 from mlxq.tensor.solvers.ranged import round_to_nearest
 
-# Shares of rounding's loss. A smoke check is rough, so it only rules out what is well below.
+# As shares of rounding's loss. The smoke check is rough, so only a much lower loss skips the full
+# evaluation.
 _CLEARLY_BETTER = 0.75
 _CLEARLY_WORSE = 1.5
 _STANDARD_ERRORS = 2
 
 
 class WorseThanRounding(QuantizationError):
-    """The result is sound as a checkpoint, so it stays staged for a run with `--no-check`."""
+    """The result is a valid checkpoint, so it stays staged for a run with `--no-check`."""
 
 
 def stock_rounding(source: LazyModel, checkpoint: LazyModel) -> LazyModel:
@@ -54,8 +55,8 @@ def refuse_if_worse_than_rounding(
     """Raise WorseThanRounding if a result loses clearly more than rounding does.
 
     Args:
-        models, checks: The result and its `stock_rounding`, and their smoke checks. Where those
-            leave a doubt, a whole evaluation decides.
+        models, checks: The result and its `stock_rounding`, and their smoke checks. If those are
+            inconclusive, a full evaluation decides.
     """
     rough, rough_baseline = (main_loss(check)[1] for check in checks)
     if rough <= _CLEARLY_BETTER * rough_baseline:

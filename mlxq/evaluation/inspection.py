@@ -1,4 +1,4 @@
-"""What a checkpoint holds, from its headers alone."""
+"""Listing a checkpoint's contents from its headers."""
 
 from dataclasses import dataclass
 

@@ -42,7 +42,7 @@ class Score:
 
 
 def evaluation_data(text: PathLike | None, data: PathLike | None) -> Path | None:
-    """Return the path of `--text` or `--data`, after refusing what can be refused at once."""
+    """Return the path of `--text` or `--data`, after checking that it is usable."""
     if text is not None and data is not None:
         raise OptionError("--text cannot be combined with --data")
     given = data if text is None else text
@@ -95,7 +95,7 @@ class _InFiles:
 
 
 class _InMemory:
-    """A model to compare, of which a copy is run, so that the program may go on using its own."""
+    """A model to compare. A copy is run, so that the program can keep using the original."""
 
     def __init__(self, module: nn.Module, task: Task, name: str) -> None:
         self._module = module
@@ -130,7 +130,7 @@ def _is_one_model(models: object) -> bool:
 
 
 def _task_of_module(model: Any, trust_remote_code: bool) -> Task | None:
-    """Return the task of a module from `mlxq.load`, or else that of its tokenizer's folder."""
+    """Return the task of a module from `mlxq.load`, or the task of its tokenizer's folder."""
     module, tokenizer = model if isinstance(model, tuple) else (model, None)
     if not isinstance(module, nn.Module):
         raise OptionError(f"give a folder, a Hub id or a module to evaluate, and not {model!r}")
@@ -158,7 +158,7 @@ def _open_all(
     known = [*(model.task for model in in_files.values()), *filter(None, tasks.values())]
     if not known:
         raise OptionError(
-            "nothing tells these modules' tokenizer; give one of them as (model, tokenizer), or as "
+            "these modules have no known tokenizer; give one of them as (model, tokenizer), or as "
             "a folder, or load it with mlxq.load"
         )
     opened: list[_InFiles | _InMemory] = []
@@ -229,7 +229,7 @@ def evaluate(
     listed: Any = [checkpoints] if _is_one_model(checkpoints) else checkpoints
     reference, *others = _open_all([source, *listed], revision, trust_remote_code, progress)
 
-    # All are scored on one task, so that their metrics can be compared.
+    # Score all the models on one task, so that their metrics are comparable.
     task = reference.task
     is_whole = []
     for other in others:
@@ -248,9 +248,9 @@ def evaluate(
 
     models = [other.read(progress) for other in others]
     reference_model = reference.read(progress)
-    # Each is a key, and what each checkpoint's metrics get under it.
+    # Extra metrics, each with one value per checkpoint.
     further: dict[str, Sequence[Any]] = {}
-    if harness:  # It comes first, since a task's name may be wrong.
+    if harness:  # Run the tasks first, so that a wrong task name fails early.
         folders = [opened.source.location for opened in in_files[1:]]
         further[TASKS_KEY] = harness.scores(in_files[0], folders, progress)
     scored = models

@@ -18,7 +18,7 @@ _MOST_ITEMS = 1 << 30
 
 
 def _number(value: Any) -> float | None:
-    """The harness writes "N/A" for an error that it cannot give."""
+    """The harness writes "N/A" for a standard error that it cannot compute."""
     return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
 
 
@@ -64,7 +64,7 @@ class TaskRequest:
         """Score the source, with any adapter, and each checkpoint.
 
         Raises:
-            SourceError: A task is unknown, its data cannot be had, or mlx-lm cannot run a model.
+            SourceError: A task is unknown, its data is unavailable, or mlx-lm cannot run a model.
         """
         progress.stage("Running the tasks", 1)
         request = {

@@ -1,3 +1,3 @@
-"""One file for each method, the statistics that they work from, and the one driver."""
+"""The quantization methods, their table, and the driver that runs them."""
 
 __all__: list[str] = []

@@ -1,4 +1,4 @@
-"""Running a method on a plan: the layers that keep their grids first, and on several ranks."""
+"""Running a method on a plan, on one or several ranks. Layers that keep their grids go first."""
 
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import replace
@@ -36,7 +36,7 @@ def by_layer(tensors: Mapping[str, LazyTensor], plan: Plan) -> dict[str, LazyTen
 
 
 def layers_by_rank(method: Method, count: int, ranks: Ranks) -> list[int]:
-    """Return how many of `count` layers each rank solves, or solves rows of."""
+    """Return how many of `count` layers each rank solves, wholly or in part."""
     if method.sequential:
         return [count] * ranks.size
     return [len(range(rank, count, ranks.size)) for rank in range(ranks.size)]
@@ -62,9 +62,9 @@ def _from_bytes(data: np.ndarray, plan: Plan, path: str) -> QuantizedRows:
 
 
 def _solve_across_ranks(method: Method, problem: Problem, plan: Plan) -> Iterator[QuantizedRows]:
-    """Solve in rounds, in which each rank takes one layer and then gets all the others."""
+    """Solve in rounds. In each round, every rank solves one layer and receives the others."""
     ranks = problem.context.ranks
-    # By size, so that no rank waits long for another.
+    # Sort by size, so that no rank waits long for another.
     paths = sorted(problem.schemes, key=lambda path: -plan.tensors[f"{path}.weight"].nbytes)
     for start in range(0, len(paths), ranks.size):
         dealt = paths[start : start + ranks.size]

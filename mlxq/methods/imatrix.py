@@ -1,8 +1,8 @@
 """The default method: a search for each group's scale and bias, weighted by the layer's inputs.
 
-It is named after llama.cpp's importance matrix, which weighs each column's error by the mean square
-of its input. `solvers/search.py` has the search. The output head alone gets error feedback, as
-`gptq/head.py` says.
+It is named after llama.cpp's importance matrix, which weights each column's error by the mean
+square of its input. The search is in `tensor/solvers/search.py`. Only the output head gets error
+feedback, which is in `gptq/head.py`.
 """
 
 from collections.abc import Iterator
@@ -18,12 +18,15 @@ from mlxq.runtime.streams import chunk_elements
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.solvers.search import Groups, weighted_search
 
-# A search is some 400 operations, and each costs a CPU as much as 8,000 values do.
+# A search is about 400 operations, and on a CPU each has the overhead of 8,000 values.
 _LEAST_ELEMENTS = 1 << 20
 
 
 def solve(problem: Problem) -> Iterator[QuantizedRows]:
-    """Solve the layers. One without statistics, such as an untied embedding, weighs all alike."""
+    """Solve the layers.
+
+    Without statistics, as for an untied embedding, all columns weigh the same.
+    """
     statistics = problem.statistics
 
     def search(path: str, start: int, rows: mx.array) -> QuantizedTensor:
@@ -47,5 +50,5 @@ def solve(problem: Problem) -> Iterator[QuantizedRows]:
 
 
 def error_left(statistics: Statistics) -> dict[str, float]:
-    """Estimate the share of the head's rounding error that error feedback cannot pass on."""
+    """Estimate the share of the head's rounding error that remains after error feedback."""
     return {path: head.factored(x).error_left for path, x in statistics.hessians.items()}

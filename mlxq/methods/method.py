@@ -38,10 +38,12 @@ class SolveContext:
 
     Attributes:
         scratch: A folder for temporary files.
-        check_space: Takes the bytes that will go into `scratch`, and raises if they do not fit.
-        flush: Sees that a later run will find every layer that has been yielded.
-        once: Takes a key and a function. The sizes of a run that go in step share its result.
-        thorough: Far longer work follows, so the method may take a few times as long.
+        check_space: Takes the number of bytes to be written to `scratch`, and raises if they do not
+            fit.
+        flush: Makes sure that a resumed run will find every layer yielded so far.
+        once: Takes a key and a function. Sizes that are solved together share the function's
+            result.
+        thorough: Much longer work follows, so the method may take a few times as long.
     """
 
     progress: Progress
@@ -58,11 +60,11 @@ class Problem:
     """The layers that a method is to solve.
 
     Attributes:
-        weights: Of every quantized layer, in the float type that the scales are to have.
-        schemes: Of the layers to solve.
+        weights: The weight of every quantized layer, in the float type of the scales.
+        schemes: The scheme of each layer to solve.
         finished: The layers that are quantized already.
-        resumed: The schemes of those among them that an interrupted run of this method solved.
-        tied_heads: The heads whose codes an embedding will have too.
+        resumed: The schemes of the finished layers that an interrupted run of this method solved.
+        tied_heads: The heads whose codes will also be used for an embedding.
     """
 
     model: LazyModel
@@ -87,16 +89,16 @@ class Method:
         solve_rest: Solves the layers that a sequential `solve` does not yield, such as lookup
             tables and a tied head.
         needs: The fields of `Statistics` that it reads: `importance`, `hessians` or `batches`.
-        sequential: Each layer builds on those before it. Ranks then share each layer's rows.
-            Otherwise they are dealt whole layers.
-        tokens: How many it takes for `batches`, where that is more than usual.
-        loss_db: What it may give up in the weights' own SQNR, for a better output.
-        scratch: Gives the bytes that it keeps on disk for some schemes and batches.
-        error_left: Gives the share of the weighted search's error that it leaves, for the layers
-            in which it gains more than in the rest.
-        may_be_worse_than_rounding: It moves weights by more than a step. The smoke check then
-            scores rounding too.
-        keeps_grids: Weights that lie on a grid already keep it, and do not come to the method.
+        sequential: Each layer depends on the earlier ones, so the ranks divide each layer's rows.
+            Otherwise, each rank gets whole layers.
+        tokens: The number of tokens that it needs in `batches`, if that is more than usual.
+        loss_db: How much weight SQNR it may trade for a better output.
+        scratch: Returns the disk space that it needs for the given schemes and batches.
+        error_left: Returns its error as a share of the weighted search's, for the layers where it
+            gains more than elsewhere.
+        may_be_worse_than_rounding: It can move weights by more than a step, so the smoke check also
+            compares it with rounding.
+        keeps_grids: Weights that are already on a grid keep it, and are not passed to the method.
     """
 
     name: str
@@ -118,8 +120,8 @@ def by_rows(
     """Solve every layer in independent runs of rows, on all cores.
 
     Args:
-        solve: Takes a layer's path, the number of the first row, and the rows.
-        elements: About how many weights a run has.
+        solve: Takes a layer's path, the index of the first row, and the rows.
+        elements: The approximate number of weights in a run.
     """
 
     def solve_run(path: str, read: RowReader, start: int, stop: int) -> QuantizedRows:
@@ -134,7 +136,7 @@ def by_rows(
             for start, stop in weight.spans(elements):
                 yield partial(solve_run, path, read, start, stop)
 
-    # Each run is yielded one late, so that a GPU works on the next while this one is written.
+    # Yield each run one step late, so that a GPU works on the next while this one is written.
     waiting = None
     for solved in parallel_map(lambda job: job(), jobs()):
         if waiting:

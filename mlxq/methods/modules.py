@@ -1,4 +1,4 @@
-"""From a `QuantizationConfig` to a plan for a module in memory, and to ranges for its inputs."""
+"""Turning a `QuantizationConfig` into a plan for a module in memory, and ranges for its inputs."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -33,7 +33,7 @@ def resident_model(
         raise TypeError(f"the model must be an nn.Module, not a {type(module).__name__}")
     model = LazyModel.of(module, forward)
     layers = {p: x for p, x in float_layers(model).items() if convolutions or p in model.layers}
-    # A layer that is reached by two paths is one layer.
+    # A layer that is reachable by two paths counts once.
     layers = dict({id(layer): (path, layer) for path, layer in layers.items()}.values())
     if not layers and not any(map(record_of, module.modules())):
         raise OptionError("the model has no layer that can be quantized")
@@ -52,9 +52,9 @@ def plan_module(
     progress: Progress,
     task: Task | None = None,
 ) -> Plan:
-    """Return the plan, and warn of each layer that gets something other than what was asked.
+    """Return the plan, and warn about each layer that does not get the requested scheme.
 
-    The batches show how the model uses its layers, or else its task's example does.
+    The batches are used to trace the model. Without any, the task's example is used.
     """
     with evaluating(model.module):
         inventory = task.inventory(model) if task else take_inventory(model, batches)
@@ -62,7 +62,7 @@ def plan_module(
     advice = dict(inventory.advice)
     if last in model.layers and not (last in advice and advice[last].binding):
         advice[last] = Advice(None, "the output layer needs output_layer=True")
-    # Only a stock checkpoint meets a loader that ties layers again.
+    # Only a stock checkpoint is opened by a loader that ties layers again.
     schemes = (config.scheme, *(rule.scheme for rule in rules if rule.scheme))
     ties = model.ties if last is None and all(scheme.is_stock for scheme in schemes) else {}
     plan = make_plan(replace(inventory, advice=advice, ties=ties), Request(config.scheme, rules))
@@ -74,12 +74,12 @@ def plan_module(
 
 
 def _layer_schemes(layer: nn.Module, scheme: Scheme, config: QuantizationConfig) -> LayerSchemes:
-    """Work out what a layer's planned scheme means for its weight, its bias and its input."""
+    """Derive the schemes of a layer's weight, bias and input from its planned scheme."""
     if scheme.is_cast:
         return LayerSchemes(scheme, scheme if "bias" in layer else None)
     shape = layer["weight"].shape
     if scheme.block == "channel" and scheme.axis is None and len(shape) > 2:
-        # An output channel is a filter of a convolution, and a row of one matrix of a stack.
+        # An output channel is one filter of a convolution, or one row of a matrix in a stack.
         if isinstance(layer, CONVOLUTIONS):
             scheme = Scheme(scheme.dtype, "channel", scheme.symmetric, axis=0)
         else:
@@ -96,7 +96,7 @@ def schemes_and_ranges(
     config: QuantizationConfig,
     progress: Progress,
 ) -> tuple[dict[str, LayerSchemes], dict[str, mx.array]]:
-    """Return each layer's schemes, and static ranges. An input that no batch showed stays float."""
+    """Return each layer's schemes and static ranges. An input that no batch reached stays float."""
     schemes = {p: _layer_schemes(model.layers[p], s, config) for p, s in plan.quantized.items()}
     if config.activations != "static" or not batches:
         return schemes, {}

@@ -1,4 +1,4 @@
-"""The table of methods. No other code goes by their names."""
+"""The table of methods. No other code refers to a method by name."""
 
 from dataclasses import replace
 

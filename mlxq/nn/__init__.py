@@ -5,6 +5,10 @@ import typing as _typing
 from importlib import import_module as _import_module
 
 import mlx.nn as _stock
+
+if _typing.TYPE_CHECKING:  # Type checkers use the first definition of a name.
+    from mlxq.nn.quantize_layers import quantize
+
 from mlx.nn import *  # noqa: F403
 
 from mlxq.nn.loading import load_weights

@@ -13,10 +13,10 @@ _PLAIN = "f32"
 
 
 class GGMLEmbedding(nn.Module):
-    """An embedding that gathers packed rows, and dequantizes only those, to float32.
+    """An embedding that looks up packed rows, and dequantizes only those rows to float32.
 
     Args:
-        rows: uint8 [vocabulary, bytes per row], as in a GGUF file. For `f32`, floats will do.
+        rows: uint8 [vocabulary, bytes per row], as in a GGUF file. For `f32`, floats also work.
         encoding: `q4_0`, `q4_1`, `q5_0`, `q5_1`, `q8_0`, `q4_k`, `q5_k`, `q6_k` or `f32`, in any
             case, or the `gguf` package's enum member.
 

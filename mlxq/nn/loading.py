@@ -45,7 +45,7 @@ def _layout(weight: mx.array, scales: mx.array) -> tuple[object, ...]:
 
 
 def _form_for(layer: nn.Module, weight: mx.array, scales: mx.array | None) -> nn.Module | None:
-    """Return the form of the layer that these arrays fit, or None if it has that form."""
+    """Return the form of the layer that fits these arrays, or None if it already fits them."""
     if is_packed(layer):
         if scales is not None and _layout(weight, scales) == _layout(layer.weight, layer.scales):
             return None
@@ -71,8 +71,9 @@ def _dequantized(form: nn.Module, path: str, arrays: dict[str, mx.array]) -> mx.
 def load_weights(model: Model, weights: Weights, strict: bool = True) -> Model:
     """Load a float or a quantized checkpoint, changing each layer to the form that it has there.
 
-    Bits, group size and mode follow from the shapes, layer by layer. If the weights don't fit,
-    the model stays as it was. A layer whose class overrides `__call__` gets its weight as floats.
+    The bits, group size and mode of each layer are inferred from the shapes. If the weights do not
+    fit, the model is left unchanged. A layer whose class overrides `__call__` gets its weight
+    dequantized.
 
     Args:
         model: A module whose layers are float or quantized. It is changed in place.
@@ -84,7 +85,7 @@ def load_weights(model: Model, weights: Weights, strict: bool = True) -> Model:
 
     Raises:
         SourceError: The files cannot be read.
-        QuantizationError: A layer cannot take the form that the checkpoint gives it.
+        QuantizationError: A layer cannot be changed to the form that it has in the checkpoint.
         ValueError: With `strict`, the names or shapes differ.
     """
     if isinstance(weights, str | os.PathLike):

@@ -24,14 +24,15 @@ Held = TypeVar("Held", bound=nn.Module)
 class MaybeQuantized(nn.Module, Generic[Held]):
     """Holds `module` or its quantized form, and behaves as whichever it holds.
 
-    It is an instance of the held layer's class too, and takes over that layer's arrays. So calls,
-    `as_linear`, freezing and training mode are the layer's own, and parameter paths gain nothing.
+    It is also an instance of the held layer's class, and shares that layer's arrays. Calls,
+    `as_linear`, freezing and training mode therefore work as they do for the layer, and parameter
+    paths do not change.
 
     Args:
         module: Any layer.
 
     Raises:
-        TypeError: It is not an `nn.Module`.
+        TypeError: `module` is not an `nn.Module`.
 
     Example:
         >>> layer = MaybeQuantized(nn.Linear(64, 8))
@@ -67,16 +68,16 @@ class MaybeQuantized(nn.Module, Generic[Held]):
         return self._marked_quantized or any(holds_codes)
 
     def quantize_with(self, op: Callable[[Held], nn.Module]) -> Self:
-        """Hold `op(layer)` in place of the layer, unless it is quantized already.
+        """Replace the held layer with `op(layer)`, unless it is already quantized.
 
         Args:
-            op: Takes the held layer, and gives its quantized form or that same layer.
+            op: Takes the held layer, and returns its quantized form or the same layer.
 
         Returns:
             This wrapper.
 
         Raises:
-            TypeError: `op` gives something other than a module.
+            TypeError: `op` returns something other than a module.
         """
         if not self.is_quantized:
             bare = self.unwrap()
@@ -87,7 +88,7 @@ class MaybeQuantized(nn.Module, Generic[Held]):
         return self
 
     def _replace(self, module: nn.Module, quantized: bool) -> None:
-        """Hold another form of the layer, as frozen and in the same mode as this one."""
+        """Hold another form of the layer, keeping the frozen parameters and the training mode."""
         training = self.training
         frozen = self._no_grad - {"weight", "scales", "biases"}
         if quantized and self.all_frozen:
@@ -116,7 +117,7 @@ class MaybeQuantized(nn.Module, Generic[Held]):
 
 
 def _to_quantized(self: MaybeQuantized, *args: Any, **kwargs: Any) -> MaybeQuantized:
-    """Return a wrapper again, since stock `nn.quantize` puts the result into the model."""
+    """Return another wrapper, because stock `nn.quantize` puts the result into the model."""
     if overrides_call(self):
         raise QuantizationError(f"cannot quantize {self._held_class.__name__}: {OVERRIDES_CALL}")
     kwargs |= dict(zip(("group_size", "bits", "mode", "quantize_input"), args, strict=False))
@@ -137,7 +138,7 @@ def bare(layer: nn.Module) -> nn.Module:
 
 
 def replace_in_place(layer: nn.Module, form: nn.Module, quantized: bool = True) -> None:
-    """Make `layer` into another form of itself, wherever it is referred to from."""
+    """Turn `layer` into `form` in place, so that every reference to it sees the change."""
     if isinstance(layer, MaybeQuantized):
         layer._replace(form, quantized)
     else:

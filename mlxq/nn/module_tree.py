@@ -1,4 +1,4 @@
-"""What every pass needs to know about modules, and to do to them."""
+"""Helpers for inspecting, copying and changing modules."""
 
 import copy
 import inspect
@@ -24,7 +24,10 @@ _STOCK_LIBRARIES = ("mlx", "mlx_lm", "mlx_vlm", "mlx_audio")
 
 @runtime_checkable
 class Quantizable(Protocol):
-    """A layer with a quantized form. `to_quantized` returns that form and changes nothing."""
+    """A layer with a quantized form.
+
+    `to_quantized` returns that form without changing the layer.
+    """
 
     def to_quantized(self, group_size: int = 64, bits: int = 4) -> nn.Module: ...
 
@@ -35,7 +38,7 @@ def is_packed(layer: nn.Module) -> bool:
 
 
 def _differs_in_calls(cls: type, base: type) -> bool:
-    """Whether a class computes otherwise. Stock subclasses only choose a faster kernel."""
+    """Whether a class computes something different. Stock subclasses only pick a faster kernel."""
     for name in ("__call__", "as_linear"):
         method = getattr(cls, name, None)
         is_stock = getattr(method, "__module__", "").partition(".")[0] in _STOCK_LIBRARIES
@@ -51,9 +54,9 @@ def _overrides_call(cls: type) -> bool:
 
 
 def overrides_call(layer: nn.Module) -> bool:
-    """Whether it has arithmetic of its own, which its inherited `to_quantized` would lose."""
+    """Whether the layer has custom computation that its inherited `to_quantized` would discard."""
     cls: Any = type(layer)
-    return _overrides_call(getattr(cls, "_held_class", cls))  # That of a MaybeQuantized.
+    return _overrides_call(getattr(cls, "_held_class", cls))  # Look through MaybeQuantized.
 
 
 def norms(model: nn.Module) -> dict[str, nn.Module]:
@@ -65,7 +68,7 @@ def is_norm(layer: nn.Module) -> bool:
 
 
 def for_gradients(model: nn.Module) -> nn.Module:
-    """Set training mode, which turns off kernels without a gradient, but keep dropout off."""
+    """Enable training mode, which avoids kernels that have no gradient, but keep dropout off."""
     for layer in model.train().modules():
         if isinstance(layer, nn.BatchNorm | nn.Dropout | nn.Dropout2d | nn.Dropout3d):
             layer.eval()
@@ -77,7 +80,7 @@ def _size(module: nn.Module) -> int:
 
 
 def parameter_count(module: nn.Module) -> int:
-    """Count a module's weights. Quantizing does not change that: codes count, and scales don't.
+    """Count a module's weights. The count is the same after quantizing, as scales are excluded.
 
     Args:
         module: A layer or a tree of them, float or quantized.
@@ -100,12 +103,12 @@ def parameter_shapes(module: nn.Module) -> dict[str, tuple[int, ...]]:
 
 
 def leaves(model: nn.Module) -> dict[str, nn.Module]:
-    """List the modules without children by path. A single layer is its own leaf, at ''."""
+    """Return the modules that have no children, by path. A single layer has the path ''."""
     return dict(tree_flatten(model.leaf_modules(), is_leaf=nn.Module.is_module)) or {"": model}
 
 
 def is_hidden(path: str) -> bool:
-    """Whether a segment starts with `_`, below which MLX counts no parameters."""
+    """Whether a segment of the path starts with `_`. MLX ignores the parameters below it."""
     return "._" in f".{path}"
 
 
@@ -117,7 +120,7 @@ def _has_float_matrix(layer: nn.Module) -> bool:
 
 
 def weighted_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """List the quantizable leaves that keep a float matrix, or a stack of them, as `weight`."""
+    """Return the quantizable leaves whose `weight` is a float matrix or a stack of matrices."""
     return {
         path: layer
         for path, layer in leaves(model).items()
@@ -126,7 +129,7 @@ def weighted_layers(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def become(target: nn.Module, source: nn.Module, cls: type | None = None) -> nn.Module:
-    """Turn `target` into a shallow copy of `source`. Its parents and its path stay as they are."""
+    """Turn `target` into a shallow copy of `source`, keeping its place in the module tree."""
     items = dict(source.items())
     attributes = {**vars(source), "_no_grad": set(source._no_grad)}
     object.__setattr__(target, "__class__", cls or type(source))
@@ -138,14 +141,14 @@ def become(target: nn.Module, source: nn.Module, cls: type | None = None) -> nn.
 
 
 def clone(layer: nn.Module, cls: type | None = None, **arrays: mx.array) -> nn.Module:
-    """Make a shallow copy, perhaps of another class or with other arrays."""
+    """Make a shallow copy, optionally with another class or other arrays."""
     twin = become(nn.Module(), layer, cls)
     dict.update(twin, arrays)
     return twin
 
 
 def deep_copy(model: nn.Module) -> nn.Module:
-    """Copy a model. Its compiled functions and Metal kernels cannot be, and are shared."""
+    """Copy a model. Compiled functions and Metal kernels cannot be copied, so they are shared."""
     attributes = [[dict(module), vars(module)] for module in model.modules()]
     held = tree_flatten(attributes, is_leaf=nn.Module.is_module)
     shared = {id(x): x for _, x in held if callable(x) and type(x).__module__ in _NATIVE_MODULES}
@@ -153,20 +156,20 @@ def deep_copy(model: nn.Module) -> nn.Module:
 
 
 def takes_mode(layer: nn.Module) -> bool:
-    """Whether its `to_quantized`, if it has one, knows of modes."""
+    """Whether the layer's `to_quantized`, if it has one, accepts a `mode` argument."""
     accepted = inspect.signature(getattr(layer, "to_quantized", lambda mode: None)).parameters
     return "mode" in accepted or any(p.kind is p.VAR_KEYWORD for p in accepted.values())
 
 
 def quantized_form(layer: nn.Module, **arguments: Any) -> nn.Module:
-    """Call `layer.to_quantized`, which need not know of modes if asked for the default."""
+    """Call `layer.to_quantized`. The default mode is omitted if the method does not accept it."""
     if arguments.get("mode") == "affine" and not takes_mode(layer):
         del arguments["mode"]
     return layer.to_quantized(**arguments)
 
 
 def float_form(layer: nn.Module) -> nn.Module:
-    """Return the float layer that a packed one stands for: QuantizedX becomes the X beside it."""
+    """Return the float form of a packed layer. QuantizedX becomes the X from the same module."""
     for cls in type(layer).__mro__:
         name = cls.__name__.replace("Quantized", "")
         home = nn if cls.__module__.startswith("mlx.nn") else sys.modules[cls.__module__]

@@ -1,4 +1,4 @@
-"""Quantizing and dequantizing layers, trees and containers: all of it, or nothing."""
+"""Quantizing and dequantizing layers, trees and containers. A failure changes nothing."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -27,7 +27,7 @@ Tree = TypeVar("Tree")
 
 @contextmanager
 def naming(path: str, layer: nn.Module, action: str) -> Iterator[None]:
-    """Report whatever goes wrong inside as a failure of this layer."""
+    """Convert errors into a QuantizationError that names this layer."""
     try:
         yield
     except (ValueError, TypeError, RuntimeError) as error:
@@ -102,25 +102,26 @@ def quantize(
     quantize_input: bool = False,
     class_predicate: Predicate | None = None,
 ) -> Tree:
-    """Do what `mlx.nn.quantize` does, to a layer, a tree, or a list, tuple or dict of them.
+    """Like `mlx.nn.quantize`, for a layer, a tree, or a list, tuple or dict of modules.
 
-    Layers that are quantized already stay as they are. One whose class overrides `__call__` and
-    inherits `to_quantized` stays float, with a warning.
+    Layers that are already quantized are left unchanged. A layer whose class overrides `__call__`
+    but inherits `to_quantized` stays float, with a warning.
 
     Args:
         model: What to quantize, or None. Trees, lists, dicts and `MaybeQuantized` layers change in
             place.
-        group_size, bits: 64 and 4 by default, or what `mode` fixes.
+        group_size, bits: The defaults are 64 and 4, or the values that `mode` requires.
         mode: `affine`, `mxfp4`, `nvfp4` or `mxfp8`.
         quantize_input: Passed on to `to_quantized`, as by `mlx.nn.quantize`.
         class_predicate: Given a path and a layer, returns whether to quantize it, or a dict of
             arguments for its `to_quantized`.
 
     Returns:
-        The quantized model. Always use it, since a bare layer or a tuple cannot change in place.
+        The quantized model. Always use the return value, because a bare layer or a tuple cannot be
+        changed in place.
 
     Raises:
-        QuantizationError: A layer, which it names, cannot be quantized. Nothing has changed.
+        QuantizationError: The named layer cannot be quantized. The model is unchanged.
 
     Example:
         >>> quantize(nn.Linear(64, 8), bits=8).bits
@@ -154,16 +155,16 @@ def quantize(
 
 
 def dequantize(model: Tree) -> Tree:
-    """Turn quantized layers back into float ones. The rounding stays.
+    """Turn quantized layers back into float layers. The rounding error remains.
 
     Args:
-        model: Whatever `quantize` takes.
+        model: Anything that `quantize` accepts.
 
     Returns:
-        The float model. Always use it, as for `quantize`.
+        The float model. As with `quantize`, always use the return value.
 
     Raises:
-        QuantizationError: A layer, which it names, has no float form. Nothing has changed.
+        QuantizationError: The named layer has no float form. The model is unchanged.
     """
 
     def form_of(_: str, layer: nn.Module) -> nn.Module | None:

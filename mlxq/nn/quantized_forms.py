@@ -1,4 +1,4 @@
-"""Layers for what MLX's own quantized layers cannot do: any scheme, biases, inputs and training."""
+"""Layers for what MLX's own cannot do: other schemes, quantized biases and inputs, and QAT."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,7 +22,10 @@ _MOMENTUM = 0.9
 
 @dataclass(frozen=True)
 class LayerSchemes:
-    """A layer's schemes. Input ranges are static if it has an `input_range`, else dynamic."""
+    """A layer's schemes.
+
+    Its input range is static if it has an `input_range`, otherwise dynamic.
+    """
 
     weight: Scheme | None = None
     bias: Scheme | None = None
@@ -31,7 +34,7 @@ class LayerSchemes:
 
 @dataclass(frozen=True, eq=False)
 class TensorRecord:
-    """What a layer's arrays alone do not say of one of its quantized tensors."""
+    """Information about one of a layer's quantized tensors that its arrays do not contain."""
 
     scheme: Scheme
     shape: tuple[int, ...]
@@ -58,7 +61,7 @@ def _tensor_record(
 
 @dataclass(frozen=True)
 class Record:
-    """What is quantized in a layer, and how. It is kept on the layer as `_record`."""
+    """Which parts of a layer are quantized, and how. It is stored on the layer as `_record`."""
 
     weight: TensorRecord | None = None
     bias: TensorRecord | None = None
@@ -71,7 +74,7 @@ def _straight_through(x: mx.array, value: mx.array) -> mx.array:
 
 
 class _Wrapper(nn.Module):
-    """A layer's arrays under their own names. It runs that layer on what they stand for."""
+    """Holds a layer's arrays under their original names, and runs it on their decoded values."""
 
     def __init__(
         self, layer: nn.Module, inputs: Scheme | None, input_range: mx.array | None
@@ -81,7 +84,8 @@ class _Wrapper(nn.Module):
         dict.update(self, shell)
         dict.clear(shell)
         self._no_grad |= layer._no_grad
-        object.__setattr__(self, "_shell", shell)  # Not a child, which would add to the paths.
+        # A child module would change the parameter paths.
+        object.__setattr__(self, "_shell", shell)
         self._inputs = inputs
         if input_range is not None:
             self[INPUT_RANGE] = input_range
@@ -120,7 +124,7 @@ class _Wrapper(nn.Module):
 
 
 class QuantizingLayer(_Wrapper):
-    """A layer that dequantizes on each call what MLX has no kernel for, and rounds its input."""
+    """A layer that dequantizes on each call for lack of an MLX kernel, or rounds its input."""
 
     _record: Record
 
@@ -183,7 +187,7 @@ class FakeQuantizedLayer(_Wrapper):
         if input_range is not None and not mx.any(input_range != 0):
             if not hasattr(layer, "as_linear"):
                 raise QuantizationError("it has no input range; train first, or give calibration")
-            inputs = input_range = None  # An embedding that was only looked up.
+            inputs = input_range = None  # The layer is an embedding that was only looked up.
         tensors = observed_tensors(layer, self._schemes, self._observer)
         return with_tensors(layer, tensors, inputs, input_range)
 
@@ -211,7 +215,7 @@ def _on_kernel(layer: nn.Module, weight: QuantizedTensor) -> nn.Module | None:
         stock = weight.as_stock()
     except QuantizationError:
         return None
-    # The form's own rounding is lazy, and is replaced before anything evaluates it.
+    # This rounding is lazy, and its result is replaced before it is ever evaluated.
     return quantized_form(layer, **stock.scheme.mlx_arguments()).update(stock.to_mlx())
 
 
@@ -221,7 +225,7 @@ def with_tensors(
     inputs: Scheme | None = None,
     input_range: mx.array | None = None,
 ) -> nn.Module:
-    """Return a float layer's quantized form: one of MLX's own layers, wherever that will do."""
+    """Return the quantized form of a float layer. Use one of MLX's own layers if possible."""
     held = {
         k: TensorRecord(t.scheme, t.shape, layer[k].dtype, t.minimum, t.maximum)
         for k, t in tensors.items()
@@ -244,7 +248,7 @@ def with_tensors(
 
 
 def record_of(layer: nn.Module) -> Record | None:
-    """Return what is quantized in a layer, also where MLX or a loader did that."""
+    """Return which parts of a layer are quantized, even if MLX or a loader quantized them."""
     record = vars(layer).get("_record")
     if record or not is_packed(layer):
         return record
@@ -256,20 +260,20 @@ def record_of(layer: nn.Module) -> Record | None:
 
 
 def dense_form(layer: nn.Module) -> nn.Module:
-    """Return a quantized layer with float weights. It still quantizes its input if it did."""
+    """Return a quantized layer with its weights as floats. Any input quantization is kept."""
     if not isinstance(layer, QuantizingLayer):
         return float_form(bare(layer)) if is_packed(layer) else clone(bare(layer))
     return with_tensors(layer.to_float(), {}, layer._inputs, layer.get(INPUT_RANGE))
 
 
 def held_tensor(layer: nn.Module, key: str) -> QuantizedTensor:
-    """Return the layer's weight or bias in the scheme that it was given."""
+    """Return the layer's weight or bias in the scheme that was originally requested."""
     held: TensorRecord = getattr(record_of(layer), key)
     arrays = layer[key], layer.get(f"{key}_scales"), layer.get(f"{key}_biases")
     tensor = QuantizedTensor(*arrays, held.scheme, held.shape, held.minimum, held.maximum)
     if key != "weight" or "scales" not in layer:
         return tensor
-    # The kernel wants a larger block's scale repeated for each of its groups.
+    # For the kernel, the scale of a larger block is repeated for each group.
     *outer, inner = held.scheme.block_shape(held.shape)
     repeats = inner * layer["scales"].shape[-1] // held.shape[-1]
     firsts = tuple(slice(None, None, step) for step in (*outer, repeats))

@@ -1,3 +1,3 @@
-"""What happens to every layer."""
+"""Planning which scheme each layer gets."""
 
 __all__: list[str] = []

@@ -17,9 +17,9 @@ from mlxq.tensor.scheme import BITS, GROUP_SIZES, Scheme
 _SHORTFALL = 0.01
 _STATES = 4096
 _REASON = "the size budget"
-# With so few free layers, the steps between sizes may be wider than the shortfall.
+# With this few free layers, the gaps between possible sizes may exceed the allowed shortfall.
 _FEW_LAYERS = 32
-# The report and the card quote the size that was asked, so a longer number takes more room.
+# The report and the card quote the requested size, so a longer number takes more space.
 _BYTES_OF_THE_FLAG = 50
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?")
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
@@ -45,13 +45,13 @@ class Choice:
 def allocate(
     choices: Mapping[str, list[Choice]], least: int, most: int
 ) -> dict[str, Choice] | None:
-    """Choose for each layer so that the loss is least and the bytes lie from `least` to `most`.
+    """Choose a scheme per layer to minimise the loss, with total bytes from `least` to `most`.
 
-    This is a multiple-choice knapsack, solved by dynamic programming over the layers. Sums of bytes
-    stay exact; of the states whose sums are close together, the best goes on.
+    This is a multiple-choice knapsack problem, solved by dynamic programming over the layers. Byte
+    totals are exact. Among states with similar totals, only the best is kept.
 
     Returns:
-        The choice of each layer, or None if no choices give such a size.
+        The choice for each layer, or None if no combination has a size in the range.
     """
     floor = sum(min(choice.nbytes for choice in options) for options in choices.values())
     if floor > most:
@@ -83,11 +83,11 @@ def allocate(
 
 @dataclass
 class Budget:
-    """`plan` has the fixed layers, and `size` gives the bytes that count for a plan.
+    """A size budget. `plan` has the fixed layers, and `size` gives the bytes that a plan counts.
 
-    A budget that `may_fall_short` takes the best plan that fits, where none fills it.
-    `encodings` has the layers that the source holds quantized. None of them grows, since more
-    bits bring nothing back.
+    With `may_fall_short`, the best plan that fits is accepted even if none fills the budget.
+    `encodings` has the layers that are already quantized in the source. They never get more bits,
+    because that would recover nothing.
     """
 
     plan: Plan
@@ -154,7 +154,7 @@ class Budget:
             ends = (math.ceil(8e3 * size / self.plan.parameters) / 1e3 for size in (least, most))
             span = " to ".join(map(str, ends))
         if self.encodings:
-            span += ", since more bits than the source's own bring nothing back"
+            span += ", because more bits than the source has would recover nothing"
         return OptionError(f"{asked} cannot be met{why}: this model can take from {span}")
 
     @property
@@ -181,7 +181,10 @@ class Budget:
     def choices(
         self, losses_of: Callable[[str, list[Scheme]], list[float]]
     ) -> dict[str, list[Choice]]:
-        """List each layer's choices. `losses_of` gives what rounding it to some schemes costs."""
+        """List each layer's choices.
+
+        `losses_of` returns the loss of rounding a layer to each scheme.
+        """
         choices = {}
         for path, schemes in self.candidates.items():
             rounded = [scheme for scheme in schemes if not self._keeps_codes(path, scheme)]
@@ -190,21 +193,22 @@ class Budget:
         return choices
 
     def guessed_choices(self) -> dict[str, list[Choice]]:
-        """List each layer's choices without a measurement, as if every weight counted alike."""
+        """List each layer's choices without measuring, treating all weights as equal."""
         return self.choices(
             lambda path, schemes: [self._nbytes(path, s) / s.bits / 4**s.bits for s in schemes]
         )
 
     def fill(self, choices: Mapping[str, list[Choice]]) -> dict[str, Scheme]:
-        """Choose the schemes of least loss that fill the budget to within 1%."""
+        """Choose the schemes with the lowest loss that fill the budget to within 1%."""
 
         def overhead(schemes: Mapping[str, Scheme]) -> int:
             layers = sum(self._nbytes(path, schemes[path]) for path in choices)
             return self.size(self.with_schemes(schemes)) - layers
 
-        # Headers and config depend a little on the plan, so its size is known only afterwards.
+        # The headers and config depend slightly on the plan, so the exact size is known only
+        # afterwards.
         fixed = overhead(self._extreme(min).quantized)
-        # Each try corrects it, and later tries accept a larger shortfall.
+        # Each attempt corrects that estimate, and later attempts accept a larger shortfall.
         shortfalls = [_SHORTFALL / 2] * 3 + [_SHORTFALL] * 5
         if self.may_fall_short:
             shortfalls += [1] * 3

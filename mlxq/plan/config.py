@@ -1,4 +1,4 @@
-"""One description of how to quantize a model in memory. It resolves to the converter's plan."""
+"""The configuration for quantizing a model in memory. It resolves to the converter's `Plan`."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -18,9 +18,9 @@ class QuantizationConfig:
     Attributes:
         dtype, block, symmetric: The weights' `Scheme`.
         observer: Chooses the weights' ranges, by name or as an `Observer` with its settings.
-        weights, biases: Whether to quantize them. A bias is one block.
-        activations: `"static"` quantizes each layer's input in a calibrated range, `"dynamic"` in
-            the range of each call, and None not at all.
+        weights, biases: Whether to quantize them. Each bias vector is a single block.
+        activations: `"static"` quantizes each layer's input in a calibrated range, and `"dynamic"`
+            in a range computed on each call. None leaves the inputs as floats.
         activation_dtype: The inputs' integer type.
         activation_block: `"tensor"`, or for dynamic ranges `"token"`.
         activation_observer: Chooses static ranges.
@@ -55,7 +55,7 @@ class QuantizationConfig:
             raise OptionError(f"activations take an integer type, not {self.activation_dtype}")
         if not (self.weights or self.biases or self.activations):
             raise OptionError("the config quantizes neither weights, biases nor activations")
-        # Each of these refuses a bad value now, and not when the config is first used.
+        # Validate these now, instead of when the config is first used.
         fresh_observer(self.observer)
         fresh_observer(self.activation_observer)
         self._scheme_of(self.dtype)
@@ -82,6 +82,6 @@ class QuantizationConfig:
         return rules
 
     def _input_scheme(self) -> Scheme | None:
-        """Return the scheme for inputs as [tokens, width], where a token is a channel."""
+        """Return the scheme for inputs [tokens, width], treating each token as a channel."""
         block = "channel" if self.activation_block == "token" else "tensor"
         return Scheme(self.activation_dtype, block, self.symmetric) if self.activations else None

@@ -1,4 +1,4 @@
-"""What happens to every tensor. The dry run, the shards, the config and the report read it."""
+"""The plan for every tensor. The dry run, the shards, the config and the report all use it."""
 
 import math
 from collections import Counter
@@ -28,12 +28,12 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class LayerPlan:
-    """A layer's scheme, or None where it stays float.
+    """A layer's scheme, or None if it stays float.
 
     Attributes:
-        reason: Why it is not the default scheme.
+        reason: Why the layer does not have the default scheme.
         keeps_codes: The source's own codes are repacked, not solved again.
-        scale_name: The tensor that holds NVFP4's scale for each of its matrices, if it has one.
+        scale_name: The name of the tensor that holds NVFP4's per-matrix scales, if there is one.
     """
 
     shape: tuple[int, ...]
@@ -48,7 +48,7 @@ class LayerPlan:
         return math.prod(self.shape[:-1])
 
     def specs(self, dtype: mx.Dtype) -> dict[str, TensorSpec]:
-        """Return what a checkpoint stores for the weight, where the model's type is `dtype`."""
+        """Return the tensors that a checkpoint stores for this weight, in a `dtype` model."""
         if self.scheme is None:
             return {"weight": TensorSpec(self.shape, dtype)}
         *rows, width = self.shape
@@ -73,10 +73,10 @@ class Plan:
     Attributes:
         default: The scheme that config.json names for the whole model.
         layers: Every layer that could be quantized.
-        tensors: Every parameter, as floats.
+        tensors: The shape and type of every parameter before quantization.
         copies: Maps a layer to the one whose codes it must have, because a loader ties the two.
-        dtype: What floats are cast to, if they are.
-        draft: The plan of a head for speculative decoding, which gets a folder of its own.
+        dtype: The type that floats are cast to, if any.
+        draft: The plan of the draft head for speculative decoding, which gets its own folder.
     """
 
     default: Scheme | None
@@ -113,8 +113,8 @@ class Plan:
         return [path, *(copy for copy, original in self.copies.items() if original == path)]
 
     def with_commonest_default(self) -> "Plan":
-        """Make the commonest scheme the default, which loaders show as the model's width."""
-        # mlx-lm looks for a matrix's scale only in the layers that have no entry of their own.
+        """Make the most common scheme the default, which loaders show as the model's width."""
+        # mlx-lm looks for a per-matrix scale only in layers that have no config entry of their own.
         scaled = [layer.scheme for layer in self.layers.values() if layer.scale_name]
         counts = Counter(scaled or self.quantized.values())
         return replace(self, default=max(counts, key=counts.__getitem__, default=self.default))
@@ -135,7 +135,10 @@ class Plan:
         return {name: spec for part in parts for name, spec in part.items()}
 
     def config_entries(self) -> dict[str, Any]:
-        """Return config.json's `quantization`. Each entry is whole, as older loaders need."""
+        """Return config.json's `quantization`.
+
+        Each entry is complete, because older loaders need that.
+        """
         if self.default is None or not self.quantized:
             return {}
         entry: dict[str, Any] = self.default.mlx_arguments()

@@ -1,4 +1,4 @@
-"""The one planner: from a request and a model's inventory to what happens to every tensor."""
+"""The planner, which turns a request and a model's inventory into a plan for every tensor."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,7 +15,7 @@ from mlxq.tensor.scheme import BITS, GROUP_SIZES, Scheme, largest_group
 
 
 def _fitted(shape: tuple[int, ...], scheme: Scheme | None, reason: str) -> LayerPlan:
-    """Plan a layer with the scheme, or with the nearest thing to it that its width allows."""
+    """Plan a layer with this scheme, or with the closest scheme that its width allows."""
     if scheme is None or not scheme.is_stock or shape[-1] % scheme.group_size == 0:
         return LayerPlan(shape, scheme, reason)
     group = largest_group(shape[-1], scheme.group_size) if scheme.is_integer else None
@@ -25,7 +25,7 @@ def _fitted(shape: tuple[int, ...], scheme: Scheme | None, reason: str) -> Layer
 
 def _is_safer(scheme: Scheme | None, advised: Scheme | None) -> bool:
     def precision(each: Scheme) -> int:
-        return 6 if each.dtype == "mxfp8" else each.bits  # The rest of its bits are an exponent.
+        return 6 if each.dtype == "mxfp8" else each.bits  # The remaining bits are an exponent.
 
     return scheme is None or (advised is not None and precision(scheme) >= precision(advised))
 
@@ -33,8 +33,11 @@ def _is_safer(scheme: Scheme | None, advised: Scheme | None) -> bool:
 def _chosen(
     defaults: dict[str, Advice], advice: Mapping[str, Advice], rules: Sequence[Rule]
 ) -> dict[str, Advice]:
-    """Apply the rules in order. A protected layer gives up precision only to one that names it."""
-    # Some architectures name a scheme for their experts that is coarser than the one asked for.
+    """Apply the rules in order.
+
+    Only a rule that names a protected layer can lower its precision.
+    """
+    # Some architectures advise a scheme for their experts that is coarser than the requested one.
     advice = {p: a for p, a in advice.items() if _is_safer(a.scheme, defaults[p].scheme)}
     chosen = defaults | advice
     for rule in rules:
@@ -51,14 +54,14 @@ def _chosen(
 
 
 def scheme_of_source(encoding: Encoding) -> Scheme:
-    """Return the source's own scheme or, where MLX lacks that, the nearest that is no coarser."""
+    """Return the source's own scheme, or the closest scheme in MLX that is at least as precise."""
     bits = next(bits for bits in BITS if bits >= min(encoding.bits, BITS[-1]))
     group = max((g for g in GROUP_SIZES if g <= encoding.group_size), default=GROUP_SIZES[0])
     return encoding.scheme or Scheme.for_mlx(bits, group)
 
 
 def _counted(encoding: Encoding | None, asked: Repacking) -> Encoding | None:
-    """Pass over an encoding that counts as float, unless no scheme was asked for."""
+    """Ignore an encoding that is treated as float, unless no scheme was requested."""
     if encoding and encoding.is_float and (asked.names_a_scheme or not encoding.scheme):
         return None
     return encoding
@@ -82,7 +85,7 @@ def _default_for(encoding: Encoding | None, scheme: Scheme, asked: Repacking) ->
 def _with_codes(
     path: str, layer: LayerPlan, encoding: Encoding | None, asked: Repacking
 ) -> LayerPlan:
-    """Mark a layer that keeps its codes, and refuse a second rounding that was not asked for."""
+    """Mark a layer that keeps its codes. Refuse to requantize it unless that was requested."""
     if not (encoding and layer.scheme):
         return layer
     may_round = asked.requantize or encoding.is_float
@@ -103,7 +106,7 @@ def _with_codes(
 
 
 def _few_without_a_place(model: Inventory) -> list[str]:
-    """List the NVFP4 layers that cannot keep their codes, if they are the smaller part."""
+    """List the NVFP4 layers that cannot keep their codes, if they are a minority of the weights."""
     scaled = {p: x for p, x in model.layers.items() if x.encoding and x.encoding.scaled_rows}
     without = [path for path, x in scaled.items() if x.encoding and x.encoding.obstacle]
     is_few = 2 * sum(scaled[path].size for path in without) < sum(x.size for x in scaled.values())
@@ -131,9 +134,11 @@ def _layers(model: Inventory, request: Request) -> dict[str, LayerPlan]:
         encodings = {path: _counted(x.encoding, asked) for path, x in model.layers.items()}
         defaults = {path: _default_for(x, request.scheme, asked) for path, x in encodings.items()}
         if not asked.requantize:
-            decoded = Advice(None, "NVFP4 whose scale has no place; --requantize rounds it again")
+            decoded = Advice(
+                None, ("NVFP4 with an unsupported per-matrix scale; --requantize rounds it again")
+            )
             defaults |= dict.fromkeys(_few_without_a_place(model), decoded)
-        # Protection cannot win back what the source has lost already.
+        # A higher precision cannot recover what the source has already lost.
         advice = {
             path: given
             for path, given in advice.items()
@@ -147,10 +152,11 @@ def _layers(model: Inventory, request: Request) -> dict[str, LayerPlan]:
 
 
 def _with_ties(plan: Plan, ties: Mapping[str, str]) -> Plan:
-    """Give a tied head and its embedding the finer of their two schemes.
+    """Give a tied head and its embedding the more precise of their two schemes.
 
-    Where `sanitize` gives a head the embedding's weight, it may do so again on loading. The head
-    would then have the embedding's codes with its own scales, unless they are the same.
+    If `sanitize` copies the embedding's weight into the head, it may do so again when the result is
+    loaded. The head would then combine the embedding's codes with its own scales, so the two must
+    match.
     """
     layers = dict(plan.layers)
     copies = {}

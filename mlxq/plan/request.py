@@ -1,4 +1,4 @@
-"""What the planner is given: a model, and what is asked for it."""
+"""The planner's inputs: a model's inventory, and the request."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,9 +12,9 @@ from mlxq.tensor.scheme import Scheme
 
 @dataclass(frozen=True)
 class Advice:
-    """What the architecture wants for a layer. No rule overrides advice that is `binding`.
+    """The scheme that the architecture prefers for a layer. No rule overrides `binding` advice.
 
-    Advice is `costly` where it is only a matter of quality, for layers that take much room.
+    Advice is `costly` if it only serves quality, and applies to layers that are large.
     """
 
     scheme: Scheme | None
@@ -25,11 +25,11 @@ class Advice:
 
 @dataclass(frozen=True)
 class Inventory:
-    """All that planning needs to know of a model, whether it is in files or in memory.
+    """Everything that planning needs to know about a model, in files or in memory.
 
     Attributes:
         layers: The weight of each layer that can be quantized.
-        ties: Each head that a loader gives an embedding's weight, and that embedding.
+        ties: Maps each head whose weight the loader copies from an embedding to that embedding.
         uncast: The parameters that keep their own float type.
     """
 
@@ -45,7 +45,7 @@ class Inventory:
 
 @dataclass(frozen=True)
 class Repacking:
-    """For a source with codes of its own: what was asked for in their place, if anything."""
+    """For an already quantized source: the scheme that was requested instead of its own, if any."""
 
     names_a_scheme: bool = False
     bits: int | None = None
@@ -56,7 +56,10 @@ class Repacking:
 
 @dataclass(frozen=True)
 class Request:
-    """What is asked. `scheme` is the default, None for floats; `presets` replace it by layer."""
+    """The requested schemes.
+
+    `scheme` is the default (None for floats), and `presets` override it.
+    """
 
     scheme: Scheme | None
     rules: Sequence[Rule] = ()

@@ -11,7 +11,10 @@ from mlxq.tensor.scheme import GROUP_SIZES, MICROSCALED, Scheme
 
 
 def parse_scheme(text: str, default: Scheme | None) -> Scheme | None:
-    """Read `BITS[:GROUP]`, a mode such as `mxfp8`, or `none`. The group defaults to `default`'s."""
+    """Parse `BITS[:GROUP]`, a mode such as `mxfp8`, or `none`.
+
+    The group size is `default`'s if omitted.
+    """
     text = text.strip().lower()
     if text in ("none", "skip"):
         return None
@@ -25,7 +28,7 @@ def parse_scheme(text: str, default: Scheme | None) -> Scheme | None:
 
 
 def scheme_text(scheme: Scheme | None) -> str:
-    """Write a scheme as `parse_scheme` reads it."""
+    """Format a scheme so that `parse_scheme` can read it."""
     if scheme is None:
         return "none"
     return f"{scheme.bits}:{scheme.group_size}" if scheme.is_integer else scheme.dtype
@@ -33,7 +36,7 @@ def scheme_text(scheme: Scheme | None) -> str:
 
 @dataclass(frozen=True)
 class Rule:
-    """A scheme for the layers that match a shell pattern of whole segments, as `layers.*.mlp`."""
+    """A scheme for the layers whose path segments match a shell pattern, such as `layers.*.mlp`."""
 
     pattern: str
     scheme: Scheme | None
@@ -56,7 +59,7 @@ class Rule:
         return path == self.pattern or fnmatchcase(f".{path}.", f"*.{self.pattern}.*")
 
     def names(self, path: str) -> bool:
-        """Whether the pattern spells out the layer's own name, and does not just sweep it up."""
+        """Whether the pattern names the layer itself, instead of only a module that contains it."""
         last = self.pattern.rpartition(".")[2].strip("*")
         return self.matches(path) and last == path.rpartition(".")[2]
 

@@ -1,4 +1,4 @@
-"""Whether the user's token may write to a repo. Asking creates nothing."""
+"""Checking whether the user's token may write to a repo, without creating anything."""
 
 from typing import Any
 
@@ -10,7 +10,10 @@ from mlxq.storage.hub.failures import LOG_IN, RequestFailed, hub_request, in_tim
 
 
 class Account:
-    """What the Hub says of the token's owner. A server that says nothing refuses nothing here."""
+    """The Hub's information about the token's owner.
+
+    If the server gives none, nothing is refused.
+    """
 
     def __init__(self, repo_id: str) -> None:
         self.has_token = bool(get_token())

@@ -26,7 +26,7 @@ from mlxq.tasks.task import EvaluationRequest
 
 
 def refuse_scoring_on_calibration(data: Path | None, calibration: Path | None) -> None:
-    """Refuse to score on the calibration data, on which a model loses less."""
+    """Refuse to score on the calibration data, which would understate the loss."""
     if not (data and calibration and calibration.exists()):
         return
     if data.samefile(calibration) or filecmp.cmp(data, calibration, shallow=False):
@@ -74,7 +74,7 @@ def _evaluations(
 
 
 def _saved_with(reports: Sequence[Report], evaluations: Sequence[Metrics]) -> list[Report]:
-    """Add the evaluations to a report. A size that has none now loses its old one."""
+    """Save the evaluations in the reports. A size that was not evaluated now loses its old one."""
     by_size = {x.output_bytes: metrics for x, metrics in zip(reports, evaluations, strict=True)}
     results = []
     for report, metrics in zip(reports, evaluations, strict=True):
@@ -101,7 +101,7 @@ def with_evaluations(
 
 
 def _with_siblings(report: Report) -> list[Report]:
-    """Return the report, and those of its run's other sizes that still lie beside it."""
+    """Return the report, and those of the run's other sizes that are still next to it."""
     assert report.output
     others = [report.output.with_name(Path(size["name"]).name) for size in report.sizes or ()]
     reports = [Report.load(x) for x in others if x != report.output and (x / REPORT).exists()]
@@ -111,11 +111,9 @@ def _with_siblings(report: Report) -> list[Report]:
 def open_source_of(
     report: Report, source: PathLike, trust_remote_code: bool, progress: Progress
 ) -> OpenedSource:
-    """Open what the user names as a checkpoint's source, as the conversion did."""
+    """Open the model that the user gave as a checkpoint's source, as the conversion opened it."""
     if "adapter" in report.settings:
-        raise OptionError(
-            f"{report.output} holds an adapter, so no --source is what it was made from"
-        )
+        raise OptionError(f"{report.output} has an adapter merged in, so no --source can match it")
     is_recorded = (
         report.source.lower() in str(source).lower() and not Path(source).expanduser().exists()
     )

@@ -44,11 +44,12 @@ def _created(plan: UploadPlan, repos: Repos, progress: Progress) -> Iterator[Non
     """Create the plan's repo, and remove it again if a failure leaves it empty."""
     try:
         with hub_request("create", plan.repo_id):
-            # A gate is a setting of a repo that exists, so a gated one starts as private.
+            # Gating can only be set on an existing repo, so a gated repo starts as private.
             private = plan.visibility != Visibility.PUBLIC
             in_time(lambda: HfApi().create_repo(plan.repo_id, private=private))
     except BaseException as error:
-        if status_of(error.__cause__) is None:  # Without an answer, it may have been made.
+        # Without a response, the repo may or may not have been created.
+        if status_of(error.__cause__) is None:
             _remove_if_empty(plan.repo_id, repos, progress)
         raise
     try:
@@ -65,7 +66,7 @@ def _set_visibility(plan: UploadPlan) -> None:
 
 
 def _as_planned(commit: Commit, repos: Repos) -> Repo:
-    """Return the repo as it is now, unless it has changed since the plan was made."""
+    """Return the repo's current state. Fail if it has changed since the plan was made."""
     plan = commit.plan
     then = commit.repo
     now = repos.find(plan.repo_id)
@@ -89,7 +90,8 @@ def _commit(commit: Commit, parent: str | None) -> CommitInfo:
         create_pr=plan.create_pr,
         free_memory=False,
     )
-    if sum(sizes) > _LARGE_UPLOAD_BYTES:  # No time limit suits it, and Ctrl-C must reach it.
+    # No timeout suits a large transfer, and Ctrl-C must be able to interrupt it.
+    if sum(sizes) > _LARGE_UPLOAD_BYTES:
         send_large_files()
     else:
         in_time(send_large_files, sent_bytes=sum(sizes))
@@ -101,12 +103,15 @@ def _commit(commit: Commit, parent: str | None) -> CommitInfo:
         parent_commit=parent,
         create_pr=plan.create_pr,
     )
-    # The Hub may think for a while before it answers a commit, which carries the small files.
+    # The Hub can take a while to respond to a commit, which also carries the small files.
     return in_time(create_commit, _COMMIT_PATIENCE, min(sum(sizes), _LARGE_UPLOAD_BYTES))
 
 
 def _send(commit: Commit, repos: Repos) -> str:
-    """Carry out the plan. A repo is closed before it gets the files, and opened after."""
+    """Carry out the plan.
+
+    Access is restricted before the files are sent, and widened only after.
+    """
     plan = commit.plan
     repo = _as_planned(commit, repos)
     if plan.visibility < repo.visibility:
@@ -148,7 +153,7 @@ def _record_in_folder(commit: Commit) -> None:
 def carry_out(commit: Commit, repos: Repos, progress: Progress) -> str:
     """Make the commit on top of the one that it was planned on, and return its repo's URL.
 
-    For a pull request, the URL is the request's.
+    For a pull request, return the URL of the request.
     """
     if commit.repo:
         url = _send(commit, repos)
@@ -158,7 +163,5 @@ def carry_out(commit: Commit, repos: Repos, progress: Progress) -> str:
     try:
         _record_in_folder(commit)
     except OutputError as error:
-        progress.warn(
-            f"The upload is done, but the folder's card is not brought up to date: {error}."
-        )
+        progress.warn(f"The upload succeeded, but the folder's card could not be updated: {error}.")
     return url

@@ -1,4 +1,4 @@
-"""Publishing a checkpoint that lies on disk."""
+"""Uploading an existing checkpoint from disk."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""A checkpoint as it leaves this machine: its own files, with no local name in them."""
+"""Preparing a checkpoint for upload: only its own files, with no local names in them."""
 
 import re
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ def content_bytes(content: Content) -> bytes:
 
 @dataclass(frozen=True)
 class Outgoing:
-    """`files` has all but the card, by their names in a repo."""
+    """A checkpoint to upload. `files` has every file except the card, by its name in the repo."""
 
     folder: Path
     files: dict[str, Content]
@@ -47,7 +47,10 @@ def _base_models(card: Card | None) -> list[str]:
 
 
 def _lineage(folder: Folder, report: Report | None, card: Card | None) -> Lineage:
-    """Find the sources in the manifest or the report. Other named repos can only restrict."""
+    """Find the sources in the manifest or report.
+
+    Other named repos can only restrict visibility.
+    """
     lineage = Lineage()
     if manifest := read_manifest(folder):
         lineage = manifest.lineage
@@ -90,7 +93,9 @@ def read_outgoing(root: Path, progress: Progress) -> Outgoing:
     folder = Folder(root)
     names = _names(folder)
     if others := [name for name in folder.names if name not in names]:
-        progress.note(f"Not uploading what is no part of the checkpoint: {some_of(others)}.")
+        progress.note(
+            f"Not uploading files that are not part of the checkpoint: {some_of(others)}."
+        )
     report = Report.load(root) if REPORT in names else None
     card = Card.read(root / CARD) if CARD in names else None
     files = {name: _content(folder, name, names) for name in sorted(names - {CARD})}

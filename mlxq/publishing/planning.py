@@ -1,6 +1,6 @@
 """Planning an upload, from the checkpoint's files, the repo's state and the sources' visibility.
 
-All that an upload refuses is refused here. Nothing here changes anything.
+Every refusal of an upload happens here, and nothing here makes any change.
 """
 
 import re
@@ -39,7 +39,7 @@ def sibling_repos(
 ) -> dict[str, str]:
     """Return the repo of each size that is on the Hub, and that this repo's readers can see.
 
-    The repos of one run's sizes are looked for under names that differ only in their ends.
+    The repos of a run's sizes are assumed to have names that differ only in their suffix.
     """
     links = {}
     for size in report.sizes or ():
@@ -58,12 +58,12 @@ def sibling_repos(
 
 @dataclass(frozen=True)
 class Commit:
-    """A plan, with all that carrying it out needs.
+    """An upload plan, with everything that is needed to carry it out.
 
     Attributes:
-        repo: As it was when the plan was made. None if it is to be created.
+        repo: The repo when the plan was made, or None if it has to be created.
         files: The content of each file that is sent.
-        own_card: The card for the checkpoint's folder: that of the repo, less the Hub's own text.
+        own_card: The card to save in the checkpoint's folder. It omits text written on the Hub.
     """
 
     plan: UploadPlan
@@ -102,7 +102,7 @@ class Planner:
         if not self.options.create_pr:
             self.account.check_may_write(repo_id, exists=repo is not None)
         elif repo is None:
-            raise HubError(f"{repo_id} does not exist, so it takes no pull request")
+            raise HubError(f"{repo_id} does not exist, so a pull request cannot be opened")
 
     def _own_card(self, outgoing: Outgoing, repo_id: str, visibility: Visibility) -> Card | None:
         card = outgoing.card
@@ -120,7 +120,7 @@ class Planner:
     def _card_on_hub(
         self, outgoing: Outgoing, own_card: Card | None, repo: Repo | None, sources: Sources
     ) -> Card:
-        """Add what a person has written on the Hub, and the terms of gated sources."""
+        """Add the text that the user wrote on the Hub, and the terms of gated sources."""
         card = own_card or Card({}, [])
         if repo and (edited := repo.card()):
             sent = read_sent_cards(outgoing.folder).get(repo.repo_id) if own_card else None
@@ -132,7 +132,7 @@ class Planner:
     def _files(self, outgoing: Outgoing, card: Card, repo: Repo | None) -> dict[str, Content]:
         files = dict(outgoing.files)
         if outgoing.report:
-            files.pop(PLOT, None)  # On disk it shows the rough figures of the smoke check.
+            files.pop(PLOT, None)  # The plot on disk shows the rough figures of the smoke check.
             if plot := sizes_plot(outgoing.report, public=True):
                 files[PLOT] = plot
         if card.text or (repo and CARD in repo.names):
@@ -145,7 +145,10 @@ class Planner:
             self.progress.warn(f"{repo} keeps its own {name}, which differs from the checkpoint's.")
 
     def commit(self, outgoing: Outgoing, repo_id: str, model: Visibility | None = None) -> Commit:
-        """Plan the upload of one folder. For a draft head, `model` is its model's visibility."""
+        """Plan the upload of one folder.
+
+        For a draft head, `model` is the visibility of its model.
+        """
         self._refuse_failed_check(outgoing, repo_id)
         _refuse_unread_terms(outgoing)
         repo_id = self.account.full_id(repo_id)
@@ -193,7 +196,7 @@ def _refuse_unread_terms(outgoing: Outgoing) -> None:
 
 
 def _refuse_changing_for_others(repo: Repo, changed: set[str], wanted: Visibility) -> None:
-    """Refuse to open a repo that holds more than the checkpoint that `--public` is about."""
+    """Refuse to make a repo more visible if it contains more than this checkpoint."""
     if others := [name for name in repo.all_names if name not in changed]:
         raise HubError(
             f"{repo} is {repo.visibility} and also holds {some_of(others)}, so mlxq does not make "

@@ -1,4 +1,4 @@
-"""Which of a repo's files an upload may delete or write over."""
+"""Deciding which of a repo's files an upload may delete or overwrite."""
 
 import fnmatch
 from collections.abc import Collection, Mapping
@@ -22,7 +22,7 @@ _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".h5", ".msg
 
 
 def _refuse_original_weights(repo: Repo, sent: Collection[str]) -> None:
-    """Refuse to replace float weights, or the config without which they are lost."""
+    """Refuse to replace float weights, or the config that they need."""
     weights = [name for name in repo.names if name.endswith(_WEIGHTS)]
     described = [name for name in weights if "/" not in name] if CONFIG in repo.names else []
     at_risk = sorted({*described, *shards_of(repo), *(name for name in weights if name in sent)})
@@ -35,7 +35,7 @@ def _refuse_original_weights(repo: Repo, sent: Collection[str]) -> None:
 
 
 def _old_checkpoint(repo: Repo) -> set[str]:
-    """List the repo's checkpoint. A licence counts only if a manifest lists it."""
+    """List the files of the repo's checkpoint. A licence counts only if a manifest lists it."""
     shards = shards_of(repo)
     if MANIFEST in repo.names:
         return shards | written_files(repo)
@@ -45,11 +45,11 @@ def _old_checkpoint(repo: Repo) -> set[str]:
 
 
 def deleted_files(repo: Repo, sent: Collection[str]) -> list[str]:
-    """Return what is left of the checkpoint that the `sent` files replace.
+    """Return the old checkpoint's files that the `sent` files do not overwrite.
 
     Raises:
-        HubError: The repo holds a model that is not to be replaced, or a file that is not mlxq's
-            to delete and that loaders would mix into the new checkpoint.
+        HubError: The repo has a model that must not be replaced, or a file that mlxq may not delete
+            and that loaders would mix into the new checkpoint.
     """
     _refuse_original_weights(repo, sent)
     deleted = _old_checkpoint(repo) - {*sent, CARD}
@@ -82,7 +82,7 @@ def refuse_losing_edits(repo: Repo, outgoing: Outgoing) -> None:
 
 
 def personal_licences(repo: Repo, files: Mapping[str, Content]) -> list[str]:
-    """Return the licence files of which the repo has another text that no conversion wrote."""
+    """Return the licence files whose text in the repo differs, and that no conversion wrote."""
     shared = {name for name in files if is_licence(name) and name in repo.names}
     foreign = sorted(shared - _old_checkpoint(repo))
     return [x for x in foreign if repo.path(x).read_bytes() != content_bytes(files[x])]

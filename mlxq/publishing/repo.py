@@ -1,4 +1,4 @@
-"""Repos on the Hub as an upload finds them."""
+"""Looking up the current state of repos on the Hub."""
 
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -15,7 +15,7 @@ from mlxq.storage.hub.download import NoBar
 from mlxq.storage.hub.failures import hub_request, in_time, status_of
 from mlxq.storage.hub.upload_plan import Visibility
 
-# The Hub answers alike for a repo that is absent and for one that is hidden from this token.
+# The Hub gives the same response for a missing repo and for one that this token cannot see.
 _HIDDEN = (401, 403, 404)
 
 
@@ -23,7 +23,7 @@ class Repo(Folder):
     """A repo at its latest commit. The files that are read go into a temporary folder.
 
     Attributes:
-        gate: The visibility that it has, or would have, when it is not private.
+        gate: The visibility that it has, or would have, if it is not private.
     """
 
     repo_id: str
@@ -64,7 +64,7 @@ class Repo(Folder):
 
 
 class Repos:
-    """Looks repos up, each time anew. Made by `repos_on_hub`."""
+    """Looks up repos, without caching. `repos_on_hub` creates it."""
 
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch

@@ -64,7 +64,7 @@ def _planner(
         account.require_token(repo_id)
     elif not account.has_token:
         progress.warn(
-            "There is no token, so this plan takes a private repo for one that is absent."
+            "There is no token, so this plan treats a private repo as one that does not exist."
         )
     with repos_on_hub() as repos:
         yield Planner(account, repos, options, progress)
@@ -73,7 +73,7 @@ def _planner(
 def plan_uploads(
     uploads: Sequence[Upload], options: UploadOptions, progress: Progress, dry_run: bool
 ) -> list[UploadPlan]:
-    """Refuse what the uploads would refuse, and change nothing. A dry run needs no token."""
+    """Plan the uploads, and raise any refusal, without making changes. A dry run needs no token."""
     with _planner(uploads[0].repo_id, options, progress, dry_run) as planner:
         planned = [_commits(planner, upload) for upload in uploads]
     return [_as_one(*(commit.plan for commit in commits)) for commits in planned]
@@ -92,7 +92,7 @@ def _link_to_other_sizes(planner: Planner, upload: Upload, first: Commit) -> Non
 def send_uploads(
     uploads: Sequence[Upload], options: UploadOptions, progress: Progress
 ) -> list[UploadPlan]:
-    """Plan the uploads and carry them out. After a failure, the error says how to go on."""
+    """Plan the uploads and carry them out. After a failure, the error says how to retry."""
     done: list[UploadPlan] = []
     try:
         with _planner(uploads[0].repo_id, options, progress) as planner:

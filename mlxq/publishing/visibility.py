@@ -1,4 +1,7 @@
-"""Who may see an upload: no more people than can see its sources, unless `--public` says so."""
+"""Choosing an upload's visibility.
+
+It is no more visible than its sources, except with `--public`.
+"""
 
 from dataclasses import dataclass, field
 
@@ -11,13 +14,13 @@ from mlxq.storage.hub.upload_plan import UploadOptions, Visibility
 
 PRIVATE = Visibility.PRIVATE
 PUBLIC = Visibility.PUBLIC
-# The entries by which a card asks its readers to agree to something.
+# The card entries that ask readers to accept terms.
 _AGREEMENTS = {"extra_gated_prompt", "extra_gated_fields"}
 
 
 @dataclass(frozen=True)
 class Limit:
-    """The most open that a repo may be, and why."""
+    """The highest visibility that a repo may have, and why."""
 
     visibility: Visibility
     reason: str
@@ -29,12 +32,12 @@ def _strictest(limits: list[Limit]) -> Limit:
 
 @dataclass
 class Sources:
-    """What the Hub says today of the repos that a checkpoint came from.
+    """The current state of the repos that a checkpoint came from.
 
     Attributes:
         ids: Their ids in lower case: those recorded, and those that they have been renamed to.
-        limits: What each source allows.
-        gates: The same, less privacy. `--public` does not lift these.
+        limits: The visibility that each source allows.
+        gates: The same limits, ignoring privacy. `--public` does not override these.
         terms: The entries of their cards that state a gated repo's terms.
     """
 
@@ -78,7 +81,7 @@ def _with_public(sources: Sources, repo: Repo | None) -> Limit:
 def choose_visibility(
     repo: Repo | None, sources: Sources, options: UploadOptions, model: Visibility | None
 ) -> Limit:
-    """Return the visibility that a repo gets, or refuse one that exists and is too open.
+    """Return the visibility for a repo. Refuse an existing repo that is too open.
 
     Args:
         repo: None if the upload creates it.
@@ -95,7 +98,7 @@ def choose_visibility(
     if repo is None and sources.is_local and not limits:
         return Limit(PRIVATE, "its source is a local folder")
     if repo is None:
-        # Gating asks the publisher to handle requests, so that waits for --public too.
+        # A gated repo makes the publisher handle access requests, so that needs --public too.
         return limit if limit.visibility == PUBLIC else Limit(PRIVATE, limit.reason)
     if repo.visibility > limit.visibility:
         way_out = "drop --private" if options.private else "pass --public"

@@ -1,3 +1,3 @@
-"""What a quantized model lost."""
+"""Measuring the quality that a quantized model has lost."""
 
 __all__: list[str] = []

@@ -1,4 +1,4 @@
-"""Whether a stock loader gets the same tensors from some files as mlxq has, in bounded memory."""
+"""Checking, in bounded memory, that a stock loader reads the same tensors as mlxq."""
 
 import re
 from collections import defaultdict
@@ -16,22 +16,22 @@ from mlxq.runtime import MlxqError, Progress, SourceError, blaming, some_of
 from mlxq.tensor.dtypes import raw_bytes
 from mlxq.tensor.lazy import LazyTensor
 
-# Up to this many values, every tensor is compared, and whole.
+# Tensors with up to this many values are always compared in full.
 _SMALL = 1 << 16
-# Above this many bytes, the loader gets a few rows of a tensor that it only renames or stacks.
+# Above this many bytes, the loader gets only a few rows of a tensor that it just renames or stacks.
 _THINNED = 1 << 24
-# If it cannot work with those, it reads the tensor whole up to this size.
+# If the loader fails on those rows, it reads the whole tensor, up to this size.
 _READABLE = 1 << 28
-# For values that the two sides round to 16 bits at different steps.
+# The tolerance for values that the two sides round to 16 bits at different steps.
 _ROUNDING = 2.0**-6
 
 
 class NotLoadable(SourceError):
-    """The stock loader does not take the files, so it has no view of them."""
+    """The stock loader cannot load the files, so there is nothing to compare."""
 
 
 class Difference(MlxqError):
-    """The stock loader takes the files, and gets another model from them."""
+    """The stock loader loads the files, but gets a different model from them."""
 
 
 def _sample(tensors: Mapping[str, LazyTensor], streamed: Mapping[str, set[str]]) -> list[str]:
@@ -59,7 +59,7 @@ def _our_values(tensor: LazyTensor, rows: list[int] | None) -> mx.array:
 
 
 def read_compared_values(ours: Mapping[str, LazyTensor], streamed: Mapping[str, set[str]]) -> None:
-    """Read all that `compare_with_stock` will compare, and keep none of it."""
+    """Read every value that `compare_with_stock` will compare, and discard them."""
     for name in _sample(ours, streamed):
         mx.eval(_our_values(ours[name], _rows_of(ours[name])))
 
@@ -67,7 +67,7 @@ def read_compared_values(ours: Mapping[str, LazyTensor], streamed: Mapping[str, 
 def _as_numpy(array: mx.array) -> np.ndarray:
     if array.dtype != mx.bfloat16:
         return np.array(array)
-    # Widened here, which spares each of many small tensors a trip through a stream.
+    # Widen with numpy, which avoids an MLX evaluation for each of many small tensors.
     halves = raw_bytes(array).view(np.uint16).reshape(array.shape)
     return np.array(halves.astype(np.uint32) << 16).view(np.float32)
 
@@ -82,7 +82,8 @@ def _check_values(
     stock = stock.astype(np.float64)
     gaps = np.abs(ours - stock)
     size = np.abs(ours)
-    if packed:  # A bias is as large as the largest weight, and so is its rounding.
+    # A bias can be as large as the largest weight, and its rounding error scales with it.
+    if packed:
         size = size.max(-1, keepdims=True)
     if exact or not (gaps <= _ROUNDING * size + 1e-7).all():
         raise Difference(f"{name} differs by up to {gaps.max():.3g}")
@@ -103,11 +104,11 @@ def stock_code() -> AbstractContextManager[None]:
 def _thinned(
     load: Loader, folder: Path, ours: Mapping[str, LazyTensor], sources: Mapping[str, set[str]]
 ) -> dict[str, StockWeight]:
-    """Load files that hold a few rows of each tensor, and return those that come out right."""
+    """Load files with only a few rows of each tensor, and return those that load correctly."""
     try:
         with stock_code():
             loaded = thinned_weights(load, folder, ours, set().union(*sources.values()))
-    except NotLoadable:  # Its `sanitize` goes by their shapes.
+    except NotLoadable:  # The model's `sanitize` depends on the tensors' shapes.
         return {}
     shapes = {
         k: (*ours[k].shape[:-2], len(_rows_of(ours[k]) or ()), ours[k].width) for k in sources
@@ -126,19 +127,21 @@ def compare_with_stock(
 ) -> int:
     """Check that the stock loader gets `ours` from a folder.
 
-    One tensor is in memory at a time, and a large one only if a conversion holds it whole too.
+    Only one tensor is in memory at a time. A large tensor is read whole only if a conversion also
+    holds it whole.
 
     Args:
-        streamed: For those of `ours` that are read by rows, the tensors of the files behind each.
-        exact: Allow no difference in rounding.
+        streamed: For each tensor in `ours` that is read by rows, the stored tensors that it comes
+            from.
+        exact: Allow no rounding differences.
         fp8: The files hold FP8, which only some architectures of the library decode.
 
     Returns:
-        How many tensors were compared by value.
+        The number of tensors whose values were compared.
 
     Raises:
         NotLoadable: The loader fails.
-        Difference: It gets other names, shapes or values.
+        Difference: The loader gets different names, shapes or values.
     """
     with stock_code():
         stock = stock_weights(load, folder, ours)
@@ -156,7 +159,8 @@ def compare_with_stock(
         tensor = ours[name]
         rows = _rows_of(ours[name])
         packed = weight.arguments is not None
-        # Where the loader quantizes what it has computed, its own rounding would be the difference.
+        # If the loader quantizes a tensor that it has computed, we would only measure its rounding
+        # error.
         if name in unread or (packed and not (tensor.encoding and tensor.encoding.scheme)):
             continue
         with stock_code():
@@ -165,7 +169,7 @@ def compare_with_stock(
         _check_values(name, _as_numpy(_our_values(tensor, rows)), values, packed, exact)
     if unread:
         progress.note(
-            f"Of {some_of(unread)} only the shape is verified: the stock loader would have to read "
-            "too much at once."
+            f"For {some_of(unread)}, only the shape is verified: the stock loader would have to "
+            "read too much at once."
         )
     return len(names) - len(unread)

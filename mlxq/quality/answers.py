@@ -1,4 +1,4 @@
-"""A model's answers to images or audio, and how far another's predictions of them are."""
+"""A model's answers about images or audio, and how closely other models predict those answers."""
 
 from collections.abc import Callable, Collection, Generator, Sequence
 from dataclasses import replace
@@ -15,7 +15,7 @@ from mlxq.quality.metrics import Metrics
 from mlxq.runtime import Progress
 from mlxq.runtime.streams import evaluated
 
-# A module and a batch of prompts -> the logits of their next tokens, given the ones before.
+# Takes a module and a batch of prompts. Yields next-token logits, and receives the chosen tokens.
 Steps = Callable[[nn.Module, Any], Generator[mx.array, mx.array, None]]
 
 _WRITTEN_AT_ONCE = 16

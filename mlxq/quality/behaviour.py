@@ -6,10 +6,10 @@ from typing import Any
 PROBES_KEY = "probes"
 TASKS_KEY = "tasks"
 NOT_APPLICABLE = "not_applicable"
-# By a probe's name: its `count`, `source`, `checkpoint`, `interval` and `loss`, or else the reason
-# why it is `not_applicable`.
+# For each probe: its `count`, `source`, `checkpoint`, `interval` and `loss`, or the reason why it
+# is `not_applicable`.
 ProbeResults = dict[str, dict[str, Any]]
-# By a task's name and then a metric's: `source`, `checkpoint`, and the `_stderr` of each.
+# For each task and metric: `source`, `checkpoint`, and the `_stderr` of each.
 TaskResults = dict[str, dict[str, dict[str, float | None]]]
 
 _WHAT_PROBES_ASK = {
@@ -37,7 +37,7 @@ def interval_text(result: Mapping[str, Any]) -> str:
 
 
 def probes_text(results: ProbeResults) -> str:
-    """Sum up a checkpoint's probes in a line."""
+    """Summarise a checkpoint's probes in one line."""
     parts = [
         f"{name} {right_text(result, 'checkpoint')} (source {right_text(result, 'source')})"
         for name, result in results.items()
@@ -57,7 +57,7 @@ def score_text(scores: Mapping[str, float | None], side: str) -> str:
 
 
 def task_scores(results: TaskResults) -> Iterator[tuple[str, str, dict[str, float | None]]]:
-    """Yield each task, each of its metrics, and that one's scores."""
+    """Yield each task and metric with its scores."""
     for task, metrics in results.items():
         for metric, scores in metrics.items():
             yield task, metric, scores

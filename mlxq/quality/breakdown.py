@@ -1,4 +1,4 @@
-"""A KL split by the kind of text and by position, which shows damage to one skill."""
+"""Splitting the KL by kind of text and by position, to reveal damage to a single skill."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,12 +15,12 @@ _PARTS_OF_A_WINDOW = 4
 
 @dataclass(frozen=True)
 class Domains:
-    """The kinds of text that some windows hold.
+    """The kinds of text in a set of windows.
 
     Attributes:
         labels: [windows, length]: the name of each token's domain.
-        extra: A short window for each domain that the others hardly meet. It counts for that domain
-            alone.
+        extra: A short window for each domain that the main windows barely cover. It only counts
+            towards that domain.
     """
 
     names: Sequence[str]

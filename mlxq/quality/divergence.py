@@ -1,4 +1,4 @@
-"""The KL divergence of one model's predictions from another's, and the metrics beside it."""
+"""The KL divergence between two models' predictions, and related metrics."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,9 +13,9 @@ from mlxq.quality.metrics import Metrics, mean_with_error
 from mlxq.runtime import Progress, SourceError
 from mlxq.runtime.streams import as_batches, chunk_elements, evaluated, parallel_map, stream_count
 
-# A result that is further than this from its source is of no use.
+# A result with a higher KL than this is unusable.
 DAMAGED_KL = 1.0
-# Windows go through a model together until their logits would pass this many values.
+# Windows are batched together until their logits would exceed this many values.
 _LOGITS_AT_ONCE = 1 << 27
 
 
@@ -27,7 +27,10 @@ def spread_windows(tokens: Sequence[int], count: int, length: int) -> np.ndarray
 
 @mx.compile
 def exp(x: mx.array) -> mx.array:
-    """Return eˣ for x <= 0, to five digits, in a tenth of the time that mx.exp takes on a CPU."""
+    """Return eˣ for x <= 0, accurate to five digits.
+
+    On a CPU it is ten times faster than mx.exp.
+    """
     y = x * (-1 / 64)
     power = 1 / (1 + y * (1 + y * (1 / 2 + y * (1 / 6 + y * (1 / 24 + y * (1 / 120 + y / 720))))))
     for _ in range(6):
@@ -41,7 +44,10 @@ def softmax(rows: mx.array) -> mx.array:
 
 
 def _long_sum(x: mx.array) -> mx.array:
-    """Sum in two steps: one float32 sum over a vocabulary loses more than an 8-bit model does."""
+    """Sum in two steps.
+
+    A float32 sum over a whole vocabulary has more error than an 8-bit model.
+    """
     padded = mx.pad(x, [(0, 0), (0, -x.shape[-1] % 256)])
     return padded.reshape(len(x), -1, 256).sum(-1).sum(-1, keepdims=True)
 
@@ -66,7 +72,7 @@ class Predictions:
 
 
 def map_positions(work: Callable[..., mx.array], *outputs: mx.array) -> mx.array:
-    """Apply `work` to a few float32 rows of each output at a time, to spare copies of them all."""
+    """Apply `work` to a few float32 rows at a time, to avoid copying whole outputs."""
     rows = [output.reshape(-1, output.shape[-1]) for output in outputs]
     step = max(1, chunk_elements() // rows[0].shape[-1])
     parts = [
@@ -117,7 +123,7 @@ def token_scores(source: mx.array, other: mx.array, window: np.ndarray) -> np.nd
 
 
 def kl_summary(scores: Sequence[np.ndarray], perplexity: bool = True) -> Metrics:
-    """Sum up the `token_scores` of some windows. Each counts alike in the KL, however long."""
+    """Summarise the `token_scores` of some windows. Each window has equal weight in the KL."""
     windows = [window.astype(np.float64) for window in scores]
     kl, same, _, _ = np.concatenate(windows, axis=1)
     with np.errstate(over="ignore", invalid="ignore"):
@@ -140,7 +146,7 @@ def window_scores(
 ) -> list[list[np.ndarray]]:
     """Return for each checkpoint the `token_scores` of each window.
 
-    Neither weights nor logits are kept: a few windows at a time go through every model.
+    Neither weights nor logits are kept in memory. A few windows at a time go through every model.
     """
     vocabulary = max(source.weight(path).shape[-2] for path in source.layers)
     fitting = max(min(2, stream_count()), _LOGITS_AT_ONCE // (vocabulary * len(windows[0])))

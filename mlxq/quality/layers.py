@@ -22,7 +22,7 @@ Spans = list[tuple[int, int]]
 
 @dataclass(frozen=True)
 class LayerError:
-    """A layer's error on some `rows`. `weighted` counts each column by the size of its input."""
+    """A layer's error on some `rows`. `weighted` weights each column by the size of its input."""
 
     plain: ErrorMetrics
     weighted: ErrorMetrics | None

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 Metrics = dict[str, Any]
-# A key -> its heading, and its format. One that is not listed is shown by its own name.
+# The heading and number format of each metric. An unlisted metric is shown under its key.
 _MEASURES = {
     "bpw": ("bits/weight", ".3f"),
     "kl": ("KL", ".4g"),
@@ -26,17 +26,17 @@ _MEASURES = {
     "cosine_stderr": ("± error", ".2g"),
     "cosine_min": ("least cosine", ".5f"),
 }
-# In a smoke check: the KL on text of the source's final states through the result's head.
+# In a smoke check, the KL when the source's final states go through the result's head.
 HEAD_KL = "head_kl"
 WHAT_KL_IS = (
-    "KL divergence says how far a model's predictions have moved from its source's: 0 is not at "
-    "all, and at 1 the model is badly damaged."
+    "KL divergence measures how much a model's predictions differ from its source's: 0 means no "
+    "difference, and at 1 the model is badly damaged."
 )
-# Those for which 1 is the best.
+# The metrics for which 1 is best.
 _SIMILARITIES = {"cosine", "tau"}
-# What was scored, where that is not just windows of text: its key, and its word in a message.
+# The keys that count scored items other than text windows, and their names in messages.
 COUNTS = {"pictures": "images", "clips": "clips", "queries": "queries"}
-# Figures that are a KL for each of several parts, and their headings.
+# The metrics that give a KL for each of several parts, and their headings.
 SPLITS = {"by_domain": "KL by domain", "by_position": "KL by position"}
 
 
@@ -74,7 +74,7 @@ def inputs_of(metrics: Metrics) -> str:
 
 
 def check_text(check: Metrics) -> str:
-    """List a smoke check's metrics of the whole result, without those of the source."""
+    """Format a smoke check's metrics for the whole result, omitting those of the source."""
     return ", ".join(
         f"{heading(key)} {shown(key, value)}"
         for key, value in check.items()
@@ -83,7 +83,7 @@ def check_text(check: Metrics) -> str:
 
 
 def has_loss(metrics: Metrics | None) -> bool:
-    """Whether there are metrics, and the first of them was finite."""
+    """Whether there are metrics, and the first one is finite."""
     return next(iter((metrics or {}).values()), None) is not None
 
 

@@ -1,6 +1,6 @@
-"""Whether a model's activations fit float16, found by running it in that type.
+"""Testing whether a model's activations fit in float16, by running it in that type.
 
-All that lies between the layers runs in the model's own code and types. A layer multiplies in
+The operations between layers run in the model's own code and types. Each layer multiplies in
 float32 and rounds its output, as Metal's kernels do.
 """
 
@@ -22,17 +22,18 @@ from mlxq.quality.divergence import map_positions
 from mlxq.runtime import Progress
 from mlxq.runtime.streams import evaluated
 
-# Rounding to float16 moves an output by about a hundredth of this share.
+# The relative error above which an output is wrong. Normal float16 rounding causes about a
+# hundredth of it.
 _MOST_ERROR = 0.3
 
 
 @dataclass(frozen=True)
 class Float16Trial:
-    """What a run in float16 showed.
+    """The result of a test run in float16.
 
     Attributes:
         peak: The largest float16 value that went into a layer or a norm, or came out of one.
-        failure: How float16 fails the model, if it does.
+        failure: How the model fails in float16, if it does.
     """
 
     peak: float
@@ -40,7 +41,10 @@ class Float16Trial:
 
 
 def _peak(tree: Any) -> float:
-    """Return the largest float16 value. NaN is passed over: some models make it in padding."""
+    """Return the largest float16 value.
+
+    NaN is ignored, because some models produce it in padding.
+    """
     halves = [x for x in float_arrays(tree) if x.dtype == mx.float16 and x.size]
     sizes = (np.abs(np.asarray(x), dtype=np.float32) for x in evaluated(halves))
     return max((float(np.fmax.reduce(x, None, initial=0)) for x in sizes), default=0.0)
@@ -53,7 +57,7 @@ def _typed_result(call: LayerCall, weight_type: mx.Dtype) -> Any:
 
 
 def _is_finite_or_masked(output: mx.array) -> bool:
-    """Whether it is finite but for minus infinity, with which some models mask a token."""
+    """Whether an output is finite, apart from the minus infinity that some models mask with."""
     return bool((output < mx.inf).all())
 
 
@@ -65,7 +69,10 @@ def _relative_errors(expected: mx.array, actual: mx.array) -> mx.array:
 
 
 def _differs(expected: mx.array, actual: mx.array) -> bool:
-    """Whether an output is wrong. That may be an overflow's only trace, as in a norm's square."""
+    """Whether an output is wrong.
+
+    That can be the only sign of an overflow, such as inside a norm.
+    """
     if expected.shape[-1] == 1:  # A single score may well be close to zero.
         return False
     return not np.median(np.array(map_positions(_relative_errors, expected, actual))) < _MOST_ERROR
@@ -113,7 +120,7 @@ def try_float16(
         return Float16Trial(peak, "its activations overflow, and its output is not finite")
     if not any(map(_differs, expected, actual)):
         return Float16Trial(peak)
-    # A diffusion model draws at random, so two of its runs in float32 differ too.
+    # A diffusion model is random, so even two float32 runs differ.
     is_random = any(map(_differs, expected, run_streamed(model, batches)))
     if not is_random:
         return Float16Trial(peak, "its activations overflow or vanish, and its output is wrong")

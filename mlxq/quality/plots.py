@@ -16,9 +16,9 @@ _MARKERS = "osD^vP*X"
 _LINES = ("-", "--", ":", "-.")
 _MOST_MARKED_BLOCKS = 40
 _MOST_SINGLE_LAYERS = 10
-# In bits per weight. On a shorter axis, a few bytes of header would look like a difference in size.
+# In bits per weight. On a shorter axis, a few header bytes would look like a real size difference.
 _LEAST_SIZE_SPAN = 1.0
-# A kind of layer -> a depth -> its figures.
+# The figures for each kind of layer at each depth.
 Series = dict[str, dict[int, list[float]]]
 
 
@@ -33,19 +33,19 @@ class Point:
 
 
 def _new_figure(height: float = 4.6) -> Any:
-    from matplotlib.figure import Figure  # It takes a third of a second.
+    from matplotlib.figure import Figure  # Imported late, because it takes a third of a second.
 
     return Figure(figsize=(8.5, height), dpi=110, layout="constrained")
 
 
 def check_plot_path(path: Path) -> None:
-    """Refuse now a path that would only fail after the measuring."""
+    """Refuse a bad path now, instead of after the measurement."""
     if path.suffix[1:].lower() not in _new_figure().canvas.get_supported_filetypes():
         raise OptionError(f"cannot tell an image format from {path.name!r}; use .png or .svg")
     if not path.absolute().parent.is_dir():
         raise OutputError(f"cannot write {path}: its folder does not exist")
     if path.is_dir() or not os.access(path.absolute().parent, os.W_OK):
-        raise OutputError(f"cannot write {path}: it is a folder, or lies in one that is read-only")
+        raise OutputError(f"cannot write {path}: it is a folder, or is inside a read-only folder")
 
 
 def _plain(text: str) -> str:
@@ -131,7 +131,10 @@ def plot_layer_errors(report: Report, title: str, path: Path) -> None:
 
 
 def _use_log_scale(axes: Any, ratio: float) -> None:
-    """Put ticks in each decade: the fewer, the larger the `ratio` of the axis's ends."""
+    """Use a log scale.
+
+    The larger the `ratio` between the axis's ends, the fewer ticks per decade.
+    """
     ticks: Sequence[int] = (1,)
     if ratio < 8:
         ticks = range(1, 10)

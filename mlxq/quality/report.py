@@ -1,4 +1,4 @@
-"""What a conversion did and what it cost, as an object and as the file that it leaves."""
+"""The report of a conversion, as an object and as a file."""
 
 import math
 import platform
@@ -25,10 +25,10 @@ from mlxq.storage.hub.upload_plan import UploadPlan
 from mlxq.tensor.dtypes import dtype_name
 
 VERSION = 5
-# What stands in a checkpoint's files for the name of a file or folder of the user's.
+# The placeholder for the name of a user's file or folder in a checkpoint's files.
 PLACEHOLDER = "<local>"
 _ERRORS = ("mse", "rmse", "max_error", "sqnr_db")
-# Fields of a report that its file leaves out, and properties that the file adds.
+# The fields that the saved file omits, and the properties that it adds.
 _UNSAVED = ("output", "url", "notes", "warnings", "command", "upload", "budget_command")
 _TOTALS = (
     "bits_per_weight",
@@ -41,14 +41,15 @@ _TOTALS = (
 
 @dataclass(frozen=True)
 class LayerReport:
-    """One layer. The errors are None where it stayed float or nothing was measured.
+    """The report for one layer. Its errors are None if it stayed float or was not measured.
 
     Attributes:
         scheme: Such as `4-bit/64`, `mxfp4` or, for a layer that stayed float, `bfloat16`.
-        reason: Why it differs from the default.
-        sqnr_db: None also for an exact copy.
-        weighted_sqnr_db: With each column counted by the size of its input.
-        rows_measured: The rows that the errors come from. Fewer than the layer has is a sample.
+        reason: Why its scheme differs from the default.
+        sqnr_db: Also None if the layer is an exact copy.
+        weighted_sqnr_db: The SQNR with each column weighted by the size of its input.
+        rows_measured: The number of rows that were measured. This is a sample if the layer has
+            more.
     """
 
     path: str
@@ -66,7 +67,7 @@ class LayerReport:
 
 
 def figure(value: Any, digits: int = 5) -> Any:
-    """Round a number, or those in a dict, for JSON. One that is not finite becomes None."""
+    """Round a number, or the numbers in a dict, for JSON. Non-finite numbers become None."""
     if isinstance(value, dict):
         return {key: figure(each, digits) for key, each in value.items()}
     if not isinstance(value, float):
@@ -118,38 +119,39 @@ class Report:
     Attributes:
         source: The Hub id, or the bare name of a local source.
         task: The Hub's pipeline tag for the model, or `other`.
-        settings: The options that it was made with.
-        source_bytes, output_bytes: Of the weight files.
+        settings: The options that the checkpoint was made with.
+        source_bytes, output_bytes: The sizes of the weight files.
         layers: A `LayerReport` for each layer that could be quantized.
-        notes: What the run chose or left out, which needs no action.
-        warnings: What may make the result other than was meant. Each was an `MlxqWarning` too.
+        notes: Choices that the run made, and things that it left out. They need no action.
+        warnings: Ways in which the result may differ from what was intended. Each was also issued
+            as an `MlxqWarning`.
         errors_from: `sample` or `exact`: which rows the layers' errors were measured on.
         check: The end-to-end comparison with the source, if it ran.
         distillation: The fields of `Distillation`, after `--distill`.
-        layers_by_rank: How many layers each rank solved, or solved rows of.
+        layers_by_rank: How many layers each rank solved, wholly or in part.
         dropped: Source tensors that the architecture does not use.
         library: The stock library that loads the checkpoint: `mlx-lm`, `mlx-vlm` or `mlx-audio`.
         verified: How many tensors of the `source` and of the `result` that library confirmed. The
-            source's is None where it cannot read the source. Version 1 has neither field.
-        output: Where the checkpoint is; None on a rank that only helped. Like `notes`,
+            source's count is None if the library cannot read the source.
+        output: The checkpoint's folder. It is None on ranks other than the leader. Like `notes`,
             `warnings`, `url`, `upload`, `command` and `budget_command`, it is not saved.
         upload: What `upload_repo` did to its repo or, in a dry run, would do.
-        command: The command of mlxq's that the checkpoint is best tried with.
-        budget_command: A conversion of the same size that loses less, where the output head
+        command: The mlxq command to try the checkpoint with.
+        budget_command: A conversion of the same size that loses less. It is set if the output head
             causes over a third of the check's loss.
-        fit: The sum behind `--fit`. Like the next three, it is new in version 3.
-        memory: The `bytes` that the model is predicted to take at each of a few `context`s.
-        evaluation: The figures of `evaluate`, from an upload. Its `stock` has those of stock
-            rounding to the same schemes, and `data` is there if the data was the user's own.
+        fit: The memory calculation of `--fit`.
+        memory: The predicted `bytes` at each of a few `context` lengths.
+        evaluation: The results of `evaluate`, from an upload. Its `stock` has the results of stock
+            rounding to the same schemes, and `data` is present if the user supplied the data.
         sizes: For each size of one run: its `name`, `bytes`, `bpw`, `memory`, `check` and
             `evaluation`.
-        opened: What the library's public `load` opened beside the model: the `tokenizer`, the
-            `processor` and the `chat template`, which it rendered. New in version 4.
-        arguments: Those of `mlxq convert` that repeat the conversion, with placeholders for
-            local files. New in version 4.
-        check_failed: The comparison with the source was due, and could not run. New in version 5.
+        opened: What the library's public `load` opened in addition to the model: the `tokenizer`,
+            the `processor`, and the `chat template`, which it also rendered.
+        arguments: Those of `mlxq convert` that repeat the conversion, with placeholders for local
+            files.
+        check_failed: The comparison with the source was requested, but could not run.
         context_limit: A `setting` that the library ignores, and the context in `tokens` up to which
-            the model is right all the same. New in version 5.
+            the output is still correct.
     """
 
     source: str
@@ -207,10 +209,10 @@ class Report:
 
     @property
     def usual_memory(self) -> dict[str, int] | None:
-        """The entry of `memory` that a card and a summary lead with.
+        """The entry of `memory` that the card and the summary show first.
 
-        It is that of `--fit`'s context. Failing that, it is the longest context that needs no
-        larger Mac than the shortest does.
+        That is the entry for `--fit`'s context, if there is one. Otherwise it is the longest
+        context that runs on the same Mac as the shortest.
         """
         if not self.memory:
             return None
@@ -229,7 +231,7 @@ class Report:
 
     @property
     def is_damaged(self) -> bool:
-        """Whether the smoke check says so, or an evaluation's chief figure is not finite."""
+        """Whether the smoke check found damage, or an evaluation's main metric is not finite."""
         is_infinite = bool(self.evaluation) and not has_loss(self.evaluation)
         return is_infinite or bool(self.check and self.check["damaged"])
 
@@ -264,7 +266,7 @@ class Report:
 
     @property
     def opened_text(self) -> str:
-        """What `opened` lists, as words that follow "loads it"."""
+        """The contents of `opened`, as a phrase that follows "loads it"."""
         if not self.opened:
             return "without a tokenizer"
         if self.opened == [DRAFTING]:
@@ -273,7 +275,7 @@ class Report:
         return f"with its {', '.join(others)} and {last}" if others else f"with its {last}"
 
     def worst_layers(self, count: int = 5) -> list[LayerReport]:
-        """Return the `count` layers of the lowest SQNR, weighted by the inputs where known."""
+        """Return the `count` layers with the lowest SQNR, weighted by their inputs if known."""
         return worst_first(self.layers)[:count]
 
     def to_json(self) -> bytes:
@@ -284,13 +286,13 @@ class Report:
 
     @classmethod
     def load(cls, checkpoint: str | Path) -> "Report":
-        """Read the report that a conversion left in a folder, of this version or an older one.
+        """Read the report in a checkpoint's folder. Reports of earlier versions are supported.
 
         Args:
-            checkpoint: The folder.
+            checkpoint: The checkpoint's folder.
 
         Raises:
-            SourceError: It has no report, a damaged one, or one from a newer mlxq.
+            SourceError: The report is missing, damaged, or from a newer mlxq.
         """
         path = Path(checkpoint).expanduser() / REPORT
         saved = read_json_object(path)
@@ -303,4 +305,4 @@ class Report:
                 facts["context_limit"] = IgnoredSetting(**limit)
             return cls(**facts, layers=layers, output=path.parent)
         except (KeyError, TypeError) as error:
-            raise SourceError(f"{path} is not a report of mlxq's: {error}") from None
+            raise SourceError(f"{path} is not an mlxq report: {error}") from None

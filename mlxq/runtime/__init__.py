@@ -1,4 +1,4 @@
-"""Errors, progress and wording, none of which loads MLX. Streams, ranks and memory are modules."""
+"""Errors, progress and message formatting. Importing this package does not load MLX."""
 
 from mlxq.runtime.errors import (
     DeviceError,

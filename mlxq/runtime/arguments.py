@@ -33,7 +33,7 @@ def _alternatives(annotation: Any) -> tuple[Any, ...]:
 
 
 def _accepts(annotation: Any, value: object) -> bool:
-    """Tell whether a value is of a plain type. One of any other type is left to its user."""
+    """Return whether a value matches a basic type. Other types are not checked here."""
     if len(_alternatives(annotation)) > 1:
         return any(_accepts(alternative, value) for alternative in _alternatives(annotation))
     kind = get_origin(annotation) or annotation
@@ -52,7 +52,7 @@ def _accepts(annotation: Any, value: object) -> bool:
 def _wrong_type(name: str, annotation: Any, value: object) -> OptionError:
     kinds = [get_origin(x) or x for x in _alternatives(annotation)]
     expected = " or ".join(_KINDS[kind] for kind in kinds if kind in _KINDS) or "given"
-    message = f"{name} must be {expected}, and not {value!r}"
+    message = f"{name} must be {expected}, not {value!r}"
     meant = value
     if isinstance(value, str):
         with suppress(ValueError, SyntaxError):
@@ -67,14 +67,14 @@ def _wrong_type(name: str, annotation: Any, value: object) -> OptionError:
 
 
 def _unknown_name(function: str, name: str, known: Sequence[str]) -> OptionError:
-    """Explain an unknown keyword, which may be one of `mlx_lm.convert`'s, as `q_bits` is."""
+    """Suggest a replacement for an unknown keyword, such as `mlx_lm.convert`'s `q_bits`."""
     near = get_close_matches(name.removeprefix("q_"), known, n=1, cutoff=0.7)
     advice = f"write {near[0]}=" if near else f"its options are {', '.join(known)}"
     return OptionError(f"{function} has no option {name}=; {advice}")
 
 
 def _explicit_signature(function: Callable[..., Any]) -> inspect.Signature:
-    """Return the signature with `**options: Unpack[SomeTypedDict]` spelled out."""
+    """Return the signature with `**options: Unpack[SomeTypedDict]` expanded into keywords."""
     signature = inspect.signature(function)
     parameters = []
     for parameter in signature.parameters.values():
@@ -90,9 +90,9 @@ def _explicit_signature(function: Callable[..., Any]) -> inspect.Signature:
 
 
 def checked_arguments(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Refuse a keyword that a function lacks, or a value of the wrong type, with an OptionError.
+    """Make a function raise OptionError for an unknown keyword or a value of the wrong type.
 
-    `help` and `inspect.signature` then show each keyword of an unpacked TypedDict too.
+    `help` and `inspect.signature` also show each keyword of an unpacked TypedDict.
     """
     signature = _explicit_signature(function)
 
@@ -107,7 +107,8 @@ def checked_arguments(function: Callable[Parameters, Result]) -> Callable[Parame
             if not _accepts(annotation, value):
                 raise _wrong_type(name, annotation, value)
             if isinstance(value, numbers.Integral) and not isinstance(value, int):
-                bound.arguments[name] = operator.index(value)  # A report cannot hold NumPy's.
+                # NumPy integers cannot be saved as JSON.
+                bound.arguments[name] = operator.index(value)
         return function(*bound.args, **bound.kwargs)
 
     checked.__signature__ = signature  # type: ignore[attr-defined]
@@ -117,11 +118,11 @@ def checked_arguments(function: Callable[Parameters, Result]) -> Callable[Parame
 PathLike = str | os.PathLike[str]
 
 
-# No text, context or answer is longer.
+# An upper limit for any text, context or answer.
 MOST_TOKENS = 1_000_000_000
 
 
 def check_range(flag: str, value: float | None, least: float, most: float) -> None:
-    """Raise OptionError unless a value that is given lies in the range, as NaN does not."""
+    """Raise OptionError if a value is given and is outside the range. NaN is always outside."""
     if value is not None and not least <= value <= most:
         raise OptionError(f"{flag} must be at least {least:,} and at most {most:,}")

@@ -1,4 +1,4 @@
-"""Running a module of mlxq's in a child process, for work that must not touch this one."""
+"""Running an mlxq module in a child process, to isolate its side effects from this process."""
 
 import os
 import re
@@ -62,7 +62,7 @@ def run_child(module: str, request: bytes) -> bytes:
 
 
 def _cause(error: Exception) -> str:
-    """Say what went wrong in one line. An error without a message is known by its function."""
+    """Describe an error in one line. If it has no message, name the function that raised it."""
     kind = type(error).__name__
     if message := one_line(error):
         return f"{kind}: {message}"
@@ -76,7 +76,7 @@ def _end_with_parent() -> None:
 
 
 def serve_parent(work: Callable[[bytes], bytes]) -> NoReturn:
-    """Hand the parent the result of its request, or the cause of the failure, and end at once."""
+    """Send the parent the result of its request or the cause of the failure, then exit."""
     threading.Thread(target=_end_with_parent, daemon=True).start()
     exchange = Path(sys.argv[1])
     status = 0
@@ -85,4 +85,4 @@ def serve_parent(work: Callable[[bytes], bytes]) -> NoReturn:
     except Exception as error:
         print(f"\n{_cause(error)}", file=sys.stderr, flush=True)
         status = 1
-    os._exit(status)  # A library's thread that still runs can abort the interpreter's own exit.
+    os._exit(status)  # A library thread that is still running can crash a normal interpreter exit.

@@ -1,4 +1,4 @@
-"""Writing mlxq's own commands, for a user to paste into a shell."""
+"""Formatting mlxq commands that a user can paste into a shell."""
 
 import os
 import shlex
@@ -11,12 +11,12 @@ from mlxq.runtime.children import python_executable
 
 
 def flag(name: str) -> str:
-    """Return the flag of a keyword argument."""
+    """Return the command-line flag for a keyword argument."""
     return "--layer" if name == "layers" else "--" + name.replace("_", "-")
 
 
 def as_flags(options: Mapping[str, Any]) -> list[str]:
-    """Return the arguments that give these options. None leaves one out, and False is `--no-`."""
+    """Convert options to command-line arguments. None is omitted, and False becomes `--no-`."""
     arguments = []
     for name, value in options.items():
         if isinstance(value, bool):
@@ -31,7 +31,7 @@ def as_flags(options: Mapping[str, Any]) -> list[str]:
 
 
 def command_line(*arguments: str) -> str:
-    """Return a command as it runs on this machine, where `mlxq` may not be on the path."""
+    """Return a command that works on this machine, even if `mlxq` is not on the path."""
     python = python_executable()
     is_embedded = python != sys.executable
     program = ["mlxq"] if shutil.which("mlxq") or is_embedded else [sys.executable, "-m", "mlxq"]

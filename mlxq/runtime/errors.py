@@ -9,7 +9,7 @@ from mlxq.runtime.wording import cause_text
 
 
 class MlxqError(Exception):
-    """The base of every expected failure."""
+    """The base class of every expected failure."""
 
 
 class OptionError(MlxqError, ValueError):
@@ -41,7 +41,7 @@ class DeviceError(MlxqError):
 
 
 class MlxqWarning(UserWarning):
-    """The work went on, but not quite as asked, or with a poor result."""
+    """The work continued, but not exactly as requested, or with a poor result."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -51,26 +51,26 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def is_gpu_interruption(error: BaseException) -> bool:
-    """Whether macOS stopped the GPU, which MLX raises from the next evaluation."""
+    """Whether macOS stopped the GPU. MLX raises that error from the next evaluation."""
     says_so = "Command buffer execution failed" in str(error)
     return isinstance(error, RuntimeError) and says_so and not is_out_of_memory(error)
 
 
 def is_disk_full(error: BaseException) -> bool:
-    """Whether a write found no room: on the volume, in a quota or under a limit on files."""
+    """Whether a write failed because of a full volume, a quota or a file size limit."""
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def is_machine_failure(error: BaseException) -> bool:
-    """Whether it says nothing about the model, so that nothing may be concluded from it."""
+    """Whether the error comes from the machine, and so says nothing about the model."""
     return is_out_of_memory(error) or is_gpu_interruption(error) or is_disk_full(error)
 
 
 @contextmanager
 def blaming(kind: type[MlxqError], what: str) -> Iterator[None]:
-    """Turn what an architecture's own code raises, which may be anything, into a `kind`.
+    """Convert any exception from an architecture's own code into an error of type `kind`.
 
-    Failures of the machine pass through: they say nothing about the model.
+    Failures of the machine are re-raised unchanged, because the model is not at fault.
     """
     try:
         yield

@@ -1,4 +1,4 @@
-"""The one place for `mx.linalg`, whose factorisations run on the CPU only.
+"""The only module that uses `mx.linalg`, whose factorisations run only on the CPU.
 
 Results are evaluated here, so that no GPU work waits on the CPU.
 """
@@ -9,7 +9,7 @@ from mlxq.runtime.streams import evaluated
 
 
 def upper_cholesky(matrix: mx.array) -> mx.array:
-    """Return the upper triangular R with R Rᵀ = matrix, or garbage where there is none."""
+    """Return the upper triangular R with R Rᵀ = matrix. If there is none, the result is garbage."""
     with mx.stream(mx.cpu):
         return evaluated(mx.contiguous(mx.linalg.cholesky(matrix[::-1, ::-1])[::-1, ::-1]))
 
@@ -19,7 +19,7 @@ def upper_inverse(matrix: mx.array) -> mx.array:
 
 
 def leading_column_basis(matrix: mx.array, count: int) -> mx.array:
-    """Return orthonormal columns that span the first `count` of the matrix."""
+    """Return an orthonormal basis for the first `count` columns of the matrix."""
     columns = evaluated(mx.contiguous(matrix[:, :count]))
     return evaluated(mx.linalg.qr(columns, stream=mx.cpu)[0][:, :count])
 

@@ -1,4 +1,4 @@
-"""What every public call that may run for long does around its work."""
+"""The setup and error handling around every long-running public function."""
 
 import os
 import shutil
@@ -13,7 +13,10 @@ from mlxq.runtime.wording import one_line
 
 @contextmanager
 def _kept_awake() -> Iterator[None]:
-    """Keep an idle Mac from sleeping. After a kill, `-w` ends that together with this process."""
+    """Keep an idle Mac from sleeping.
+
+    With `-w`, the helper also exits if this process is killed.
+    """
     program = shutil.which("caffeinate")
     if program is None:
         yield
@@ -29,9 +32,9 @@ def _kept_awake() -> Iterator[None]:
 
 @contextmanager
 def long_work() -> Iterator[None]:
-    """Keep a Mac awake, bound MLX's buffer cache, and name a full disk or an interrupted GPU.
+    """Keep a Mac awake, limit MLX's buffer cache, and report a full disk or an interrupted GPU.
 
-    The work is not tried again in this process: the arrays that were in flight cannot be trusted.
+    The work is not retried in this process, because the arrays in flight may be corrupt.
     """
     try:
         with _kept_awake(), bounded_cache():
@@ -45,6 +48,6 @@ def long_work() -> Iterator[None]:
         if not is_gpu_interruption(error):
             raise
         raise DeviceError(
-            f"macOS interrupted the GPU ({one_line(error)}); close programs that use "
-            "it heavily, and run this again: a conversion goes on from the work that it finished"
+            f"macOS interrupted the GPU ({one_line(error)}); close programs that use it heavily, "
+            "and run this again: a conversion resumes from the work that it finished"
         ) from error

@@ -1,4 +1,4 @@
-"""How much memory mlxq's work may take."""
+"""How much memory mlxq may use."""
 
 import threading
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ import mlx.core as mx
 import psutil
 
 _lock = threading.Lock()
-# The limit that each running call found. The first is the application's own.
+# The cache limit that each running call replaced. The first one is the application's own.
 _earlier_limits: list[int] = []
 
 
@@ -17,14 +17,14 @@ def total_memory() -> int:
 
 
 def usable_memory() -> int:
-    """Return the bytes that a step may fill without crowding the machine."""
+    """Return how many bytes a step can use without putting the machine under memory pressure."""
     free = psutil.virtual_memory().available
     return int(0.6 * min(free, mx.device_info().get("max_recommended_working_set_size", free)))
 
 
 @contextmanager
 def bounded_cache() -> Iterator[None]:
-    """Limit MLX's cache of freed buffers, which streamed work's many shapes would fill."""
+    """Limit MLX's cache of freed buffers, which the many shapes of streamed work would fill."""
     limit = min(total_memory() // 32, 2 << 30)
     with _lock:
         _earlier_limits.append(mx.set_cache_limit(limit))

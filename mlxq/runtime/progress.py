@@ -1,4 +1,4 @@
-"""How long work tells its caller what is going on."""
+"""Reporting progress, notes and warnings to the caller."""
 
 import contextlib
 import logging
@@ -23,8 +23,8 @@ def _is_internal(file: str) -> bool:
 class Progress:
     """Receives a job's stages, notes and warnings. Subclass it to show them.
 
-    This class prints nothing. It gives each note to the `mlxq` logger, at level INFO, and issues
-    each warning as an `MlxqWarning`.
+    This base class prints nothing. It sends each note to the `mlxq` logger at level INFO, and
+    issues each warning as an `MlxqWarning`.
 
     Attributes:
         notes, warnings: The messages so far.
@@ -40,16 +40,16 @@ class Progress:
         self.warnings: list[str] = []
 
     def stage(self, name: str, total: float) -> None:
-        """Called when a stage begins, with its name and the units of work that it has."""
+        """Called when a stage begins, with its name and its total units of work."""
 
     def advance(self, amount: float = 1) -> None:
-        """Called when so many more units of the current stage are done."""
+        """Called when `amount` more units of the current stage are done."""
 
     def time_left(self, seconds: float) -> None:
         """Called with each new estimate of the time left in a conversion's current stage."""
 
     def fetched(self, done: int, total: int) -> None:
-        """Called with the bytes of a streamed source so far, and about how many it will be."""
+        """Called with the bytes of a streamed source fetched so far, and the estimated total."""
 
     def note(self, message: str) -> None:
         """Record something that the user may want to know."""
@@ -57,7 +57,7 @@ class Progress:
         self._show_note(message)
 
     def warn(self, message: str) -> None:
-        """Record that the work went on, but not quite as asked, or with a poor result."""
+        """Record that the work continued, but not exactly as requested, or with a poor result."""
         self.warnings.append(message)
         self._show_warning(message)
 
@@ -72,7 +72,7 @@ class Progress:
 
 
 class Silence(Progress):
-    """For a second look at what has been reported on already."""
+    """Records messages without showing them. Use it to repeat work that has already reported."""
 
     def _show_note(self, message: str) -> None:
         pass
@@ -82,7 +82,7 @@ class Silence(Progress):
 
 
 class Relay(Progress):
-    """Passes everything on, but each message only once, and with a `label` before it."""
+    """Forwards everything to a receiver. Each message is sent only once, prefixed with `label`."""
 
     def __init__(self, receiver: Progress, label: str = "") -> None:
         super().__init__()
@@ -107,14 +107,14 @@ class Relay(Progress):
 
 
 class WithinStage(Relay):
-    """For one of several pieces of work that share a stage."""
+    """A relay that ignores `stage`, for several pieces of work that share one stage."""
 
     def stage(self, name: str, total: float) -> None:
         pass
 
 
 def branches(progress: Progress, names: Sequence[str]) -> list[Progress]:
-    """Return a log for each of a run's results: with the messages so far, and then its own."""
+    """Return a separate log for each result of a run. Each starts with the messages so far."""
     if len(names) == 1:
         return [progress]
     logs: list[Progress] = []

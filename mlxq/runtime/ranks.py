@@ -1,4 +1,4 @@
-"""The processes that share a job. The one place for `mx.distributed`, on the CPU stream."""
+"""The processes that share a job. This is the only module that uses `mx.distributed`."""
 
 import json
 import os
@@ -17,14 +17,14 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Ranks:
-    """One process of a job. All must make the same calls in the same order; alone, each is free."""
+    """One process of a job. All ranks must make the same calls in the same order."""
 
     rank: int = 0
     size: int = 1
 
     @classmethod
     def launched(cls) -> "Ranks":
-        """Join the ranks that `mlx.launch` started, or stand alone."""
+        """Join the ranks that `mlx.launch` started. Without the launcher, return a single rank."""
         if not {"MLX_RANK", "OMPI_COMM_WORLD_SIZE"} & os.environ.keys():
             return cls()
         try:
@@ -70,7 +70,7 @@ class Ranks:
         return evaluated(mx.array(rows).view(x.dtype))
 
     def gather(self, value: Any) -> list[Any]:
-        """Gather each rank's value, as it comes back from JSON."""
+        """Gather a JSON-serialisable value from each rank."""
         parts = self.gather_bytes(np.frombuffer(json.dumps(value).encode(), np.uint8))
         return [json.loads(part.tobytes()) for part in parts]
 

@@ -1,4 +1,4 @@
-"""Keeping the device busy. One CPU stream is one thread, while one GPU stream fills the GPU."""
+"""Keeping the device busy. A CPU needs one stream per core, while one stream fills a GPU."""
 
 import math
 import os
@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 WAY = "MLXQ_WORK_AS"
 _BATCH_TOKENS = 1024
-# Multiplications and additions that take an M1 well under a second. Metal allows about five.
+# An M1 does this many operations in well under a second. Metal allows about five seconds.
 _MOST_FLOPS = 1 << 39
 _LEAST_FLOPS_FOR_A_CORE = 1 << 27
 _thread = threading.local()
@@ -30,7 +30,7 @@ def has_gpu() -> bool:
 
 
 def on_cpu() -> bool:
-    """Whether to work as suits a CPU. The setting lets either way run on any device."""
+    """Whether to use the CPU's execution strategy. `MLXQ_WORK_AS` overrides this on any device."""
     way = os.environ.get(WAY) or ("gpu" if has_gpu() else "cpu")
     if way not in ("cpu", "gpu"):
         raise OptionError(f"{WAY} must be cpu or gpu, not {way!r}")
@@ -42,7 +42,7 @@ def stream_count() -> int:
 
 
 def streams() -> list[mx.Stream]:
-    """Return streams for graphs that this thread builds and then evaluates side by side."""
+    """Return streams on which this thread can evaluate several graphs in parallel."""
     if not on_cpu():
         return [mx.default_stream(mx.default_device())]
     if not hasattr(_thread, "streams"):
@@ -51,24 +51,24 @@ def streams() -> list[mx.Stream]:
 
 
 def chunk_elements() -> int:
-    """Return how many weights to work on at once: few for a CPU's cache, many for a GPU."""
+    """Return how many weights to process at once: few for a CPU's cache, and many for a GPU."""
     return 1 << (19 if on_cpu() else 24)
 
 
 def bulk_elements() -> int:
-    """Return the same for work that passes over each weight only once or twice."""
+    """Like `chunk_elements`, but for work that touches each weight only once or twice."""
     return 1 << (22 if on_cpu() else 26)
 
 
 def as_batches(windows: Sequence[list[int] | np.ndarray] | np.ndarray) -> list[mx.array]:
-    """Split token windows of one length, in order, into batches for every stream."""
+    """Split token windows of equal length into batches, in order, with work for every stream."""
     count = max(stream_count(), math.ceil(len(windows) * len(windows[0]) / _BATCH_TOKENS))
     parts = np.array_split(np.array(windows, np.int32), min(count, len(windows)))
     return [mx.array(part) for part in parts]
 
 
 def parallel_map(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Yield `work` of each item in order, computed on every core of a CPU.
+    """Yield `work(item)` for each item in order. On a CPU, this uses every core.
 
     A lazy array belongs to the thread that built it, so `work` must receive and return evaluated
     arrays. With a GPU everything stays on the calling thread.
@@ -85,7 +85,10 @@ def evaluated(arrays: Result) -> Result:
 
 
 def launched(arrays: Result) -> Result:
-    """Start evaluating arrays that stay on this thread. Wait only if the device is full."""
+    """Start evaluating arrays that stay on this thread.
+
+    Block only if the device's queue is full.
+    """
     if getattr(_thread, "is_differentiating", False):
         return evaluated(arrays)
     mx.async_eval(arrays)
@@ -94,7 +97,7 @@ def launched(arrays: Result) -> Result:
 
 @contextmanager
 def differentiating() -> Iterator[None]:
-    """Wrap `mx.vjp`, under which MLX allows no evaluation that is not waited for."""
+    """Use around `mx.vjp`, inside which MLX does not allow asynchronous evaluation."""
     before = getattr(_thread, "is_differentiating", False)
     _thread.is_differentiating = True
     try:
@@ -104,18 +107,18 @@ def differentiating() -> Iterator[None]:
 
 
 def paced(arrays: Result) -> Result:
-    """Evaluate. Wait only for a CPU, whose streams would otherwise allocate far ahead."""
+    """Evaluate arrays. Block only on a CPU, whose streams would otherwise allocate far ahead."""
     return evaluated(arrays) if on_cpu() else launched(arrays)
 
 
 def even_runs(length: int, count: int) -> list[slice]:
-    """Split a length into at most `count` runs, all alike but for the last."""
+    """Split a length into at most `count` runs, all of equal size except the last."""
     step = math.ceil(length / count)
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
 def product(a: mx.array, b: mx.array, shared: Sequence[mx.Stream] = ()) -> mx.array:
-    """Compute a @ b, in evaluations of bounded work that the `shared` streams divide."""
+    """Compute a @ b in evaluations of bounded size, divided among the `shared` streams."""
     row_flops = 2 * b.size
     cores = max(1, min(len(shared), len(a) * row_flops // _LEAST_FLOPS_FOR_A_CORE))
     count = math.ceil(len(a) / max(1, _MOST_FLOPS // row_flops))

@@ -1,4 +1,4 @@
-"""Sizes, lists and causes as messages show them."""
+"""Formatting sizes, lists and error causes for messages."""
 
 from collections.abc import Iterable
 
@@ -23,7 +23,7 @@ def one_line(text: object) -> str:
 
 
 def cause_text(error: object) -> str:
-    """Quote the start of another library's error, which may run to pages."""
+    """Return the start of another library's error message, which may be pages long."""
     return one_line(error)[:_LONGEST_CAUSE]
 
 

@@ -111,7 +111,7 @@ def _read_tensors(opened: OpenedSource, progress: Progress) -> tuple[Architectur
     if tensors[head].encoding or same_values(tensors[table], tensors[head]):
         # An adapter would otherwise take a head that only repeats the embedding for an untied one.
         return architecture, {k: x for k, x in tensors.items() if k != head or not opened.adapter}
-    progress.note(f"The config ties {head}, but it has values of its own: keeping those.")
+    progress.note(f"The config ties {head}, but it has its own values, so they are kept.")
     return architecture.with_settings(tie_word_embeddings=False), tensors
 
 
@@ -146,7 +146,9 @@ def bind_model(opened: OpenedSource, progress: Progress) -> BoundModel:
         merged = adapter.merged(tensors)
         architecture = architecture.with_settings(**merged.settings)
         if "tie_word_embeddings" in merged.settings:
-            progress.note("The adapter trained the tied head and table apart: untying them.")
+            progress.note(
+                "The adapter trained the tied head and embedding separately, so they are untied."
+            )
         if "vocab_size" in merged.settings:
             _check_vocabulary(opened, adapter, merged.settings["vocab_size"])
         tensors, trained = tensors | merged.tensors, set(merged.tensors)

@@ -1,4 +1,4 @@
-"""Keeping float16 from a model that it cannot hold. bfloat16 has the range of float32."""
+"""Avoiding float16 for models that overflow it. bfloat16 has the same range as float32."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,12 +20,12 @@ from mlxq.tensor.dtypes import is_float
 
 @dataclass(frozen=True)
 class Headroom:
-    """How a source does in float16.
+    """The result of testing a source in float16.
 
     Attributes:
-        peak: The largest value that was met.
-        failure: How float16 fails the model, if it does.
-        doubt: What could not be tried, if anything.
+        peak: The largest value that was seen.
+        failure: How the model fails in float16, if it does.
+        doubt: What could not be tested, if anything.
     """
 
     peak: float = 0.0
@@ -43,7 +43,7 @@ class Headroom:
 
 
 def cast_model(opened: BoundModel, dtype: mx.Dtype) -> LazyModel:
-    """Cast the model's floats, but for those that keep a type of their own."""
+    """Cast the model's floats, except those that must keep their own type."""
     tensors = dict(opened.model.tensors)
     uncast = opened.inventory.uncast
     for name, tensor in tensors.items():
@@ -53,7 +53,7 @@ def cast_model(opened: BoundModel, dtype: mx.Dtype) -> LazyModel:
 
 
 def _unreached_towers(model: LazyModel, batches: list[Any]) -> list[str]:
-    """Name the projectors, and parts with blocks of their own, that these batches miss whole."""
+    """Name the projectors, and the parts with their own blocks, that these batches never reach."""
     reached = model.schedule(batches).order
     missed = model.layers.keys() - reached
     projectors = {path.partition(".")[0] for path in tower_layers(model.module, missed)}
@@ -69,7 +69,8 @@ def measure_headroom(opened: BoundModel, progress: Progress, reads_weights: bool
     """Run the source in float16, on every kind of input that it can be given.
 
     Args:
-        reads_weights: Look at the weights first, so that one that overflows is no error.
+        reads_weights: Check the weights first, so that a weight that overflows does not raise an
+            error.
     """
     peak = largest_weight(opened.model.tensors.values()) if reads_weights else 0.0
     if peak > NEAR_OVERFLOW:
@@ -93,7 +94,7 @@ def _remedy(task: Task) -> str:
 
 
 def insist_on_float16(task: Task, headroom: Headroom, progress: Progress) -> None:
-    """Refuse a failure and warn of a danger, in a model that has to be float16."""
+    """For a model that must be float16, refuse it if it fails, and warn if it is at risk."""
     remedy = _remedy(task)
     if headroom.failure:
         raise QuantizationError(f"this model does not run in float16: {headroom.failure}; {remedy}")
@@ -102,11 +103,11 @@ def insist_on_float16(task: Task, headroom: Headroom, progress: Progress) -> Non
 
 
 def verify_in_float16(task: Task, result: LazyModel, progress: Progress) -> None:
-    """Try the result as its source was, since rounding and tuning change the activations."""
+    """Test the result in float16 too, because rounding and tuning change the activations."""
     try:
         with blaming(SourceError, "the model does not run"):
             failure = try_float16(result, task.trial_batches(), progress).failure
-    except SourceError:  # `measure_headroom` has found that too.
+    except SourceError:  # `measure_headroom` has already reported this.
         return
     if failure:
         raise QuantizationError(f"the result does not run in float16: {failure}; {_remedy(task)}")
@@ -114,12 +115,12 @@ def verify_in_float16(task: Task, result: LazyModel, progress: Progress) -> None
 
 @dataclass(frozen=True)
 class Float16Policy:
-    """When a source is tried in float16, and which type it gets if that fails.
+    """Decides when a source is tested in float16, and which type it gets if the test fails.
 
     Attributes:
-        is_chosen: The user named the float type.
-        narrows: The source is float32, so that mlxq chooses between float16 and bfloat16.
-        runs_model: The run executes the model in any case, so a trial adds little.
+        is_chosen: The user specified the float type.
+        narrows: The source is float32, so mlxq chooses between float16 and bfloat16.
+        runs_model: The run executes the model anyway, so a test adds little time.
     """
 
     opened: BoundModel
@@ -132,7 +133,7 @@ class Float16Policy:
         return self.is_chosen or self.opened.architecture.always_float16
 
     def applies_to(self, plan: Plan) -> bool:
-        """Tell whether to try float16: always after a cast, and else if the model is run at all."""
+        """Whether to test float16: after any cast to it, or if the model runs anyway."""
         if self.opened.architecture.always_float16:
             return True
         if plan.dtype != mx.float16:
@@ -142,10 +143,10 @@ class Float16Policy:
         return is_cast or self.runs_model
 
     def try_source(self, plan: Plan, progress: Progress) -> Headroom | None:
-        """Return how the source does in float16, if that is still to decide its type.
+        """Test the source in float16. Return the result if it is needed to choose the type.
 
         Raises:
-            QuantizationError: It has to be float16, and does not run in that.
+            QuantizationError: The model must be float16, and fails in that type.
         """
         if not self.applies_to(plan):
             return None

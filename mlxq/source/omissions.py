@@ -1,4 +1,4 @@
-"""The parts of a source that a model would leave out, though its user has not allowed that."""
+"""Finding the parts of a source that a model would omit without the user's permission."""
 
 from collections.abc import Iterator, Mapping
 
@@ -19,7 +19,10 @@ from mlxq.tensor.lazy import LazyTensor
 
 
 def _is_tied_head(name: str, tensors: Mapping[str, LazyTensor], config: Config) -> bool:
-    """Whether it only repeats the token table. Codes of a tied head are that table, rounded."""
+    """Whether a head only repeats the embedding.
+
+    A quantized tied head is the embedding, rounded.
+    """
     table = table_name(tensors)
     if table is None or name != head_name(tensors):
         return False
@@ -30,7 +33,7 @@ def _is_tied_head(name: str, tensors: Mapping[str, LazyTensor], config: Config) 
 
 def _tower_message(task: Task, names: list[str]) -> str:
     if mlx_vlm():
-        cause = "that no stock library has a place for under this config;"
+        cause = "that no stock library supports with this config;"
     else:
         cause = f"that needs mlx-vlm; run {INSTALL_VLM}, or"
     return (
@@ -42,10 +45,10 @@ def _tower_message(task: Task, names: list[str]) -> str:
 def unasked_omissions(
     task: Task, binding: Binding, tensors: Mapping[str, LazyTensor], omissions: Omissions
 ) -> Iterator[str]:
-    """Yield a message, with its remedy, for lost towers and for other lost tensors.
+    """Yield a message with a remedy for omitted towers, and one for other omitted tensors.
 
     Args:
-        tensors: The source's, by its own names.
+        tensors: The source's tensors, by their own names.
 
     Raises:
         OptionError: The model needs its tower, or a pattern of `drop` matches nothing.
@@ -53,7 +56,7 @@ def unasked_omissions(
     architecture = task.architecture
     model = binding.model
     if omissions.text_only and tower_layers(model.module, model.layers):
-        raise OptionError(f"{architecture} needs its tower, so it takes no --text-only")
+        raise OptionError(f"{architecture} needs its tower, so --text-only cannot be used")
     settled = omissions.allowed(tensors, binding.dropped)
     if towers := [name for name in lost_tower_tensors(binding) if name not in settled]:
         yield _tower_message(task, towers)
@@ -66,6 +69,6 @@ def unasked_omissions(
     ]
     if lost := task.check_dropped(dropped, unplaced):
         yield (
-            f"{architecture} has no place for {some_of(lost)} under this config, and computes "
-            "something else without that; --drop PATTERN leaves it out all the same"
+            f"{architecture} does not use {some_of(lost)} with this config, so the output would "
+            "be a different model; pass --drop PATTERN to leave it out anyway"
         )

@@ -1,4 +1,4 @@
-"""Whether a model is the one that a checkpoint was converted from, and not one of its shapes."""
+"""Checking that a model is really a checkpoint's source, and not just one of the same shape."""
 
 import math
 import re
@@ -12,7 +12,7 @@ from mlxq.quality.report import Report
 from mlxq.runtime import Progress
 from mlxq.source.binding import BoundModel
 
-# The report has five digits, and another device sums in another order.
+# The report stores five digits, and another device may sum in a different order.
 _TOLERANCE = 1e-3
 # Settings that change what the same weights compute.
 _ARITHMETIC = re.compile("theta|eps|scalar|multiplier|softcap")
@@ -40,7 +40,7 @@ def _other_floats(source: BoundModel, result: BoundModel) -> Iterator[str]:
 def _other_errors(
     source: BoundModel, result: BoundModel, report: Report, progress: Progress
 ) -> Iterator[str]:
-    """Against the true source, each layer's error is the one that the conversion measured."""
+    """Compare each layer's error with the report's. They match only for the true source."""
     recorded = {x.path: x.mse for x in report.layers if x.mse is not None}
     paths = [path for path in recorded if path in result.model.layers]
     sources, results = ({path: x.model.weight(path) for path in paths} for x in (source, result))
@@ -53,7 +53,10 @@ def _other_errors(
 def _differences(
     source: BoundModel, result: BoundModel, report: Report, progress: Progress
 ) -> Iterator[str]:
-    """Yield how the checkpoint differs. Each step relies on the earlier finding nothing."""
+    """Yield the ways in which the checkpoint differs.
+
+    Each step assumes that earlier ones passed.
+    """
     shapes = {name: tensor.shape for name, tensor in source.model.tensors.items()}
     if shapes != {name: tensor.shape for name, tensor in result.model.tensors.items()}:
         yield "its tensors have other names or shapes"
@@ -66,5 +69,5 @@ def _differences(
 def difference_from_source(
     source: BoundModel, result: BoundModel, report: Report, progress: Progress
 ) -> str | None:
-    """Say what shows that `result`, whose report this is, was not converted from `source`."""
+    """Return the evidence that `result` was not converted from `source`, if there is any."""
     return next(_differences(source, result, report, progress), None)

@@ -1,6 +1,6 @@
 """Comparing mlxq's tensors with those that a stock loader gets from the same files.
 
-A check that reads a model through mlxq's own code cannot see that code's faults.
+A check that reads a model through mlxq's own code cannot find bugs in that code.
 """
 
 import tempfile
@@ -29,7 +29,7 @@ from mlxq.tensor.lazy import LazyTensor
 
 @contextmanager
 def as_stock_reads_it(opened: BoundModel) -> Iterator[Path]:
-    """Give a folder of links to just the files that mlxq reads, as a stock loader expects them."""
+    """Give a folder of links to the files that mlxq reads, named as a stock loader expects."""
     source = opened.source
     links = {f"model-{n}.safetensors": file for n, file in enumerate(source.weight_files)}
     for file in [*source.code_files, *source.module_files, *opened.task.origin.dense_modules]:
@@ -44,22 +44,22 @@ def as_stock_reads_it(opened: BoundModel) -> Iterator[Path]:
 
 
 def verify_reading(opened: BoundModel, progress: Progress) -> int:
-    """Return how many tensors the stock library reads as mlxq does.
+    """Return how many tensors the stock library reads with the same values as mlxq.
 
     Raises:
-        NotLoadable: The library cannot judge these files.
-        SourceError: It reads them otherwise.
+        NotLoadable: The library cannot read these files.
+        SourceError: The library reads different values.
     """
     source = opened.source
     library = opened.task.library
     binding = opened.binding
     is_foreign = source.is_encoded and source.format != MLX
-    # mlx-vlm rounds such formats again, and may write to their files.
+    # mlx-vlm requantizes these formats, and may write to their files.
     if source.stock_settings() is None or (is_foreign and library != "mlx-lm"):
         raise NotLoadable("its loader does not read this format faithfully")
     streamed = {name: set() if is_foreign else parts for name, parts in binding.streamed.items()}
     if source.is_streamed:
-        # The loader gets just these bytes. If mlxq reads the wrong ones, the loader reads zeros.
+        # The loader gets only these bytes. If mlxq reads the wrong ones, the loader sees zeros.
         with source.folder.keeping_reads():
             read_compared_values(binding.model.tensors, streamed)
     with as_stock_reads_it(opened) as folder:
@@ -75,7 +75,7 @@ def verify_reading(opened: BoundModel, progress: Progress) -> int:
             )
         except Difference as error:
             raise SourceError(
-                f"mlxq reads {opened.folder} otherwise than {library} does ({error}), so it cannot "
+                f"mlxq reads {opened.folder} differently from {library} ({error}), so it cannot "
                 f"be trusted with this model; use {library} for it"
             ) from None
 
@@ -101,7 +101,7 @@ def verify_tensors(
     expected: Mapping[str, LazyTensor],
     progress: Progress,
 ) -> int:
-    """Check that the library loads `folder` strictly, and gets the tensors that were meant."""
+    """Check that the library loads `folder` strictly, and gets the expected tensors."""
     streamed = {name: {name} for name in expected}
     for name, tensor in expected.items():
         if tensor.encoding:
@@ -118,7 +118,7 @@ def verify_checkpoint(
 
 @contextmanager
 def _without_code(folder: Path) -> Iterator[Path]:
-    """Link all but the Python files, which some of mlx-vlm's processors would run unasked."""
+    """Link everything except the Python files, which some mlx-vlm processors run regardless."""
     with tempfile.TemporaryDirectory() as name:
         for entry in folder.iterdir():
             if entry.suffix != ".py":
@@ -129,7 +129,7 @@ def _without_code(folder: Path) -> Iterator[Path]:
 def _cannot_open(task: Task, error: Exception, folder: Path, hides_code: bool) -> QuantizationError:
     source = task.origin.source.folder
     cause = cause_text(str(error).replace(str(folder), str(source)))
-    remedy = "mend the source's config, tokenizer, processor or chat template"
+    remedy = "fix the source's config, tokenizer, processor or chat template"
     if isinstance(error, ImportError):
         remedy = "install what it lacks"
     elif hides_code or "trust_remote_code" in str(error):
@@ -141,14 +141,15 @@ def _cannot_open(task: Task, error: Exception, folder: Path, hides_code: bool) -
 
 
 def verify_opening(task: Task, folder: Path, progress: Progress) -> list[str]:
-    """Open the result as its user will. Returns what opened beside the model."""
+    """Open the result as a user would. Return the parts that opened in addition to the model."""
     if not task.can_be_opened:
         return []
     hides_code = not task.origin.trusted and any(folder.glob("*.py"))
     with _without_code(folder) if hides_code else loadable_path(folder) as shown:
         try:
             opened = task.open_as_user(shown)
-        except Exception as error:  # transformers raises many kinds, OSError for a bad file too.
+        # transformers raises many kinds of error, including OSError for a bad file.
+        except Exception as error:
             if is_machine_failure(error):
                 raise
             raise _cannot_open(task, error, shown, hides_code) from error
@@ -162,7 +163,7 @@ def verify_opening(task: Task, folder: Path, progress: Progress) -> list[str]:
 def verify_layout(
     task: Task, folder: Path, expected: Mapping[str, LazyTensor], progress: Progress
 ) -> None:
-    """Check what a result's small files and headers can show, before any long work."""
+    """Check a result's small files and headers, before any long work."""
     with _refusing(task.architecture), stock_code(), loadable_path(folder) as path:
         check_shapes(expected, stock_weights(task.load_stock, path, expected))
     verify_opening(task, folder, progress)

@@ -23,7 +23,7 @@ drafter, kind = load_drafter(MODEL)  # Or give it to mlx_vlm.generate as --draft
 
 
 class Drafting(Task):
-    """It has real inputs only beside its target, so it is neither calibrated nor scored."""
+    """A drafter. It has no real inputs without its target, so it is not calibrated or scored."""
 
     precedence = 5
     usage = _USAGE

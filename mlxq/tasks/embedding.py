@@ -26,7 +26,7 @@ from mlxq.tasks.text import TextTask
 
 _DAMAGED_COSINE = 0.9
 _TOKENS_AT_ONCE = 8192
-# What predicts tokens, which an embedding does not pass through.
+# The head that predicts tokens, which computing an embedding does not use.
 _LANGUAGE_HEAD = re.compile(r"(^|\.)(lm_head|cls)\.")
 _cosines = partial(nn.losses.cosine_similarity_loss, axis=-1)
 _USAGE = """\
@@ -90,7 +90,7 @@ class Embedding(TextTask):
         return task
 
     def _check_modules(self) -> None:
-        """Refuse sentence-transformers' steps that the stock model would skip or get wrong."""
+        """Refuse sentence-transformers modules that the stock model would skip or get wrong."""
         folder = self.origin.source.folder
         dense = self.origin.dense_modules
         others = [
@@ -111,7 +111,7 @@ class Embedding(TextTask):
 
     def check_dropped(self, dropped: list[str], unplaced: list[str]) -> list[str]:
         if lost := [name for name in dropped if DENSE_MODULE.match(name)]:
-            raise SourceError(f"{self.architecture} has no place for {some_of(lost)}")
+            raise SourceError(f"{self.architecture} does not use {some_of(lost)}")
         return [name for name in unplaced if not _LANGUAGE_HEAD.search(name)]
 
     def _embeds(self) -> bool:
@@ -124,7 +124,7 @@ class Embedding(TextTask):
         return without_positions(module)(batch, attention_mask=mx.ones_like(batch)).text_embeds
 
     def fisher_probe(self, rows: mx.array, signs: mx.array) -> mx.array:
-        """Project out each row's own direction, since a cosine does not see a change of length."""
+        """Project out each row's own direction, because a cosine ignores changes in length."""
         squares = (rows * rows).sum(-1, keepdims=True)
         return (signs - rows * (rows * signs).sum(-1, keepdims=True) / squares) * mx.rsqrt(squares)
 

@@ -1,4 +1,4 @@
-"""Which kind of model a source is."""
+"""Finding out which kind of model a source is."""
 
 import pkgutil
 import re
@@ -18,7 +18,10 @@ def _task_classes() -> list[type[Task]]:
 
 
 def find_task(origin: Origin) -> Task:
-    """Return the first task that claims the source, or raise a SourceError that says why none."""
+    """Return the first task that claims the source.
+
+    If none does, raise a SourceError with the reason.
+    """
     config = origin.source.config
     folder = origin.source.folder
     classes = str(config.get("architectures"))
@@ -29,15 +32,18 @@ def find_task(origin: Origin) -> Task:
         if task := cls.claim(origin):
             return task
     if head:
-        remedy = "only rerankers with one label are taken: BERT, XLM-RoBERTa and ModernBERT"
+        remedy = (
+            "the only supported classifiers are rerankers with one label: BERT, XLM-RoBERTa and "
+            "ModernBERT"
+        )
         if not mlx_vlm():
             remedy += f", after {INSTALL_VLM}"
         raise SourceError(f"{folder} is a {head[0]}, whose head the output would lack; {remedy}")
     kind = config["model_type"]
     if mlx_vlm():
         raise SourceError(
-            f"neither mlx-lm nor mlx-vlm has model_type {kind!r}, though newer ones may; of "
-            "mlx-audio's models, mlxq takes Whisper"
+            f"neither mlx-lm nor mlx-vlm has model_type {kind!r}, though newer releases may; from "
+            "mlx-audio, mlxq only supports Whisper"
         )
     raise SourceError(
         f"mlx-lm cannot run this model of type {kind!r}; if it is a newer generator, a vision or "

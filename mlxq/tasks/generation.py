@@ -1,4 +1,4 @@
-"""Models that write text."""
+"""Text generators."""
 
 import math
 import re
@@ -35,7 +35,7 @@ from mlxq.storage.formats.mlx_checkpoint import MLX
 from mlxq.tasks.task import EvaluationRequest, Task
 from mlxq.tasks.text import TextCalibrationSet, TextTask
 
-# Of the loss that guessing gives. Trained models stay under 0.5.
+# As a share of the loss of random guessing. Trained models stay below 0.5.
 _NEAR_CHANCE = 0.75
 _JOINED = 4
 _GENERATOR = re.compile(r"CausalLM|Generation|LMHead|Chat")
@@ -63,7 +63,7 @@ print(generate(model, processor, prompt, max_tokens=32).text)"""
 
 
 class SampledText(TextCalibrationSet):
-    """Calibration text that the model samples itself, where the user gives none."""
+    """Calibration text that the model samples itself, if the user gives none."""
 
     task: "Generation"
 
@@ -107,7 +107,7 @@ class SampledText(TextCalibrationSet):
         return as_batches(np.zeros(self._shape(self.full_tokens)))
 
     def for_sensitivity(self) -> Sequence[mx.array]:
-        """Join passages into long sequences, since short ones understate what attention needs."""
+        """Join passages, because short sequences understate the sensitivity of attention."""
         opening = self.task.tokenizer.opening
         passages = [window[len(opening) :] for window in spread(self.short_windows, _JOINED**2)]
         stride = max(1, len(passages) // _JOINED)
@@ -149,7 +149,10 @@ class Generation(TextTask):
             return f"is an embedding model, which needs mlx-vlm; run {INSTALL_VLM}"
         if self.origin.text_only or self.origin.source.format == MLX:
             return ""
-        return "has a pooling step that mlx-vlm lacks for it; --text-only takes the language model"
+        return (
+            "has a pooling step that mlx-vlm does not support for it; --text-only converts just "
+            "the language model"
+        )
 
     def ignored_setting(self) -> IgnoredSetting | None:
         return None if self.origin.has_custom_code else ignored_setting(self.architecture)
@@ -164,8 +167,8 @@ class Generation(TextTask):
         if heads:
             raise SourceError(
                 f"this model has a head of its own ({some_of(sorted(heads))}), which "
-                f"{self.architecture} lacks, so the output would be another model; --drop PATTERN "
-                "leaves it out all the same"
+                f"{self.architecture} lacks, so the output would be a different model; pass "
+                "--drop PATTERN to leave it out anyway"
             )
         return unplaced
 
@@ -210,10 +213,10 @@ class Generation(TextTask):
         works = math.log(perplexity) < _NEAR_CHANCE * math.log(vocabulary)
         if not works:
             progress.warn(
-                f"THE SOURCE, AS READ, DOES NOT WORK: its perplexity on ordinary text is "
-                f"{perplexity:.3g}, where guessing gives {vocabulary}. It is untrained or damaged, "
-                f"or its config, weights or tokenizer are not what {self.library} "
-                "expects. The result is no better."
+                "THE SOURCE, AS READ, DOES NOT WORK: its perplexity on ordinary text is "
+                f"{perplexity:.3g}, while guessing gives {vocabulary}. It is untrained or "
+                f"damaged, or its config, weights or tokenizer are not what {self.library} "
+                "expects. The result will not work either."
             )
         check = {key: metrics[key] for key in ("kl", "top1", "source_ppl")}
         return check | {"source_works": works, "damaged": not metrics["kl"] < DAMAGED_KL}

@@ -1,4 +1,4 @@
-"""Models that write text about images. An audio tower is only run to try float16."""
+"""Models that generate text about images. An audio tower is only run for the float16 test."""
 
 import copy
 import math
@@ -30,7 +30,7 @@ from mlxq.storage.formats.media import IMAGES, is_media, read_media
 from mlxq.tasks.generation import Generation, SampledText
 from mlxq.tasks.task import EvaluationRequest, Task
 
-# How many built-in images, and their seed.
+# The number of built-in images, and their seed.
 _FOR_CALIBRATION = (10, 0)
 _FOR_SCORING = (5, 1)
 _FOR_THE_CHECK = (2, 1)
@@ -51,7 +51,7 @@ print(generate(model, processor, prompt, images or None, max_tokens=32).text)"""
 
 
 class _TextAndImages(SampledText):
-    """Text for the language model in any case, and images where they are given or needed."""
+    """Text for the language model, plus images if the user gives them or a tower needs them."""
 
     task: "ImageText"
 
@@ -92,7 +92,7 @@ class _TextAndImages(SampledText):
 
 
 def _pooled(text: Metrics, images: Metrics) -> Metrics:
-    """Pool the metrics on text and on images, which count alike."""
+    """Combine the metrics on text and on images, with equal weight."""
     both = {key: (text[key] + images[key]) / 2 for key in ("kl", "top1")}
     if text.get("kl_stderr"):
         both["kl_stderr"] = math.hypot(text["kl_stderr"], images["kl_stderr"]) / 2
@@ -151,7 +151,10 @@ class ImageText(Generation):
 
     @cached_property
     def _example_audio(self) -> list[ImageInputs]:
-        """A batch with audio, or none if the model takes none or none can be given to it."""
+        """A batch with audio.
+
+        It is empty if the model takes no audio, or none can be prepared for it.
+        """
 
         def babble(rate: int) -> Any:
             return babble_clips(1, 0, rate)[0][: _AUDIO_SECONDS * rate]
@@ -186,7 +189,7 @@ class ImageText(Generation):
         return batches + self._example_audio
 
     def inventory(self, model: LazyModel) -> Inventory:
-        """Trace an image too, since only that shows which tower weights are read directly."""
+        """Also trace an image, because only that shows which tower weights are read directly."""
         with suppress(SourceError), blaming(SourceError, "the model does not run"):
             return take_inventory(model, [self.example(), *self._example_image])
         return super().inventory(model)
@@ -218,7 +221,7 @@ class ImageText(Generation):
     def evaluate(
         self, source: LazyModel, others: list[LazyModel], asked: EvaluationRequest
     ) -> list[Metrics]:
-        """Score on the images or the text that is given, or else on built-in ones of both."""
+        """Score on the given images or text. Without either, use built-in data of both kinds."""
         progress = asked.progress
         if asked.data and is_media(asked.data, IMAGES):
             if asked.kv_bits:

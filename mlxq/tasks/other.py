@@ -1,4 +1,4 @@
-"""Any other model of mlx-vlm's, such as an image encoder. It can only be rounded."""
+"""Any other mlx-vlm model, such as an image encoder. It can only be rounded to nearest."""
 
 from pathlib import Path
 
@@ -23,7 +23,7 @@ class Other(Task):
         return cls(origin, origin.mlx_vlm) if origin.mlx_vlm else None
 
     def open_as_user(self, folder: Path) -> Opened:
-        """Open nothing more: `load_model` is all that these have in common."""
+        """Open nothing more, because `load_model` is the only loader that these models share."""
         return Opened([])
 
 

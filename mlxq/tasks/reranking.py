@@ -31,7 +31,7 @@ _MOST_PASSAGES = 16
 _PAIR_TOKENS = 512
 _CALIBRATION_TOKENS = 8192
 _PAIRS_AT_ONCE = 64
-# The second is the mean error of a score, as a share of how much the scores differ.
+# The damage thresholds: τ, and the mean score error as a share of the scores' spread.
 _DAMAGED_TAU = 0.6
 _DAMAGED_ERROR = 0.3
 
@@ -47,7 +47,7 @@ print(model(**{name: mx.array(values) for name, values in batch.items()}).logits
 
 
 def _kendall_tau(first: np.ndarray, second: np.ndarray) -> float:
-    """Return 1 if both order every two passages alike, 0 by chance, and -1 if they never do."""
+    """Return 1 if both rank every pair of passages alike, 0 if unrelated, and -1 if reversed."""
     orders = [np.sign(scores[:, None] - scores) for scores in (first, second)]
     return float((orders[0] * orders[1]).sum() / max(np.abs(orders[0]).sum(), 1))
 
@@ -55,7 +55,7 @@ def _kendall_tau(first: np.ndarray, second: np.ndarray) -> float:
 def _agreement(expected: list[np.ndarray], actual: list[np.ndarray]) -> Metrics:
     """Compare two models' scores, which have an array for each query."""
     pairs = list(zip(expected, actual, strict=True))
-    # A shift of all the scores of a query changes no ranking.
+    # Shifting all the scores of a query does not change its ranking.
     centered_expected = np.concatenate([scores - scores.mean() for scores in expected])
     centered_actual = np.concatenate([scores - scores.mean() for scores in actual])
     return mean_with_error("tau", [_kendall_tau(*pair) for pair in pairs]) | {
@@ -111,7 +111,7 @@ class Reranking(Task):
 
     def inventory(self, model: LazyModel) -> Inventory:
         inventory = super().inventory(model)
-        advice = Advice(None, "a row or two, on which all depends")
+        advice = Advice(None, "it has only one or two rows, and they determine the score")
         tiny = {path: advice for path, weight in inventory.layers.items() if weight.rows <= 2}
         return replace(inventory, advice={**tiny, **inventory.advice})
 
@@ -120,7 +120,7 @@ class Reranking(Task):
         return load_pair_tokenizer(self.origin, self.architecture)
 
     def pairs(self, query: Query, most: int) -> list[Pair]:
-        """Encode the query with each passage apart, since padding would count in the statistics."""
+        """Encode each query and passage pair separately, as padding would skew statistics."""
         most = min(most, self.architecture.context_length)
         passages = query.passages[:_MOST_PASSAGES]
         encoded = (

@@ -1,4 +1,4 @@
-"""Whisper, which writes down speech."""
+"""Whisper, which transcribes speech."""
 
 import math
 from collections.abc import Generator, Iterator, Sequence
@@ -68,7 +68,10 @@ class _Recordings(CalibrationSet):
         progress = self._request.progress
         if self._recorded:
             return task.transcribed(self._request.fresh_model(), self._recorded, progress)
-        progress.note("Calibrating on built-in babble; --calibration FOLDER of speech does better.")
+        progress.note(
+            "Calibrating on built-in babble; --calibration FOLDER with real speech gives a better "
+            "result."
+        )
         return task.built_in_clips(" ".join(built_in_texts()), _BUILT_IN_CLIPS, seed=0)
 
     def short(self) -> Sequence[Clip]:
@@ -116,7 +119,10 @@ class Speech(Task):
 
     @cached_property
     def _opening(self) -> list[int]:
-        """The decoder's prompt. In a multilingual model, its second token names the language."""
+        """The decoder's prompt.
+
+        In a multilingual model, its second token specifies the language.
+        """
         names = ["startoftranscript", "en", "transcribe", "notimestamps"]
         names = names if self.architecture.build().is_multilingual else names[::3]
         return self._tokenizer.convert_tokens_to_ids([f"<|{name}|>" for name in names])
@@ -142,13 +148,13 @@ class Speech(Task):
         return files, DiskBatches(clips[number] for number in spread(range(len(clips)), most))
 
     def _steps(self, module: nn.Module, features: mx.array) -> Generator[mx.array, mx.array, None]:
-        """Yield each step's logits. The model names the language, and then transcribes."""
+        """Yield each step's logits. The model first predicts the language, and then transcribes."""
         opening = [mx.full((len(features), 1), token) for token in self._opening]
         cache = None
         forced = opening[2:]
         waiting = opening[:1] if forced else opening
         while True:
-            for tokens in waiting:  # With a cache, the decoder takes one at a time.
+            for tokens in waiting:  # With a cache, the decoder takes one token at a time.
                 logits, cache, _ = module.decoder(tokens, features, cache)
             chosen = yield logits[:, -1]
             waiting = [chosen, *forced]
@@ -192,7 +198,8 @@ class Speech(Task):
 
     def trial_batches(self) -> list[Any]:
         [(spectrogram, tokens)] = self.built_in_clips(" ".join(built_in_texts()), 1, seed=0)
-        return [(spectrogram.astype(mx.float16), tokens)]  # As mlx-audio's `generate` gives it.
+        # mlx-audio's `generate` passes it as float16.
+        return [(spectrogram.astype(mx.float16), tokens)]
 
     def calibration_set(self, request: CalibrationRequest) -> CalibrationSet:
         return _Recordings(self, request)
@@ -206,7 +213,10 @@ class Speech(Task):
             )
             clips = self.transcribed(source, spectrograms, asked.progress, asked.length)
         else:
-            asked.progress.note("Scoring on built-in babble; --data FOLDER of speech says more.")
+            asked.progress.note(
+                "Scoring on built-in babble; --data FOLDER with real speech gives more meaningful "
+                "scores."
+            )
             clips = self.built_in_clips(evaluation_text(), asked.windows or _BUILT_IN_CLIPS, seed=1)
         results = answer_divergences(source, others, clips, asked.progress)
         return [metrics | {"clips": len(clips)} for metrics in results]

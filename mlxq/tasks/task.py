@@ -1,4 +1,4 @@
-"""All that depends on the kind of model. No other code asks what kind a model is."""
+"""Everything that depends on the kind of model. No other code checks what kind a model is."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -31,7 +31,7 @@ from mlxq.tensor.scheme import Scheme
 
 @dataclass(frozen=True)
 class EvaluationRequest:
-    """What to score on: the user's `data`, or else built-in data. A size of None is the task's.
+    """The data to score on: the user's `data`, or built-in data. A size of None uses the default.
 
     Attributes:
         kv_bits: The checkpoints come from `Task.with_quantized_cache`.
@@ -45,15 +45,15 @@ class EvaluationRequest:
 
 
 class Task:
-    """A kind of model. Each module of this package that has a `TASK` adds one.
+    """A kind of model. Each module in this package that defines `TASK` adds one.
 
     Attributes:
         name: The Hub's pipeline tag, or `other`.
-        precedence: Tasks are offered a source in the order of this number.
-        usage: The card's Python lines, with `MODEL = ""` for the checkpoint.
-        command: The command of mlxq's that a result is best tried with.
-        distills: Its output is logits, which `--distill` can compare.
-        keeps_heads: It may claim a classifier.
+        precedence: Tasks with a lower number get the first chance to claim a source.
+        usage: The Python snippet for the card, with `MODEL = ""` in place of the checkpoint.
+        command: The mlxq command to try a result with.
+        distills: The model outputs logits, which `--distill` can compare.
+        keeps_heads: The task may claim a classifier.
         runs_alone: It can be given real inputs without another model, so it can be calibrated and
             scored. Otherwise the default method searches without calibration.
     """
@@ -73,7 +73,7 @@ class Task:
 
     @classmethod
     def claim(cls, origin: Origin) -> "Task | None":
-        """Return the task for this source if it is of this kind, and else None."""
+        """Return the task for this source if it is of this kind, and None otherwise."""
         raise NotImplementedError
 
     def with_architecture(self, architecture: Architecture) -> "Task":
@@ -88,7 +88,7 @@ class Task:
         )
 
     def load_stock(self, folder: Path, strict: bool) -> nn.Module:
-        """Load the model as a user of its library would, but with no weight read yet."""
+        """Load the model as a user of its library would, without reading any weights yet."""
         return self.architecture.load_stock(folder, strict)
 
     @property
@@ -101,16 +101,19 @@ class Task:
         return self.architecture.open_as_user(folder, self.origin.trusted)
 
     def preprocessor(self, settings: Mapping[str, Any] | None = None) -> Any:
-        """Return what `mlxq.load` gives beside the model. `settings` go to transformers."""
+        """Return the tokenizer or processor that `mlxq.load` returns.
+
+        `settings` go to transformers.
+        """
         if not self.origin.has_tokenizer:
             return None
         return load_stock_tokenizer(self.origin, self.architecture, settings)
 
     def make_ready(self, module: nn.Module) -> None:
-        """Do to a filled module what its stock loader would do next."""
+        """Finish setting up a loaded module, as its stock loader would."""
 
     def why_incomplete(self) -> str:
-        """Say what the source does that this task's model does not, with the remedy, or ""."""
+        """Name a feature of the source that this task's model lacks and a remedy, or return ""."""
         return ""
 
     def ignored_setting(self) -> IgnoredSetting | None:
@@ -118,9 +121,9 @@ class Task:
         return None
 
     def check_dropped(self, dropped: list[str], unplaced: list[str]) -> list[str]:
-        """Return those of the `dropped` tensors that may change this task's output.
+        """Return the `dropped` tensors that could change this task's output.
 
-        Raises SourceError for those without which the model is of another kind.
+        Raises SourceError if dropping them would turn the model into another kind.
         """
         return unplaced
 
@@ -132,18 +135,21 @@ class Task:
         raise self._unable("run")
 
     def examples(self, metrics: Metrics) -> list[Any]:
-        """Return batches that reach the layers which these metrics cover."""
+        """Return batches that reach the same layers as the inputs of these metrics did."""
         return [self.example(metrics.get("length", 48))]
 
     def trial_batches(self) -> list[Any]:
-        """Return a little ordinary input of every kind that the model takes, to try float16 on."""
+        """Return a few ordinary inputs of every kind that the model takes, for the float16 test."""
         return [self.example(48)]
 
     def check_scheme(self, scheme: Scheme) -> None:
-        """Refuse a scheme that the stock loader cannot take."""
+        """Refuse a scheme that the stock loader does not support."""
 
     def inventory(self, model: LazyModel) -> Inventory:
-        """List the layers for the planner. If the model cannot run, calibration will say so."""
+        """List the layers for the planner.
+
+        If the model cannot run, calibration reports that later.
+        """
         with suppress(SourceError), blaming(SourceError, "the model does not run"):
             return take_inventory(model, [self.example()])
         return take_inventory(model, [])
@@ -157,54 +163,53 @@ class Task:
     def fisher_probe(self, rows: mx.array, signs: mx.array) -> mx.array:
         """Mix random `signs` so that their covariance is the Fisher matrix of the task's loss.
 
-        `rows` are positions of the model's output. For a squared error the signs are right as they
-        are.
+        `rows` are positions of the model's output. For a squared error, the signs need no change.
         """
         return signs
 
     def shared_with(self, other: "Task") -> "Task | None":
-        """Return the task on which a model of this kind and one of the other can be compared."""
+        """Return a task on which this model and a model of the other task can be compared."""
         return self if type(other).forward is type(self).forward else None
 
     def evaluate(
         self, source: LazyModel, others: list[LazyModel], asked: EvaluationRequest
     ) -> list[Metrics]:
-        """Score each of `others`. The chief metric comes first; `windows` and `length` follow."""
+        """Score each of `others`. The main metric comes first, and `windows` and `length` last."""
         raise self._unable("score")
 
     def probe(
         self, source: LazyModel, others: list[LazyModel], asked: EvaluationRequest
     ) -> list[ProbeResults]:
-        """Tell whether each of `others` still behaves as the source does."""
+        """Test whether each of `others` still behaves like the source."""
         return [not_applicable("the model writes no text") for _ in others]
 
     def check_kv_bits(self, bits: int) -> None:
-        """Raise OptionError unless the stock library can keep the KV cache in so many bits."""
+        """Raise OptionError unless the stock library supports a KV cache of this many bits."""
         raise OptionError(f"--kv-bits needs a model that writes text, unlike {self.architecture}")
 
     def with_quantized_cache(self, model: LazyModel, bits: int) -> LazyModel:
-        """Return a model that runs through such a cache."""
+        """Return a model that runs with a quantized KV cache."""
         raise NotImplementedError
 
     def smoke_batches(self) -> list[Any]:
-        """Return batches that the smoke check will run the source on, to be run beforehand."""
+        """Return the source's batches for the smoke check, so that they can be run in advance."""
         return []
 
     def smoke_check(
         self, source: LazyModel, results: list[LazyModel], progress: Progress
     ) -> list[Metrics]:
-        """Give each result a few metrics, the chief one first, with `tokens` and `damaged`."""
+        """Return a few metrics for each result, the main one first, plus `tokens` and `damaged`."""
         raise self._unable("score")
 
     def head_metrics(self, source: Recording, result: LazyModel) -> Metrics:
-        """Return what a result's output head alone loses on the smoke batches, if that is known."""
+        """Return the loss from a result's head alone on the smoke batches, if it is known."""
         return {}
 
     def footprint(self, dtype: mx.Dtype, kv_bits: int | None = None) -> MemoryFootprint | None:
-        """Return what it takes beside its weights, if it keeps a cache of its context."""
+        """Return the model's memory use in addition to its weights, if it has a KV cache."""
         return None
 
     def causal_lm(self, load: Callable[[], nn.Module]) -> CausalLM:
-        """Load the model to generate with, if it writes text."""
+        """Load the model for generation, if it generates text."""
         folder = self.origin.source.folder
         raise OptionError(f"{folder} writes no text; its README.md shows how to use it")

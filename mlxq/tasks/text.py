@@ -38,7 +38,7 @@ _CHECK_LENGTH = 48
 
 
 def full_tokens(asked: int | None, distill_tokens: int | None, least: int) -> int:
-    """Choose the size of the full set. Before a long distillation, a larger one pays."""
+    """Choose the size of the full set. A larger one is worthwhile before a long distillation."""
     if asked:
         return asked
     return min(max(_FULL_TOKENS, least, 3 * (distill_tokens or 0) // 4), _MOST_TOKENS)
@@ -63,7 +63,7 @@ class TextCalibrationSet(CalibrationSet):
         return rendered(self.documents, self.task.tokenizer, most, self.request.progress)
 
     def windows_without_data(self, tokens: int, purpose: int) -> list[list[int]]:
-        """Return windows where the user gave no text. Each `purpose` has a seed of its own."""
+        """Return windows to use if the user gave no text. Each `purpose` has its own seed."""
         self.request.progress.note("This model writes no text, so --calibration FILE would help.")
         return self.short_windows
 
@@ -116,8 +116,9 @@ class TextTask(Task):
     """A model that takes tokens.
 
     Attributes:
-        reads_running_text: A window may end anywhere. Otherwise each gets the closing tokens.
-        compare: Takes the source, the checkpoints and the windows, and gives each one's metrics.
+        reads_running_text: A window may end anywhere. Otherwise, closing tokens are added to each.
+        compare: Takes the source, the checkpoints and the windows, and returns each checkpoint's
+            metrics.
     """
 
     reads_running_text = False
@@ -148,13 +149,16 @@ class TextTask(Task):
         return TextCalibrationSet(self, request)
 
     def verdict(self, metrics: Metrics, source: LazyModel, progress: Progress) -> Metrics:
-        """Return those of `compare`'s metrics that a smoke check keeps, and `damaged`."""
+        """Return the metrics from `compare` that a smoke check keeps, plus `damaged`."""
         raise NotImplementedError
 
     def _scored_windows(
         self, text: str, count: int | None, length: int | None, opened: bool = False
     ) -> np.ndarray:
-        """Cut windows. A `count` or `length` of None shrinks to what the text and model allow."""
+        """Cut windows.
+
+        If `count` or `length` is None, it is reduced to fit the text and the model.
+        """
         tokens = self.tokenizer.encode(text, special=not opened)
         opening = self.tokenizer.opening if opened else []
         closing = [] if self.reads_running_text else self.tokenizer.closing
@@ -183,7 +187,8 @@ class TextTask(Task):
     @cached_property
     def _smoke_windows(self) -> np.ndarray:
         length = min(_CHECK_LENGTH, self.context_length - 2)
-        # Each window starts as a text does: a sound model can go astray from a start in mid-line.
+        # Each window is the start of a text, because even a good model can fail if it starts
+        # mid-line.
         starts = [self._scored_windows(text, 1, length, opened=True) for text in domain_openings()]
         return np.concatenate(starts)
 

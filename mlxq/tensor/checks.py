@@ -1,4 +1,4 @@
-"""Lazy tensors that refuse NaN and infinity as they are read. `mx.quantize` would hide them."""
+"""Lazy tensors that raise an error for NaN or infinity when read. `mx.quantize` would hide them."""
 
 from dataclasses import replace
 
@@ -15,8 +15,8 @@ _INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F800000}
 def is_finite(x: mx.array | None) -> bool:
     if x is None or x.size == 0 or dtype_name(x.dtype) not in _INFINITY_BITS:
         return True
-    # As integers, the largest signed and unsigned values are the extremes of either sign. That
-    # takes a thirtieth of the time of mx.isfinite on a CPU, and every weight passes through here.
+    # Viewed as integers, the largest signed and unsigned values give the extremes of each sign. On
+    # a CPU this is thirty times faster than mx.isfinite, and every weight is checked here.
     bits = raw_bytes(x).view(f"u{x.itemsize}")
     infinity = _INFINITY_BITS[dtype_name(x.dtype)]
     sign = 1 << 8 * x.itemsize - 1
@@ -28,7 +28,7 @@ def _guarded(tensor: LazyTensor, dtype: mx.Dtype | None, complaint: str) -> Lazy
         if dtype is not None and x.dtype == dtype:
             return x
         x = x if dtype is None else x.astype(dtype)
-        # A single infinite value is a bound that is turned off, as in Gemma 4's towers.
+        # An infinite scalar is a clipping bound that is disabled, as in Gemma 4's towers.
         if not is_finite(x) and (tensor.shape or mx.isnan(x).any()):
             raise QuantizationError(complaint)
         return x

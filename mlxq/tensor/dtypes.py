@@ -17,7 +17,7 @@ def _named(name: str) -> mx.Dtype:
     return getattr(mx, "bool_" if name == "bool" else name)
 
 
-# Otherwise a module that keeps a type, as Whisper does, could not be copied.
+# Make dtypes picklable, so that a module that stores one, such as Whisper, can be copied.
 copyreg.pickle(mx.Dtype, lambda dtype: (_named, (dtype_name(dtype),)))
 
 
@@ -26,7 +26,7 @@ def is_float(dtype: mx.Dtype) -> bool:
 
 
 def as_array(x: Any) -> mx.array:
-    """Take a user's array. float64 is narrowed on the CPU, since a GPU has no such type."""
+    """Convert a user's array. float64 is narrowed on the CPU, because GPUs do not support it."""
     x = x if isinstance(x, mx.array) else mx.array(x)
     return x.astype(mx.float32, stream=mx.cpu) if x.dtype == mx.float64 else x
 
@@ -37,8 +37,8 @@ def rounded_to(x: mx.array, dtype: mx.Dtype) -> mx.array:
 
 
 def raw_bytes(array: mx.array) -> np.ndarray:
-    """View an array's bytes. A contiguous one costs no copy, and no trip through a stream."""
-    mx.eval(array)  # numpy would evaluate it without letting other threads run.
+    """Return an array's bytes. For a contiguous array, this needs no copy and no MLX operation."""
+    mx.eval(array)  # numpy would evaluate it while holding the GIL.
     if not memoryview(array).c_contiguous:
         array = mx.contiguous(array)
         mx.eval(array)

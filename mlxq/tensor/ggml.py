@@ -18,7 +18,7 @@ def _half(blocks: mx.array, at: int) -> mx.array:
 
 
 def _fields(data: mx.array, bits: int, run: int) -> mx.array:
-    """Split bytes into fields of `bits`. Each run of bytes gives all its lowest fields first."""
+    """Split bytes into fields of `bits`. Within each run of bytes, the lowest fields come first."""
     shifts = mx.arange(0, 8, bits).astype(mx.uint8)[:, None]
     return ((data.reshape(len(data), -1, 1, run) >> shifts) & (2**bits - 1)).flatten(1)
 
@@ -32,7 +32,7 @@ def _centred(codes: mx.array, scales: mx.array, zero: int) -> Parts:
 
 
 def _k_grid(blocks: mx.array) -> tuple[mx.array, mx.array]:
-    """Read eight 6-bit scales and minimums from 12 bytes. The last four borrow their top bits."""
+    """Read eight 6-bit scales and minimums from 12 bytes. The last four are split across bytes."""
     first = blocks[:, 4:12].reshape(-1, 2, 4)
     rest = _fields(blocks[:, 12:16], 4, 4)
     sixes = mx.concatenate([first & 63, rest.reshape(-1, 2, 4) | (first >> 6 << 4)], -1)

@@ -1,4 +1,4 @@
-"""From a block's range to its grid, and from values to codes. All of it can be compiled."""
+"""Computing a block's grid from its range, and codes from values. All of it can be compiled."""
 
 import mlx.core as mx
 
@@ -14,7 +14,7 @@ def usable_scales(scales: mx.array) -> mx.array:
 
 
 def middle_code(scheme: Scheme) -> int:
-    """Return where a symmetric scheme puts zero, counted from the type's least value."""
+    """Return the code of zero in a symmetric scheme, counted from the type's smallest value."""
     least, greatest = scheme.range
     return int(-least or greatest // 2)
 
@@ -28,7 +28,7 @@ def zero_codes(low: mx.array, scales: mx.array, scheme: Scheme) -> mx.array:
 def grid_for(
     low: mx.array, high: mx.array, scheme: Scheme, dtype: mx.Dtype = mx.float32
 ) -> tuple[mx.array, mx.array]:
-    """Return scales and biases that `dtype` holds exactly, for ranges widened to include zero."""
+    """Return scales and biases that are exact in `dtype`. Each range is widened to include zero."""
     low = mx.minimum(low, 0)
     high = mx.maximum(high, 0)
     top = 2**scheme.bits - 1
@@ -39,7 +39,8 @@ def grid_for(
     scales = mx.minimum(scales, 0.999 * mx.finfo(dtype).max / mx.maximum(zeros, top - zeros))
     if dtype == mx.float16:
         scales = mx.maximum(scales, _SMALLEST_FLOAT16)
-    scales = usable_scales(rounded_to(scales, dtype))  # A GPU may flush float16's smallest to zero.
+    # A GPU may flush the smallest float16 values to zero.
+    scales = usable_scales(rounded_to(scales, dtype))
     return scales, rounded_to(-zeros * scales, dtype)
 
 
@@ -49,7 +50,8 @@ def codes_on(x: mx.array, scales: mx.array, biases: mx.array, scheme: Scheme) ->
 
 
 def values_on(codes: mx.array, scales: mx.array, biases: mx.array) -> mx.array:
-    # A range wider than the largest float goes in halves. Half of a tiny scale would be subnormal.
+    # Halve the values if their range exceeds the largest float. Tiny scales are not halved, because
+    # they would become subnormal.
     part = mx.where(mx.abs(scales) > 1, 0.5, 1.0).astype(scales.dtype)
     return (codes * (scales * part) + biases * part) / part
 

@@ -1,4 +1,4 @@
-"""Tensors that are read when needed, a run of rows at a time, and never kept."""
+"""Tensors that are read on demand, a run of rows at a time, and never cached."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -22,11 +22,11 @@ class Encoding:
     """How an already quantized source stores a tensor.
 
     Attributes:
-        scheme, read: Set where MLX can hold the codes unchanged.
-        obstacle: Why its values lie on no grid of neighbouring columns, where they do not.
-        is_float: It has lost too little for another rounding to count as a second.
-        scaled_rows: How many rows share one of NVFP4's scales for a whole matrix, if it has those.
-        scale_name: What the layer's loader calls that scale, once it is known to take one.
+        scheme, read: Set if MLX can store the codes unchanged.
+        obstacle: If the values are not on a grid shared by neighbouring columns, the reason why.
+        is_float: The encoding is precise enough to be treated like a float source.
+        scaled_rows: The number of rows that share one NVFP4 per-matrix scale, if there are any.
+        scale_name: The loader's name for that scale, if the layer is known to support one.
     """
 
     name: str
@@ -42,7 +42,7 @@ class Encoding:
 
 @dataclass(frozen=True, eq=False)
 class LazyTensor:
-    """A shape and a way to read the values, which are floats even where the source has codes.
+    """A shape and a way to read the values. Values are floats, even if the source stores codes.
 
     `open` does any work that needs the whole tensor, and returns a reader that any thread can
     call. Dropping the reader frees the memory.
@@ -71,7 +71,7 @@ class LazyTensor:
     def of_codes(
         cls, shape: tuple[int, ...], dtype: mx.Dtype, name: str, scheme: Scheme, read: CodeReader
     ) -> "LazyTensor":
-        """Wrap packed codes. `dtype` is the model's; the values come as float32, to stay exact."""
+        """Wrap packed codes. `dtype` is the model's type, but values are read as exact float32."""
         encoding = Encoding(name, scheme.bits, scheme.group_size, scheme, read)
         return cls(shape, dtype, lambda: lambda *span: read(*span).dequantize(), encoding)
 
@@ -104,7 +104,10 @@ class LazyTensor:
         return self.open()(0, self.rows).reshape(self.shape)
 
     def spans(self, elements: int | None = None, least_rows: int = 1) -> Iterator[tuple[int, int]]:
-        """Yield even runs of rows of about `elements` values, each within one matrix."""
+        """Yield equal runs of rows with about `elements` values each.
+
+        No run crosses two matrices.
+        """
         height = self.shape[-2] if len(self.shape) == 3 and self.width >= 16 else self.rows
         if self.size:
             most = max(least_rows, (elements or chunk_elements()) // self.width)
@@ -123,7 +126,7 @@ class LazyTensor:
 
 
 def stack(parts: Sequence[LazyTensor]) -> LazyTensor:
-    """Stack equal tensors on a new first axis. Reading one part touches no other."""
+    """Stack tensors of equal shape on a new first axis. Each part is read independently."""
     first = parts[0]
     height = parts[0].rows
 
@@ -153,7 +156,7 @@ def stored_codes(tensor: LazyTensor, start: int, stop: int) -> QuantizedTensor:
 
 
 def widest_encoding(parts: Sequence[LazyTensor]) -> Encoding | None:
-    """Return the encoding of something computed from `parts`: their width, without codes."""
+    """Return the encoding for a tensor computed from `parts`: their widest, without any codes."""
     encodings = [part.encoding for part in parts if part.encoding]
     if not encodings:
         return None

@@ -1,4 +1,4 @@
-"""NVFP4's float32 scale for a whole matrix, which comes on top of the E4M3 scale of each group."""
+"""NVFP4's float32 scale for a whole matrix, which multiplies the E4M3 scale of each group."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,7 +11,7 @@ from mlxq.tensor.quantized import QuantizedTensor
 # ModelOpt and mlx-vlm store the factor itself, and compressed-tensors its inverse.
 FACTOR = "weight_scale_2"
 INVERSE = "weight_global_scale"
-# mlx-lm stores the largest weight that the format can then hold.
+# mlx-lm stores the largest weight that the format can represent with this factor.
 LARGEST = "global_scale"
 NAMES = (FACTOR, INVERSE, LARGEST)
 _LARGEST_UNSCALED = 6 * 448
@@ -19,7 +19,7 @@ _NO_PLACE = "NVFP4 has a scale for the whole matrix, which its layer lacks"
 
 
 def as_factors(name: str, stored: mx.array) -> mx.array:
-    """Return what multiplies the weights, from the tensor that is stored under `name`."""
+    """Convert the tensor stored under `name` to the factors that multiply the weights."""
     stored = stored.astype(mx.float32)
     if name.endswith(INVERSE):
         return 1 / stored
@@ -33,9 +33,9 @@ def as_stored(name: str, factors: mx.array) -> mx.array:
 def with_matrix_scales(
     codes: LazyTensor, count: int, factors: Callable[[], mx.array]
 ) -> LazyTensor:
-    """Give `count` equal runs of rows one of the `factors` each.
+    """Divide the rows into `count` equal runs, and give each run one of the `factors`.
 
-    The result has an obstacle, which stays unless its layer turns out to take such a scale.
+    The result has an `obstacle`, which is removed later if its layer supports such a scale.
     """
     assert codes.encoding and codes.encoding.scheme
     run = codes.rows // count
@@ -49,7 +49,7 @@ def with_matrix_scales(
 
 
 def matrix_factors(rows: QuantizedTensor, shape: tuple[int, ...]) -> mx.array:
-    """Return the factor of each matrix of a weight of `shape`, from all its rows."""
+    """Return the factor of each matrix in a weight of `shape`, given the factors of its rows."""
     if rows.row_scales is None:
         return mx.ones(shape[:-2])
     return rows.row_scales[:: shape[-2]].reshape(shape[:-2])

@@ -14,7 +14,7 @@ from mlxq.tensor.quantized import QuantizedTensor
 class ErrorMetrics:
     """The errors of an approximation: `mse`, `rmse`, `max_error`, `sqnr_db` and `relative_error`.
 
-    Its fields are sums over the compared values. Add two to get the metrics of both parts together.
+    Its fields are sums over the compared values, so adding two gives the metrics of both parts.
     """
 
     count: int = 0
@@ -44,7 +44,7 @@ class ErrorMetrics:
 
     @property
     def sqnr_db(self) -> float:
-        """Signal over noise power in decibels: infinite for an exact copy."""
+        """The signal-to-noise ratio in decibels. It is infinite for an exact copy."""
         if self.squared_error == 0:
             return math.inf
         ratio = self.squared_signal / self.squared_error
@@ -52,7 +52,7 @@ class ErrorMetrics:
 
     @property
     def relative_error(self) -> float:
-        """Mean |error| over mean |value|."""
+        """The mean absolute error divided by the mean absolute value."""
         if self.absolute_signal == 0:
             return math.inf if self.absolute_error else 0.0
         return self.absolute_error / self.absolute_signal
@@ -77,6 +77,6 @@ def error_metrics(original: mx.array, approximation: mx.array | QuantizedTensor)
         raise OptionError(f"cannot compare shapes {original.shape} and {approximation.shape}")
     signal = mx.atleast_1d(as_array(original).astype(mx.float32))
     error = mx.abs(as_array(approximation).astype(mx.float32) - signal)
-    # Row by row first: one long float32 sum loses its small terms.
+    # Sum each row first, because one long float32 sum loses its small terms.
     sums = [x.sum(-1).sum() for x in (error * error, signal * signal, error, mx.abs(signal))]
     return ErrorMetrics(original.size, *mx.stack([*sums, error.max()]).tolist())

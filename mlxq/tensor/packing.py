@@ -1,4 +1,4 @@
-"""Codes as one little-endian bitstream, lowest bit first, which is MLX's layout for a row."""
+"""Packing codes into a little-endian bitstream, which is MLX's layout for a row."""
 
 import math
 
@@ -13,7 +13,7 @@ def _codes_per_word(bits: int) -> int:
 
 
 def pack(codes: mx.array, bits: int) -> mx.array:
-    """Pack uint8 codes: [..., width * bits / 8] where rows fill whole bytes, and else flat."""
+    """Pack uint8 codes. The result is [..., width * bits / 8] if rows fill whole bytes, or flat."""
     count = _codes_per_word(bits)
     if codes.ndim == 0 or codes.shape[-1] % count:
         padded = mx.pad(codes.reshape(-1), (0, -codes.size % count))

@@ -21,7 +21,7 @@ def block_counts(shape: Shape, block: Shape) -> Shape:
 
 
 def as_block_rows(x: mx.array, block: Shape) -> mx.array:
-    """Return [blocks, values]. A partial block at an edge is filled up with its own values."""
+    """Return [blocks, values]. A partial block at an edge is padded with its own values."""
     counts = block_counts(x.shape, block)
     for axis, (size, step) in enumerate(zip(x.shape, block, strict=True)):
         if rest := size % step:
@@ -45,11 +45,11 @@ class QuantizedTensor:
     """Each value is `scale * code + bias`, with the scale and the bias of its block.
 
     Attributes:
-        codes: The packed bytes. A code counts up from the type's least value. For a plain cast,
-            the cast values.
-        scales, biases: One for each block, on as many axes as the tensor has. A plain cast has
+        codes: The packed bytes. A code is counted from the type's smallest value. For a plain cast,
+            these are the cast values.
+        scales, biases: One for each block, with as many axes as the tensor. A plain cast has
             neither, and MLX's microscaled modes have no biases.
-        minimum, maximum: The range that each scale was made from, where there was one.
+        minimum, maximum: The range that each scale was computed from, if there was one.
         row_scales: NVFP4's scale for a whole matrix, repeated for each row: [..., rows, 1].
     """
 
@@ -89,13 +89,16 @@ class QuantizedTensor:
 
     @property
     def nbytes(self) -> int:
-        """The bytes needed to dequantize. A symmetric scheme's biases follow from its scales."""
+        """The bytes needed to dequantize.
+
+        A symmetric scheme's biases are implied, and not counted.
+        """
         needed = (self.codes, self.scales, None if self.scheme.symmetric else self.biases)
         return sum(array.nbytes for array in needed if array is not None)
 
     @property
     def zero_points(self) -> mx.array | None:
-        """For each block, the integer nearest to where zero lies on its grid."""
+        """For each block, the integer on its grid that is nearest to zero."""
         if self.scales is None or self.biases is None:
             return None
         steps = self.biases.astype(mx.float32) / self.scales.astype(mx.float32)
@@ -105,7 +108,7 @@ class QuantizedTensor:
         """Return the integers, one for each value, as int8 or uint8.
 
         Raises:
-            QuantizationError: The scheme is not of integers.
+            QuantizationError: The scheme is not an integer scheme.
         """
         if not self.scheme.is_integer:
             raise QuantizationError(f"{self.scheme} holds no integers")
@@ -120,7 +123,7 @@ class QuantizedTensor:
             dtype: float32, float16, bfloat16, or float64, which is computed on the CPU.
 
         Raises:
-            OptionError: It is another type.
+            OptionError: `dtype` is not one of those types.
         """
         name = dtype_name(dtype)
         if name == "float64":
@@ -148,7 +151,7 @@ class QuantizedTensor:
         return values_on(codes, *(spread(x, block, self.shape) for x in (scales, biases)))
 
     def as_stock(self) -> "QuantizedTensor":
-        """Return the same codes and values in a scheme that `mx.quantized_matmul` runs.
+        """Return the same codes and values in a scheme that `mx.quantized_matmul` supports.
 
         Scales of larger blocks are repeated for each of MLX's groups. Nothing is rounded again.
 
@@ -206,7 +209,7 @@ def join_rows(pieces: list[QuantizedTensor], shape: tuple[int, ...]) -> Quantize
 def with_parts(
     rows: QuantizedTensor, shape: tuple[int, int], change: Callable[[mx.array], mx.array]
 ) -> QuantizedTensor:
-    """Apply `change` to each of the arrays that have a row for each of its rows."""
+    """Apply `change` to each of the tensor's arrays that has one row per tensor row."""
     parts = {name: getattr(rows, name) for name in ("codes", "scales", "biases", "row_scales")}
     changed: dict[str, Any] = {name: change(x) for name, x in parts.items() if x is not None}
     return replace(rows, shape=shape, **changed)

@@ -29,7 +29,7 @@ def _is_size(value: object) -> bool:
 
 
 def microscaled_mode(bits_per_group: int) -> str | None:
-    """Tell the mode from the packed bits that share a scale."""
+    """Infer the mode from the number of packed bits that share a scale."""
     return {bits * size: mode for mode, (bits, size) in MICROSCALED.items()}.get(bits_per_group)
 
 
@@ -48,11 +48,11 @@ class Scheme:
         block: `"tensor"`, `"channel"`, a group size along the last axis, or a tuple with one
             size per axis. The default is groups of 64, or the group size that the mode fixes.
         symmetric: Centre the grid on zero, so that only a scale is needed.
-        axis: For `"channel"`, the axis whose every index gets a scale. Optional for a matrix,
-            where it is 0.
+        axis: For `"channel"`, each index of this axis gets its own scale. For a matrix it is
+            optional, and defaults to 0.
 
     Raises:
-        OptionError: The type is unknown, or the block or the axis does not suit it.
+        OptionError: The type is unknown, or the block or axis is invalid for it.
 
     Example:
         >>> Scheme("int8", block="channel", symmetric=True).range
@@ -102,7 +102,7 @@ class Scheme:
             mode: `affine`, `mxfp4`, `nvfp4` or `mxfp8`.
 
         Raises:
-            OptionError: MLX cannot run it.
+            OptionError: MLX does not support the scheme.
         """
         if mode not in MODES:
             raise OptionError(f"MLX has no mode {mode!r}; choose from {choices(MODES)}")
@@ -131,7 +131,7 @@ class Scheme:
 
     @property
     def range(self) -> tuple[float, float]:
-        """The least and the greatest value of an element, before scaling."""
+        """The smallest and largest values of an element, before scaling."""
         if self.is_integer:
             low = -(2 ** (self.bits - 1)) if self.dtype.startswith("int") else 0
             return low, low + 2**self.bits - 1
@@ -140,7 +140,7 @@ class Scheme:
 
     @property
     def compression_ratio(self) -> float:
-        """The ratio against float32, scales aside."""
+        """The compression ratio relative to float32, ignoring the scales."""
         return 32 / self.bits
 
     @property
@@ -155,7 +155,7 @@ class Scheme:
 
     @property
     def is_stock(self) -> bool:
-        """Whether this is a scheme of `mx.quantize`, and so of a stock checkpoint."""
+        """Whether `mx.quantize` supports this scheme, so that a stock checkpoint can store it."""
         affine = self.dtype.startswith("uint") and not self.symmetric and self.block in GROUP_SIZES
         return affine or self.dtype in MICROSCALED
 

@@ -22,7 +22,7 @@ class _Entry:
 
 
 class _Recent:
-    """A cache in which a value stays until all readers have had it, or `most` others have come."""
+    """A cache that drops a value once all readers have fetched it, or `most` newer values exist."""
 
     def __init__(self, readers: int, most: int) -> None:
         self._readers = readers
@@ -52,7 +52,10 @@ def once_for(readers: int) -> Once:
 
 
 def shared(tensors: Mapping[str, LazyTensor], readers: int) -> dict[str, LazyTensor]:
-    """Share the reads. A reader that falls far behind, or asks for other rows, reads again."""
+    """Cache reads among readers.
+
+    A reader that lags far behind or asks for other rows reads again.
+    """
     opened = _Recent(readers, 2)
     rows = _Recent(readers, 4 * (stream_count() + 2))
 
@@ -67,12 +70,12 @@ def shared(tensors: Mapping[str, LazyTensor], readers: int) -> dict[str, LazyTen
 
 
 def held_bytes(tensor: LazyTensor) -> int:
-    """Return the memory that its values take. Codes are read as float32."""
+    """Return the memory that the tensor's values take. Codes are read as float32."""
     return tensor.size * (mx.float32 if tensor.encoding else tensor.dtype).size
 
 
 def held(tensor: LazyTensor) -> LazyTensor:
-    """Read the tensor now. It stays in runs of rows, so that it is never there twice."""
+    """Read the tensor into memory. It is kept as runs of rows, to avoid a second full copy."""
     read_source = tensor.open()
     spans = list(tensor.spans(bulk_elements()))
     runs = list(parallel_map(lambda span: evaluated(read_source(*span)), spans))

@@ -1,7 +1,7 @@
-"""Transposing between [groups, size] and [size, groups], in a third of a plain copy's time.
+"""Transposing between [groups, size] and [size, groups], three times faster than a plain copy.
 
-On a CPU a plain copy moves one value at a time and misses its cache. So small tiles are turned
-over, and then moved in words of eight bytes.
+On a CPU, a plain copy moves one value at a time and misses the cache. Instead, small tiles are
+transposed and then moved as eight-byte words.
 """
 
 import math
@@ -18,7 +18,7 @@ def swapped_runs(x: mx.array) -> mx.array:
 
 
 def _tile(count: int) -> int | None:
-    """Return the size of a tile of whole words that divides that many groups, if there is one."""
+    """Return a tile size of whole words that divides the number of groups, if there is one."""
     tile = math.gcd(count, _TILE)
     return tile if tile >= _WORD else None
 

@@ -1,4 +1,4 @@
-"""Lazy tensors that are another's values in another order. They keep its codes where they can."""
+"""Lazy tensors that reorder another tensor's values. They keep its codes if possible."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,12 +12,12 @@ from mlxq.runtime.streams import evaluated
 from mlxq.tensor.lazy import LazyTensor, RowReader, stored_codes, widest_encoding
 from mlxq.tensor.quantized import QuantizedTensor, join_rows, with_parts
 
-# Rows that lie no further apart are read together. It spans a head.
+# Rows at most this far apart are read together. That is enough to span an attention head.
 _LONGEST_STEP = 256
 
 
 def taking_rows(tensor: LazyTensor, order: np.ndarray) -> LazyTensor:
-    """Take just the rows `order` of each matrix."""
+    """Select the rows `order` from each matrix."""
     height = tensor.shape[-2]
     count = len(order)
 
@@ -50,7 +50,7 @@ def _changed(rows: QuantizedTensor, change: Callable[[mx.array], mx.array]) -> Q
 
 
 def with_column_blocks(tensor: LazyTensor, order: np.ndarray) -> LazyTensor:
-    """Cut the columns into as many equal blocks as `order` has entries, and reorder them."""
+    """Split the columns into `len(order)` equal blocks, and reorder the blocks."""
 
     def reordered(rows: mx.array, _: int = 0) -> mx.array:
         if rows.shape[1] == 1:  # One scale for the whole row.
@@ -66,7 +66,7 @@ def with_column_blocks(tensor: LazyTensor, order: np.ndarray) -> LazyTensor:
 
 
 def transposed(tensor: LazyTensor) -> LazyTensor:
-    """Transpose each matrix of a stack, with one or two of them in memory."""
+    """Transpose each matrix of a stack, holding at most two of them in memory."""
     *count, height, width = tensor.shape
 
     def open_() -> RowReader:
@@ -100,7 +100,7 @@ class _OpenMatrix:
 
 
 def unstacked(whole: LazyTensor) -> list[LazyTensor]:
-    """Split a stack into its matrices. Their codes can be had again by `restacked`."""
+    """Split a stack into its matrices. `restacked` can recover the stack with its codes."""
     shape = whole.shape[1:]
     encoding = widest_encoding([whole])
     openers = (_OpenMatrix(whole, number) for number in range(whole.shape[0]))
@@ -108,7 +108,7 @@ def unstacked(whole: LazyTensor) -> list[LazyTensor]:
 
 
 def restacked(parts: Sequence[LazyTensor]) -> LazyTensor | None:
-    """Return the stack that these are all the matrices of, in order, if there is one."""
+    """If these are all the matrices of one stack in order, return that stack."""
     first = parts[0].open
     if not isinstance(first, _OpenMatrix):
         return None

@@ -27,7 +27,7 @@ _AFFINE = (nn.Linear, *CONVOLUTIONS)
 
 
 def _is_affine(layer: nn.Module) -> bool:
-    """Whether it is a plain Linear or convolution. A subclass's own call may compute anything."""
+    """Whether a layer is a plain Linear or convolution. A subclass's own call could do anything."""
     return any(type(layer).__call__ is kind.__call__ for kind in _AFFINE)
 
 
@@ -59,7 +59,8 @@ def _traced(model: nn.Module, example: Any, forward: Forward) -> list[Pair]:
         return call.result
 
     def has_other_readers(producer: LayerCall, norm: LayerCall) -> bool:
-        # With the layer's output spoilt and the norm's intact, only another reader can tell.
+        # Set the layer's output to NaN but keep the norm's intact. NaN then reveals any other
+        # reader.
         results = {producer.path: producer.result * mx.nan, norm.path: norm.result}
         with hooked({path: layers[path] for path in results}, lambda call: results[call.path]):
             outputs = tree_flatten([forward(model, example)])
@@ -88,7 +89,7 @@ def _folded(layer: nn.Module, norm: nn.Module) -> dict[str, mx.array]:
 
 
 def _foldable_pairs(model: nn.Module, example: Any, forward: Forward) -> list[Pair]:
-    """Find the pairs to fold, and warn of the norms that are in none."""
+    """Find the pairs to fold, and warn about norms that cannot be folded."""
     with evaluating(model):
         if example is None:
             candidates = _neighbours(model)
@@ -118,14 +119,14 @@ def fuse_batch_norms(
 ) -> Model:
     """Fold each BatchNorm's running statistics into the Linear or convolution before it, in place.
 
-    The norm becomes an Identity. The model then gives what it gave in evaluation mode.
+    The norm is replaced by an Identity. The model's outputs then match those of evaluation mode.
 
     Args:
         model: A module with float layers.
-        example: One batch, which shows what feeds what in any model. Without it, only neighbours in
-            an `nn.Sequential` are found.
-        pairs: The paths of layers and their norms, if you would rather name them.
-        forward: Takes the model and a batch, where a plain call will not do.
+        example: One batch, used to trace which layer feeds each norm in any model. Without it, only
+            neighbours in an `nn.Sequential` are found.
+        pairs: The paths of the layers and their norms, to specify them yourself.
+        forward: Takes the model and a batch. Use it if a plain call does not work.
 
     Returns:
         The same module.
@@ -154,15 +155,15 @@ def fuse_lora(model: Model, adapter: str | os.PathLike[str] | None = None) -> Mo
 
     Args:
         model: The base model, or one that holds LoRA layers.
-        adapter: A folder that mlx-lm or PEFT saved, for a float model. Without it, the model's own
-            LoRA and DoRA layers are merged, and those on quantized layers become float.
+        adapter: A folder saved by mlx-lm or PEFT, for a float model. Without it, the model's own
+            LoRA and DoRA layers are merged, and any quantized base layers become float.
 
     Returns:
         The same module.
 
     Raises:
         OptionError: There is nothing to merge, or the adapter changes the model's config.
-        SourceError: The adapter cannot be read, or is another model's.
+        SourceError: The adapter cannot be read, or belongs to another model.
     """
     if adapter is None:
         wrapped = [x for x in model.modules() if "lora_a" in x and hasattr(x, "fuse")]

@@ -1,4 +1,4 @@
-"""Quantizing a module that is in memory, in place: the pipeline, and then the layers' new forms."""
+"""Quantizing a module in memory, in place: solving its weights, and then replacing its layers."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -34,12 +34,12 @@ from mlxq.tensor.quantized import QuantizedTensor, join_rows
 
 
 def choose_method(name: str | None, has_config: bool, has_calibration: bool) -> Method | None:
-    """Return the method to solve the weights by. None leaves them to the config's observer."""
+    """Return the method for solving the weights, or None to use the config's observer."""
     if name:
         return find_method(name)
     if has_config:
         return None
-    # Stock rounding was not asked for by name, so weights that lie on a grid keep it.
+    # The user did not ask for stock rounding explicitly, so weights on a grid keep it.
     return DEFAULT if has_calibration else replace(RTN, keeps_grids=True)
 
 
@@ -51,7 +51,7 @@ def _rule_pairs(layers: Mapping[str, Precision] | Sequence[str]) -> Iterable[tup
 
 
 def _is_text(calibration: object) -> bool:
-    """Tell a path, or a list of strings or chats, from batches of arrays."""
+    """Return whether the data is a path or a list of strings or chats, as opposed to batches."""
     if isinstance(calibration, str | os.PathLike):
         return True
     if not isinstance(calibration, list | tuple):
@@ -62,7 +62,7 @@ def _is_text(calibration: object) -> bool:
 
 
 def _twin(model: LazyModel) -> LazyModel:
-    """Return another tree of modules over the same arrays."""
+    """Return a copy of the module tree that shares the same arrays."""
 
     def cloned(module: nn.Module) -> nn.Module:
         if not isinstance(module, nn.Module):
@@ -99,7 +99,10 @@ def _install(
     method: Method | None,
     progress: Progress,
 ) -> None:
-    """Give every layer its new form. None changes before all of those are made."""
+    """Replace every layer with its quantized form.
+
+    No layer changes until all the forms are built.
+    """
     batches = calibration.short() if config.activations else []
     schemes, ranges = schemes_and_ranges(model, plan, batches, config, progress)
     solved = {}
@@ -144,7 +147,7 @@ def quantize_module(
     if calibration is None and method and method.needs and not task:
         raise OptionError(f"{method.name} needs calibration=")
     if not task and (is_text or calibration_tokens or seed):
-        raise OptionError("only a model from mlxq.load is calibrated on text; give batches alone")
+        raise OptionError("only a model from mlxq.load is calibrated on text; give only batches")
 
     batches = [] if task or calibration is None else listed_batches(calibration)
     calibration_set = CalibrationSet(batches)

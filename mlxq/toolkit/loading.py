@@ -1,4 +1,4 @@
-"""Loading a model into memory: as it is stored, in another float type, or through the pipeline."""
+"""Loading a model into memory: as stored, cast to another float type, or quantized."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -39,7 +39,7 @@ from mlxq.storage.hub.download import locate
 from mlxq.tensor.dtypes import FLOATS, dtype_name
 from mlxq.toolkit.saving import restore_saved
 
-# The options that mean something where nothing is quantized.
+# The options that apply even if nothing is quantized.
 _WITHOUT_A_SIZE = ("dtype", "text_only", "drop")
 
 
@@ -128,7 +128,7 @@ def _refuse_combinations(
     if changes and LAYERS in folder.names:
         raise OptionError(f"{folder} is from mlxq.save; load it, and then call mlxq.quantize_model")
     if adapter is not None and CONFIG not in folder.names and LAYERS in folder.names:
-        raise OptionError(f"{folder} has no {CONFIG}, so it takes no adapter_path")
+        raise OptionError(f"{folder} has no {CONFIG}, so adapter_path cannot be used")
 
 
 def load_model(
@@ -152,7 +152,7 @@ def load_model(
             raise SourceError(f"{folder} has no {CONFIG}; build the model, and pass it as model=")
         return restore_saved(model, folder).eval(), None
 
-    # What a program's own model lacks of the source is the program's business.
+    # If the program supplies its own model, it decides which parts of the source to use.
     omissions = replace(size.omissions, tolerated=model is not None)
     open_source = partial(open_model, folder, progress, trust_remote_code, omissions=omissions)
     opened = open_source()

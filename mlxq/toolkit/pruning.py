@@ -1,8 +1,8 @@
 """Zeroing weights, and removing whole MLP channels.
 
-With calibration, a weight's score is that of Wanda (Sun et al., 2023, arXiv:2306.11695): its
-magnitude times the norm of its input. A channel's is the same, summed over the column that reads
-it.
+With calibration data, a weight's score is that of Wanda (Sun et al., 2023, arXiv:2306.11695): its
+magnitude times the norm of its input. A channel's score is the sum of those over the column that
+reads it.
 """
 
 import re
@@ -23,7 +23,7 @@ from mlxq.runtime.long_work import long_work
 from mlxq.runtime.streams import evaluated
 from mlxq.tensor.names import parameter_name
 
-# The layers that make an MLP's channels, and last the one that reads them.
+# The layers that produce an MLP's hidden channels, followed by the layer that reads them.
 _MLPS = (
     ("gate_proj", "up_proj", "down_proj"),
     ("gate_up_proj", "down_proj"),
@@ -77,10 +77,12 @@ def prune(
     Args:
         model: A module that is not quantized yet.
         sparsity: The share to zero, or `"2:4"` to keep 2 of every 4 along the inputs.
-        calibration: With batches, a weight counts by its magnitude times the size of its input, and
-            competes within its row. Without, by magnitude alone and within its layer.
-        layers: Patterns. By default, all layers but embeddings and the output layer.
-        forward: Takes the model and a batch, where a plain call will not do.
+        calibration: With batches, a weight is scored by its magnitude times the size of its input,
+            and ranked within its row. Without them, it is scored by magnitude and ranked within its
+            layer.
+        layers: Patterns for the layers to prune. By default, all except embeddings and the output
+            layer.
+        forward: Takes the model and a batch. Use it if a plain call does not work.
 
     Returns:
         The same module.
@@ -110,7 +112,9 @@ def prune(
         if pattern:
             width = weight.shape[-1]
             if width % pattern[1]:
-                raise OptionError(f"{path} has {width} inputs, no multiple of {pattern[1]}")
+                raise OptionError(
+                    f"{path} has {width} inputs, which is not a multiple of {pattern[1]}"
+                )
             rows = scores.reshape(-1, pattern[1])
             count = pattern[1] - pattern[0]
         else:
@@ -136,10 +140,13 @@ def _find_mlps(layers: dict[str, nn.Module]) -> list[Sequence[str]]:
 def _narrowed(
     producers: list[nn.Module], reader: nn.Module, sizes: mx.array | None, kept: int
 ) -> list[dict[str, mx.array]]:
-    """Return each layer's arrays for the `kept` best channels, which each expert has its own of."""
+    """Return each layer's arrays for the `kept` best channels.
+
+    Each expert keeps its own channels.
+    """
     width = reader["weight"].shape[-1]
 
-    def parts(weight: mx.array) -> mx.array:  # A fused gate and up projection has two.
+    def parts(weight: mx.array) -> mx.array:  # A fused gate and up projection has two parts.
         return mx.unflatten(weight, -2, (-1, width))
 
     scores = mx.square(reader["weight"].astype(mx.float32)).sum(-2, keepdims=True)
@@ -178,13 +185,14 @@ def prune_channels(
 
     Args:
         model: A module that is not quantized yet.
-        share: Of the channels to remove, between 0 and 1.
-        calibration: With batches, a channel counts by what it adds to the MLP's output. Without, by
-            the size of its weights.
-        mlps: For each MLP, the paths of the layers that make its channels, then that of the layer
-            that reads them. The usual names are found without this.
-        multiple_of: A width that is a multiple of this stays one, so that it can be quantized.
-        forward: Takes the model and a batch, where a plain call will not do.
+        share: The share of the channels to remove, between 0 and 1.
+        calibration: With batches, a channel is scored by its contribution to the MLP's output.
+            Without them, it is scored by the size of its weights.
+        mlps: For each MLP, the paths of the layers that produce its channels, followed by the path
+            of the layer that reads them. MLPs with common layer names are found without this.
+        multiple_of: A width that is a multiple of this remains one, so that it can still be
+            quantized.
+        forward: Takes the model and a batch. Use it if a plain call does not work.
 
     Returns:
         The same module.
@@ -193,7 +201,7 @@ def prune_channels(
         OptionError: No MLP is found, its layers do not fit together, or the share rounds to none.
     """
     if not 0 < share < 1 or multiple_of < 1:
-        raise OptionError("share must lie between 0 and 1, and multiple_of be positive")
+        raise OptionError("share must be between 0 and 1, and multiple_of must be positive")
     lazy = LazyModel.of(model, forward)
     paths_by_mlp = _find_mlps(lazy.layers) if mlps is None else mlps
     if not paths_by_mlp:

@@ -33,9 +33,9 @@ def prepare_qat(
     Args:
         model: Any module. It is changed in place.
         config: The schemes of weights, biases and activations. By default `QuantizationConfig()`.
-        calibration: Batches from which static input ranges start. Without them they start from the
-            first batch. In training mode they follow a moving average.
-        forward: Takes the model and a batch, where a plain call will not do.
+        calibration: Batches that initialise the static input ranges. Without them, the first
+            training batch does. In training mode, the ranges follow a moving average.
+        forward: Takes the model and a batch. Use it if a plain call does not work.
 
     Returns:
         The same module.
@@ -63,7 +63,7 @@ def prepare_qat(
 
 @long_work()
 def convert_qat(model: Model) -> Model:
-    """Pack a prepared model's weights, in place. It gives the outputs that it gave in training.
+    """Pack a prepared model's weights in place. Its outputs stay the same as in training.
 
     Args:
         model: A module from `prepare_qat`.

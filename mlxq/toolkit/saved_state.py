@@ -1,4 +1,4 @@
-"""A model's whole state as arrays and JSON, and the way back into a freshly built model."""
+"""Converting a model's state to arrays and JSON, and restoring it into a newly built model."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -29,11 +29,12 @@ _ENDS = ("minimum", "maximum")
 
 @dataclass(frozen=True)
 class State:
-    """All that is saved of a model.
+    """Everything that is saved for a model.
 
     Attributes:
-        layers: Descriptions of the layers that are not as the model's code builds them.
-        ranges: What scales were made from, which a stock loader would refuse among the `arrays`.
+        layers: Descriptions of the layers that differ from those that the model's code builds.
+        ranges: The ranges that scales were computed from. A stock loader would reject them in
+            `arrays`.
     """
 
     arrays: dict[str, mx.array]
@@ -75,7 +76,7 @@ def state_of(model: nn.Module) -> State:
 
 
 def _form(layer: nn.Module, path: str, described: dict[str, Any], state: State) -> nn.Module:
-    """Give a layer its saved form, with stand-ins of the right shapes that are never evaluated."""
+    """Build a layer's saved form, with placeholder arrays that are never evaluated."""
     if described.get("removed"):
         return nn.Identity()
     layer = clone(layer)
@@ -101,7 +102,7 @@ def _form(layer: nn.Module, path: str, described: dict[str, Any], state: State) 
 
 
 def restore(model: nn.Module, state: State) -> nn.Module:
-    """Give a float model the saved layers. If they do not fit, it stays as it was."""
+    """Restore the saved layers into a float model. If they do not fit, the model is unchanged."""
     layers = leaves(model)
     if absent := [path for path in state.layers if path not in layers]:
         raise ValueError(f"the model has no layer {absent[0]}")

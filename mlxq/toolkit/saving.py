@@ -1,4 +1,4 @@
-"""Saving a model from memory, and the part of loading that undoes it."""
+"""Saving a model from memory, and restoring a saved one."""
 
 import os
 import re
@@ -120,7 +120,7 @@ def save_model(
         files = without_local_paths(files | {CONFIG: json_bytes(_config(model, state, opened))})
         inputs = [opened.source.location]
     specs = {name: TensorSpec(array.shape, array.dtype) for name, array in state.arrays.items()}
-    # mlx-lm looks for model*.safetensors, so it refuses what it would run wrongly.
+    # mlx-lm only looks for model*.safetensors, so it will refuse a model that it would run wrongly.
     layout = Layout(specs, OWN_SHARDS) if needs_mlxq(model) else Layout(specs)
     described = {"version": VERSION, "shards": list(layout.sizes), "layers": state.layers}
     with staging(Path(folder).expanduser().absolute(), inputs, overwrite) as stage:
@@ -138,14 +138,14 @@ def save_model(
                 opened.task, stage.checkpoint, _expected_tensors(model, state), Silence()
             )
             verify_opening(opened.task, stage.checkpoint, Progress())
-        # The model may have been trained since it was loaded, so its source does not speak for it.
+        # The model may have been trained since it was loaded, so it counts as a local source.
         stage.seal(Manifest(replace(opened.lineage(), is_local=True) if opened else Lineage()))
         publish([stage])
     return stage.output
 
 
 def restore_saved(model: nn.Module, folder: Folder) -> nn.Module:
-    """Give a freshly built float model the layers and arrays that `save_model` wrote."""
+    """Restore the layers and arrays that `save_model` wrote into a newly built float model."""
     described = folder.json(LAYERS)
     check_version(described, VERSION, f"{LAYERS} of {folder}")
     try:

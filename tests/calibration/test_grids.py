@@ -109,7 +109,7 @@ def test_rows_that_are_off_the_grid_get_the_search():
 def test_a_conversion_keeps_it_by_any_method_but_stocks(llama, tmp_path, out, options):
     report = convert_model(round_model(llama, "q4_0", "mlp"), out, 4, 32, **options)
     assert up_error(llama, out) < LOSSLESS and not other_warnings(report)
-    assert "6 layers lie on a grid already, and keep it without loss." in report.notes
+    assert "6 layers are already on a grid, and keep it without loss." in report.notes
     model = mlxq.quantize_model(
         mlxq.load(llama)[0], group_size=32, **({"method": "imatrix"} | options)
     )

@@ -148,7 +148,7 @@ def test_a_quantized_source_that_fits_keeps_its_codes(tiny, tmp_path, out, schem
 
 def test_a_budget_makes_no_layer_of_a_quantized_source_larger(tiny, tmp_path, out):
     source = convert_model(tiny("llama"), tmp_path / "source", method="rtn", layers=["mlp=3"])
-    with pytest.raises(OptionError, match="bring nothing back"):
+    with pytest.raises(OptionError, match="recover nothing"):
         convert_model(source.output, out, requantize=True, target_bpw=6)
     report = convert_model(source.output, out, requantize=True, target_bpw=3.8, check=False)
     pairs = list(zip(source.layers, report.layers, strict=True))

@@ -212,7 +212,7 @@ def test_a_model_that_cannot_be_calibrated_is_refused(llama, tmp_path, out, caus
 
 
 def test_a_recipes_rtn_is_the_flags(llama, tmp_path, out):
-    """On weights that lie on a grid, which every other method keeps."""
+    """On weights that are on a grid, which every other method keeps."""
     change_tensors(
         llama, {f"{UP}.weight": mx.random.randint(-3, 4, (256, 128)) / mx.array(64, mx.bfloat16)}
     )

@@ -116,7 +116,7 @@ def test_16_bits_narrow_a_float32_source_and_decode_a_quantized_one(tmp_path, mo
     assert_same_tensors(
         report.output, {k: x.astype(mx.float16) for k, x in tensors_of(source).items()}
     )
-    with pytest.warns(match="do not bring back"):
+    with pytest.warns(match="cannot recover"):
         decoded = convert_model(convert_model(source, method="rtn").output, bits=16).output
     assert {x.dtype for x in tensors_of(decoded).values()} == {mx.float16} and load_model(decoded)
 

@@ -165,7 +165,7 @@ def test_the_stock_loader_finds_a_misreading_of_a_stream(hub, deep, out, monkeyp
         return layouts(tensors | {first: tensors[second], second: tensors[first]}, *rest)
 
     monkeypatch.setattr(binding, "layouts", swapped)
-    with pytest.raises(SourceError, match="otherwise than mlx-lm"):
+    with pytest.raises(SourceError, match="differently from mlx-lm"):
         convert_model("org/deep", out, method="rtn", stream=True)
 
 

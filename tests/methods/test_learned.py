@@ -133,7 +133,7 @@ def test_a_block_without_a_gradient_keeps_gptqs_result_and_the_others_learn(
     options = from_rounding | {"trust_remote_code": True}
     told = notes(mlxq.convert_model(source, out, 2, **options))
     assert "model.layers.1: gptq's result is kept, since MLX has no gradient for it" in told
-    assert "model.layers.0: learned by the plain error" in told and "of 4 parts" in told
+    assert "model.layers.0: learned with the unweighted error" in told and "of 4 parts" in told
 
 
 @pytest.mark.parametrize(

@@ -304,7 +304,7 @@ def test_a_card_leads_with_what_a_stranger_chooses_by(hub, llama, out, monkeypat
         f"| {metrics['source_ppl']:.2f} | {metrics['ppl']:.2f} | {stock['ppl']:.2f} |",
         "(`stop`) | 20 of 20 | 19 of 20 | 8 of 20, a loss |",
         "Not applicable: `reasoning`, since it is mute.",
-        "KL divergence says",
+        "KL divergence measures",
         "mlxq convert",
     ]
     places = list(map(card.index, in_order))

@@ -58,10 +58,10 @@ def test_a_sound_conversion_is_confirmed(tiny, out, any_size, family):
 )
 def test_a_misread_source_is_an_error(tiny, tmp_path, out, monkeypatch, any_size, shape, name):
     misread(monkeypatch, shape)
-    with pytest.raises(SourceError, match=f"otherwise than mlx-lm.*{name}.weight differs"):
+    with pytest.raises(SourceError, match=f"differently from mlx-lm.*{name}.weight differs"):
         convert_model(tiny("qwen3_moe"), out, method="rtn")
     assert not list(tmp_path.iterdir())
-    with pytest.raises(SourceError, match="otherwise than mlx-lm"):
+    with pytest.raises(SourceError, match="differently from mlx-lm"):
         evaluate_models(tiny("qwen3_moe"), tiny("qwen3_moe"))
 
 

@@ -1,4 +1,4 @@
-"""A conversion's sink: a staged checkpoint, with a journal from which a later run can go on."""
+"""A conversion's sink: a staged checkpoint, with a journal from which a later run can resume."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -28,10 +28,10 @@ _BYTES_FOR_A_TENSOR = 1000
 
 
 class CheckpointSink(ShardSink):
-    """A whole checkpoint but for its report and card.
+    """Writes a whole checkpoint, except for its report and card.
 
-    A rank that only helps takes the same steps, so that the ranks stay together. It keeps the
-    tensors only if it is to distill.
+    The other ranks take the same steps as the leader, so that they stay synchronised. They only
+    store the tensors if they will distill.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class CheckpointSink(ShardSink):
         self._verifies_early = ranks.leads and bool(method.needs)
 
     def bytes_on_disk(self, plan: Plan) -> int:
-        """Return the folder's size, roughly, which is much quicker than making its other files."""
+        """Estimate the folder's size. That is much faster than generating its other files."""
         if not self._keeps_tensors:
             return 0
         companions = sum(map(len, self._opened.task.origin.companions().values()))

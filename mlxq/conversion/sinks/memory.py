@@ -1,4 +1,4 @@
-"""A sink that keeps the codes in memory, for a model that is to be run at once."""
+"""A sink that keeps the codes in memory, for a model that will be used immediately."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

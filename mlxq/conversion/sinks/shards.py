@@ -49,7 +49,7 @@ class ShardSink(Sink):
         return self.stage.file(name)
 
     def _finished(self, name: str) -> None:
-        """Called with the name of each tensor that is whole."""
+        """Called with the name of each tensor once it is complete."""
 
     def _copy_codes(self, path: str, start: int, rows: QuantizedTensor) -> None:
         self._writer.write_layer(path, start, rows)

@@ -1,4 +1,4 @@
-"""The interface of a sink, which takes a model's tensors as the pipeline makes them."""
+"""The interface of a sink, which receives a model's tensors as they are quantized."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -15,7 +15,7 @@ class Sink(ABC):
     """Where one plan's tensors go. `copy` and `write` are called while it is `open`.
 
     Attributes:
-        name: What messages call it, where a run has several.
+        name: Its name in messages, if a run has several sinks.
         scratch: A folder for the run's temporary files, if it has one.
     """
 
@@ -24,29 +24,32 @@ class Sink(ABC):
 
     @abstractmethod
     def open(self, plan: Plan, progress: Progress) -> AbstractContextManager[set[str]]:
-        """Get ready for a plan, and give the names of the tensors that an earlier run finished."""
+        """Prepare for a plan, and give the names of the tensors that an earlier run finished."""
 
     @abstractmethod
     def copy(self, tensors: Mapping[str, LazyTensor]) -> Iterator[int]:
-        """Take tensors that stay float or keep their codes. Yield the values of each step."""
+        """Store tensors that stay float or keep their codes.
+
+        Yield the number of values in each step.
+        """
 
     @abstractmethod
     def write(self, solved: QuantizedRows) -> None:
-        """Take some rows of a layer, for every layer that has the same codes."""
+        """Store some rows of a layer, and of every layer that shares its codes."""
 
     @abstractmethod
     def layers(self) -> dict[str, LazyTensor]:
-        """Return the weight of each quantized layer as the sink has it, by the layer's path."""
+        """Return the stored weight of each quantized layer, by the layer's path."""
 
     def flush(self) -> None:  # noqa: B027
-        """See that a later run will find every tensor that is whole now."""
+        """Make sure that a resumed run will find every tensor that is complete now."""
 
     def keep(self, name: str, write: Callable[[Path], None]) -> None:  # noqa: B027
-        """Keep a file for a later run that goes on from this one, if there can be such a run."""
+        """Save a file for a resumed run, if this sink supports resuming."""
 
     def kept_file(self, name: str) -> Path | None:
         """Return where `keep` puts a file."""
         return None
 
     def check_space(self, scratch_bytes: int) -> None:  # noqa: B027
-        """Raise OutputError unless there is room for the result and for so much in `scratch`."""
+        """Raise OutputError unless there is disk space for the result and for `scratch_bytes`."""

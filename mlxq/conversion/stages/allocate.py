@@ -1,4 +1,4 @@
-"""The allocation stage: filling a size budget, by what each layer's rounding costs the output."""
+"""The allocation stage: filling a size budget according to each layer's effect on the output."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -84,7 +84,7 @@ def _measured_choices(
 
 
 def _largest_plan(budget: Budget, progress: Progress) -> Plan | None:
-    """Return the budget's largest plan, if that fits, so that nothing need be measured."""
+    """Return the budget's largest plan if it fits, in which case nothing has to be measured."""
     largest = budget.best_if_it_fits()
     if largest:
         outcome = "keeps the source's own widths" if budget.encodings else f"gets {largest.default}"
@@ -96,7 +96,7 @@ def guess_allocation(budget: Budget, progress: Progress) -> Plan:
     """Return a plan of the right size, for a dry run, which reads no weights."""
     if largest := _largest_plan(budget, progress):
         return largest
-    progress.note("This plan only shows the size: the real one needs the weights.")
+    progress.note("This plan only shows the size. Choosing the real schemes needs the weights.")
     return budget.with_schemes(budget.fill(budget.guessed_choices()))
 
 

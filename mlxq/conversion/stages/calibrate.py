@@ -46,7 +46,7 @@ class Calibrated:
 
 @contextmanager
 def calibrating(rtn_needs_it_too: bool) -> Iterator[None]:
-    """Wrap runs of a source on calibration data. No other method takes over if they fail."""
+    """Report a failure to run the source on calibration data. There is no fallback method."""
     try:
         with blaming(SourceError, "it does not run on the calibration data"):
             yield

@@ -29,7 +29,7 @@ from mlxq.source.binding import BoundModel
 from mlxq.storage.output.files import write_arrays
 from mlxq.storage.output.shards import Layout, open_shards
 
-# The files in a stage from which an interrupted distillation goes on.
+# The files in a stage from which an interrupted distillation resumes.
 _TEXT = "tuning-text.safetensors"
 _STATE = "tuning.safetensors"
 _TUNED = "tuned.safetensors"
@@ -37,7 +37,7 @@ _HELD_OUT_BATCHES = 4
 _TRIAL_TOKENS = 8
 # Float32 copies of each scale and bias: its variable, best value, moments and gradients.
 _COPIES_IN_MEMORY = 9
-# The state has four copies, and the next is written beside it.
+# The state has four copies, and the next state is written before the old one is removed.
 _COPIES_ON_DISK = 8
 _WORK_FOR_EACH_SAVE = 100
 
@@ -52,7 +52,7 @@ def distillation_disk_bytes(plan: Plan) -> int:
 
 
 def check_can_distill(opened: BoundModel, plan: Plan) -> None:
-    """Refuse a model that is too large or has no gradient, before the hours that come first."""
+    """Refuse a model that is too large or has no gradient, before hours of quantizing."""
     needed = _COPIES_IN_MEMORY * _trainable_bytes(plan)
     room = usable_memory()
     if needed > room:
@@ -61,13 +61,13 @@ def check_can_distill(opened: BoundModel, plan: Plan) -> None:
             f"{size_text(room)} can be used; raise --group-size, or drop it"
         )
     batch = opened.task.example(_TRIAL_TOKENS)
-    with blaming(SourceError, "--distill needs gradients, which MLX cannot take of this model"):
+    with blaming(SourceError, "--distill needs gradients, which MLX cannot compute for this model"):
         backward = Backward(opened.model, batch)
         backward(batch, mx.ones_like, GradientRequest(plan.quantized, lambda _: None, {}))
 
 
 def _batches(calibration: CalibrationSet, sink: ShardSink) -> Sequence[mx.array]:
-    """Return the batches to tune on. They are saved, since a model takes long to sample them."""
+    """Return the batches to tune on. They are saved, because sampling them is slow."""
     if not sink.kept_file(_TEXT).exists():
         batches = calibration.for_distillation()
         numbered = {str(number): batch for number, batch in enumerate(batches)}
@@ -77,7 +77,7 @@ def _batches(calibration: CalibrationSet, sink: ShardSink) -> Sequence[mx.array]
 
 
 def _train(tuning: Tuning, sink: ShardSink, progress: Progress) -> State:
-    """Return the last state. It is saved as often as costs 1% of the time, and on Ctrl-C."""
+    """Train, and return the last state. Save it on Ctrl-C, and periodically for 1% of the time."""
     state = None
     if sink.kept_file(_STATE).exists():
         state = State.load(sink.kept_file(_STATE))
@@ -108,7 +108,7 @@ def _tune(
     ranks: Ranks,
     progress: Progress,
 ) -> None:
-    """Leave a file with the tuned tensors, and the outcome in its metadata."""
+    """Write a file with the tuned tensors, and with the outcome in its metadata."""
     with blaming(SourceError, "cannot run the model for --distill"):
         run_teacher = partial(run_streamed, teacher, schedule=teacher.schedule(batches[:1]))
         student = streamed_student(quantized, batches[0], compensated=compensated)
@@ -130,7 +130,10 @@ def distill(
     ranks: Ranks,
     progress: Progress,
 ) -> Tuned:
-    """Tune what a sink's shards hold. The result is stored apart before any shard is changed."""
+    """Tune the tensors in a sink's shards.
+
+    The result is saved separately before any shard changes.
+    """
     for name in (_TEXT, _STATE, _TUNED):
         share_file(ranks, sink.kept_file(name))
     if not sink.kept_file(_TUNED).exists():
@@ -142,7 +145,7 @@ def distill(
     tensors, metadata = mx.load(str(sink.kept_file(_TUNED)), return_metadata=True)
     outcome = Distillation(**json.loads(metadata["result"]))
     if not outcome.improved:
-        progress.note("Distillation did not help on held-out text; the model stays as it was.")
+        progress.note("Distillation did not help on held-out text, so the untuned model is kept.")
     with open_shards(sink.folder, Layout(plan.stored())) as writer:
         for name, array in evaluated(tensors).items():
             writer.write(name, 0, array)

@@ -1,4 +1,4 @@
-"""The verification stage: a stock library's view of source and result, and each layer's error."""
+"""The verification stage: checks by the stock library, and each layer's error."""
 
 from mlxq.calibration.feed import LayerFeed
 from mlxq.conversion.result import Tuned
@@ -16,7 +16,7 @@ from mlxq.source.stock_checks import verify_reading
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.names import parameter_name
 
-# A sound layer keeps about 6 dB for each bit, less 4. It is reported if it falls further short.
+# A normal layer has an SQNR of about 6 dB per bit, minus 4. A layer far below that is reported.
 _DB_FOR_A_BIT = 6
 _SLACK_DB = 10
 _MOST_EXPECTED_DB = 30
@@ -47,7 +47,7 @@ def _warn_of_ruined_layers(
     if ruined:
         progress.warn(
             f"These layers lose far more than their scheme should: {some_of(ruined)}. Their "
-            "weights may be too small for its scales; give them another with --layer."
+            "weights may be too small for its scales; give them another scheme with --layer."
         )
 
 

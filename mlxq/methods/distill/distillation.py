@@ -1,9 +1,9 @@
-"""Tuning a student to give a teacher's predictions.
+"""Tuning a student model to match a teacher's predictions.
 
-This is knowledge distillation (Hinton et al., 2015, arXiv:1503.02531) with Adam on the mean of
-KL(teacher ‖ student). For a quantized student it is the end-to-end phase of EfficientQAT (Chen et
-al., 2024, arXiv:2407.11062), but against the teacher's logits and with the norms tuned too. The
-state that does best on held-out batches is kept, so tuning never makes those worse.
+This is knowledge distillation (Hinton et al., 2015, arXiv:1503.02531), using Adam on the mean of
+KL(teacher ‖ student). For a quantized student, it is like the end-to-end phase of EfficientQAT
+(Chen et al., 2024, arXiv:2407.11062), but it uses the teacher's logits and also tunes the norms.
+The state that does best on held-out batches is kept, so tuning never makes the held-out loss worse.
 """
 
 import math
@@ -49,7 +49,7 @@ def _summed_kl(logits: tuple[mx.array, mx.array]) -> float:
 
 @dataclass(frozen=True)
 class Tuning:
-    """One distillation. `teacher` gives the logits of batches, which every rank has all of."""
+    """One distillation. `teacher` returns the logits of batches. Every rank has all the batches."""
 
     teacher: Callable[[Sequence[Any]], list[mx.array]]
     student: Student
@@ -68,7 +68,7 @@ class Tuning:
             raise OptionError("the student has no scales, norms or trainable floats to tune")
 
     def _validate(self, variables: Arrays) -> float:
-        """Return the mean KL on the held-out batches, which the ranks share out."""
+        """Return the mean KL on the held-out batches, which are divided among the ranks."""
         total = 0.0
         positions = 0
         share = self.ranks.share(self.validation)
@@ -107,7 +107,7 @@ class Tuning:
 
     def _step(self, state: State, optimizer: optimizers.Adam, batches: Sequence[Any]) -> State:
         gradients = self._gradients(state.variables, batches)
-        # The optimizer would read the dots in names as a tree, so it gets lists.
+        # Pass lists, because the optimizer would treat the dots in names as a tree.
         moved = optimizer.apply_gradients({"all": gradients}, {"all": [*state.variables.values()]})
         del gradients
         variables = dict(zip(state.variables, moved["all"], strict=True))
@@ -124,7 +124,7 @@ class Tuning:
         return replace(state, result=result, best=state.variables)
 
     def run(self, progress: Progress, state: State | None = None) -> Iterator[State]:
-        """Yield the state after each step. From an earlier run's `state`, end as that run would."""
+        """Yield the state after each step. Resuming from a `state` gives the same final result."""
         batches = self._shuffled_batches()
         size = max(_BATCHES_A_STEP, self.ranks.size)
         steps = math.ceil(len(batches) / size)
@@ -170,20 +170,21 @@ def distill(
 ) -> Distillation:
     """Tune `student` in place towards the teacher's logits, and keep its best state.
 
-    A student with quantized weights keeps its codes, and has its scales, biases and norms tuned.
-    Any other student has all its trainable parameters tuned. If no step improves on the held-out
-    batches, the student stays as it was.
+    A student with quantized weights keeps its codes, and its scales, biases and norms are tuned.
+    For any other student, all trainable parameters are tuned. If no step improves the held-out
+    loss, the student is left unchanged.
 
     Args:
         teacher: The module whose logits are the target. It is not changed.
         student: A module whose logits have the same shape.
         batches: Inputs for both models: an array, a tuple of arguments or a dict of them.
         validation: Held-out batches. By default, every eighth of `batches`.
-        epochs: How often the batches are gone through.
-        learning_rate: Adam's peak rate. By default it suits the student's kind and size.
+        epochs: The number of passes over the batches.
+        learning_rate: Adam's peak learning rate. The default depends on the student's kind and
+            size.
         temperature: Both models' logits are divided by it for the gradient.
-        forward: Takes a model and a batch and gives logits, where a plain call does not.
-        seed: Of the order of the batches.
+        forward: Takes a model and a batch, and returns logits. Use it if a plain call does not.
+        seed: The seed for the order of the batches.
 
     Returns:
         The held-out KL before and after, and the step that was kept.

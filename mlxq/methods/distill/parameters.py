@@ -1,7 +1,7 @@
-"""The parameters that distillation tunes, as functions of the variables that the optimizer moves.
+"""The parameters that distillation tunes, as functions of the optimizer's variables.
 
-In a quantized model the codes stay, and the scales, biases and norms are tuned. Each variable
-starts at zero and is relative to its parameter's own size, so one learning rate serves them all.
+In a quantized model the codes are fixed, and the scales, biases and norms are tuned. Each variable
+starts at zero and is relative to its parameter's size, so one learning rate works for all of them.
 """
 
 from collections.abc import Mapping
@@ -17,10 +17,10 @@ from mlxq.tensor.scheme import Scheme
 
 Arrays = dict[str, mx.array]
 
-# The middle code at 4 bits. Variables are scaled to it, so that a grid's ends move by the same
-# share of a step at any width.
+# The middle code at 4 bits. Variables are scaled relative to it, so that a grid's ends move by the
+# same fraction of a step at any width.
 _MIDDLE_AT_4_BITS = 7.5
-# A bias's variable of 1 shifts the grid by this many steps.
+# A bias variable of 1 shifts the grid by this many steps.
 _STEPS_OF_A_SHIFT = 4
 
 
@@ -41,7 +41,8 @@ class Grid:
         new_scales = scales * stretch
         if rounded:
             new_scales = rounded_to(new_scales, original[self.scales].dtype)
-        if not self.scheme.is_stock:  # Such a scheme promises a zero point, so zero stays put.
+        # Such a scheme guarantees a zero point, so zero must not move.
+        if not self.scheme.is_stock:
             return {self.scales: new_scales, self.biases: biases * stretch}
         shift = _STEPS_OF_A_SHIFT * scales * variables[self.biases] - middle * (new_scales - scales)
         return {self.scales: new_scales, self.biases: biases + shift}
@@ -65,10 +66,10 @@ class TrainableParams:
 
     Attributes:
         original: The arrays of the `grids`, and any other floats to tune.
-        grids: By the path of each layer.
+        grids: The grid of each layer, by path.
         floats: The names of those other floats.
         relative: If False, the floats are their own variables, as in ordinary training.
-        start: The variables that give the original parameters.
+        start: The values of the variables that give the original parameters.
     """
 
     def __init__(self, original: Arrays, grids: Mapping[str, Grid], relative: bool = True) -> None:
@@ -89,7 +90,7 @@ class TrainableParams:
         return original + variable * mx.abs(original).mean()
 
     def tuned(self, variables: Arrays, rounded: bool = False) -> Arrays:
-        """Return the parameters in float32, or else `rounded` to their own types."""
+        """Return the parameters in float32, or `rounded` to their stored types."""
         arrays = {name: self._tuned_float(name, variables[name]) for name in self.floats}
         for grid in self.grids.values():
             arrays |= grid.tuned(self.original, variables, rounded)

@@ -1,4 +1,4 @@
-"""A student that is a module in memory. MLX differentiates it whole."""
+"""A student that is a module in memory, which MLX differentiates directly."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ _RATE_FOR_FLOATS = 1e-3
 
 @dataclass(frozen=True)
 class _QuantizedWeight:
-    """A layer's codes and the names of its grid. `on_kernels` means that MLX runs it packed."""
+    """A layer's codes and its grid's names. `on_kernels` means that MLX can run it packed."""
 
     tensor: QuantizedTensor
     grid: Grid
@@ -38,7 +38,7 @@ class _QuantizedWeight:
 
 
 class ResidentNetwork:
-    """A working copy of the module. It is dense, so it serves any scheme and activations too."""
+    """A dense working copy of the module, which supports any scheme and quantized activations."""
 
     def __init__(
         self, module: nn.Module, forward: Forward, weights: Mapping[str, _QuantizedWeight]
@@ -71,7 +71,7 @@ class ResidentNetwork:
             # Training mode also turns off kernels that have no gradient.
             module = self._load(parameters).train()
             for layer in module.modules():
-                if isinstance(layer, nn.BatchNorm):  # Its statistics are not among what is tuned.
+                if isinstance(layer, nn.BatchNorm):  # Its running statistics are not tuned.
                     layer.eval()
             logits = self._forward(module, batch).astype(mx.float32)
             return (mx.stop_gradient(loss_gradient(logits, target)) * logits).sum(-1).mean()
@@ -134,14 +134,14 @@ def _quantized_student(module: nn.Module, forward: Forward) -> Student:
 
     layers = leaves(module)
     weights = _integer_weights(layers)
-    # Microscaled layers have no grid that can move, which leaves their own biases.
+    # Microscaled layers have no tunable grid, so tune their layer biases instead.
     original = tunable_floats(layers, biases=not weights)
     for weight in weights.values():
         original[weight.grid.scales] = weight.tensor.scales
         original[weight.grid.biases] = weight.tensor.biases
     params = TrainableParams(original, {path: weight.grid for path, weight in weights.items()})
 
-    # Adam moves every value at once, so the more there are, the less each may move.
+    # Adam moves all the values at once, so with more values, each must move less.
     count = sum(array.size for array in original.values())
     rate = min(2e-3, 0.3 / math.sqrt(count + 1))
     return Student(params, ResidentNetwork(working, forward, weights), lambda _: rate)

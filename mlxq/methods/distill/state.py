@@ -1,4 +1,4 @@
-"""Where a distillation stands, and the file that lets an interrupted one go on."""
+"""The state of a distillation, and the file from which an interrupted one resumes."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -15,11 +15,11 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Distillation:
-    """What a distillation gained.
+    """The result of a distillation.
 
     Attributes:
         kl_before: The mean of KL(teacher ‖ student) on the held-out batches, at the start.
-        kl_after: The same for the student that was kept.
+        kl_after: The same KL for the student that was kept.
         steps: How many steps were taken.
         best_step: The step whose student was kept. It is 0 if none improved on the start.
     """
@@ -44,7 +44,7 @@ class State:
     optimizer: list[tuple[str, mx.array]]
 
     def save(self, file: Path) -> None:
-        # A tree would read the dots in names as nesting.
+        # A tree would treat the dots in names as nesting.
         tree: dict[str, Any] = {
             "variables": [*self.variables.values()],
             "best": [*self.best.values()],

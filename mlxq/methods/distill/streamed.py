@@ -22,10 +22,11 @@ from mlxq.tensor.lazy import LazyTensor, stored_codes
 from mlxq.tensor.names import parameter_name
 from mlxq.tensor.solvers.search import reciprocal
 
-# Adam's noise is a random walk, so past this many steps the rate falls with their root.
+# Adam's noise is a random walk, so above this many steps the rate falls with the square root of
+# their number.
 _STEPS_AT_THE_FULL_RATE = 64
-# (rate, momentum). Where layers already make up for each other's errors, little is left to gain
-# in any one direction, and momentum overshoots. Elsewhere it pays.
+# (rate, momentum). If the layers already compensate for each other's errors, little can be gained
+# in any one direction, and momentum overshoots. Otherwise momentum helps.
 _AFTER_ROUNDING = (7.5e-4, 0.9)
 _AFTER_COMPENSATION = (6e-4, 0.0)
 
@@ -49,7 +50,7 @@ def _zeros_like(parameters: Arrays) -> Sums:
 def _add_grid_gradients(
     sums: Sums, parameters: Arrays, grids: Mapping[str, Grid], part: RowGradients
 ) -> None:
-    """Turn the gradient of some rows of a weight into those of their scales and biases."""
+    """Convert the gradient of some rows of a weight into gradients of their scales and biases."""
     grid = grids[part.path]
     rows = mx.array(part.rows)
     ones = mx.ones(grid.scheme.group_size)
@@ -101,7 +102,7 @@ class StreamedNetwork:
             batch, target = pair
 
             def cotangent(logits: mx.array) -> mx.array:
-                share = logits.shape[-1] / logits.size  # Of one position in the mean.
+                share = logits.shape[-1] / logits.size  # The weight of one position in the mean.
                 return map_positions(lambda *rows: share * loss_gradient(*rows), logits, target)
 
             sums = _zeros_like(parameters)
@@ -138,8 +139,8 @@ def streamed_student(model: LazyModel, example: Any, compensated: bool = False) 
     """Tune the scales, biases and norms of a model whose weights are in files.
 
     Args:
-        example: A batch, which shows how the model runs.
-        compensated: Each layer was fitted to the errors of those before it, as by GPTQ.
+        example: An example batch, used to trace the model.
+        compensated: Each layer was fitted to the errors of the earlier layers, as in GPTQ.
     """
     backward = Backward(model, example)
     schedule = model.schedule([example])

@@ -8,12 +8,13 @@ import mlx.core as mx
 
 from mlxq.methods.distill.parameters import Arrays, TrainableParams
 
-# (the student's logits, the teacher's) -> the loss's gradient for the student's, row by row
+# Takes the student's and the teacher's logits, and returns the loss's gradient for the student's,
+# row by row.
 LossGradient = Callable[[mx.array, mx.array], mx.array]
 
 
 class Network(Protocol):
-    """Runs a model with other values of its tuned parameters, from memory or from its files."""
+    """Runs a model with given values of its tuned parameters, in memory or from its files."""
 
     def outputs(self, parameters: Arrays, batches: Sequence[Any]) -> list[mx.array]:
         """Return the logits of each batch."""
@@ -25,18 +26,18 @@ class Network(Protocol):
         targets: Sequence[mx.array],
         loss_gradient: LossGradient,
     ) -> Arrays:
-        """Return the sum over the batches of the gradient of each one's mean loss."""
+        """Return the gradient of each batch's mean loss, summed over the batches."""
 
     def stored(self, parameters: Arrays) -> Arrays:
-        """Return the parameters in the form in which the model keeps them."""
+        """Return the parameters in the form that the model stores them in."""
 
 
 @dataclass(frozen=True)
 class Student:
-    """A model as a function of the variables that the optimizer moves.
+    """A model as a function of the optimizer's variables.
 
     Attributes:
-        learning_rate: Gives Adam's peak rate for a run of so many steps.
+        learning_rate: Returns Adam's peak learning rate for a given number of steps.
         momentum: Adam's first beta.
     """
 
@@ -59,7 +60,7 @@ class Student:
         targets: Sequence[mx.array],
         loss_gradient: LossGradient,
     ) -> Arrays:
-        """Take the network's gradients, and carry them back to the variables."""
+        """Compute the network's gradients, and propagate them back to the variables."""
         parameters = self.params.tuned(variables)
         gradients = self.network.gradients(parameters, batches, targets, loss_gradient)
 

@@ -1,17 +1,17 @@
-"""GPTQ: rounding a layer's columns in turn, and moving the later ones to make up for each error.
+"""GPTQ: rounding a layer's columns in turn, and adjusting later ones to compensate for each error.
 
 The paper is "GPTQ: Accurate Post-Training Quantization for Generative Pre-trained Transformers"
 (Frantar et al., 2022, arXiv:2210.17323). For inputs X [samples, width], it minimises e H eᵀ over
 the errors e of each row of the weight, where H = XᵀX [width, width].
 
-What differs here:
+The differences from the paper:
 
 - A layer is fitted to give the float model's outputs from the quantized model's inputs, as in GPTAQ
   (Li et al., 2025, arXiv:2504.02692), but only halfway. A layer that adds to the residual stream
-  also makes up for that stream's drift.
+  also compensates for that stream's drift.
 - H is damped by its sampling noise, which is tens of times the authors' 1% of the diagonal.
-- Columns go by decreasing input, as with the authors' `act_order`, but each group stays together,
-  since MLX's format has no index of groups.
+- Columns are ordered by decreasing input size, like the authors' `act_order`. Each group stays
+  together, because MLX's format has no group index.
 - A group's scale and bias are not fixed beforehand. Several candidates go through the group's own
   error feedback, and the best is kept.
 - Coordinate descent under the full Hessian then refits the scales and chooses the codes again.

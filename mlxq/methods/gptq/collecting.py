@@ -1,4 +1,4 @@
-"""The Hessians of the layer that a lockstep run has reached, from the calls that wait at it."""
+"""Computing the Hessians of the layer that a lockstep run has reached, from its waiting calls."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -11,11 +11,12 @@ from mlxq.model.engine.layer_forward import on_streams
 from mlxq.runtime.streams import evaluated, paced, streams
 from mlxq.tensor.observers.hessian import Hessian
 
-# Each stream sums into a matrix of its own, as long as those stay this small together.
+# Each stream sums into its own matrix, as long as their total size stays below this.
 _PARTIAL_SUM_ELEMENTS = 1 << 27
-# A token has jumped if the energy of its drift is over this many times the typical one.
+# A token has "jumped" if the energy of its drift is over this many times the typical energy.
 _JUMP = 4.0
-# The median of those energies over their tenth percentile. Without jumps, it is about 2.
+# A cap on the ratio of the median drift energy to the tenth percentile. Without jumps, the ratio is
+# about 2.
 _MOST_MEDIAN_OVER_LOW = 16.0
 
 
@@ -42,7 +43,7 @@ def _accumulate(batches: Sequence[_Samples], width: int, weight: mx.array | None
 
 
 def _are_same_tokens(x: mx.array, float_x: mx.array) -> mx.array:
-    """Routing by the data can hand the two models different tokens, even as many of them."""
+    """Data-dependent routing can give the two models different tokens, even if the counts match."""
     if x.shape != float_x.shape:
         return mx.array(False)
     step = max(1, len(x) // 64)
@@ -54,7 +55,7 @@ def _paired(
     inputs: Sequence[mx.array],
     float_calls: Mapping[LayerCall, LayerCall | None],
 ) -> list[_Samples]:
-    """Join each call's inputs with the float model's, where it had the same tokens."""
+    """Pair each call's inputs with the float model's, if both had the same tokens."""
     twins = [float_calls.get(call) for call in calls]
     twins = [twin if twin and twin.x.size else None for twin in twins]
     float_inputs = [twin.samples()[0] if twin else mx.zeros(0) for twin in twins]
@@ -74,10 +75,11 @@ def _paired(
 
 
 def _zero_jumps(drift: mx.array) -> mx.array:
-    """Zero the rows of [samples, width] that are far larger than rounding alone makes them.
+    """Zero the rows of [samples, width] that are far larger than rounding alone would make them.
 
-    The typical size is the median's, while fewer than half have jumped. Attention spreads a jump to
-    later tokens, though, and the size is then told from the tenth that drifted least.
+    If fewer than half of the tokens have jumped, the median is the typical size. But attention
+    spreads a jump to later tokens, and the typical size is then estimated from the tenth
+    percentile.
     """
     energy = (drift * drift).sum(-1)
     ranked = mx.sort(energy)
@@ -88,9 +90,9 @@ def _zero_jumps(drift: mx.array) -> mx.array:
 
 
 def _without_jumps(samples: _Samples) -> _Samples:
-    """Ignore the drift of tokens that met another expert, or attended to other tokens.
+    """Ignore the drift of tokens that reached a different expert or attended to different tokens.
 
-    They are far off, and fitting them would spoil the weights for all the others.
+    Their drift is very large, and fitting it would make the weights worse for all other tokens.
     """
     x, float_x, missing = samples
     if float_x is None:
@@ -123,9 +125,9 @@ def hessians_of(
     """Yield the Hessian of each matrix of a weight of this `shape`, one at a time.
 
     Args:
-        float_calls: For each call, that of the same batch in the float model. It may be empty.
+        float_calls: For each call, the float model's call for the same batch. It may be empty.
         weight: See `Hessian`.
-        model_routes: The model has experts, so that some tokens' drift is to be ignored.
+        model_routes: The model has experts, so ignore the drift of tokens that have jumped.
     """
     twins = dict(zip(calls, float_calls, strict=False))
     calls = [call for call in calls if call.multiplies_rows and call.x.size]
@@ -133,7 +135,7 @@ def hessians_of(
     if len(shape) > 2:
         yield from _hessians_of_stack(samples, shape)
         return
-    # Evaluate the float inputs side by side too.
+    # Evaluate the float inputs in parallel too.
     list(on_streams([twin for twin in float_calls if twin], lambda twin: twin.x))
     batches = _paired(calls, [x for x, _ in samples], twins)
     if model_routes:

@@ -1,7 +1,7 @@
 """GPTQ on some rows of a matrix: rounding with error feedback, and then coordinate descent.
 
-The loss of a row with errors e is e H eᵀ. Groups are rounded in turn, and each one's error moves
-the targets of those still to come. Arrays are [columns, rows], in the Hessian's order, so that a
+The loss of a row with errors e is e H eᵀ. Groups are rounded in turn, and each group's error shifts
+the targets of the remaining groups. Arrays are [columns, rows], in the Hessian's order, so that a
 column is contiguous and all rows are solved at once. Scales and biases are [groups, rows].
 """
 
@@ -21,26 +21,26 @@ from mlxq.tensor.solvers.search import half_step_codes, reciprocal
 
 # Few codes change in a descent, so a few rounds settle a whole group.
 _ROUNDS = 5
-# The largest array [columns, candidates, rows] of a group's search. A search holds about eight of
-# them, and a GPU has several searches under way.
+# A limit on the size of a group search's arrays [columns, candidates, rows]. A search holds about
+# eight of them, and a GPU runs several searches at once.
 _MOST_SEARCH_VALUES = 1 << 24
 
 
 class Effort(NamedTuple):
-    """The grids that are tried for each group, and how often the codes are then chosen again."""
+    """The grids to try for each group, and how many times the codes are then chosen again."""
 
     candidates: Candidates
     sweeps: int
 
     def most_rows(self, scheme: Scheme) -> int:
-        """Return the most rows whose search stays within `_MOST_SEARCH_VALUES`."""
+        """Return the largest number of rows whose search stays within `_MOST_SEARCH_VALUES`."""
         return _MOST_SEARCH_VALUES // (scheme.group_size * len(self.candidates))
 
 
-# A third of the next one's time. On a head it loses about 2% more.
+# Takes a third of the normal effort's time. On a head, it loses about 2% more.
 QUICK_EFFORT = Effort(candidate_grids(0.2, 1.6, 3), 0)
 NORMAL_EFFORT = Effort(candidate_grids(0.0, 1.8, 4), 1)
-# More of either gains under 1% for twice the time.
+# More effort would gain under 1%, for twice the time.
 THOROUGH_EFFORT = Effort(candidate_grids(-0.3, 2.1, 8), 4)
 
 
@@ -71,12 +71,12 @@ def _round_with_feedback(
 def _best_change(
     gradient: mx.array, slopes: mx.array, codes: mx.array, scales: mx.array, half_top: mx.array
 ) -> mx.array:
-    """Return the change of each value to the code that is best with all the others fixed."""
+    """Return the change that moves each value to its best code, with all other values fixed."""
     return (half_step_codes(0.5 * codes + gradient * slopes, half_top) - codes) * scales
 
 
 class _Descent:
-    """Coordinate descent on rows in an affine scheme: on their grids and their codes by turns."""
+    """Coordinate descent for rows in an affine scheme, alternating between grids and codes."""
 
     def __init__(
         self,
@@ -114,7 +114,7 @@ class _Descent:
             grid = slopes, self.codes[columns], self.scales[group], half_top
             change = _best_change(gradient, *grid)
             earlier = mx.tril(block, -1)
-            for _ in range(_ROUNDS - 1):  # Each leaves at least one more column final.
+            for _ in range(_ROUNDS - 1):  # Each round makes at least one more column final.
                 change = _best_change(mx.addmm(gradient, earlier, change, alpha=-1.0), *grid)
             gains = (change * mx.addmm(gradient, block, change, alpha=-0.5)).sum(0)
             return [change * (gains > 0)]
@@ -159,7 +159,7 @@ def _as_stored(array: mx.array, order: mx.array) -> mx.array:
 def code_residuals(
     weight: mx.array, solved: QuantizedTensor, factored: FactoredHessian, first_row: int
 ) -> mx.array:
-    """Return how many steps from its code each weight would best lie, with all the others fixed.
+    """Return each weight's best position in steps from its code, with all other weights fixed.
 
     Args:
         weight, solved: [rows, columns], before and after `error_feedback` in an affine scheme.
@@ -186,7 +186,7 @@ def error_feedback(
     """Quantize some rows [rows, columns] of a matrix. Rows do not depend on each other.
 
     Args:
-        first_row: Their place in the matrix that `factored` was made for.
+        first_row: The index of the first row in the matrix that `factored` was made for.
     """
     order = factored.order
     dtype = weight.dtype

@@ -1,7 +1,7 @@
-"""A Hessian in the form that error feedback needs: its columns ordered, and factored.
+"""Preparing a Hessian for error feedback, by ordering its columns and factoring it.
 
-GPTQ's authors invert H and factor the inverse. The same feedback comes from the upper triangular R
-with R Rᵀ = H, if it passes on each column's distance from its original value. That takes one
+GPTQ's authors invert H and factor the inverse. The upper triangular R with R Rᵀ = H gives the same
+feedback, if it passes on each column's distance from its original value. That needs one
 factorisation and no inverse.
 """
 
@@ -15,18 +15,20 @@ from mlxq.runtime import QuantizationError
 from mlxq.runtime.linalg import upper_cholesky, upper_inverse
 from mlxq.runtime.streams import evaluated, even_runs, paced, product, streams
 
-# How much of the earlier layers' error a layer tries to undo. All of it would fit noise.
+# The share of the earlier layers' error that a layer tries to undo. Undoing all of it would fit
+# noise.
 _CORRECTION = 0.5
-# Inverting all of a wider factor would double the products, and take one more matrix of memory.
+# Inverting a whole factor wider than this would double the matrix products, and need memory for
+# another matrix.
 _WIDEST_INVERSE = 2048
-# As shares of the mean of a Hessian's diagonal. No squared pivot is under the damping, which
-# starts at 0.01, unless rounding has eaten it.
+# As shares of the mean of the Hessian's diagonal. A squared pivot is never below the damping, which
+# starts at 0.01, unless rounding errors have cancelled it.
 _LEAST_SQUARED_PIVOT = 0.002
 _FURTHER_DAMPINGS = [0.01 * 2**step for step in range(20)]
 
 
 def _activation_order(diagonal: mx.array, group_size: int) -> mx.array:
-    """Order whole groups by their sums, and the columns within each, the largest first."""
+    """Order the groups by their sums, and the columns within each group, largest first."""
     groups = diagonal.reshape(-1, group_size)
     ranked = mx.argsort(-groups.sum(1))
     return (ranked[:, None] * group_size + mx.argsort(-groups[ranked], 1)).flatten()
@@ -70,10 +72,10 @@ def _is_sound(factor: mx.array, mean_diagonal: mx.array) -> bool:
 
 
 def _factor(hessian: mx.array) -> tuple[mx.array, mx.array]:
-    """Return the Hessian, with as much more damping as it needs, and its upper Cholesky factor.
+    """Return the Hessian, with any extra damping that it needs, and its upper Cholesky factor.
 
-    Unless MLX_ENABLE_TF32=0, a GPU may multiply float32 with 10 bits of mantissa. That setting
-    belongs to the whole process, so a program that calls mlxq may not have it.
+    Unless MLX_ENABLE_TF32=0, a GPU may multiply float32 with only 10 bits of mantissa. That setting
+    is process-wide, so a program that calls mlxq may not have set it.
     """
     mean_diagonal = mx.diagonal(hessian).mean()
     columns = mx.arange(len(hessian))
@@ -87,7 +89,7 @@ def _factor(hessian: mx.array) -> tuple[mx.array, mx.array]:
 
 
 class OrderedHessian(NamedTuple):
-    """The arrays of a damped `Hessian`, with their columns in the `order` of their rounding."""
+    """The arrays of a damped `Hessian`, with their columns in the `order` of rounding."""
 
     order: mx.array
     hessian: mx.array
@@ -103,7 +105,7 @@ class OrderedHessian(NamedTuple):
         group_size: int = 1,
     ) -> "OrderedHessian":
         order = _activation_order(mx.diagonal(hessian), group_size)
-        # Whole rows are gathered fastest, and the matrix is symmetric.
+        # Gathering whole rows is fastest, and the matrix is symmetric.
         hessian = paced(mx.contiguous(paced(hessian[order]).T))[order]
         if drift is not None:
             drift = mx.contiguous(drift.T[order].T)[order]
@@ -114,19 +116,19 @@ class OrderedHessian(NamedTuple):
 
 @dataclass(frozen=True)
 class FactoredHessian:
-    """All that error feedback needs. It serves every layer of the same input and group size.
+    """Everything that error feedback needs. Layers with the same input and group size share it.
 
     Attributes:
-        order: [columns], as they are rounded. All the other arrays are in this order.
+        order: [columns], the order of rounding. All the other arrays are in this order.
         hessian: [columns, columns].
         feedback: [columns, columns]: how far a unit of error in column i moves the target of a
             later column j.
-        pivots: [columns]: the root of what a column's error costs, once the later columns have made
-            up for it.
-        drift_correction: H⁻¹ drift, [columns, columns]. It turns weights into the change that would
-            make up for the drift of the inputs.
-        shortfall_correction: H⁻¹ shortfall, [columns, rows]: the change that would add what else
-            the outputs lack. It holds for one layer alone.
+        pivots: [columns]: the square root of the cost of a column's error, after the later columns
+            have compensated for it.
+        drift_correction: H⁻¹ drift, [columns, columns]. Multiplied by the weights, it gives the
+            change that compensates for the drift of the inputs.
+        shortfall_correction: H⁻¹ shortfall, [columns, rows]: the change that corrects the remaining
+            error of the outputs. It applies to one layer only.
     """
 
     order: mx.array
@@ -141,16 +143,16 @@ class FactoredHessian:
         hessian, factor = _factor(ordered.hessian)
         pivots = mx.contiguous(mx.diagonal(factor))
         corrections = _cholesky_solve(factor, [ordered.drift, ordered.shortfall])
-        factor = factor / pivots  # Under the same name, so that MLX may reuse its memory.
+        factor = factor / pivots  # Reuse the name, so that MLX can reuse the memory.
         return cls(*evaluated((ordered.order, hessian, factor, pivots, *corrections)))
 
     @property
     def error_left(self) -> float:
-        """The loss with error feedback, as a share of that without."""
+        """The loss with error feedback, as a share of the loss without it."""
         return float(mx.square(self.pivots).sum() / mx.trace(self.hessian))
 
     def corrected(self, columns: mx.array, first_row: int) -> mx.array:
-        """Return weights [columns, rows] that make up for some of the earlier layers' error."""
+        """Return weights [columns, rows] that compensate for part of the earlier layers' error."""
         targets = columns
         if self.drift_correction is not None:
             targets = targets + _CORRECTION * product(self.drift_correction, columns)

@@ -1,4 +1,4 @@
-"""GPTQ on the output head alone, which the default method can afford.
+"""GPTQ on the output head only, which is cheap enough for the default method.
 
 In a small model the head is a tenth of the weights or more, and rounding it may cause half of the
 loss. It is one matrix with one Hessian, and no later layer depends on it. Its rows are solved in
@@ -17,15 +17,16 @@ from mlxq.runtime.streams import chunk_elements, paced
 from mlxq.tensor.observers.hessian import LOOKUP_DAMPING, Hessian
 from mlxq.tensor.quantized import QuantizedTensor
 
-# A column costs a few operations for any number of rows, so runs are longer than a search's.
+# Each column costs a few operations however many rows there are, so use longer runs than a search
+# does.
 _CHUNKS_IN_A_RUN = 4
 
 
 def factored(hessian: Hessian, group_size: int = 1) -> FactoredHessian:
     """Damp and factor a head's Hessian, which may have fewer samples than columns.
 
-    Other texts have states in directions that the samples missed. So the fewer they are, the more
-    an error counts in any direction at all.
+    Other texts have hidden states in directions that the samples missed. So the fewer samples there
+    are, the more weight an error gets in every direction.
     """
     columns_per_sample = hessian.width / max(hessian.count, 1)
     damped = paced(hessian.damped(evenly=max(LOOKUP_DAMPING, min(columns_per_sample, 4))))

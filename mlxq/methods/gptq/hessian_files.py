@@ -1,4 +1,4 @@
-"""Hessians that wait on disk, because their layer's inputs are never all in memory at once."""
+"""Storing Hessians on disk, for layers whose inputs are never all in memory at once."""
 
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -17,16 +17,17 @@ from mlxq.tensor.observers.hessian import Hessian
 
 
 class HessianFiles:
-    """One file for each matrix that has an input of its own.
+    """One file for each matrix that has a distinct input.
 
     Args:
-        owners: For each layer, the one with the same input under whose name its Hessian is kept.
+        owners: For each layer, the layer with the same input under whose name the Hessian is
+            stored.
     """
 
     def __init__(self, folder: Path, owners: Mapping[str, str]) -> None:
         self._folder = folder
         self._owners = owners
-        # Both by the owner's path and the number of the matrix in its stack.
+        # Both are keyed by the owner's path and the matrix's index in its stack.
         self._files: dict[tuple[str, int], Path] = {}
         self._counts: dict[tuple[str, int], int] = {}
 

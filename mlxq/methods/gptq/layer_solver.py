@@ -1,4 +1,4 @@
-"""GPTQ on one layer: from the calls that wait at it to its codes, on all ranks and cores."""
+"""GPTQ on one layer, from its waiting calls to its codes, on all ranks and cores."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,14 +28,14 @@ from mlxq.tensor.observers.hessian import LOOKUP_DAMPING, Hessian
 from mlxq.tensor.quantized import QuantizedTensor, join_rows, with_parts
 from mlxq.tensor.scheme import Scheme
 
-# With fewer, a core spends longer in Python, which one runs at a time, than on the arithmetic.
+# With fewer rows, a core spends more time in Python, holding the GIL, than on arithmetic.
 _LEAST_ROWS = 256
 
 
 def _joined_reader(
     weights: Sequence[LazyTensor], readers: Sequence[RowReader], matrix: int
 ) -> RowReader:
-    """Return a reader of one matrix of each weight, one below the other."""
+    """Return a reader of one matrix from each weight, stacked vertically."""
     heights = [weight.shape[-2] for weight in weights]
     tops = list(accumulate(heights, initial=0))
 
@@ -52,7 +52,7 @@ def _joined_reader(
 
 
 def _cut_rows(matrices: Sequence[QuantizedTensor], top: int, end: int) -> QuantizedTensor:
-    """Return these rows of each matrix, one below the other."""
+    """Return these rows of each matrix, stacked vertically."""
     width = matrices[0].shape[-1]
     parts = [with_parts(matrix, (end - top, width), lambda x: x[top:end]) for matrix in matrices]
     return join_rows(parts, (len(parts) * (end - top), width))
@@ -79,7 +79,7 @@ class LayerSolver:
         self._residuals: dict[str, mx.array] | None = None
 
     def keep_residuals(self) -> dict[str, mx.array]:
-        """Return a dict that gets the `code_residuals` of each affine layer from now on."""
+        """Return a dict that collects the `code_residuals` of the affine layers solved next."""
         self._residuals = {}
         return self._residuals
 
@@ -108,7 +108,7 @@ class LayerSolver:
         weight: LazyTensor,
         group_size: int,
     ) -> Iterator[FactoredHessian]:
-        """Yield one for each matrix of the weight."""
+        """Yield the factored Hessian for each matrix of the weight."""
         siblings = self._schedule.siblings[path]
         is_stack = len(weight.shape) > 2
         shareable = not is_stack and path not in self._files
@@ -126,14 +126,14 @@ class LayerSolver:
         if is_stack:
             [prior] = hessians_of(calls, (), weight.shape[1:])
             prior = self._of_all_ranks(prior, path)
-        # A wide matrix that shares its input with none keeps the drift as its outputs' shortfall.
+        # For a wide matrix with an input of its own, store the drift as its outputs' shortfall.
         values = None
         if calls and siblings == [path] and not is_stack and weight.rows <= weight.width:
             values = evaluated(weight.read().astype(mx.float32))
         hessians = hessians_of(calls, float_calls, weight.shape, values, self._schedule.routes)
         evenly = LOOKUP_DAMPING if any(call.is_lookup for call in calls) else 0
 
-        # At the width of an 8B model a Hessian takes 0.8 GB, so each form is dropped for the next.
+        # In an 8B model a Hessian takes 0.8 GB, so free each form before making the next.
         del values
         for matrix in range(weight.rows // weight.shape[-2]):
             hessian = self._of_all_ranks(self._files.add_to(next(hessians), path, matrix), path)
@@ -150,7 +150,7 @@ class LayerSolver:
             yield factored
 
     def _rows_at_once(self, rows: int, width: int, scheme: Scheme) -> int:
-        """Choose long runs, since a column costs a few operations for any number of rows."""
+        """Choose long runs, because a column costs a few operations for any number of rows."""
         relative_effort = len(self._effort.candidates) / len(NORMAL_EFFORT.candidates)
         most = max(512, int(4 * chunk_elements() / (width * relative_effort)))
         most = min(most, self._effort.most_rows(scheme))
@@ -196,11 +196,11 @@ class LayerSolver:
         calls: Sequence[LayerCall],
         float_calls: Sequence[LayerCall | None],
     ) -> dict[str, QuantizedTensor]:
-        """Solve layers that have one input as one tall matrix, and return the rows of each.
+        """Solve layers that share an input as one tall matrix, and return each layer's rows.
 
         Args:
             path: The layer among `weights` at which the calls wait.
-            float_calls: For each call, that of the same batch in the float model.
+            float_calls: For each call, the float model's call for the same batch.
         """
         tensors = list(weights.values())
         readers = [tensor.open() for tensor in tensors]

@@ -1,7 +1,7 @@
 """Finding the layers that add their output to a residual stream, such as `o_proj` and `down_proj`.
 
-Such a layer can undo error that never shows in its own inputs: the drift of the stream itself. The
-stream is seen as the input of a norm.
+Such a layer can correct an error that never appears in its own inputs: the drift of the stream
+itself. The stream is observed as the input of a norm.
 """
 
 from collections import deque
@@ -20,7 +20,7 @@ from mlxq.model.engine.model import LazyModel
 from mlxq.model.engine.passes import is_tokens
 from mlxq.nn.module_tree import norms
 
-# How many norms back the stream is looked for.
+# How many earlier norms to search for the stream.
 _RECENT_NORMS = 6
 
 
@@ -43,7 +43,7 @@ def _gain(before: mx.array, added: mx.array, after: mx.array) -> float | None:
 
 
 def find_residual_projections(model: LazyModel, batch: Any) -> dict[str, ResidualProjection]:
-    """Find them by what the float model computes for one batch, and so in any architecture."""
+    """Find them numerically from the float model's run on one batch, which works for any model."""
     projections: dict[str, ResidualProjection] = {}
     recent_norms: deque[tuple[str, mx.array]] = deque(maxlen=_RECENT_NORMS)
     last_layer: tuple[str, mx.array] | None = None
@@ -64,7 +64,7 @@ def find_residual_projections(model: LazyModel, batch: Any) -> dict[str, Residua
         return norm.run()
 
     if is_tokens(batch):
-        batch = batch[:1]  # One window of tokens shows as much as many.
+        batch = batch[:1]  # One window of tokens is enough.
     with lockstep(model, [batch]) as run, hooked(norms(model.module), at_norm):
         for [call] in run:
             run_layer([call], model.weight(call.path))

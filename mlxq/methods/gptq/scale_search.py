@@ -1,7 +1,8 @@
 """Choosing a group's scale and bias by running each candidate through the group's error feedback.
 
-GPTQ fixes a group's grid before it rounds the group. But the feedback then moves the weights, and a
-grid that fitted them by luck no longer does. Arrays here are [columns, candidates, rows].
+Standard GPTQ fixes a group's grid before rounding the group. But the feedback then moves the
+weights, so a grid that fitted them by luck no longer does. Arrays here are [columns, candidates,
+rows].
 """
 
 from collections.abc import Callable, Sequence
@@ -18,9 +19,9 @@ from mlxq.tensor.scheme import Scheme
 from mlxq.tensor.solvers.microscaled import candidate_scales, nearest_elements, scale_values
 from mlxq.tensor.solvers.search import Grid, half_step_codes, reciprocal
 
-# For each grid: the steps of the group's range that it clips, and the steps by which it is shifted.
+# For each grid: how many steps of the group's range it clips, and by how many steps it is shifted.
 Candidates = Sequence[tuple[float, float]]
-# Within so many columns, the feedback is part of each column's own kernel.
+# Within a block of this many columns, the feedback is fused into each column's kernel.
 _BLOCK = 4
 
 
@@ -35,8 +36,8 @@ class GridFit(NamedTuple):
     """The normal equations for a group's scale and bias, with its codes c fixed.
 
     Changing the scale by s and the bias by b changes the values by d = s c + b, and the loss by
-    dᵀHd - 2 dᵀg. There g is H times the values' present error. The fields are cᵀHc, cᵀH1, 1ᵀH1,
-    cᵀg and 1ᵀg.
+    dᵀHd - 2 dᵀg, where g is H times the values' current error. The fields are cᵀHc, cᵀH1, 1ᵀH1, cᵀg
+    and 1ᵀg.
     """
 
     codes_codes: mx.array
@@ -46,7 +47,7 @@ class GridFit(NamedTuple):
     ones_gradient: mx.array
 
     def refitted(self, scale: mx.array, bias: mx.array, dtype: mx.Dtype) -> tuple[Grid, mx.array]:
-        """Return the best grid that `dtype` holds, and the change of the loss."""
+        """Return the best grid that `dtype` can store, and the change in the loss."""
         new_scale = rounded_to(_best_scale(scale, *self), dtype)
         scale_change = new_scale - scale
         shift = (self.ones_gradient - scale_change * self.codes_ones) / self.ones_ones
@@ -74,7 +75,7 @@ def _loss_change(s: mx.array, b: mx.array, *sums: mx.array) -> mx.array:
 
 @mx.compile
 def _less_feedback(targets: mx.array, *earlier: mx.array) -> mx.array:
-    """Subtract the feedback of the block's `earlier` columns: a coupling and codes for each."""
+    """Subtract the feedback from the block's `earlier` columns, each a coupling and its codes."""
     for coupling, codes in zip(earlier[::2], earlier[1::2], strict=True):
         targets = targets - coupling * codes
     return targets
@@ -88,7 +89,7 @@ def _nearest_codes(targets: mx.array, half_top: mx.array, *earlier: mx.array) ->
 def _round_in_turn(
     targets: mx.array, coupling: mx.array, nearest: Callable[..., mx.array]
 ) -> mx.array:
-    """Return codes[j] = round(targets[j] - coupling[:j, j] @ codes[:j]), in one kernel a column.
+    """Return codes[j] = round(targets[j] - coupling[:j, j] @ codes[:j]), one kernel per column.
 
     Args:
         nearest: Takes the arguments of `_less_feedback`, and rounds its result.
@@ -99,7 +100,7 @@ def _round_in_turn(
     count = len(later)
 
     def round_block(columns: slice, moved: mx.array) -> list[mx.array]:
-        # A block at a time: MLX makes a split into many parts with one operation for each.
+        # Work one block at a time, because MLX needs one operation for each part of a split.
         first = columns.start // _BLOCK * count
         couplings = iter(mx.split(within_blocks[first : first + count], count))
         codes: list[mx.array] = []
@@ -119,7 +120,7 @@ def _times(matrix: mx.array, x: mx.array) -> mx.array:
 
 
 def _best_of(losses: mx.array, *arrays: mx.array) -> list[mx.array]:
-    """Take each row's candidate of least loss from arrays [..., candidates, rows]."""
+    """Select each row's lowest-loss candidate from arrays [..., candidates, rows]."""
     rows = losses.shape[1]
     winners = losses.argmin(0) * rows + mx.arange(rows)
     return [mx.take(array.flatten(-2), winners, -1) for array in arrays]
@@ -156,7 +157,8 @@ class GroupSearch:
         coupled_ones = self.coupling.sum(0)[:, None, None]
         targets = self.sums[:, None] - coupled_ones * biases
         codes = _round_in_turn(targets * reciprocal(scales), self.coupling, nearest)
-        codes = mx.minimum(codes, top)  # Very far outside a grid, the quick clip can overshoot.
+        # The fast clip can overshoot for values very far outside the grid.
+        codes = mx.minimum(codes, top)
 
         # Multiplied by the Cholesky factor, the loss is a plain sum of squares.
         pivots = self.pivots[:, None, None]

@@ -23,9 +23,10 @@ from mlxq.tensor.scheme import Scheme
 _RUNS_OF_A_BATCH = 2
 # Activations get an eighth of the memory, so that the result seldom depends on other programs.
 _SHARE_OF_MEMORY = 8
-# Enough for the Hessian of a layer that gets a pass of its own.
+# Enough tokens for the Hessian of a layer that needs its own pass.
 _TOKENS_PER_COLUMN = 14
-# A Hessian's damping in units of its sampling noise, for a model of at least so many bits.
+# The damping in units of the Hessian's sampling noise, for a model of at least
+# `_FULLY_DAMPED_BITS`.
 _DAMPING = 2.0
 _FULLY_DAMPED_BITS = 4
 
@@ -42,16 +43,16 @@ def _with_inputs(schemes: Mapping[str, Scheme], schedule: Schedule) -> set[str]:
 
 
 def _kept_on_disk(paths: set[str], schedule: Schedule, passes: int) -> set[str]:
-    """Return the layers whose inputs are collected beforehand, by float passes.
+    """Return the layers whose inputs are collected in advance, by float passes.
 
-    With several passes, those are all. A tied embedding is among them in any case, since its codes
-    are needed at the start of the model, and its inputs as the head come at the end.
+    With several passes, that is every layer. A tied embedding is always included, because its codes
+    are needed at the start of the model, while its inputs as the head come at the end.
     """
     return {path for path in paths if passes > 1 or schedule.uses[path] > 1}
 
 
 def _hessian_owners(model: LazyModel, paths: set[str], schedule: Schedule) -> dict[str, str]:
-    """Map each layer to the first that has the same Hessian, as `k_proj` to `q_proj`."""
+    """Map each layer to the first layer with the same Hessian, such as `k_proj` to `q_proj`."""
 
     def stack_shape(path: str) -> tuple[int, ...]:
         return model.weight(path).shape[:-2]
@@ -66,7 +67,7 @@ def _disk_bytes(model: LazyModel, paths: set[str], schedule: Schedule, passes: i
 
 
 def scratch_bytes(model: LazyModel, schemes: Mapping[str, Scheme], batches: Sequence[Any]) -> int:
-    """Return what `solve` would keep on disk for such batches, with the memory now free."""
+    """Return the disk space that `solve` would need for these batches, given the free memory."""
     schedule = model.schedule(batches[:1])
     passes = len(_passes(model, batches))
     return _disk_bytes(model, _with_inputs(schemes, schedule), schedule, passes)
@@ -86,10 +87,11 @@ def _collect_beforehand(
     schedule: Schedule,
     progress: Progress,
 ) -> None:
-    """Take the float passes. The first pass's batches also run while the layers are solved."""
+    """Run the float passes. The first pass's batches run again while the layers are solved."""
     if len(passes) > 1:
         progress.note(f"The activations do not fit in memory: taking {len(passes)} passes.")
-    elif tied := _kept_on_disk(paths, schedule, 1):  # A pass for these alone can be a short one.
+    # A pass that is only for these layers can be short.
+    elif tied := _kept_on_disk(paths, schedule, 1):
         passes = [_enough_for(max(model.weight(path).width for path in tied), passes[0])]
     for number, batches in enumerate(passes, 1):
         if wanted := _kept_on_disk(paths, schedule, number):
@@ -97,10 +99,10 @@ def _collect_beforehand(
 
 
 def _damping(problem: Problem) -> float:
-    """Choose the damping that keeps the layers from learning the calibration text by heart.
+    """Choose the damping that keeps the layers from overfitting the calibration text.
 
-    The coarser the codes, the more of the drift is the same on any text, and is worth fitting. So
-    the damping is halved for each bit that the model's weights lack on average.
+    With coarser codes, more of the drift is the same on every text, and so is worth fitting. The
+    damping is therefore halved for each bit by which the average width is below 4.
     """
     schemes = {**problem.resumed, **problem.schemes}
     sizes = {path: problem.weights[path].size for path in schemes}

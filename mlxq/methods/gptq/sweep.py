@@ -1,7 +1,7 @@
-"""The walk over a matrix's columns, in which each change is passed on to the columns after it.
+"""Sweeping over a matrix's columns, and passing each change on to the later columns.
 
-GPTQ's authors batch these updates in blocks of 128 columns. Here the columns are halved again and
-again, which leaves nearly all the work to large matrix products.
+GPTQ's authors batch these updates in blocks of 128 columns. Here the columns are split in half
+recursively, so that nearly all the work is in large matrix products.
 """
 
 import math
@@ -11,16 +11,18 @@ import mlx.core as mx
 
 from mlxq.runtime.streams import launched, product
 
-# Takes a block's columns and their targets [columns, rows], and gives their changes, in any runs.
+# Takes a block's columns and their targets [columns, rows]. Returns their changes, split into any
+# runs.
 SolveBlock = Callable[[slice, mx.array], list[mx.array]]
 
-# From this many columns on, a product is evaluated in parts of bounded work.
+# With at least this many columns, a product is evaluated in parts of bounded size.
 _LARGE = 4096
-# From this many on, the graph is launched and does not grow further.
+# With at least this many columns, the graph is evaluated so that it stops growing.
 _LAUNCHED = 256
 
 
-# Not a closure: one that calls itself is a cycle, which keeps its arrays until it is collected.
+# This is not a closure, because a recursive closure is a reference cycle that keeps its arrays
+# alive.
 def _changes(
     targets: mx.array, start: int, links: mx.array, solve_block: SolveBlock, block: int
 ) -> list[mx.array]:
@@ -43,8 +45,10 @@ def sweep(targets: mx.array, coupling: mx.array, solve_block: SolveBlock, block:
     """Solve the blocks of columns in order, and return all their changes.
 
     Args:
-        targets: [columns, rows]. A block gets its own, less what the changes before it pass on.
-        coupling: [columns, columns]: the share of column i's change that a later column j loses.
+        targets: [columns, rows]. Each block gets its targets minus the feedback from earlier
+            changes.
+        coupling: [columns, columns]: the share of column i's change to subtract from a later column
+            j.
         block: The number of columns in a block.
     """
     return mx.concatenate(_changes(targets, 0, coupling.T, solve_block, block))

@@ -1,19 +1,20 @@
 """Learned rounding: GPTQ, and then gradient descent on each block's codes, scales and biases.
 
-GPTQ makes each layer's own output right. Here a whole block's output is made right, so its layers
-can make up for each other, and an error counts by what it costs the model's predictions. That is
-the block reconstruction of BRECQ (Li et al., 2021, arXiv:2102.05426). The codes move by a
-straight-through estimator, as in SignRound (Cheng et al., 2023, arXiv:2309.05516).
+GPTQ minimises the error of each layer's own output. This method minimises the error of a whole
+block's output, so that its layers can compensate for each other, and it weights each error by its
+effect on the model's predictions. That is the block reconstruction of BRECQ (Li et al., 2021,
+arXiv:2102.05426). The codes are updated with a straight-through estimator, as in SignRound (Cheng
+et al., 2023, arXiv:2309.05516).
 
-What differs here:
+The differences from those papers:
 
 - The start is GPTQ's result, not rounding to nearest. GPTQ solves a block on the outputs of the
   blocks that have been learned before it.
 - The error is weighted by the whole Fisher matrix of the residual stream, not by its diagonal.
 - The gradient of a code is corrected by the loss's curvature, so that codes settle.
-- As in GPTQ here, the target makes up for only half of the earlier blocks' error.
+- As in our GPTQ, the target compensates for only half of the earlier blocks' error.
 - The output head is learned against the KL divergence itself.
-- What is learned is kept only if it is better on held-out batches.
+- A learned result is kept only if it is better on held-out batches.
 
 The files, from the whole model down to one weight:
 

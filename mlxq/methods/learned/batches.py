@@ -1,4 +1,4 @@
-"""The calibration set as batches of half a step each, of which some are held out."""
+"""Splitting the calibration set into batches of half a step each, and holding some out."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from mlxq.calibration.sets import hold_out
 from mlxq.model.engine.passes import is_tokens
 
 _BATCH_TOKENS = 512
-# A short set is cut finer, so that little of it need be held out.
+# A short set is split into smaller batches, so that little of it has to be held out.
 _LEAST_BATCHES = 4
 _HELD_OUT_STRIDE = 16
 
@@ -27,7 +27,7 @@ def _small_batches(batches: Sequence[mx.array]) -> list[mx.array]:
 def split_batches(batches: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     """Return the batches to train on, and those to hold out.
 
-    Tokens and other inputs are held out apart, since a tower sees only the images.
+    Tokens and other inputs are split separately, because a tower only sees the images.
     """
     tokens = _small_batches([batch for batch in batches if is_tokens(batch)])
     others = [batch for batch in batches if not is_tokens(batch)]

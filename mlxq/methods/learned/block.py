@@ -14,13 +14,13 @@ from mlxq.model.engine.tape import float_arrays
 from mlxq.runtime.linalg import upper_cholesky
 from mlxq.tensor.observers.moments import median
 
-# Beyond this many times the median token's loss, a token's loss grows only as its logarithm. A few
-# tokens have huge activations, or meet another expert, and would otherwise decide everything.
+# Above this many times the median token's loss, a token's loss grows only logarithmically. A few
+# tokens have huge activations or reach a different expert, and would otherwise dominate.
 _LOUDEST = 8.0
 
 
 class Example(NamedTuple):
-    """The quantized model's call of a block, and the float model's output of it."""
+    """The quantized model's call of a block, and the float model's output for the same batch."""
 
     call: LayerCall
     target: mx.array
@@ -36,7 +36,7 @@ class Block:
 
     Args:
         module: The copy.
-        layers: Its own layers, by their paths in the model.
+        layers: The copy's layers, by their paths in the model.
     """
 
     def __init__(self, module: nn.Module, layers: dict[str, nn.Module]) -> None:
@@ -77,8 +77,8 @@ def block_objective(
     """Return the objective of a block's learned weights.
 
     Args:
-        fixed: The weights of its other layers.
-        fisher: [width, width]. Without it, all directions count alike.
+        fixed: The weights of the block's other layers.
+        fisher: [width, width]. Without it, all directions have equal weight.
     """
 
     root = None if fisher is None else upper_cholesky(fisher)
@@ -93,7 +93,7 @@ def block_objective(
         return mx.maximum(_LOUDEST * median(losses), 1e-30)
 
     def shares(losses: mx.array) -> mx.array:
-        """Return how much each token counts, [tokens, 1]."""
+        """Return each token's weight in the loss, [tokens, 1]."""
         return mx.minimum(cap(losses) / losses, 1)[:, None]
 
     def loss(weights: Weights, example: Example) -> mx.array:
@@ -107,7 +107,7 @@ def block_objective(
 
     def score(weights: Weights, example: Example) -> mx.array:
         _, _, losses = errors(block.run({**fixed, **weights}, example.call), example)
-        # The cap is that of GPTQ's result, so that the scores before and after compare.
+        # Use the cap of GPTQ's result, so that the scores before and after are comparable.
         most = cap(errors(example.call.result, example)[2])
         return (mx.minimum(losses, most) + most * mx.log(mx.maximum(losses / most, 1))).sum()
 

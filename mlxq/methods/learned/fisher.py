@@ -1,9 +1,9 @@
-"""What an error in each block's output costs the model's own output.
+"""Measuring how an error in each block's output affects the model's output.
 
 To second order, an error e in a token's residual stream costs e F eᵀ / 2 in KL, where F is the
-Fisher matrix, [width, width]. It is the covariance of the stream's gradient, when the model's
-output gets a random cotangent as in `calibration/sensitivity.py`. A few backward passes give those
-gradients for all blocks at once, so they wait on disk until their block's turn.
+Fisher matrix, [width, width]. F is the covariance of the stream's gradient when the model's output
+gets a random cotangent, as in `calibration/sensitivity.py`. A few backward passes give those
+gradients for all blocks at once, so they are stored on disk until each block needs them.
 """
 
 from collections import defaultdict
@@ -29,8 +29,8 @@ from mlxq.tensor.checks import is_finite
 from mlxq.tensor.observers.hessian import Hessian
 
 FISHER_TOKENS = 4096
-# So much of the diagonal is added, since the directions that are cheap on one text may not be so
-# on another.
+# This share of the diagonal is added, because directions that are cheap on one text may be
+# expensive on another.
 _DIAGONAL_SHARE = 0.3
 
 
@@ -44,7 +44,7 @@ class Fishers:
     def measure(
         self, model: LazyModel, blocks: Collection[str], batches: Sequence[Any], progress: Progress
     ) -> None:
-        """Take the backward passes. Each ends early at an operation that has no gradient."""
+        """Run the backward passes. A pass stops early at an operation that has no gradient."""
         tokens = sum(map(token_count, batches))
         batches = evaluated(spread(batches, max(1, round(len(batches) * FISHER_TOKENS / tokens))))
         head = find_head(model, model.schedule(batches[:1]))
@@ -59,7 +59,8 @@ class Fishers:
                 signs = random_signs(generator, rows.shape)
                 if rows.shape[-1] == vocabulary:
                     return kl_fisher_probe(rows, signs)
-                return signs.astype(mx.float32)  # Any other output counts by its squared error.
+                # For any other kind of output, use the squared error.
+                return signs.astype(mx.float32)
 
             def store(block: str, gradient: mx.array) -> None:
                 if block in blocks:
@@ -78,7 +79,7 @@ class Fishers:
             progress.advance()
 
     def take(self, block: str, width: int) -> mx.array | None:
-        """Return a block's Fisher matrix on the scale of 1, unless no gradient reached it."""
+        """Return a block's normalised Fisher matrix, or None if no gradient reached it."""
         sums = Hessian(width)
         for file in sorted(self._files.pop(block, ())):
             sums.update(mx.load(str(file))["gradient"].astype(mx.float32).reshape(-1, width))

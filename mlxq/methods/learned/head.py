@@ -1,8 +1,8 @@
 """Learning the output head against the KL divergence of its predictions.
 
-Only the rows of the likeliest tokens are learned. They cause nearly all of the head's loss, and the
-calibration data says little about the others. Those count as one further token, whose logit is the
-float model's.
+Only the rows of the most likely tokens are learned. They cause nearly all of the head's loss, and
+the calibration data says little about the other rows. The others are treated as one combined token
+with the float model's logit.
 """
 
 from collections.abc import Callable, Sequence
@@ -34,7 +34,7 @@ from mlxq.tensor.names import parameter_name
 from mlxq.tensor.quantized import QuantizedTensor, join_rows, with_parts
 
 _LEARNED_ROWS = 4096
-# What float32 can still tell of the probability that the other rows have.
+# The smallest probability of the other rows that float32 can resolve.
 _LEAST_REST = 1e-5
 
 
@@ -54,7 +54,7 @@ class _Example(NamedTuple):
 
 
 class _Head:
-    """The model from its head on. That part may still scale or cap the logits."""
+    """The part of the model from the head onwards, which may scale or cap the logits."""
 
     def __init__(self, model: LazyModel, path: str) -> None:
         self._model = model
@@ -160,7 +160,7 @@ def check_tied_head(
     held_out: Sequence[Any],
     ranks: Ranks,
 ) -> None:
-    """Raise NotLearned unless the whole model gains by a learned head that is also looked up."""
+    """For a tied head, raise NotLearned unless the learned weight improves the whole model."""
     change = 0.0
     for batch in held_out:
         expected = run_streamed(model, [batch])
@@ -168,7 +168,9 @@ def check_tied_head(
             with_table = replace(model, tensors=model.tensors | {parameter_name(path): table})
             change += sign * mean_kl(expected, run_streamed(with_table, [batch]))
     if not sum(ranks.gather(change)) < 0:
-        raise NotLearned("it is also the embedding, and lost more as that than it gained")
+        raise NotLearned(
+            "it is also the embedding, and it lost more there than it gained as the head"
+        )
 
 
 def learn_head(
@@ -181,13 +183,13 @@ def learn_head(
     held_out: Sequence[FinalStates],
     ranks: Ranks,
 ) -> Learned:
-    """Learn a head from its `start`. `LearnedWeight` describes the arguments that follow that.
+    """Learn a head from its `start`. See `LearnedWeight` for the next two arguments.
 
     Args:
-        model: A copy of the float model that is in no lockstep run.
+        model: A copy of the float model that is not part of a lockstep run.
 
     Raises:
-        NotLearned: The head keeps its start.
+        NotLearned: The head should keep its starting codes.
     """
     check_batches(len(training), len(held_out), ranks)
     head = _Head(model, path)

@@ -1,8 +1,8 @@
-"""Learning over a whole model: GPTQ's run, which also stops at the end of each block.
+"""Learning a whole model, with a GPTQ run that also stops at the end of each block.
 
-There the block's layers have been solved, and every lane has the block's input and output. The
-block is learned and run again, and the lanes go on with that output. Its layers are yielded
-together, so an interrupted run goes on after the last whole block.
+At that point the block's layers are solved, and every lane has the block's input and output. The
+block is learned and run again, and the lanes continue with the new output. A block's layers are
+yielded together, so an interrupted run resumes after the last complete block.
 """
 
 import tempfile
@@ -59,7 +59,7 @@ def _in_float32(weights: Mapping[str, LazyTensor]) -> Weights:
 
 
 def _twin(model: LazyModel, schedule: Schedule) -> LazyModel:
-    """Return a copy that has gradients, and that the hooks of a lockstep run do not reach."""
+    """Return a differentiable copy of the model that the hooks of a lockstep run do not affect."""
     with model.holding(schedule):
         module = for_gradients(deep_copy(model.module))
     layers = {path: layer for path, layer in module.named_modules() if path in model.layers}
@@ -234,7 +234,7 @@ def _solve_blocks(run: PairedRun, learner: _Learner) -> Iterator[QuantizedRows]:
 
 
 def scratch_bytes(model: LazyModel, schemes: Mapping[str, Scheme], batches: Sequence[Any]) -> int:
-    """Return about what `solve` would keep on disk: GPTQ's Hessians, and the blocks' gradients."""
+    """Estimate the disk space that `solve` needs for GPTQ's Hessians and the blocks' gradients."""
     widths = [
         min(model.weight(path).width for path in layers_within(block, model.layers))
         for block in single_blocks(model, batches[:1])

@@ -1,4 +1,4 @@
-"""Learning some weights against a loss, and keeping them only if held-out batches gain."""
+"""Learning some weights against a loss, and keeping them only if the held-out loss improves."""
 
 import math
 from collections import defaultdict
@@ -22,13 +22,13 @@ Example = TypeVar("Example")
 # Each layer's weight in float32, by its path.
 Weights = Mapping[str, mx.array]
 
-# How much of the earlier blocks' error a block tries to undo. Most of that error is beyond it, and
-# so is noise, which its many codes would otherwise learn by heart.
+# The share of the earlier blocks' error that a block tries to undo. A block cannot correct most of
+# that error, so it acts as noise that the block's many codes would overfit.
 CORRECTION = 0.5
 _BATCHES_A_STEP = 2
 _MOST_STEPS = 256
 _CURVATURE_STEPS = 4
-# With few batches, more steps would only learn them by heart.
+# With few batches, more steps would only overfit them.
 _MOST_EPOCHS = 8
 
 
@@ -38,13 +38,13 @@ class NotLearned(Exception):
 
 @dataclass(frozen=True)
 class Objective(Generic[Example]):
-    """What is minimised.
+    """The objective to minimise.
 
     Attributes:
-        loss: Gives a scalar whose gradient is that of the loss on an example.
+        loss: Returns a scalar that has the same gradient as the loss on an example.
         probe: Also takes a random key. The mean square of its gradient is the loss's curvature,
             as in Hutchinson's estimator of the diagonal of the Gauss-Newton matrix.
-        score: Gives the loss itself.
+        score: Returns the loss itself.
         training, held_out: This rank's examples, one for each batch.
     """
 
@@ -57,7 +57,7 @@ class Objective(Generic[Example]):
 
 @dataclass(frozen=True)
 class Learned:
-    """The layers' new codes, and the held-out loss as a share of what it was."""
+    """The layers' new codes, and the held-out loss as a share of its starting value."""
 
     layers: dict[str, QuantizedTensor]
     loss_left: float
@@ -86,7 +86,7 @@ class _Training(Generic[Example]):
         self._examples = _shuffled(objective.training)
 
     def _each_layer(self) -> Iterator[tuple[str, LearnedWeight]]:
-        """Yield the layers, each with a stream of its own as the current one."""
+        """Yield each layer, with its own stream set as the current stream."""
         for (path, layer), stream in zip(self._layers.items(), cycle(streams())):
             with mx.stream(stream):
                 yield path, layer
@@ -144,7 +144,7 @@ class _Training(Generic[Example]):
             layer.set_curvature(self._ranks.total(squares[path]) / _CURVATURE_STEPS)
 
     def run(self) -> None:
-        """Take all the steps, with one wait for the device in each."""
+        """Run all the steps, synchronising with the device once per step."""
         examples = sum(self._ranks.gather(len(self._objective.training)))
         steps = min(_MOST_STEPS, math.ceil(_MOST_EPOCHS * examples / _BATCHES_A_STEP))
         for step in range(steps):
@@ -159,10 +159,10 @@ class _Training(Generic[Example]):
 def learn(
     layers: Mapping[str, LearnedWeight], objective: Objective[Example], ranks: Ranks
 ) -> Learned:
-    """Learn the layers together. Every rank takes each step, on examples of its own.
+    """Learn the layers together. Every rank takes each step, on its own examples.
 
     Raises:
-        NotLearned: There is no gradient, or the held-out examples did not gain.
+        NotLearned: There is no gradient, or the held-out loss did not improve.
     """
     mx.eval([layer.arrays for layer in layers.values()])
     training = _Training(layers, objective, ranks)
@@ -205,6 +205,6 @@ class Outcomes:
             progress.note(f"{some_of(paths)}: gptq's result is kept, since {reason}.")
         if self._unweighted:
             progress.note(
-                f"{some_of(self._unweighted)}: learned by the plain error of the output, since "
-                "MLX has no gradient for a later part."
+                f"{some_of(self._unweighted)}: learned with the unweighted error of the output, "
+                "since MLX has no gradient for a later part."
             )

@@ -1,15 +1,15 @@
-"""A quantized weight as variables that gradient descent can move, and Adam on those.
+"""A quantized weight as variables for gradient descent, with an Adam optimizer for them.
 
-Each code is the rounding of a latent value. If the code's gradient went straight to that value, the
-value would drift to the edge of its step, and the code would flip to and fro. So the gradient is
-taken at the latent value itself, to second order: the loss's curvature times the distance from the
-code is added. The value then settles where the weight would best lie, and its code is the best one.
+Each code is a rounded latent value. If the code's gradient were applied directly to that value, the
+value would drift to the edge of its step and the code would oscillate. So the gradient is estimated
+at the latent value itself, by adding the loss's curvature times the distance from the code. The
+value then settles at the weight's optimum, and its code is the nearest one.
 
-A group's grid is learned as its centre and its scale, which hardly interact, where the bias and the
-scale do.
+A group's grid is parametrised by its centre and its scale, which are nearly independent. The bias
+and the scale are not.
 
-Arrays are [matrices, groups, group size, rows]. That is the transpose of the weight, which is how
-its gradient comes, and a group's scale then broadcasts along the last axis.
+Arrays are [matrices, groups, group size, rows]. That is the transpose of the weight, which matches
+the layout of its gradient, and lets a group's scale broadcast along the last axis.
 """
 
 import math
@@ -21,12 +21,12 @@ from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.solvers.search import half_step_codes
 
-# Adam's first rates, in steps of the grid: for a code, for a grid's centre, and for its ends.
+# Adam's initial rates, in grid steps: for a code, for a grid's centre, and for its ends.
 _CODE_RATE = 0.025
 _CENTRE_RATE = 0.004
 _END_RATE = 0.007
 _MOST_RELATIVE_RATE = 0.002
-# No latent value starts so near the edge that noise alone would change its code.
+# Latent values start away from the edge of their step, so that noise alone cannot flip a code.
 _MOST_RESIDUAL = 0.45
 _BETAS = (0.7, 0.999)
 
@@ -35,7 +35,7 @@ _BETAS = (0.7, 0.999)
 def _adam(
     variable: mx.array, mean: mx.array, square: mx.array, gradient: mx.array, rate: mx.array
 ) -> tuple[mx.array, mx.array, mx.array]:
-    """Take a step in one kernel, where `mlx.optimizers` would pass over the weights ten times."""
+    """Take an Adam step in one kernel. `mlx.optimizers` would pass over the weights ten times."""
     mean = _BETAS[0] * mean + (1 - _BETAS[0]) * gradient
     square = _BETAS[1] * square + (1 - _BETAS[1]) * gradient * gradient
     return variable - rate * mean * mx.rsqrt(square + 1e-30), mean, square
@@ -80,7 +80,7 @@ class LearnedWeight:
 
     Args:
         start: The layer's codes, as one matrix of all its rows.
-        residuals: [rows, width]: how many steps from its code each weight would best lie.
+        residuals: [rows, width]: each weight's best position, in steps from its code.
         weight: Gives the layer's shape, and the type of its scales.
     """
 
@@ -100,7 +100,7 @@ class LearnedWeight:
         self._scales = _Variable(scales)
         self._centres = _Variable(self._transposed(start.biases) + self._middle * scales)
         self._steps = scales
-        # The curvature of each weight, as the product of its column's and its row's.
+        # Each weight's curvature is modelled as the product of a column factor and a row factor.
         self._of_columns = mx.zeros((*scales.shape[:2], start.scheme.group_size, 1))
         self._of_rows = mx.zeros_like(scales)
 
@@ -130,7 +130,7 @@ class LearnedWeight:
         return values.flatten(1, 2).swapaxes(1, 2).reshape(self._shape)
 
     def set_curvature(self, curvature: mx.array) -> None:
-        """Take a noisy estimate of the loss's second derivative for each of the `values`."""
+        """Set the curvature from a noisy estimate of the second derivative for each value."""
         of_rows = curvature.mean((1, 2), keepdims=True)
         typical = mx.maximum(of_rows.mean(3, keepdims=True), 1e-30)
         self._of_columns = curvature.mean(3, keepdims=True) / typical
@@ -141,8 +141,8 @@ class LearnedWeight:
         """Move the variables against the gradient of the `values`.
 
         Args:
-            number: Of this step, from 1.
-            decay: The share of the first rates that is left.
+            number: The number of this step, starting at 1.
+            decay: The current learning rates, as a share of the initial ones.
         """
         rate = decay * math.sqrt(1 - _BETAS[1] ** number) / (1 - _BETAS[0] ** number)
         of_scales = _times_offsets(gradient, self._latent.value, self._half_top)
@@ -156,7 +156,7 @@ class LearnedWeight:
         self._centres.step(gradient.sum(2, keepdims=True), rate * _CENTRE_RATE * step_size)
 
     def quantized(self) -> QuantizedTensor:
-        """Return the layer's codes now, as one matrix of all its rows."""
+        """Return the layer's current codes, as one matrix of all its rows."""
         codes = half_step_codes(0.5 * self._latent.value, self._half_top)
         scales, biases = (self._as_rows(x, self._dtype) for x in self._stored_grid())
         rows = self._as_rows(codes, mx.uint8)

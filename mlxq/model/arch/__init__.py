@@ -1,3 +1,3 @@
-"""From a config to a module tree, through mlx-lm and mlx-vlm."""
+"""Building a module tree from a config, using mlx-lm and mlx-vlm."""
 
 __all__: list[str] = []

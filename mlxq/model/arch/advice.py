@@ -1,4 +1,4 @@
-"""What a model of mlx-lm's or mlx-vlm's says about its own layers."""
+"""The quantization advice that an mlx-lm or mlx-vlm model gives about its own layers."""
 
 import inspect
 import math
@@ -23,17 +23,17 @@ _SMALL_SHARE = 0.01
 
 
 def model_predicates(module: nn.Module, name: str) -> list[Callable[..., Any]]:
-    """List the model's predicate of a name, then its language model's, which it may hide."""
+    """List the predicates of this name: the model's own, and then its language model's."""
     predicates = []
     for part in (module, module.get("language_model")):
-        with suppress(TypeError):  # Some of mlx-vlm's call a property of another class.
+        with suppress(TypeError):  # Some mlx-vlm models call a property of another class.
             predicates.append(getattr(part, name, None))
-    # Some are methods that return the predicate, where a property was meant.
+    # Some models define a method that returns the predicate, instead of a property.
     return [p if inspect.signature(p).parameters else p() for p in predicates if p]
 
 
 def tower_layers(module: nn.Module, paths: Iterable[str]) -> list[str]:
-    """List the layers that only images or audio reach, in a generator of mlx-vlm's."""
+    """List the layers of an mlx-vlm generator that only images or audio reach."""
     from_mlx_vlm = any(cls.__module__.startswith("mlx_vlm.") for cls in type(module).__mro__)
     if not (from_mlx_vlm and hasattr(module, "language_model")):
         return []
@@ -52,7 +52,7 @@ def tower_layers(module: nn.Module, paths: Iterable[str]) -> list[str]:
 
 
 def _large_layers(model: LazyModel) -> set[str]:
-    """Find the layers that, with their like in other blocks, matter to the size. No router does."""
+    """Find the kinds of layer that are large enough to affect the size. Routers never are."""
     kinds = {path: re.sub(r"\d+", "*", path) for path in model.layers}
     shapes = {path: model.weight(path).shape for path in model.layers}
     experts = {shape[:1] for shape in shapes.values() if len(shape) == 3}
@@ -64,14 +64,14 @@ def _large_layers(model: LazyModel) -> set[str]:
 
 
 def _protected(model: LazyModel) -> dict[str, Advice]:
-    """Protect the towers, and what `quant_predicate` sets apart, such as MoE routers."""
+    """Protect the towers, and the layers that `quant_predicate` selects, such as routers."""
     module = model.module
     layers = model.layers
     large = _large_layers(model)
     tower = Advice(None, "a tower stays float unless --layer names it")
     advice = dict.fromkeys(tower_layers(module, layers), tower)
     hidden = {id(layer) for path, layer in leaves(module).items() if is_hidden(path)}
-    alias = Advice(None, "the loader would leave its second name unloaded", binding=True)
+    alias = Advice(None, "the loader would not load it under its second name", binding=True)
     advice |= {path: alias for path, layer in layers.items() if id(layer) in hidden}
     for predicate in model_predicates(module, "quant_predicate")[:1]:
         for path in [path for path in layers if path not in advice]:

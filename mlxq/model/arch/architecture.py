@@ -1,4 +1,4 @@
-"""A config, and mlx-lm's code for it."""
+"""A config together with mlx-lm's code for it."""
 
 import copy
 import inspect
@@ -22,7 +22,7 @@ from mlxq.tensor.dtypes import is_float
 
 
 class Architecture:
-    """mlx-lm's code for a config. `repair` makes that mean to it what it means to transformers."""
+    """mlx-lm's code for a config. With `repair`, mlx-lm reads the config as transformers does."""
 
     library = "mlx-lm"
     # Its loader casts every float to float16, whatever the checkpoint stores.
@@ -46,7 +46,8 @@ class Architecture:
             classes = lm_classes(section)
             arguments = classes[1] if classes else None
         known = configs.field_names(arguments)
-        # Where it takes both spellings, the releases in apps may know only the older one.
+        # Even if this version accepts both spellings, the versions in apps may know only the older
+        # one.
         takes_both = "rope_theta" in known and not configs.has_rope_by_layer(section)
         if "rope_parameters" not in known or takes_both:
             configs.add_rope_settings(section)
@@ -88,7 +89,7 @@ class Architecture:
             return self._build().eval()
 
     def build_blank(self, dtype: mx.Dtype) -> nn.Module:
-        """Build the module with floats of this type, all zero, that take no memory when run."""
+        """Build the module with all floats as zeros of this type, which take no memory when run."""
 
         def blank(array: mx.array) -> mx.array:
             zero = mx.array(0, dtype if is_float(array.dtype) else array.dtype)
@@ -97,12 +98,12 @@ class Architecture:
         return self.build().apply(blank)
 
     def load_stock(self, folder: Path, strict: bool) -> nn.Module:
-        """Load a checkpoint as a user of the library would, but with no weight read yet."""
-        # A model_file gets this far only if it is trusted.
+        """Load a checkpoint as a user of the library would, without reading any weights yet."""
+        # A model_file only gets this far if the user has trusted it.
         return mlx_lm().utils.load_model(folder, True, strict, trust_remote_code=True)[0]
 
     def open_as_user(self, folder: Path, trusted: bool) -> Opened:
-        """Open a checkpoint that has a tokenizer, by the library's public `load`."""
+        """Open a checkpoint that has a tokenizer, using the library's public `load`."""
         return open_in_mlx_lm(folder, trusted)
 
     def _build(self) -> nn.Module:
@@ -119,18 +120,18 @@ class Architecture:
         return mlx_lm().models.cache.make_prompt_cache(module)
 
     def kept_in_own_type(self, module: nn.Module, names: Iterable[str]) -> set[str]:
-        """Return the names that `cast_predicate` sets apart, such as the biases of routers."""
+        """Return the names that `cast_predicate` excludes from casting, such as router biases."""
         predicates = model_predicates(module, "cast_predicate")
         return {name for name in names if not all(may_cast(name) for may_cast in predicates)}
 
     def matrix_scale_name(self, module: nn.Module, path: str, layer: nn.Module) -> str:
-        """Return the name under which the loader takes NVFP4's scale for a layer, if it does."""
+        """Return the loader's name for a layer's NVFP4 per-matrix scale, if it supports one."""
         name = matrix_scales.LARGEST
         quantize = getattr(layer, "to_quantized", None)
         return name if quantize and name in inspect.signature(quantize).parameters else ""
 
     def attach_matrix_scales(self, module: nn.Module, factors: dict[str, mx.array]) -> None:
-        """Give layers that hold NVFP4's codes the factors of their matrices, by their paths."""
+        """Attach the per-matrix factors, by path, to the layers that hold NVFP4 codes."""
         layers = dict(module.named_modules())
         name = matrix_scales.LARGEST
         for path, factor in factors.items():

@@ -20,7 +20,7 @@ from mlxq.tensor.names import natural_key
 
 Tensors = dict[str, LazyTensor]
 Shapes = dict[str, tuple[int, ...]]
-# Sanitized tensors and the shapes that the tree wants -> each weight joined with its scales.
+# Takes sanitized tensors and the expected shapes, and joins each weight with its scales.
 Join = Callable[[Tensors, Shapes], Tensors]
 
 
@@ -30,7 +30,7 @@ class Binding:
 
     Attributes:
         dropped: The source's tensors that the architecture does not use.
-        unclaimed: Those of them that `sanitize` lets through, by the names that it gives them.
+        unclaimed: The dropped tensors that `sanitize` keeps, under the names that it gives them.
         origins: For each of the `unclaimed`, the source's tensors that it is made from.
         streamed: For each parameter that is read by rows, the source's tensors with those rows.
         made_from: For each parameter, all the source's tensors that go into it.
@@ -47,7 +47,7 @@ class Binding:
 
 
 class MissingTensors(SourceError):
-    """The source lacks tensors, and has none that could be those under other names."""
+    """The source lacks some tensors, and has no unknown tensors that could be them."""
 
 
 def _check_fit(architecture: Architecture, results: Tensors, expected: Shapes) -> None:
@@ -70,7 +70,7 @@ def _stand_in(tensor: LazyTensor) -> mx.array:
 
 
 def _with_places(architecture: Architecture, module: nn.Module, tensors: Tensors) -> Tensors:
-    """Let a weight with a scale for each matrix keep its codes only where its layer takes one."""
+    """Let a weight with a per-matrix scale keep its codes only if its layer supports that scale."""
     layers = dict(module.named_modules())
     placed = dict(tensors)
     for name, tensor in tensors.items():
@@ -132,14 +132,14 @@ def bind(architecture: Architecture, tensors: Tensors, join: Join | None = None)
         join: For MLX's own quantized tensors, which stock loaders sanitize while packed.
 
     Raises:
-        SourceError: None fits. It is the error of the tensors as they are.
+        SourceError: No layout fits. The error is the one for the tensors as they are stored.
     """
     failures: list[MlxqError] = []
     module = architecture.build()
     model_types = [section.get("model_type", "") for section in sections(architecture.config)]
     for layout in layouts(tensors, parameter_shapes(module), model_types):
         try:
-            # A `sanitize` that was tried may have changed its model.
+            # A failed attempt at `sanitize` may have modified its model.
             return _bind(architecture, architecture.build() if failures else module, layout, join)
         except SourceError as error:
             failures.append(error)

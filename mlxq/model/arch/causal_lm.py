@@ -1,4 +1,4 @@
-"""Text from a prompt, by mlx-lm's own loop."""
+"""Generating text from a prompt with mlx-lm's own loop."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +12,7 @@ from mlxq.model.arch.tokenizer import render_chat
 
 
 class CausalLM(nn.Module):
-    """Any architecture's model, called as mlx-lm calls its own."""
+    """Wraps a model of any architecture so that mlx-lm can call it."""
 
     def __init__(self, architecture: Architecture, module: nn.Module) -> None:
         super().__init__()
@@ -23,7 +23,7 @@ class CausalLM(nn.Module):
         return self.architecture.logits(self.module, tokens, cache)
 
     def make_cache(self, length: int | None = None) -> Any:
-        """Make a KV cache. With a `length`, it takes no more room than that needs."""
+        """Make a KV cache. With a `length`, it allocates only enough for that many tokens."""
         cache = self.architecture.make_cache(self.module)
         for part in cache:
             if length and hasattr(part, "step"):

@@ -1,4 +1,4 @@
-"""The form of a model's chats, as found by rendering its own template on marked messages."""
+"""Discovering a model's chat format, by rendering its template on marker messages."""
 
 import json
 import re
@@ -10,9 +10,9 @@ from typing import Any
 from mlxq.model.arch.tokenizer import common_prefix_length, render_chat
 from mlxq.runtime import SourceError
 
-# They stand for contents. No template has them, and none trims or escapes them.
+# Placeholders for message contents. No template contains, trims or escapes them.
 _FIRST, _ANSWER, _SECOND, _THOUGHT = (f"Mark{name}Mark" for name in ("One", "Two", "Three", "Four"))
-# Some templates insist on nine letters and digits.
+# Some templates require an id of nine letters and digits.
 CALL_ID = "call00001"
 _USUAL_MARKS = ("<think>", "</think>")
 # A JSON object with a name and arguments, between two tags.
@@ -22,7 +22,7 @@ _SHOWN_CALL = re.compile(
 
 
 class NoSuchForm(Exception):
-    """The template cannot express what was asked. The message says so in a few words."""
+    """The template cannot express the request. The message briefly says why."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class ChatForm:
     """A conversation is `header`, and then for each turn: the request, `ask`, the reply, `between`.
 
     Attributes:
-        ask: It ends where the model starts to write.
+        ask: The text that ends where the model's reply begins.
         between: It starts with what ends a turn that is in the past.
         end: What ends the last reply. In gpt-oss, only this has a stop token.
     """
@@ -55,7 +55,7 @@ def _rendered(stock: Any, chat: list[dict[str, Any]], prompt: bool, **settings: 
 
 
 def _parts(stock: Any, **settings: Any) -> list[str]:
-    """Return what stands around the contents of two turns, of which the second is yet to come."""
+    """Return the text around the contents of two turns, where the second is not yet answered."""
     chat = [_message("user", _FIRST), _message("assistant", _ANSWER), _message("user", _SECOND)]
     text = _rendered(stock, chat, True, **settings)
     parts = re.split(f"{_FIRST}|{_ANSWER}|{_SECOND}", text)
@@ -84,20 +84,21 @@ def _is_thinking(text: str, marks: tuple[str, str]) -> bool:
 
 
 def plain_form(stock: Any, tools: Sequence[Mapping[str, Any]] = ()) -> ChatForm:
-    """Return the form in which a model replies at once, without thinking.
+    """Return the format in which a model replies directly, without thinking.
 
     Args:
         stock: mlx-lm's tokenizer.
-        tools: Functions that it may call, in the OpenAI API's form.
+        tools: The functions that the model may call, in the OpenAI API's format.
     """
     settings = {"tools": list(tools)} if tools else {}
     header, before_reply, between, ask = _parts(stock, enable_thinking=False, **settings)
     if tools and tools[0]["function"]["name"] not in header + between + ask:
         raise NoSuchForm("the model's chat template takes no tools")
     marks = _thought_marks(stock)
-    if marks and _is_thinking(ask, marks):  # It cannot be told not to.
+    if marks and _is_thinking(ask, marks):  # The model cannot be told to skip thinking.
         ask += f"\n{marks[1]}\n\n"
-    elif before_reply.startswith(ask) and not tools:  # As where a reply names its channel first.
+    # For example, the reply starts with the name of its channel.
+    elif before_reply.startswith(ask) and not tools:
         ask = before_reply
     return ChatForm(header, ask, between, _last_ending(stock, enable_thinking=False, **settings))
 
@@ -117,7 +118,7 @@ def thinking_form(stock: Any) -> ThinkingForm:
     if not marks:
         raise NoSuchForm("the model has no tokens for thinking")
     opening, closing = marks
-    # A template shows the blanks around the closing mark in a past thought, or in an empty one.
+    # The whitespace around the closing mark can be read from a past thought or an empty one.
     reply = _message("assistant", _ANSWER, reasoning_content=_THOUGHT, thinking=_THOUGHT)
     past = _rendered(stock, [_message("user", _FIRST), reply], False, enable_thinking=True)
     empty = _parts(stock, enable_thinking=False)[-1]
@@ -175,7 +176,7 @@ def tool_call_text(
     if name in text:
         return _until_stop(stock, text)
 
-    # Some templates render no past call, and only show in their instructions how to write one.
+    # Some templates never render a past call, and only show the format in their instructions.
     shown = _SHOWN_CALL.search(prompt)
     if not shown:
         raise NoSuchForm("the model's chat template shows no form for a call")

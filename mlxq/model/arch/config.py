@@ -1,4 +1,4 @@
-"""Making a config mean to the MLX libraries what it means to transformers."""
+"""Repairing a config so that the MLX libraries interpret it as transformers does."""
 
 import copy
 import math
@@ -19,12 +19,12 @@ _ALIASES = {
     "rotary_pct": "partial_rotary_factor",
 }
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
-# What the config of a whole multimodal model repeats of its language model's.
+# The settings that a multimodal model's config repeats from its language model's config.
 _REPEATED = (
     *("architectures", "vocab_size", "tie_word_embeddings", "dtype", "torch_dtype"),
     *("bos_token_id", "eos_token_id", "pad_token_id"),
 )
-# A module is built for each of these before any tensor can be looked at.
+# Modules are built from these counts before any tensor is available to check them.
 _LIMITS = {
     re.compile(r"(^|_)(n|num)_(\w+_)?(layers?|blocks)$|^(\w+_)?(layers|depths?)$"): 2_000,
     re.compile(r"experts$"): 20_000,
@@ -44,7 +44,7 @@ def check_limits(section: Config) -> None:
 
 
 def sections(config: Config) -> list[Config]:
-    """List the config, and that of its language model if it has one apart."""
+    """List the config, and its language model's section if that is separate."""
     return [each for each in (config, config.get("text_config")) if isinstance(each, dict)]
 
 
@@ -59,16 +59,16 @@ def field_names(arguments: type | None) -> set[str]:
 
 
 def has_rope_by_layer(section: Config) -> bool:
-    """Whether `rope_parameters` is nested by the kind of layer."""
+    """Whether `rope_parameters` has separate settings for each kind of layer."""
     rope = section.get("rope_parameters")
     return isinstance(rope, dict) and isinstance(rope.get("full_attention"), dict)
 
 
 def add_rope_settings(section: Config) -> None:
-    """Spell `rope_parameters` the older way too. Without that, mlx-lm assumes theta 10000.
+    """Also write `rope_parameters` in the older form. Otherwise mlx-lm assumes a theta of 10000.
 
-    transformers reads the result as well, and takes a `rope_scaling` in place of
-    `rope_parameters`. So settings by the kind of layer are spelt out only for code that needs it.
+    transformers reads the result too, and prefers `rope_scaling` to `rope_parameters`. So per-layer
+    settings are written in the older form only for code that needs them.
     """
     rope = section.get("rope_parameters")
     if not isinstance(rope, dict):
@@ -125,7 +125,7 @@ def add_yarn_settings(section: Config) -> None:
 
 
 def add_window_pattern(section: Config, arguments: type | None) -> None:
-    """Add the period of full attention that Gemma 3 wants, where only `layer_types` is given."""
+    """Add Gemma 3's full-attention period, if the config only has `layer_types`."""
     kinds = section.get("layer_types")
     known = field_names(arguments)
     lacks_period = "sliding_window_pattern" in known - section.keys() and "layer_types" not in known
@@ -134,7 +134,7 @@ def add_window_pattern(section: Config, arguments: type | None) -> None:
 
 
 def add_global_heads(section: Config, known: set[str]) -> None:
-    """Spell out the full-attention layers' heads, where only `per_layer_config` gives them."""
+    """Add the full-attention layers' head settings, if only `per_layer_config` has them."""
     by_layer = section.get("per_layer_config")
     if not by_layer or "global_head_dim" not in known or "per_layer_config" in known:
         return
@@ -146,14 +146,14 @@ def add_global_heads(section: Config, known: set[str]) -> None:
     if not is_regular or first.keys() - names:
         raise SourceError(
             "the per_layer_config of config.json sets more than the full-attention layers' heads, "
-            "which no MLX library can follow"
+            "which no MLX library supports"
         )
     section.setdefault("global_head_dim", first.get("head_dim", section.get("head_dim")))
     section |= {names[key]: value for key, value in first.items()}
 
 
 def add_expert_count(section: Config, known: set[str]) -> None:
-    """Add the count under the name among `known`, since transformers 5 may save another."""
+    """Add the expert count under the name in `known`. transformers 5 may save another name."""
     names = [key for key in _EXPERT_COUNTS if key in known]
     if not names and "num_local_experts" in section:
         names = ["num_experts"]
@@ -176,7 +176,7 @@ def nested(config: Config, model_type: str) -> Config:
 
 
 def default_tower(model_type: str) -> Config:
-    """Return a tower's default config: mlx-vlm builds one before it finds no tensors for it."""
+    """Return a tower's default config. mlx-vlm builds a tower even if it has no tensors for it."""
     from transformers import CONFIG_MAPPING
 
     defaults = CONFIG_MAPPING[model_type]().to_dict() if model_type in CONFIG_MAPPING else {}
@@ -184,11 +184,12 @@ def default_tower(model_type: str) -> Config:
 
 
 def add_required(config: Config, arguments: type) -> None:
-    """Fill in what mlx-lm insists on, where transformers has another name or a default for it."""
+    """Fill in the keys that mlx-lm requires, if transformers has another name or a default."""
     if not is_dataclass(arguments):
         return
     required = [f.name for f in fields(arguments) if MISSING is f.default is f.default_factory]
-    required = [name for name in required if name != "text_config"]  # Some take a flat config.
+    # Some architectures accept a flat config.
+    required = [name for name in required if name != "text_config"]
     for name in required:
         if name not in config and _ALIASES.get(name) in config:
             config[name] = config[_ALIASES[name]]

@@ -1,4 +1,7 @@
-"""Running the Python file that a repo builds its model with. The caller has checked the trust."""
+"""Running the Python file that defines a repo's model.
+
+The caller has checked that it is trusted.
+"""
 
 import importlib.util
 import sys
@@ -22,7 +25,7 @@ def run_model_file(path: Path) -> ModuleType:
 
 
 def custom_class(path: Path, name: str) -> type:
-    """Return a class of a model file, which is run unless it has been."""
+    """Return a class from a model file, running the file first if necessary."""
     module = sys.modules.get(CUSTOM_MODULE)
     if module is None or module.__file__ != str(path):
         module = run_model_file(path)

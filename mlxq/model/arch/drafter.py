@@ -1,4 +1,4 @@
-"""A model's multi-token-prediction head, as the drafter that mlx-vlm makes of it."""
+"""A model's multi-token-prediction head, in the form of an mlx-vlm drafter."""
 
 import copy
 from collections.abc import Iterable, Mapping
@@ -16,14 +16,14 @@ from mlxq.model.arch.multimodal import MultimodalArchitecture
 from mlxq.runtime import SourceError, blaming
 from mlxq.tensor.lazy import LazyTensor
 
-# What rules and reports call the head.
+# The prefix of the head's layers in rules and reports.
 DRAFT = "mtp."
-# Ends the name of the head's folder, and that of its repo.
+# The suffix of the head's folder name and repo name.
 DRAFT_SUFFIX = "-mtp"
 
 
 class NoDrafter(SourceError):
-    """No stock library could have run a head of this model."""
+    """No stock library supports a draft head for this model."""
 
 
 def _drafters() -> Any:
@@ -32,16 +32,16 @@ def _drafters() -> Any:
 
 
 def load_stock_drafter(folder: Path) -> nn.Module:
-    """Load a drafter strictly, with nothing read yet."""
+    """Load a drafter strictly, without reading any weights yet."""
     return _drafters().load_drafter(str(folder), lazy=True)[0]
 
 
 class DraftArchitecture(MultimodalArchitecture):
-    """A drafter, with its own `config` and the library's preparation as its `sanitize`.
+    """A drafter with its own `config`. Its `sanitize` is the library's preparation of the head.
 
     Args:
         whole: The config of the model that has the head.
-        is_mlx: MLX wrote the tensors, so that their norms have been shifted already.
+        is_mlx: MLX wrote the tensors, so their norms are already shifted.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class DraftArchitecture(MultimodalArchitecture):
         super().__init__(config, mlx_vlm().utils.get_model_and_args(config)[0], repair=False)
 
     def _prepared(self, weights: Arrays, whole: Config, is_mlx: bool) -> tuple[Config, Arrays]:
-        """Take the library's own steps, with these arrays in place of its reading of files."""
+        """Run the library's own preparation on these arrays, instead of on files."""
         splitter = self._splitter
 
         class FromArrays(type(splitter)):  # type: ignore[misc]
@@ -85,7 +85,7 @@ class DraftArchitecture(MultimodalArchitecture):
 def draft_head(
     config: Config, tensors: Mapping[str, LazyTensor], is_mlx: bool
 ) -> tuple[DraftArchitecture, dict[str, LazyTensor]]:
-    """Return the drafter, and those of the source's `tensors` that are its."""
+    """Return the drafter, and those of the source's `tensors` that belong to it."""
     with blaming(SourceError, "mlx-vlm cannot make a drafter of it"):
         splitter = _drafters().get_mtp_splitter(source_config=config)
         if splitter is None:
@@ -100,7 +100,7 @@ def draft_head(
 def draft_folder(checkpoint: Path) -> Path:
     """Return the folder beside a checkpoint that holds its draft head.
 
-    The head is never in the model's own shards. The loaders of many apps take a Qwen3.5 that has
-    `mtp.*` tensors for an unconverted one, and shift its norms a second time.
+    The head is never stored in the model's own shards. The loaders of many apps mistake a Qwen3.5
+    with `mtp.*` tensors for an unconverted one, and shift its norms a second time.
     """
     return checkpoint.with_name(checkpoint.name + DRAFT_SUFFIX)

@@ -121,7 +121,7 @@ class StandaloneDrafter(MultimodalArchitecture):
         return cls(config, package, repair) if is_drafter else None
 
     def _drafts(self, quantized: Iterable[str] = ()) -> bool:
-        """Tell whether a blank drafter runs, with these layers quantized."""
+        """Return whether a blank drafter runs, with these layers quantized."""
         paths = set(quantized)
         try:
             with blaming(SourceError, "it does not draft"):
@@ -142,7 +142,7 @@ class StandaloneDrafter(MultimodalArchitecture):
     def open_as_user(self, folder: Path, trusted: bool) -> Opened:
         drafter = load_stock_drafter(folder)
         if not self._drafts():
-            return Opened([], "it is not tried, since it drafts only beside its real target")
+            return Opened([], "it is not run, since it needs its target model")
         norms = (x for layer in leaves(drafter).values() for x in layer.values())
         dtype = next(x.dtype for x in norms if isinstance(x, mx.array) and is_float(x.dtype))
         if not mx.isfinite(draft_round(drafter, dtype)).any(-1).all():

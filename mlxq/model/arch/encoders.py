@@ -60,7 +60,8 @@ def embedder_of(origin: Origin) -> EmbedderArchitecture | None:
         renamed = renamed | {"lfm2": "lfm2_colbert"}
     kind = renamed.get(config["model_type"], config["model_type"])
     if origin.pooling is not None and vlm_package(config | {"model_type": f"{kind}_embedding"}):
-        # It is published under its generator's name, by which the loader would build that.
+        # It is published under its generator's model type, which would make the loader build the
+        # generator.
         kind = f"{kind}_embedding"
         config = config | {"model_type": kind}
     package = vlm_package(config | {"model_type": kind})
@@ -72,7 +73,7 @@ def embedder_of(origin: Origin) -> EmbedderArchitecture | None:
 
 
 def reranker_of(config: configs.Config) -> RerankerArchitecture | None:
-    """Return the code for a classifier with one label, if the loader takes its family."""
+    """Return the code for a classifier with one label, if the loader supports its family."""
     labels = config.get("num_labels") or len(config.get("id2label") or [0])
     if "ForSequenceClassification" not in str(config.get("architectures")) or labels != 1:
         return None

@@ -1,8 +1,8 @@
-"""MLX's lazy graph as a graph of `Node`s, which can be looked into without evaluating anything.
+"""Inspecting MLX's lazy graph as a graph of `Node`s, without evaluating anything.
 
-MLX shows its graph in two ways, and neither is enough alone. `mx.export_to_dot` takes any arrays
-and shows which have been evaluated, but has no shapes. `mx.export_function` has shapes, but takes
-only a function that evaluates nothing and keeps to the operations that it knows.
+MLX exposes its graph in two ways, and neither is enough alone. `mx.export_to_dot` takes any arrays
+and shows which are evaluated, but has no shapes. `mx.export_function` has shapes, but only takes a
+function that evaluates nothing and uses only operations that it knows.
 """
 
 import io
@@ -26,11 +26,11 @@ _WIDEST_SEARCH = 20
 
 @dataclass(eq=False)
 class Node:
-    """An array, and the operation that makes it. An argument or an evaluated array has none.
+    """An array, and the operation that produces it. Arguments and evaluated arrays have none.
 
     Attributes:
         shape, itemsize: Known only in the graph of a function.
-        arguments: The places of the function's arguments that it depends on.
+        arguments: The positions of the function arguments that it depends on.
     """
 
     operation: str = ""
@@ -41,8 +41,8 @@ class Node:
 
 
 def _nodes_of_arrays(arrays: Sequence[mx.array]) -> tuple[list[Node], set[str]]:
-    """Return each array's node, and the names of all the operations that they are made by."""
-    # The export takes few names, but lists in order what a single named root depends on.
+    """Return each array's node, and the names of all the operations that produce them."""
+    # The export accepts only a few names, but it lists the inputs of one named root in order.
     dot = io.StringIO()
     mx.export_to_dot(dot, _root=mx.depends(mx.array(0), list(arrays)))
     operations = dict(re.findall(r'(\d+) \[label ="([^"]*)"', dot.getvalue()))
@@ -75,7 +75,7 @@ def _export(function: Callable[..., Any], shapes: Sequence[tuple[int, ...]]) -> 
 def trace(function: Callable[..., list[mx.array]], *shapes: tuple[int, ...]) -> list[Node]:
     """Return the nodes of a function's outputs, for integer arguments of these shapes.
 
-    The function runs on a thread of its own, and on the CPU's stream.
+    The function runs on a separate thread, on the CPU stream.
     """
     with ThreadPoolExecutor(1) as thread:
         earlier_size = threading.stack_size(_STACK_BYTES)
@@ -100,7 +100,7 @@ def trace(function: Callable[..., list[mx.array]], *shapes: tuple[int, ...]) -> 
 
 
 def evaluation_order(outputs: Sequence[Node], is_due: Callable[[Node], bool]) -> list[Node]:
-    """Return the nodes that are due, in the order in which `mx.eval` would run them.
+    """Return the unevaluated nodes, in the order in which `mx.eval` would run them.
 
     MLX searches back from the outputs, breadth first up to a width, and runs that in reverse.
     """
@@ -134,8 +134,8 @@ def evaluation_order(outputs: Sequence[Node], is_due: Callable[[Node], bool]) ->
 class Graph:
     """The operations that lead from named input arrays to named output arrays.
 
-    Arrays are told apart by their nodes: after `x += 1` the Python object is the same, and its
-    node is another.
+    Arrays are identified by their nodes. After `x += 1`, the Python object is the same but its node
+    is different.
     """
 
     def __init__(self, inputs: Arrays, outputs: Arrays) -> None:
@@ -162,7 +162,7 @@ class Graph:
         return {self._inputs[node] for node in seen if node in self._inputs}
 
     def made_by(self, output: str, operations: Collection[str]) -> str | None:
-        """Return the input from which nothing but these operations make the output, if one does."""
+        """Return the input that gives the output through only these operations, if any."""
         node = self._outputs[output]
         while node not in self._inputs:
             if node.operation not in operations or len(node.inputs) != 1:
@@ -171,7 +171,7 @@ class Graph:
         return self._inputs[node]
 
     def stacked(self, output: str) -> list[str]:
-        """Return the inputs in order, if the output is nothing but a stack of them."""
+        """Return the inputs in order, if the output is simply a stack of them."""
         node = self._outputs[output]
         parts = node.inputs if node.operation == "Concatenate" else ()
         if all(part.operation == "ExpandDims" and part.inputs[0] in self._inputs for part in parts):

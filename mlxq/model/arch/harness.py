@@ -11,7 +11,7 @@ from mlxq.model.arch.stock import loadable_path
 from mlxq.model.arch.tokenizer import with_fixed_date
 from mlxq.runtime import OptionError
 
-# By a task's name: the harness's own table, with keys such as `acc,none` and `acc_stderr,none`.
+# The harness's results for each task, with keys such as `acc,none` and `acc_stderr,none`.
 Scores = dict[str, dict[str, Any]]
 # A model and its tokenizer.
 Loaded = tuple[Any, Any]
@@ -54,7 +54,7 @@ def score_models(
     adapter takes only a path, so the `load` that it calls is replaced.
 
     Args:
-        limit: The most items of each task.
+        limit: The largest number of items to score in each task.
     """
     mlx_lm()
     import lm_eval
@@ -63,7 +63,7 @@ def score_models(
 
     # Listing the harness's own thousands of tasks takes many seconds.
     manager = TaskManager(include_defaults=not all(map(os.path.isabs, tasks)))
-    manager.load(tasks)  # An unknown name is refused before any model is read.
+    manager.load(tasks)  # Refuse an unknown name before any model is loaded.
     adapter.load = lambda loader, **_: loader()
     scores = []
     for loader in loaders:

@@ -41,7 +41,7 @@ class IgnoredSetting:
     tokens: int
 
     def limit_text(self, library: str | None) -> str:
-        """Say what holds for the model, in words that follow "it is"."""
+        """Describe the limit, as a phrase that follows "it is"."""
         return (
             f"right only up to a context of {self.tokens:,} tokens, since {library} ignores its "
             f"{self.setting}"

@@ -19,7 +19,7 @@ def check_kv_bits(bits: int | None) -> None:
 
 
 def quantized(cache: list[Any], bits: int) -> list[Any]:
-    """Quantize a cache that holds some tokens, as stock generation does after its first step."""
+    """Quantize a non-empty cache, as stock generation does after its first step."""
     return [
         part.to_quantized(group_size=_GROUP_SIZE, bits=bits)
         if hasattr(part, "to_quantized")
@@ -31,9 +31,9 @@ def quantized(cache: list[Any], bits: int) -> list[Any]:
 def logits_through_quantized_cache(
     architecture: Architecture, module: nn.Module, tokens: mx.array, bits: int
 ) -> mx.array:
-    """Return the logits of tokens [batch, length] that attend to quantized keys and values alone.
+    """Return the logits of tokens [batch, length], attending only to quantized keys and values.
 
-    The first token goes ahead, since only a cache that is not empty can be quantized at any width.
+    The first token is run separately, because an empty cache cannot be quantized at every width.
     """
     cache = architecture.make_cache(module)
     first = architecture.logits(module, tokens[:, :1], cache)
@@ -42,7 +42,7 @@ def logits_through_quantized_cache(
 
 
 def check_cache_quantizes(architecture: Architecture, bits: int) -> None:
-    """Try the cache on weights that take no memory, and raise OptionError if stock code fails."""
+    """Test the cache on placeholder weights, and raise OptionError if the stock code fails."""
     module = architecture.build_blank(mx.float32)
     refusal = f"--kv-bits cannot be used, since {architecture}"
     if not any(hasattr(part, "to_quantized") for part in architecture.make_cache(module)):

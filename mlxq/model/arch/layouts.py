@@ -1,6 +1,6 @@
-"""The ways in which transformers saves a model, and of which a stock `sanitize` knows only some.
+"""The layouts in which transformers saves a model. A stock `sanitize` knows only some of them.
 
-The shapes that the module tree wants decide what is what. No family is named here.
+Tensors are identified by the shapes that the module tree expects, not by the model's family.
 """
 
 import re
@@ -26,7 +26,7 @@ class Candidate(NamedTuple):
 Layout = dict[str, Candidate]
 Shapes = Mapping[str, tuple[int, ...]]
 
-# `holder` is the module of a block that has the experts and their router.
+# `holder` is the module within a block that contains the experts and their router.
 _HOLDER = r"(?P<block>.*?\.(?P<number>\d+)\.)(?P<holder>(?:\w+\.)*?)"
 _STORED = re.compile(
     rf"(?!.*mtp){_HOLDER}experts\.(?:(?P<expert>\d+)\.)?"
@@ -38,7 +38,7 @@ _PARTS |= {"fc1": "up_proj", "fc2": "down_proj"}
 
 
 def _under_wanted_root(names: list[str], wanted: Shapes) -> dict[str, str]:
-    """Move the language model to where the tree has it. The token tables show both places."""
+    """Move the language model to the path that the tree expects, by comparing token embeddings."""
     old = re.sub(r"\w+\.weight$", "", table_name(names) or "")
     new = re.sub(r"\w+\.weight$", "", table_name(wanted) or "")
     moved = {name: new + name[len(old) :] if name.startswith(old) else name for name in names}
@@ -50,7 +50,7 @@ def _under_wanted_root(names: list[str], wanted: Shapes) -> dict[str, str]:
 
 
 def _spellings(names: list[str], wanted: Shapes) -> Iterator[dict[str, str]]:
-    """Yield maps from a new name to the stored one, such as with a base model's prefix."""
+    """Yield other namings, such as with a base model's prefix, as maps to the stored names."""
     yield {name: name for name in names}
     for prefix in ("transformer.", "model."):
         if any(name.startswith(prefix) for name in names):
@@ -60,15 +60,15 @@ def _spellings(names: list[str], wanted: Shapes) -> Iterator[dict[str, str]]:
     # transformers 5 saves a CLIP or SigLIP tower without the module that used to wrap it.
     yield {re.sub(r"vision_tower\.(?!vision_model)", r"\g<0>vision_model.", n): n for n in names}
     yield _under_wanted_root(names, wanted)
-    # Two slips of earlier releases, which transformers' own table no longer has.
+    # Two naming mistakes of earlier releases, which are no longer in transformers' own table.
     yield {re.sub(r"(^|\.)embedding\.weight$", r"\1embeddings.weight", n): n for n in names}
     yield {re.sub(r"language_model\.(?=visual\.|\w+_tower\.)", "", n): n for n in names}
 
 
 def _outputs_first(layout: Layout) -> Layout:
-    """Turn fused experts to [experts, outputs, inputs], and name them as weights.
+    """Transpose fused experts to [experts, outputs, inputs], and name them as weights.
 
-    One of the two stacks may be square, but only one way round fits both.
+    One of the two stacks may be square, but only one orientation fits both.
     """
     result = dict(layout)
     for fused in [name for name in layout if name.endswith("experts.gate_up_proj")]:
@@ -86,7 +86,7 @@ def _outputs_first(layout: Layout) -> Layout:
 
 
 def _stacks(layout: Layout, matches: list[re.Match[str]]) -> Layout:
-    """Stack one block's experts for each projection, less any that lacks an expert."""
+    """Stack one block's experts for each projection. Skip a projection if an expert is missing."""
     parts: dict[str, dict[int | None, Candidate]] = defaultdict(dict)
     for match in matches:
         part = _PARTS.get(match["part"], match["part"])
@@ -111,7 +111,10 @@ def _stacks(layout: Layout, matches: list[re.Match[str]]) -> Layout:
 
 
 def _apart(layout: Layout) -> Layout:
-    """Split fused experts into a tensor each. Some loaders repair others only on seeing that."""
+    """Split fused experts into separate tensors.
+
+    Some loaders fix other names only in that layout.
+    """
     result = dict(layout)
     for fused in [name for name in layout if name.endswith("experts.gate_up_proj.weight")]:
         names = {fused, fused.replace("gate_up_proj", "down_proj")} & layout.keys()
@@ -127,7 +130,7 @@ def _apart(layout: Layout) -> Layout:
 
 
 def _counterparts(given: Shapes, wanted: Shapes) -> dict[str, str]:
-    """Map a given name to a wanted one where no other has their shape and last words."""
+    """Map a stored name to an expected one, if their shape and last segments match uniquely."""
     pairs = {name: name for name in given if name in wanted}
     for words in (2, 1):
         alike: dict[object, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
@@ -143,7 +146,7 @@ def _below(prefix: str, shapes: Shapes) -> Shapes:
 
 
 def _stacked_as_wanted(layout: Layout, wanted: Shapes) -> Layout:
-    """Give experts, fused or apart, and their routers the tree's names for them."""
+    """Rename experts, fused or separate, and their routers to the names that the tree expects."""
     stored = defaultdict(list)
     places = defaultdict(list)
     for match in filter(None, map(_STORED.fullmatch, layout)):
@@ -195,7 +198,7 @@ def _stored_layouts(
 def layouts(
     tensors: Mapping[str, LazyTensor], wanted: Shapes, model_types: Sequence[str] = ()
 ) -> Iterator[Layout]:
-    """Yield the source as it is, and then each other way in which it could have been saved."""
+    """Yield the source as it is stored, and then each other layout that it could be in."""
     tried = []
     for stored in _stored_layouts(tensors, wanted, model_types):
         for layout in _arrangements(stored, wanted):

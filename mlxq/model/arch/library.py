@@ -1,4 +1,4 @@
-"""Importing the libraries of architectures, which is slow and so waits until one is needed."""
+"""Importing the architecture libraries. That is slow, so each is imported on first use."""
 
 import importlib.util
 import resource
@@ -12,12 +12,12 @@ INSTALL_VLM = "`pip install 'mlxq[vlm]'`"
 INSTALL_AUDIO = "`pip install 'mlxq[audio]'`"
 # With mistral-common installed, the default tokenizer would encode control tokens as plain text.
 PLAIN_TOKENIZER = {"mistral_format": False}
-# As it is imported, mlx-lm sets the hard limit on open files to this.
+# On import, mlx-lm sets the hard limit on open files to this.
 _MLX_LM_OPEN_FILES = 4096
 
 
 def _import_without_raising_limit() -> None:
-    """Import mlx-lm where it would fail: a hard limit can only be lowered, as by `ulimit -n`."""
+    """Import mlx-lm under a lower hard limit (`ulimit -n`), which it would fail to raise."""
     set_limit = resource.setrlimit
     resource.setrlimit = lambda *_: None
     try:
@@ -52,7 +52,7 @@ def mlx_vlm() -> Any:
 
 @cache
 def mlx_audio() -> Any:
-    """Return its speech recognition, or None without the `audio` extra."""
+    """Return mlx-audio's speech recognition package, or None without the `audio` extra."""
     if importlib.util.find_spec("mlx_audio") is None:
         return None
     mlx_lm()

@@ -1,4 +1,4 @@
-"""Attaching one of mlx-lm's own adapters to a model, as separate layers, as its `load` does."""
+"""Attaching an mlx-lm adapter to a model as separate layers, as `mlx_lm.load` does."""
 
 import mlx.nn as nn
 
@@ -13,7 +13,7 @@ _WEIGHTS = "adapters.safetensors"
 
 
 def is_attachable(folder: Folder, architecture: Architecture) -> bool:
-    """Tell whether mlx-lm's loader takes this adapter for this model. Any other is merged."""
+    """Return whether mlx-lm can attach this adapter to this model. Other adapters are merged."""
     adapter = Adapter(folder)
     has_its_file = _WEIGHTS in folder.names and folder.chosen in (None, _WEIGHTS)
     is_mlx_lms = has_its_file and not (adapter.is_peft or adapter.is_early_mlx_vlm)
@@ -21,7 +21,10 @@ def is_attachable(folder: Folder, architecture: Architecture) -> bool:
 
 
 def attach_adapter(model: nn.Module, folder: Folder) -> None:
-    """Attach an adapter, and refuse a tensor without a place, which mlx-lm would skip."""
+    """Attach an adapter.
+
+    Refuse a tensor that matches no layer, which mlx-lm would skip silently.
+    """
     mlx_lm()
     from mlx_lm.tuner.utils import load_adapters
 

@@ -1,4 +1,4 @@
-"""A config, and mlx-vlm's code for it."""
+"""A config together with mlx-vlm's code for it."""
 
 import copy
 from collections.abc import Iterable
@@ -25,7 +25,7 @@ _PARTS = dict(VisionModel="vision_config", LanguageModel="text_config", AudioMod
 
 
 def _has_package(model_type: str) -> bool:
-    """Look for the package first: mlx-vlm logs a missing one, which sets up the root logger."""
+    """Check that the package exists. mlx-vlm would log an error, setting up the root logger."""
     parents = ("mlx_vlm.models", "mlx_vlm.speculative.drafters")
     return any(find_spec(f"{parent}.{model_type}") for parent in parents)
 
@@ -84,7 +84,7 @@ class MultimodalArchitecture(Architecture):
         return utils.update_module_configs(settings, self._package, config, names)
 
     def _without_unwanted_towers(self, module: nn.Module) -> nn.Module:
-        """Remove them as the loader removes the parts of which it finds no tensor."""
+        """Remove the towers, in the same way as the loader removes parts that have no tensors."""
         if self.has_towers or "language_model" not in module:
             return module
         for name, part in list(module.items()):
@@ -122,7 +122,7 @@ class MultimodalArchitecture(Architecture):
         return mlx_vlm().models.cache.make_prompt_cache(module.language_model)
 
     def kept_in_own_type(self, module: nn.Module, names: Iterable[str]) -> set[str]:
-        """Add the routers' biases, which 16 bits cannot hold, as not every port says so."""
+        """Also keep router biases, which need more than 16 bits. Not every port declares that."""
         names = list(names)
         routing = {name for name in names if name.endswith(("correction_bias", "expert_bias"))}
         return routing | super().kept_in_own_type(module, names)
@@ -131,7 +131,7 @@ class MultimodalArchitecture(Architecture):
         is_stack = isinstance(layer, mlx_vlm().models.switch_layers.SwitchLinear)
         if not lm_classes(self.config):
             return matrix_scales.FACTOR if is_stack or type(layer) is nn.Linear else ""
-        # The result has to open in mlx-lm too, so its name serves only if `sanitize` knows it.
+        # The result must also open in mlx-lm, so use mlx-lm's name only if `sanitize` knows it.
         if is_stack and self._takes_mlx_lms_scales is None:
             self._takes_mlx_lms_scales = False
             with suppress(SourceError), blaming(SourceError, "sanitize needs other tensors"):
@@ -145,7 +145,7 @@ class MultimodalArchitecture(Architecture):
         mlx_vlm().utils.replace_scaled_quantized_linears(module, weights)
 
     def stop_tokens(self) -> Any:
-        """Return mlx-vlm's own, since any at the top of the config would replace those."""
+        """Return mlx-vlm's own stop tokens, which any top-level ones would replace."""
         return getattr(self._settings(), "eos_token_id", None) or super().stop_tokens()
 
     def lost_towers(self, module: nn.Module) -> list[str]:

@@ -1,6 +1,7 @@
-"""Opening a checkpoint as its user does: by the library's public `load`, with no weight read.
+"""Opening a checkpoint as a user would, with the library's public `load`, but reading no weights.
 
-Each function returns what it opened beside the model, and raises whatever the library does.
+Each function returns what it opened in addition to the model, and lets the library's errors
+through.
 """
 
 import warnings
@@ -26,12 +27,12 @@ _GREETING = "Good morning"
 
 @dataclass(frozen=True)
 class Opened:
-    """The `parts` that opened.
+    """The `parts` of a checkpoint that opened successfully.
 
     Attributes:
-        objection: Why its chat template is not among them.
-        lacks_processor: `load` wants a processor, which the source does not have. The parts were
-            opened one by one.
+        objection: Why the chat template is not among them.
+        lacks_processor: `load` requires a processor, which the source does not have, so the parts
+            were opened one by one.
     """
 
     parts: list[str]
@@ -44,11 +45,12 @@ def _has_processor(folder: Path) -> bool:
 
 
 def _with_template(parts: list[str], render: Callable[[Any], Any]) -> Opened:
-    """Render a plain message. A sound template may still take only messages of its own kind."""
+    """Render a plain message. A valid template may still accept only its own kind of message."""
     try:
         text = str(render(_GREETING))
     except (TemplateError, TypeError) as error:
-        if type(error) is not TemplateError:  # That one is the template's own `raise_exception`.
+        # A plain TemplateError comes from the template's own `raise_exception`.
+        if type(error) is not TemplateError:
             render([{"type": "text", "text": _GREETING}])
         return Opened(parts, f"its chat template rejects a plain message ({error})")
     if _GREETING not in text:
@@ -88,7 +90,7 @@ def open_in_mlx_vlm(folder: Path, trusted: bool) -> Opened:
             raise
         opened = _with_tokenizers_template(auto_tokenizer(folder, trusted), folder)
         return replace(opened, lacks_processor=True)
-    # transformers gives a bare tokenizer in place of a processor that it does not know.
+    # For an unknown processor class, transformers returns a bare tokenizer instead.
     is_processor = hasattr(processor, "tokenizer") or hasattr(processor, "image_processor")
     if has_processor and not is_processor and tower_layers(model, leaves(model)):
         raise ValueError("its processor's class is unknown, so it would take no image or audio")
@@ -105,7 +107,7 @@ def open_in_mlx_vlm(folder: Path, trusted: bool) -> Opened:
 
 
 def open_embedder(folder: Path, trusted: bool) -> Opened:
-    """Open it by `load_embedding_model`, which leaves the tokenizer to transformers."""
+    """Open a model with `load_embedding_model`, and its tokenizer with transformers."""
     mlx_vlm().embedding_loader.load_embedding_model(folder, lazy=True)
     auto_tokenizer(folder, trusted)
     return Opened([TOKENIZER])
@@ -117,7 +119,10 @@ def open_reranker(folder: Path, trusted: bool) -> Opened:
 
 
 def open_whisper(folder: Path, trusted: bool) -> Opened:
-    """Open it, and fail where the loader only warns of a processor that does not load."""
+    """Open a Whisper model.
+
+    Fail if its processor does not load, which the loader only warns about.
+    """
     with warnings.catch_warnings(record=True, action="always") as caught:
         model = mlx_audio().utils.load_model(folder, True, True, model_type="whisper")
     if whisper_processor(model) is not None:

@@ -1,4 +1,4 @@
-"""A source, and the code that the stock libraries have for it. No weights are downloaded."""
+"""A source together with the stock libraries' code for it. No weights are downloaded."""
 
 import re
 from dataclasses import dataclass, field
@@ -37,18 +37,18 @@ def _custom_classes(source: Source) -> tuple[type, type]:
 
 
 def _for_mlx_lm(config: configs.Config) -> configs.Config:
-    """Nest a language model's config, where mlx-lm has it only under the whole model's name."""
+    """Nest a language model's config, if mlx-lm only knows it under the whole model's type."""
     kind = config["model_type"]
     whole = kind if lm_classes(config) else kind.removesuffix("_text")
     classes = None if "text_config" in config else lm_classes(config | {"model_type": whole})
     if not classes or "text_config" not in configs.field_names(classes[1]):
         return config
-    # A flat config that announces a tower is also mlx-vlm's, and mlx-lm takes it as it is.
+    # A flat config that declares a tower also works in mlx-vlm, and mlx-lm accepts it unchanged.
     return config if "vision_config" in config else configs.nested(config, whole)
 
 
 def _lacks_a_setting(arguments: type, config: configs.Config) -> bool:
-    """Whether layers borrow another's choice of tokens, as in GLM-5.2, and mlx-lm cannot."""
+    """Whether layers share their token selection, as in GLM-5.2, but mlx-lm cannot do that."""
     pattern = config.get("indexer_types") or config.get("index_topk_pattern") or ""
     if pattern:
         shares = "shared" in pattern or "S" in pattern
@@ -59,13 +59,13 @@ def _lacks_a_setting(arguments: type, config: configs.Config) -> bool:
 
 @dataclass
 class Origin:
-    """What a task looks at to claim a model, and where it finds the model's other files.
+    """The information that a task uses to claim a model, and to find the model's other files.
 
     Attributes:
         trusted: The repo's own code may run.
-        repair: Make the config mean to the stock loader what it means to transformers.
+        repair: Adjust the config so that the stock loader interprets it as transformers does.
         trained: The tokenizer files, templates and settings that replace the source's own.
-        text_only: The language model is to be taken without its towers.
+        text_only: Use only the language model, without its towers.
     """
 
     source: Source
@@ -127,12 +127,15 @@ class Origin:
 
     @cached_property
     def vlm_module(self) -> nn.Module | None:
-        """mlx-vlm's module tree, which shows the model's kind as its packages do not."""
+        """mlx-vlm's module tree. Unlike the package name, it shows what kind of model this is."""
         return self.mlx_vlm.build() if self.mlx_vlm else None
 
     @cached_property
     def has_tower(self) -> bool:
-        """Whether it has a tower's config and tensors. A text-only one may keep the first."""
+        """Whether the source has both a tower's config and its tensors.
+
+        Some keep only the config.
+        """
         is_announced = any(v for k, v in self.source.config.items() if re.match(_TOWER_SETTING, k))
         return is_announced and any(map(TOWER.search, self._tensor_names))
 
@@ -158,7 +161,7 @@ class Origin:
         return self.source.has_vocabulary or has_vocabulary(self.trained)
 
     def companions(self) -> dict[str, bytes]:
-        """Return the tokenizer, the licence and the like."""
+        """Return the files that accompany the weights, such as the tokenizer and the licence."""
         return with_trained_files(self.source.companions(), self.trained)
 
     @cached_property

@@ -19,7 +19,7 @@ def lm_classes(config: dict[str, Any]) -> tuple[type, type] | None:
 
 
 def decode_floats(config: dict[str, Any]) -> dict[str, Any]:
-    """Copy a config, with transformers' tags for infinite numbers as those numbers."""
+    """Copy a config, decoding transformers' tags for infinite numbers."""
     return mlx_lm().utils._decode_tagged_floats(config)
 
 
@@ -34,7 +34,7 @@ def _forget_positions(language_model: nn.Module) -> None:
 
 
 def continue_text(language_model: nn.Module, rows: int) -> None:
-    """Make it take positions from its cache, whichever batch it ran last. Images shift them."""
+    """Make the model take positions from its cache, not from its last batch, which images shift."""
     _forget_positions(language_model)
     if hasattr(language_model, "_rope_deltas"):
         language_model._rope_deltas = mx.zeros((rows, 1), mx.int32)
@@ -43,8 +43,8 @@ def continue_text(language_model: nn.Module, rows: int) -> None:
 def without_positions(module: nn.Module) -> nn.Module:
     """Make a shallow copy for one batch.
 
-    Some models keep a batch's positions in themselves, and several batches run at once. Metal's
-    kernel does not broadcast those of another batch: it reads past their end.
+    Some models store a batch's positions in themselves, but we run several batches at once. Metal's
+    kernel does not broadcast another batch's positions. It reads past their end instead.
     """
     if "language_model" not in module:
         return clone(module)

@@ -1,7 +1,7 @@
-"""Undoing the renamings by which transformers gets from a release's names to those that it holds.
+"""Undoing the renamings that transformers applies to a release's tensors when it loads them.
 
-A trainer may save a model as it is held. transformers' table of those renamings cannot be imported
-without PyTorch, so its file is run here with classes that only keep their arguments.
+A trainer may save a model with the renamed tensors. transformers' renaming table cannot be imported
+without PyTorch, so its file is run here with stub classes that only record their arguments.
 """
 
 import ast
@@ -26,7 +26,7 @@ _LOOKAROUND = re.compile(r"\(\?[<!=][^()]*\)")
 
 
 class _Recorded:
-    """Stands in for any class of transformers' `core_model_loading`."""
+    """A stub for any class of transformers' `core_model_loading`, which records its arguments."""
 
     def __init__(self, kind: str, *arguments: Any, **keywords: Any) -> None:
         self.kind = kind
@@ -37,7 +37,7 @@ class _Recorded:
         self.operations: list[_Recorded] = given.get("operations") or []
         self.source_patterns = _listed(given.get("source_patterns"))
         self.target_patterns = _listed(given.get("target_patterns"))
-        # The table reads these back from the steps that it derives others from.
+        # The table reads these attributes when it derives one step from another.
         self._original_source_patterns = self.source_patterns
         self._original_target_patterns = self.target_patterns
 
@@ -48,7 +48,7 @@ def _listed(patterns: Any) -> list[str]:
 
 @cache
 def renaming_table() -> dict[str, list[_Recorded]]:
-    """Return the steps for each model type, in the order in which transformers takes them."""
+    """Return the renaming steps for each model type, in transformers' order."""
     spec = find_spec("transformers")
     assert spec and spec.origin
     file = Path(spec.origin).with_name("conversion_mapping.py")
@@ -64,7 +64,7 @@ def renaming_table() -> dict[str, list[_Recorded]]:
 
 @dataclass(frozen=True)
 class _Inverse:
-    """A step read backwards: what finds a held name, and what that is replaced by."""
+    """A reversed step: a pattern that matches a renamed tensor, and its original name."""
 
     pattern: str
     replacement: str
@@ -80,7 +80,7 @@ class _Inverse:
         return cls(anchor + pattern, replacement.replace("\\.", "."))
 
     def __call__(self, name: str, offset: int = 0) -> str:
-        """Give the name back. The step has added `offset` to the number in its first group."""
+        """Restore the original name. The step added `offset` to the number in its first group."""
 
         def replaced(match: re.Match[str]) -> str:
             number = str(int(match[1]) - offset) if offset else r"\g<1>"
@@ -103,7 +103,7 @@ def _cut(tensor: LazyTensor, axis: int, count: int) -> list[LazyTensor]:
 
 
 def _undo_conversion(step: _Recorded, name: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
-    """Return the tensors that a step made this one of, or none if it cannot be undone."""
+    """Return the tensors that a step combined into this one, or none if it cannot be undone."""
     parts = [tensor]
     is_stacked = False
     for operation in reversed(step.operations):
@@ -143,16 +143,16 @@ def _undo(steps: list[_Recorded], name: str, tensor: LazyTensor) -> dict[str, La
 
 
 def as_released(model_types: Sequence[str], held: dict[str, Traced]) -> dict[str, Traced]:
-    """Give tensors the names and the form that a model was released with.
+    """Restore the names and the layout that a model was released with.
 
-    Nothing comes back where that fails. Whether a result is right shows when it is bound.
+    The result is empty if that fails. Binding shows whether a result is correct.
 
     Args:
-        model_types: That of the whole model, and then that of its language model, if it has one.
+        model_types: The type of the whole model, followed by that of its language model, if any.
     """
     try:
         of_whole, *of_parts = (renaming_table().get(kind, []) for kind in model_types)
-        # What the whole model has renamed is not there for its language model to rename.
+        # Tensors that the whole model's steps rename are not renamed again by its language model's.
         taken = [step.source_patterns for step in of_whole]
         of_text = [x for steps in of_parts for x in steps if x.source_patterns not in taken]
         released: dict[str, Traced] = {}

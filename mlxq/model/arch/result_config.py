@@ -1,4 +1,4 @@
-"""The config.json of a result: what its source's says, less what is gone, with the quantization."""
+"""A result's config.json: the source's config, minus dropped parts, plus the quantization."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -28,7 +28,7 @@ def _shapes(architecture: Architecture, config: Config) -> object:
 def float_config(architecture: Architecture, module: nn.Module) -> Config:
     """Return the source's config, without the parts that `module` lacks."""
     config = copy.deepcopy(architecture.config)
-    if config.get("eos_token_id") is None:  # mlx-lm does not look into text_config.
+    if config.get("eos_token_id") is None:  # mlx-lm does not look for it in text_config.
         stops = architecture.stop_tokens()
         if stops is not None:
             config["eos_token_id"] = stops
@@ -48,7 +48,7 @@ def result_config(config: Config, layers: Mapping[str, nn.Module], plan: Plan) -
     if not entries:
         return config
     for path, scheme in plan.quantized.items():
-        # Loaders pass a layer's entry on as it is, and add a mode if it has no entry.
+        # Loaders pass a layer's entry on unchanged, but add a mode for a layer without an entry.
         if scheme.is_integer and not takes_mode(layers[path]):
             entries[path] = {"group_size": scheme.group_size, "bits": scheme.bits}
     if str(config.get("model_type")).startswith(_UNPREFIXED_IN_SWIFT):

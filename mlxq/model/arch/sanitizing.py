@@ -1,9 +1,9 @@
 """An architecture's `sanitize`, applied to tensors that have not been read.
 
-`sanitize` renames, stacks and reshapes a whole dict of arrays. It runs here on lazy stand-ins, and
-the graph that it builds shows what each result is made from. A tensor that was only renamed,
-stacked, or cut out of a stack is then still read by rows, and keeps its codes. Any other is made by
-running `sanitize` again on its real inputs.
+`sanitize` renames, stacks and reshapes a whole dict of arrays. Here it runs on lazy placeholders,
+and the resulting graph shows which inputs each result comes from. A tensor that was only renamed,
+stacked, or cut out of a stack can still be read by rows, and keeps its codes. Any other tensor is
+computed by running `sanitize` again on its real inputs.
 """
 
 import copy
@@ -27,21 +27,22 @@ from mlxq.tensor.views import restacked, taking_rows, transposed
 Sanitize = Callable[[Arrays], Arrays]
 
 _SMALL = 1 << 18
-# One run of `sanitize` costs about as much for each tensor as quantizing this many weights does.
+# Per tensor, one run of `sanitize` costs about as much as quantizing this many weights.
 _ELEMENTS_FOR_EACH_TENSOR = 2048
 _RESHAPES = ("Reshape", "Flatten", "Unflatten", "Contiguous")
 _CUTS = ("Slice", "Split", "Transpose", "Contiguous")
-# Narrower matrices are the taps of convolutions.
+# Narrower matrices are convolution kernels.
 _NARROWEST_EXPERT = 32
 
 
 @dataclass(frozen=True)
 class Sanitized:
-    """What `sanitize` makes of a source.
+    """The results of `sanitize` for a source.
 
     Attributes:
         origins: The inputs that each result is made from.
-        streamed: The results that are read by rows, each with the inputs whose rows it has, if any.
+        streamed: The results that can be read by rows, each with the inputs that its rows come
+            from.
     """
 
     tensors: dict[str, LazyTensor]
@@ -54,16 +55,16 @@ def _inputs(tensors: dict[str, LazyTensor], real: Arrays) -> Arrays:
 
 
 def _run(sanitize: Sanitize, inputs: Arrays) -> Arrays:
-    """Run it on new handles of the arrays, so that an edit in place leaves ours as they are."""
+    """Run `sanitize` on new handles of the arrays, so that in-place edits do not affect ours."""
     return sanitize({name: copy.copy(array) for name, array in inputs.items()})
 
 
 def _recomputed(
     run: Sanitize, tensors: dict[str, LazyTensor], needs: dict[str, set[str]]
 ) -> dict[str, Callable[[], mx.array]]:
-    """Return a way to make each result from the inputs that it `needs`.
+    """Return a lazy tensor that computes each result from the inputs that it `needs`.
 
-    A run costs time for every tensor of the model, so small neighbouring results share one.
+    Each run takes time for every tensor in the model, so small neighbouring results share a run.
     """
 
     def compute(names: tuple[str, ...]) -> Arrays:
@@ -91,7 +92,7 @@ def _recomputed(
 
 
 def _as_cut(numbered: mx.array, stack: LazyTensor) -> Callable[[LazyTensor], LazyTensor] | None:
-    """Find the view that gives what `sanitize` made of a matrix whose values were their places."""
+    """Find the view that `sanitize` applied, from its result for a matrix of element indices."""
     if numbered.shape[0] != 1 or min(numbered.shape[1:]) < 2:
         return None
     places = np.array(numbered[0, :, 0])
@@ -107,7 +108,7 @@ def _as_cut(numbered: mx.array, stack: LazyTensor) -> Callable[[LazyTensor], Laz
 def _cut_from_stacks(
     run: Sanitize, tensors: dict[str, LazyTensor], outputs: Arrays, graph: Graph
 ) -> dict[str, LazyTensor]:
-    """Make views of fused experts. The graph omits a cut's arguments, so a trial finds them."""
+    """Make views of fused experts. The graph omits slice arguments, so a test run finds them."""
     origins = {}
     for name, array in outputs.items():
         if array.ndim != 3 or min(array.shape[1:]) < _NARROWEST_EXPERT:
@@ -138,7 +139,8 @@ def _stacked_first(
 ) -> dict[str, list[str]]:
     """Find the results that are inputs stacked on a new first axis, and those inputs.
 
-    The graph omits the axis. Shapes show it, or a trial on single rows where sizes coincide.
+    The graph omits the axis. It is inferred from the shapes or, if they are ambiguous, from a test
+    run on single rows.
     """
     stacks = {}
     for name, array in outputs.items():
@@ -157,8 +159,11 @@ def _stacked_first(
 def _trace(
     first: Sanitize, again: Sanitize, tensors: dict[str, LazyTensor]
 ) -> tuple[Arrays, Arrays, Graph]:
-    """Run `sanitize` on stand-ins. Return the inputs that had to be real, the results and graph."""
-    # Norms and the like are read now: they are many, small, and `sanitize` may look at them.
+    """Run `sanitize` on placeholders.
+
+    Return the inputs that were read, the results and the graph.
+    """
+    # Read small tensors such as norms now, because `sanitize` may inspect their values.
     real = {k: t.read() for k, t in tensors.items() if len(t.shape) != 2 and t.size <= _SMALL}
     sanitize = first
     while True:
@@ -168,13 +173,13 @@ def _trace(
         inspected = graph.evaluated_inputs() - real.keys()
         if not inspected:
             return real, outputs, graph
-        # What was computed from a stand-in's values is wrong, so those must be real as well.
+        # Anything that was computed from a placeholder's values is wrong, so read those inputs too.
         real |= {name: tensors[name].read() for name in inspected}
         sanitize = again
 
 
 def _renamed(stored: dict[str, LazyTensor], outputs: Arrays, graph: Graph) -> dict[str, LazyTensor]:
-    """Find the results that are an input's own rows, perhaps in another shape."""
+    """Find the results that have the same rows as an input, possibly in another shape."""
     results = {}
     for name, array in outputs.items():
         key = graph.made_by(name, _RESHAPES)
@@ -189,7 +194,7 @@ def sanitize_lazily(first: Sanitize, again: Sanitize, tensors: dict[str, LazyTen
 
     Args:
         first: The `sanitize` of the model that will be used.
-        again: The same on a new model for every call, since it may change its model.
+        again: Runs `sanitize` on a new model for every call, because it may modify its model.
     """
     real, outputs, graph = _trace(first, again, tensors)
 

@@ -1,6 +1,6 @@
-"""A checkpoint's parameters as a stock loader holds them.
+"""Reading a checkpoint's parameters through a stock loader.
 
-This is the oracle for mlxq's readers and writers, so it uses neither.
+This is the oracle for mlxq's readers and writers, so it must not use them.
 """
 
 import glob
@@ -35,7 +35,7 @@ def loadable_path(folder: Path) -> Iterator[Path]:
         yield link
 
 
-# A folder, and whether names and shapes must fit -> the model, with nothing read yet.
+# Takes a folder and whether to load strictly. Returns the model, with no weights read yet.
 Loader = Callable[[Path, bool], nn.Module]
 _MOST_COPIED_BYTES = 1 << 16
 
@@ -49,7 +49,7 @@ class StockWeight:
     """A float array, or codes, scales and biases with the `arguments` that dequantize them.
 
     Attributes:
-        factors: What the layer multiplies each matrix by, in NVFP4.
+        factors: NVFP4's scale for each matrix.
     """
 
     arrays: list[mx.array]
@@ -68,7 +68,7 @@ class StockWeight:
         return sum(array.nbytes for array in self.arrays)
 
     def values(self, rows: list[int] | None = None) -> mx.array:
-        """Return all of them, or these rows of each matrix. Either reads the whole tensor."""
+        """Return all the values, or these rows of each matrix. Both read the whole tensor."""
         arrays = self.arrays
         mx.eval(arrays)
         if rows is not None:
@@ -85,7 +85,7 @@ class StockWeight:
 
 
 def _pop_factors(weights: dict[str, StockWeight], path: str) -> mx.array | None:
-    """Take out a layer's scale for each matrix, in any of the three forms that loaders hold."""
+    """Remove and return a layer's per-matrix scale, in any of the three forms that loaders use."""
     if f"{path}.weight_scale_2" in weights:
         return weights.pop(f"{path}.weight_scale_2").arrays[0]
     if f"{path}.weight_global_scale" in weights:
@@ -105,22 +105,25 @@ def _weights(model: nn.Module, apart: Collection[str]) -> dict[str, StockWeight]
             arguments = {"bits": layer.bits, "group_size": layer.group_size}
             arguments["mode"] = getattr(layer, "mode", "affine")
             weights[names[0]] = StockWeight(arrays, arguments, _pop_factors(weights, path))
-    # An array stays in memory once it is read, for as long as anything refers to it.
+    # Drop the model's references, because an array stays in memory while anything refers to it.
     for layer in model.modules():
         dict.clear(layer)
     return weights
 
 
 def stock_weights(load: Loader, folder: Path, apart: Collection[str]) -> dict[str, StockWeight]:
-    """Load strictly, and read nothing. Scales join their weight unless `apart` names them."""
+    """Load strictly, without reading.
+
+    Scales are joined with their weight unless `apart` has them.
+    """
     return _weights(load(folder, True), apart)
 
 
 def _write_thinned(original: Path, copy: Path, names: Collection[str]) -> None:
     """Write a safetensors file in which the tensors `names` have only their `sampled_rows`.
 
-    Other small tensors are copied, since a loader may look at them. Other large ones keep their
-    shapes and are holes in the file, which take no room.
+    Other small tensors are copied, because a loader may inspect them. Other large tensors keep
+    their shapes, but are holes in the file that take no space.
     """
     with original.open("rb") as file:
         start = 8 + int.from_bytes(file.read(8), "little")
@@ -154,7 +157,7 @@ def _write_thinned(original: Path, copy: Path, names: Collection[str]) -> None:
 def thinned_weights(
     load: Loader, folder: Path, apart: Collection[str], names: Collection[str]
 ) -> dict[str, StockWeight]:
-    """Return what the loader makes of the files if the tensors `names` have only a few rows.
+    """Return the loader's weights for files in which the tensors `names` have only a few rows.
 
     MLX cannot read a part of a tensor, and a stack of experts may be larger than memory.
     """

@@ -1,4 +1,4 @@
-"""A model's tokenizer, as calibration and evaluation need it."""
+"""A model's tokenizer, with the helpers that calibration and evaluation need."""
 
 import tempfile
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -45,13 +45,14 @@ def small_files(origin: Origin, architecture: Architecture, what: str) -> Iterat
     """Write a temporary folder with the config and the companions that the output will have."""
     files = origin.companions()
     where = str(origin.source.folder)
-    if not origin.trusted:  # Some of mlx-vlm's processors run it whatever they are told.
+    # Some mlx-vlm processors run the repo's code even if they are told not to.
+    if not origin.trusted:
         files = {name: content for name, content in files.items() if not name.endswith(".py")}
     with tempfile.TemporaryDirectory() as name:
         write_files(Path(name), files | {CONFIG: json_bytes(architecture.config)})
         try:
             yield Path(name)
-        except Exception as error:  # transformers raises many kinds.
+        except Exception as error:  # transformers raises many kinds of error.
             if is_machine_failure(error):
                 raise
             cause = str(error).strip().split("\n")[0].replace(name, where)
@@ -76,7 +77,7 @@ def load_stock_tokenizer(
 
 
 def load_pair_tokenizer(origin: Origin, architecture: Architecture) -> Any:
-    """Return transformers' own tokenizer, which also takes two texts."""
+    """Return transformers' own tokenizer, which can also encode a pair of texts."""
     with small_files(origin, architecture, "tokenizer") as folder:
         return auto_tokenizer(folder, origin.trusted)
 
@@ -85,7 +86,7 @@ def render_chat(stock: Any, chat: Chat, prompt: bool, **settings: Any) -> str:
     """Render each message's content as text or, if the template needs that, as typed parts.
 
     Args:
-        settings: They go to the template, as `tools` does.
+        settings: Extra variables for the template, such as `tools`.
     """
 
     def rendered(messages: Chat) -> str:
@@ -129,7 +130,7 @@ class Tokenizer:
         self.context_length = context_length
 
     def encode(self, text: str, special: bool = True) -> list[int]:
-        """Encode text, less the tokens that the model has no embedding for: MLX checks no index."""
+        """Encode text. Drop tokens with no embedding, because MLX does not check indices."""
         tokens = self.stock.encode(text, add_special_tokens=special, verbose=False)
         vocabulary = configs.setting(self._config, "vocab_size") or 1 << 31
         return [token for token in tokens if token < vocabulary]

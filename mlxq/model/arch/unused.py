@@ -15,7 +15,7 @@ from mlxq.storage.formats.tables import table_name
 from mlxq.tensor.dtypes import is_float
 from mlxq.tensor.names import natural_key
 
-# Values that a model works out again, and the ranges of simulated activation quantization.
+# Values that a model recomputes, and the ranges of simulated activation quantization.
 _BUFFER = re.compile(
     r"(inv_freq|position_ids|token_type_ids|(attn|attention)\.(masked_)?bias|causal_mask|"
     r"(cos|sin)_cached|rope\.freqs|num_batches_tracked|_extra_state|"
@@ -25,15 +25,15 @@ _BUFFER = re.compile(
 _DRAFT = re.compile(r"(^|[._])(mtp|nextn|draft)")
 TOWER = re.compile("vis(ion|ual)|audio")
 _TOWER_OR_PROJECTOR = re.compile(f"{TOWER.pattern}|image|multi_modal|mm_proj")
-# BERT's, which is for classifiers. An embedding is pooled from the states themselves.
+# BERT's pooler is only for classifiers. Embeddings are pooled from the hidden states.
 _POOLER = re.compile(r"(^|\.)pooler\.")
 
 
 @dataclass(frozen=True)
 class Omissions:
-    """What the user lets a model go without: its towers, and the tensors that `drop` matches.
+    """The parts that the user allows a model to omit: its towers, and tensors that match `drop`.
 
-    Any other omission is refused. For a model that is only looked at, as by `evaluate`, it is
+    Any other omission is refused. If the model is only inspected, as by `evaluate`, it is
     `tolerated` with a warning.
     """
 
@@ -45,7 +45,7 @@ class Omissions:
         return any(Rule(pattern, None).matches(name) for pattern in self.drop)
 
     def allowed(self, tensors: Collection[str], dropped: Collection[str]) -> set[str]:
-        """Return those of the source's `tensors` that are `dropped`, and may be.
+        """Return the `dropped` tensors that the user has allowed to be dropped.
 
         Raises:
             OptionError: A pattern matches none of the dropped tensors.
@@ -53,8 +53,8 @@ class Omissions:
         for pattern in self.drop:
             if not any(map(Rule(pattern, None).matches, dropped)):
                 raise OptionError(
-                    f"--drop {pattern!r} matches none of the tensors that have no place in the "
-                    f"architecture ({some_of(dropped) or 'there are none'})"
+                    f"--drop {pattern!r} matches none of the tensors that the architecture does "
+                    f"not use ({some_of(dropped) or 'there are none'})"
                 )
         allowed = set(filter(self.matches_drop, dropped))
         if self.text_only:
@@ -70,7 +70,7 @@ def dropped_with_towers(tensors: Collection[str], dropped: Collection[str]) -> s
     named = set(filter(_TOWER_OR_PROJECTOR.search, dropped))
     if not named:
         return set()
-    # Projectors go by many names, but lie outside the module that has the token table.
+    # Projectors have many names, but are always outside the module with the token embedding.
     root = re.sub(r"\w+\.weight$", "", table_name(tensors) or "")
     outside = {name for name in tensors if not name.startswith(root) and "lm_head" not in name}
     return named | outside.intersection(dropped)
@@ -89,7 +89,7 @@ def _blocks_and_layers(binding: Binding) -> set[str]:
 
 
 def _is_inside(name: str, paths: set[str]) -> bool:
-    """Whether it belongs to a layer of the model, or lies within one of its numbered blocks."""
+    """Whether a tensor belongs to a layer of the model, or is inside one of its numbered blocks."""
     block = re.match(r".*?\.\d+(?=\.)", name)
     return name.rpartition(".")[0] in paths or bool(block and block[0] in paths)
 
@@ -109,9 +109,9 @@ def draft_tensors(config: Config, binding: Binding) -> list[str]:
 
 
 def unplaced_tensors(config: Config, binding: Binding) -> list[str]:
-    """List the trained tensors that `sanitize` lets through, and the model has no place for.
+    """List the trained tensors that `sanitize` keeps, but that the model does not use.
 
-    Those of a draft head are not among them.
+    A draft head's tensors are not included.
     """
     paths = _blocks_and_layers(binding)
     draft = set(draft_tensors(config, binding))
@@ -120,7 +120,7 @@ def unplaced_tensors(config: Config, binding: Binding) -> list[str]:
         if _BUFFER.search(name):
             continue
         if _is_inside(name, paths):
-            # Some quantizers give every layer a bias, of zeros where the model has none.
+            # Some quantizers add a bias of zeros to layers that have none.
             if not name.endswith(".bias") or mx.any(tensor.read()):
                 unplaced |= binding.origins[name]
         elif is_float(tensor.dtype) and not _POOLER.search(name):

@@ -1,4 +1,4 @@
-"""Giving an image or audio to a model of mlx-vlm's, as its own generation does."""
+"""Preparing an image or audio for an mlx-vlm model, as its own generation does."""
 
 from collections.abc import Callable, Generator
 from typing import Any
@@ -34,7 +34,7 @@ class Processor:
         with_fixed_date(self.tokenizer)
         if self.tokenizer is self._stock and not image_processor:
             raise SourceError(f"{origin.source.folder} has no image processor")
-        # Tiles of an enlarged image cost many times as much, and show the tower nothing new.
+        # Tiles of an enlarged image are many times more expensive, and add no new information.
         if getattr(getattr(self._stock, "image_processor", None), "do_image_splitting", False):
             self._stock.image_processor.do_image_splitting = False
 
@@ -58,7 +58,7 @@ class Processor:
         return evaluated({**inputs, "scored": 1 + max(added, 0)})
 
     def audio_inputs(self, make_audio: Callable[[int], Any], prompt: str) -> ImageInputs:
-        """Return the inputs for audio, which `make_audio` gives at the model's sampling rate."""
+        """Return the inputs for audio. `make_audio` produces it at the model's sampling rate."""
         rate = getattr(getattr(self._stock, "feature_extractor", None), "sampling_rate", 16_000)
         with blaming(SourceError, "the model's processor rejects audio with its prompt"):
             text = mlx_vlm().apply_chat_template(self._stock, self._config, prompt, num_audios=1)

@@ -1,4 +1,4 @@
-"""A Whisper config, and mlx-audio's code for it."""
+"""A Whisper config together with mlx-audio's code for it."""
 
 import warnings
 from functools import partial
@@ -28,7 +28,7 @@ def read_audio(file: Path, seconds: float) -> mx.array:
 
 
 def _without_scores(attention: nn.Module, *arrays: mx.array) -> tuple[mx.array, None]:
-    """Attend, and drop the scores: unused by the encoder, they take 9 MB a head and clip."""
+    """Run attention and discard the scores. The encoder ignores them, at 9 MB per head and clip."""
     return type(attention).qkv_attention(attention, *arrays)[0], None
 
 
@@ -48,7 +48,7 @@ class WhisperArchitecture(Architecture):
         return module
 
     def load_stock(self, folder: Path, strict: bool) -> nn.Module:
-        # It warns of a processor that is not there, which has no part in the weights.
+        # The loader warns about the missing processor, which does not affect the weights.
         with warnings.catch_warnings(action="ignore"):
             return mlx_audio().utils.load_model(folder, True, strict, model_type="whisper")
 
@@ -63,7 +63,7 @@ class WhisperArchitecture(Architecture):
         return 2 * self.dimensions.n_audio_ctx * self._package.audio.HOP_LENGTH
 
     def spectrogram(self, samples: mx.array) -> mx.array:
-        """Return the log-mel spectrogram of a clip, with silence after it."""
+        """Return the log-mel spectrogram of a clip, padded with silence."""
         audio = self._package.audio
         padded = audio.pad_or_trim(samples, self.clip_samples)
         return evaluated(audio.log_mel_spectrogram(padded, self.dimensions.n_mels)[None])

@@ -1,9 +1,9 @@
 """Backward passes through any model, with one layer's weight in memory.
 
-This is gradient checkpointing by blocks (Chen et al., 2016, arXiv:1604.06174), with the weights
-read on demand. A first run records what goes into each block and comes out of it. A second, under
-`mx.vjp`, replays those outputs, so that MLX differentiates only what lies between the blocks. When
-the pass comes back to a block, it is run once more for its own activations.
+This is gradient checkpointing by blocks (Chen et al., 2016, arXiv:1604.06174), with weights read on
+demand. A first run records each block's inputs and outputs. A second run, under `mx.vjp`, replays
+those outputs, so MLX differentiates only the operations between the blocks. When the backward pass
+reaches a block, that block is run again to recompute its activations.
 """
 
 from collections import deque
@@ -33,13 +33,15 @@ from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.names import parameter_name
 
 Arrays = dict[str, mx.array]
-# Gives arrays back, from memory or from disk.
+# Returns recorded arrays, from memory or from disk.
 Recorded = Callable[[], list[mx.array]]
 
 
 @dataclass(frozen=True)
 class GradientRequest:
-    """What to differentiate: weights of `layers` go to `observe`, and `arrays` are returned.
+    """What to differentiate.
+
+    Gradients of `layers` go to `observe`, and those of `arrays` are returned.
 
     Attributes:
         observe_block: Takes each block's path, and the gradient of its first output.
@@ -52,7 +54,10 @@ class GradientRequest:
 
 
 class _Pass:
-    """Both runs of one batch, in a module of its own. It is the hook of its blocks and layers."""
+    """The two runs of one batch, on a separate module copy.
+
+    It hooks that copy's blocks and layers.
+    """
 
     def __init__(
         self,
@@ -160,7 +165,7 @@ class _Pass:
     def _back(
         self, call: LayerCall, cotangents: list[mx.array], recorded: Recorded = list
     ) -> list[mx.array]:
-        """Return the cotangents of a layer's or a block's inputs, from those of its outputs."""
+        """Given the cotangents of a layer's or block's outputs, return those of its inputs."""
         if call.path not in self._blocks:
             observe = self._request.observe if call.path in self._request.layers else None
             [cotangent] = cotangents
@@ -192,8 +197,8 @@ class Backward:
     """A model that is ready for backward passes.
 
     Args:
-        batch: Shows how the model runs.
-        folder: If given, the blocks' inputs and outputs wait there and not in memory.
+        batch: An example input, used to trace the model.
+        folder: If given, the blocks' inputs and outputs are stored there instead of in memory.
     """
 
     def __init__(self, model: LazyModel, batch: Any, folder: Path | None = None) -> None:
@@ -205,7 +210,7 @@ class Backward:
         twin = deep_copy(self._module)
         layers = {path: layer for path, layer in twin.named_modules() if path in model.layers}
         self._stream = stream_with_gradients(replace(model, module=twin, layers=layers), batch)
-        # Other threads cannot evaluate what this one has built.
+        # Other threads cannot evaluate arrays that this thread has built.
         weights = set(map(parameter_name, model.layers))
         mx.eval([x for name, x in tree_flatten(self._module) if name not in weights])
 
@@ -216,10 +221,11 @@ class Backward:
         request: GradientRequest,
         tensors: Mapping[str, LazyTensor] | None = None,
     ) -> Arrays:
-        """Run one batch forward and back. Threads may call this side by side.
+        """Run one batch forward and backward. Several threads may call this at once.
 
         Args:
-            cotangent: Takes the model's output, and gives the loss's gradient for it.
+            cotangent: Takes the model's output, and returns the gradient of the loss with respect
+                to it.
             tensors: The layers' weights, if they are not the model's own.
 
         Returns:

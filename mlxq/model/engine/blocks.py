@@ -127,9 +127,9 @@ def single_blocks(model: LazyModel, batches: Sequence[Any]) -> list[str]:
 
 
 def can_skip(model: LazyModel, schedule: Schedule, blocks: Sequence[str], batch: Any) -> bool:
-    """Tell whether the last of these blocks is the only one that the rest of the model reads.
+    """Return whether the rest of the model depends only on the last of these blocks.
 
-    The others give NaN here, which shows in whatever depends on them.
+    To test this, the other blocks return NaN, which propagates to anything that depends on them.
     """
     tainted = False
 

@@ -1,7 +1,7 @@
 """Finding a stream on which a model has a gradient.
 
-On Metal, some architectures call kernels of their own that have none, even in training mode. On
-the CPU they compute the same in ordinary operations.
+On Metal, some architectures call custom kernels that have no gradient, even in training mode. On
+the CPU, they compute the same result with ordinary operations.
 """
 
 from collections.abc import Callable
@@ -25,7 +25,7 @@ def _on_the_cpu() -> AbstractContextManager[Any]:
 
 
 def _trace_gradient(model: LazyModel, batch: Any) -> None:
-    """Build the graph of the gradient of all that lies between the layers, and evaluate none."""
+    """Build the gradient's graph for the operations between layers, without evaluating it."""
 
     def forward(anchor: mx.array) -> list[mx.array]:
         def stand_in(call: LayerCall) -> Any:
@@ -43,7 +43,7 @@ def _trace_gradient(model: LazyModel, batch: Any) -> None:
 
 
 def stream_with_gradients(model: LazyModel, batch: Any) -> StreamChoice:
-    """Choose the current stream if the model has a gradient there, and else one of the CPU's."""
+    """Choose the current stream if the model has a gradient there, and a CPU stream otherwise."""
     try:
         _trace_gradient(model, batch)
     except ValueError:  # MLX's "[Primitive::vjp] Not implemented".

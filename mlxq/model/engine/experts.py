@@ -1,6 +1,7 @@
-"""A large stack of experts, a few whole experts at a time.
+"""Running a large stack of experts, a few whole experts at a time.
 
-Runs of rows would each need a piece of every expert, and so time in the square of their number.
+Splitting it by rows would need a piece of every expert in each run, which takes time quadratic in
+the number of experts.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,7 @@ from mlxq.tensor.lazy import LazyTensor
 
 @dataclass(frozen=True)
 class ExpertRun:
-    """Some `experts` of a stack with their `arrays`, and the `calls` cut to their `tokens`."""
+    """Some `experts` of a stack, their `arrays`, and the `calls` restricted to their `tokens`."""
 
     experts: slice
     arrays: dict[str, mx.array]
@@ -25,7 +26,7 @@ class ExpertRun:
 
 
 def sorted_routes(calls: Sequence[LayerCall], weight: LazyTensor) -> list[np.ndarray]:
-    """Return the expert of each call's tokens if the stack is large and all are sorted, else []."""
+    """Return each call's expert indices if the stack is large and they are sorted, otherwise []."""
     if weight.size <= bulk_elements() or not all(call.is_sorted and call.x.size for call in calls):
         return []
     routes = [np.array(x).astype(int) for x in evaluated([call.args[1] for call in calls])]

@@ -54,7 +54,7 @@ def _part_gradients(
 def layer_gradients(
     call: LayerCall, weight: LazyTensor, cotangent: mx.array, observe: Observe | None
 ) -> list[mx.array]:
-    """Return the cotangents of the float inputs, and show `observe` the weight's gradient."""
+    """Return the cotangents of the float inputs, and pass the weight's gradient to `observe`."""
     totals = list(map(mx.zeros_like, float_arrays((call.args, call.kwargs))))
     if call.is_lookup:
         if observe:

@@ -24,14 +24,17 @@ def find_head(model: LazyModel, schedule: Schedule) -> str | None:
 
 
 def at_head(calls: Sequence[LayerCall], head: str | None) -> list[LayerCall]:
-    """Return the calls that give the head its input. A tied head is also called to look up."""
+    """Return the calls that use the layer as the head.
+
+    A tied head is also called as an embedding.
+    """
     return [call for call in calls if call.path == head and call.multiplies_rows]
 
 
 def final_states(
     model: LazyModel, batches: Sequence[Any], head: str, progress: Progress
 ) -> dict[int, mx.array]:
-    """Run the model as far as its head, and return that one's input by the number of the batch."""
+    """Run the model up to its head, and return the head's input for each batch index."""
     states = {}
     with lockstep(model, batches) as run:
         progress.stage("Observing inputs", len(run.schedule.order))
@@ -51,8 +54,8 @@ class Recording:
     """What a model computed for some batches of tokens.
 
     Attributes:
-        outputs: For each batch.
-        final_states: The head's input, by the number of the batch. It is empty without a head.
+        outputs: The model's output for each batch.
+        final_states: The head's input for each batch index. It is empty if the model has no head.
     """
 
     batches: Sequence[mx.array]

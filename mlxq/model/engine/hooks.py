@@ -33,7 +33,7 @@ class LayerCall:
         layer: A copy of the layer without the hook.
         lane: The lane that made the call, in a lockstep run.
         result: The output, once it has been computed.
-        residual: The residual stream that the output is added to, where a caller has found one.
+        residual: The residual stream that the output is added to, if the caller has found one.
     """
 
     path: str
@@ -59,7 +59,7 @@ class LayerCall:
 
     @property
     def multiplies_rows(self) -> bool:
-        """Whether the input meets the weight along its last axis, where the groups run."""
+        """Whether the input is multiplied along the weight's last (grouped) axis."""
         return (
             not self.is_lookup
             and not overrides_call(self.layer)
@@ -90,7 +90,7 @@ class LayerCall:
         return self.is_stack and isinstance(self._argument(1, "indices"), mx.array)
 
     def samples(self) -> tuple[mx.array, mx.array | None]:
-        """Return the inputs as float32 [samples, width], and for a stack the matrix each meets."""
+        """Return the inputs as float32 [samples, width] and, for a stack, each sample's matrix."""
         x = self.x.astype(mx.float32)
         weight = self.layer["weight"]
         matrix_of = None
@@ -105,7 +105,7 @@ class LayerCall:
         return x.reshape(-1, x.shape[-1]), matrix_of
 
     def run(self, x: mx.array | None = None, **arrays: mx.array) -> Any:
-        """Compute the layer's output, perhaps for another input or with other arrays."""
+        """Compute the layer's output, optionally with another input or other parameters."""
         args = self.args
         kwargs = self.kwargs
         if x is not None:
@@ -116,7 +116,7 @@ class LayerCall:
 
     @property
     def is_sorted(self) -> bool:
-        """Whether each row of the input has one expert, and they come in order."""
+        """Whether each input row has one expert, and the rows are sorted by expert."""
         return (
             self.is_stack
             and self.multiplies_rows
@@ -126,7 +126,7 @@ class LayerCall:
         )
 
     def by_expert(self, x: mx.array | None = None, **arrays: mx.array) -> Any:
-        """Return what `run` does, but faster for a stack of experts on a CPU."""
+        """Like `run`, but faster for a stack of experts on a CPU."""
         if not (on_cpu() and self.is_sorted and self.x.size):
             return self.run(x, **arrays)
         return run_by_expert(clone(self.layer, **arrays), self.x if x is None else x, self.args[1])
@@ -136,7 +136,7 @@ class LayerCall:
 def hooked(layers: dict[str, nn.Module], handler: Callable[[LayerCall], Any]) -> Iterator[set[str]]:
     """Send each call of these layers to `handler`, and return what that returns.
 
-    Yields a set that fills with the layers whose weight the model reads without calling them.
+    Yields a set that collects the layers whose weight the model reads without calling them.
     """
     read_directly: set[str] = set()
     originals = {id(layer): (path, layer, clone(layer)) for path, layer in layers.items()}

@@ -1,4 +1,4 @@
-"""Models that change an array in place, as by `x += y`. Python's object stays, with a new value."""
+"""Handling models that change an array in place, as in `x += y`, which keeps the Python object."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,12 +12,15 @@ Identity = tuple[int, int]
 
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _CHANGING = ("__setitem__", *(f"__i{name}__" for name in _OPERATORS.split()))
-# For each array that is being watched, by its `id`: how often it has been changed.
+# How often each watched array has been changed, by its `id`.
 _changes: dict[int, int] = {}
 
 
 def snapshot(tree: Any) -> Any:
-    """Return new handles of the arrays, which later changes do not reach. No data is copied."""
+    """Return new handles of the arrays, which later in-place changes do not affect.
+
+    Nothing is copied.
+    """
     return tree_map(lambda x: mx.array(x) if isinstance(x, mx.array) else x, tree)
 
 
@@ -41,9 +44,10 @@ _WatchedArray = type(
 
 @contextmanager
 def identities() -> Iterator[Callable[[mx.array], Identity]]:
-    """Give an `id` that differs once its array has been changed. MLX itself offers none.
+    """Give an identity function whose value changes when an array is changed in place.
 
-    Each array that is asked about has a counting subclass until the block ends. No other does.
+    MLX has no such function. Each array that is passed to it gets a subclass that counts changes,
+    until the context ends. Other arrays are not affected.
     """
     watched: list[mx.array] = []
 

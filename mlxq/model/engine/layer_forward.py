@@ -25,13 +25,13 @@ from mlxq.tensor.lazy import LazyTensor, RowReader
 
 Result = TypeVar("Result")
 
-# With more, preparing a weight again for each call costs less than copying their inputs together.
+# Above this, joining the calls' inputs costs more than preparing the weight for each call.
 _MOST_JOINED_SAMPLES = 1024
 _LEAST_WEIGHTS_FOR_A_CORE = 1 << 15
 
 
 def on_streams(calls: Sequence[LayerCall], work: Callable[[LayerCall], Result]) -> Iterator[Result]:
-    """Do `work` for each call, one to a stream at a time: side by side, in bounded memory."""
+    """Run `work` for each call, with one call per stream at a time, so that memory is bounded."""
     for start in range(0, len(calls), len(streams())):
         results = []
         for call, stream in zip(calls[start:], streams(), strict=False):
@@ -43,7 +43,10 @@ def on_streams(calls: Sequence[LayerCall], work: Callable[[LayerCall], Result]) 
 def rows_looked_up(
     calls: Sequence[LayerCall], weight: LazyTensor
 ) -> tuple[np.ndarray, mx.array, list[mx.array]]:
-    """Read an embedding's rows: return their ids, their values, and each call's places in them."""
+    """Read the embedding rows that the calls use.
+
+    Return their ids, values and each call's indices.
+    """
     asked = [np.array(evaluated(call.x)) for call in calls]
     read = weight.open()
     ids = np.unique(np.concatenate([each.ravel() for each in asked]))
@@ -64,7 +67,7 @@ def rows_looked_up(
 def _arrays_of(
     call: LayerCall, weight: LazyTensor, read: RowReader, run: slice
 ) -> dict[str, mx.array]:
-    """Read the weight and bias with which the layer gives one run of its outputs."""
+    """Read the part of the weight and bias that produces one run of the layer's outputs."""
     height = weight.shape[-2]
     parts = [read(top + run.start, top + run.stop) for top in range(0, weight.rows, height)]
     rows = mx.stack(parts) if len(weight.shape) == 3 else parts[0]
@@ -77,7 +80,7 @@ def _arrays_of(
 def weight_parts(
     call: LayerCall, weight: LazyTensor
 ) -> Iterator[tuple[slice, dict[str, mx.array]]]:
-    """Yield the layer in parts of bounded size: the outputs of each, and its float32 arrays."""
+    """Yield the layer in parts of bounded size, each as its output range and its float32 arrays."""
     if len(weight.shape) > 2 and not call.is_stack:  # A convolution.
         yield slice(None), {"weight": weight.read().astype(mx.float32)}
         return
@@ -89,7 +92,7 @@ def weight_parts(
 
 
 def _are_few(calls: Sequence[LayerCall], weight: LazyTensor) -> bool:
-    """Whether several calls of a plain layer have too few samples to be worth a product each."""
+    """Whether these calls of a plain layer are small enough to be combined into one product."""
     return (
         len(calls) > 1
         and all(call.is_plain and call.multiplies_rows and call.x.size for call in calls)
@@ -98,7 +101,7 @@ def _are_few(calls: Sequence[LayerCall], weight: LazyTensor) -> bool:
 
 
 def _joined_outputs(calls: Sequence[LayerCall], weight: LazyTensor) -> Iterator[mx.array]:
-    """Multiply all calls' inputs as one matrix. The cores share out the weight's rows."""
+    """Multiply all the calls' inputs as one matrix, dividing the weight's rows among the cores."""
     inputs = [call.samples()[0] for call in calls]
     x = paced(mx.concatenate(inputs))
     read = weight.open()
@@ -120,7 +123,7 @@ def _joined_outputs(calls: Sequence[LayerCall], weight: LazyTensor) -> Iterator[
 
 
 def _separate_outputs(calls: Sequence[LayerCall], weight: LazyTensor) -> Iterator[Any]:
-    """Run each call by itself on each part of the weight, and join its outputs."""
+    """Run each call separately on each part of the weight, and join its outputs."""
     shares: Iterator[tuple[Sequence[LayerCall], dict[str, mx.array]]]
     if routes := sorted_routes(calls, weight):
         shares = ((run.calls, run.arrays) for run in expert_runs(calls, routes, weight))
@@ -131,9 +134,10 @@ def _separate_outputs(calls: Sequence[LayerCall], weight: LazyTensor) -> Iterato
         results = on_streams(part_calls, partial(LayerCall.by_expert, **arrays))
         for parts, result in zip(outputs, results, strict=True):
             parts.append(result)
-    axis = 0 if routes else -1  # Experts split the tokens, and rows the outputs.
+    # Parts of an expert stack split the tokens. Parts of a matrix split the outputs.
+    axis = 0 if routes else -1
     for parts in outputs:
-        # Joined now and one at a time, so that no two calls hold both their parts and the whole.
+        # Join one call at a time, so that only one holds both its parts and the joined result.
         yield paced(mx.concatenate(parts, axis)) if len(parts) > 1 else parts[0]
         parts.clear()
 
@@ -144,7 +148,7 @@ def _looked_up(calls: Sequence[LayerCall], weight: LazyTensor) -> Iterator[Any]:
 
 
 def run_layer(calls: Sequence[LayerCall], weight: LazyTensor) -> None:
-    """Give each call the float32 output that its layer would have with `weight`."""
+    """Set each call's result to the float32 output of its layer with `weight`."""
     if calls[0].is_lookup:
         outputs = _looked_up(calls, weight)
     elif _are_few(calls, weight):

@@ -23,7 +23,7 @@ def float_layers(model: LazyModel) -> dict[str, nn.Module]:
 
 
 def output_layer(model: LazyModel, batches: Sequence[Any]) -> str | None:
-    """Find the layer that a batch calls last. Without batches, go by name or else by order."""
+    """Find the layer that a batch calls last. Without batches, use the layer's name or position."""
     layers = {
         path: layer
         for path, layer in leaves(model.module).items()
@@ -32,7 +32,7 @@ def output_layer(model: LazyModel, batches: Sequence[Any]) -> str | None:
     if batches:
         return replace(model, layers=layers).schedule(batches[:1]).last
     outside_blocks = [path for path in layers if not any(map(str.isdigit, path.split(".")))]
-    # Only a language model has its token embedding for a head.
+    # Only a language model can use its token embedding as its head.
     names = _HEADS + _TIED_HEADS if hasattr(model.module, "model_type") else _HEADS
     for name in names:
         for path in outside_blocks:
@@ -42,7 +42,7 @@ def output_layer(model: LazyModel, batches: Sequence[Any]) -> str | None:
 
 
 def parts_of(paths: Collection[str], among: Iterable[str]) -> list[str]:
-    """Name the largest modules that hold these layers and none of the others `among`."""
+    """Name the largest modules that contain these layers and no other layer from `among`."""
 
     def holders(path: str) -> list[str]:
         return list(accumulate(re.sub(r"\d+(?=\.)", "*", path).split("."), "{}.{}".format))

@@ -1,4 +1,4 @@
-"""From a lazy model to one that holds its weights."""
+"""Loading a lazy model's weights into its module."""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -34,11 +34,11 @@ _SMALL_COPY = 1 << 30
 def materialize(
     model: LazyModel, dtype: mx.Dtype | None = None, packed: Collection[str] | None = None
 ) -> nn.Module:
-    """Fill the model's own module, which is then of no more use to a streamed pass.
+    """Load the weights into the model's own module. It can no longer be used for streamed passes.
 
     Args:
-        dtype: For all floats, in place of the stored types.
-        packed: The layers that keep their codes, where MLX can run them. By default all.
+        dtype: The type for all floats, instead of their stored types.
+        packed: The layers that keep their codes, if MLX can run them. By default, all do.
     """
 
     def loaded(array: mx.array, stored: mx.Dtype) -> mx.array:
@@ -50,7 +50,7 @@ def materialize(
     for name, tensor in model.tensors.items():
         path = name.removesuffix(".weight")
         encoding = tensor.encoding
-        # MLX applies the scale of an expert's matrix on a GPU only.
+        # MLX applies an expert's per-matrix scale only on a GPU.
         runs_here = not (encoding and encoding.scaled_rows) or has_gpu()
         if path in packed and encoding and encoding.scheme and encoding.read and runs_here:
             rows = encoding.read(0, tensor.rows)
@@ -72,7 +72,7 @@ def materialize(
 
 
 def _quantized_lazily(weight: LazyTensor, scheme: Scheme) -> LazyTensor:
-    """Quantize by the range search when read, since stock rounding ruins some models."""
+    """Quantize with the range search on read, because stock rounding ruins some models."""
 
     def codes(*_: int) -> QuantizedTensor:
         read = weight.open()
@@ -90,7 +90,7 @@ def _stored_bytes(model: LazyModel) -> int:
 def _fitting_copy(
     model: LazyModel, inventory: Callable[[], Inventory], progress: Progress
 ) -> nn.Module:
-    """Fill the model's own module with the most exact weights that fit in memory."""
+    """Load the most precise version of the weights that fits in memory into the model's module."""
     room = usable_memory()
     parameters = sum(tensor.size for tensor in model.tensors.values())
     if not has_gpu() and 4 * parameters < room:  # Only float32 is fast on a CPU.
@@ -128,13 +128,14 @@ def prepare_generation(
 ) -> tuple[nn.Module, Callable[[list[Step]], list[mx.array]]]:
     """Return a module to generate with, and a function that runs steps which call it.
 
-    A CPU needs float32, and reads a large model anew for each step rather than hold all of that.
+    A CPU needs float32, so a large model is read again for each step instead of being held in
+    memory.
     """
     is_large = 4 * sum(tensor.size for tensor in model.tensors.values()) > _SMALL_COPY
     is_cheap_to_read = not model.is_remote and _stored_bytes(model) < usable_memory()
     if streamed or (on_cpu() and is_large and is_cheap_to_read):
         caller = replace(model, forward=lambda _, step: step())
-        # Outside training mode, some models compile a whole step on Metal, with its layers in it.
+        # Outside training mode, some models on Metal compile a whole step, including its layers.
         module = for_gradients(model.module) if streamed else model.module
         return module, partial(run_streamed, caller, schedule=model.schedule([example]))
     return _fitting_copy(model, inventory, progress), run_on_streams

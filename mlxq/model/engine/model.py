@@ -41,7 +41,7 @@ def listed_batches(batches: Any) -> list[Any]:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Use evaluation mode for a while, so that dropout is off and running statistics stay."""
+    """Temporarily use evaluation mode, so that dropout is off and running statistics are fixed."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
@@ -56,13 +56,13 @@ class Schedule:
     """How the forward pass uses the layers.
 
     Attributes:
-        order: Paths by their first use.
-        uses: The most calls that one batch makes to each.
-        inputs: The calls of all batches together that show what a layer multiplies.
+        order: The layers' paths, in order of first use.
+        uses: For each layer, the largest number of calls from one batch.
+        inputs: For each layer, the number of calls over all batches that multiply an input by it.
         read_directly: Layers whose weight the model's own code reads.
         last: The layer that is called last.
-        siblings: For each layer, those that use the very same input as it does, itself included.
-        routes: Whether it sends tokens to experts.
+        siblings: For each layer, the layers that take the same input array, including itself.
+        routes: Whether the model routes tokens to experts.
     """
 
     order: list[str] = field(default_factory=list)
@@ -74,7 +74,10 @@ class Schedule:
     routes: bool = False
 
     def add(self, called: Sequence[str]) -> None:
-        """Take in one batch's calls. A new layer goes after the one that was called before it."""
+        """Add one batch's calls.
+
+        A new layer is placed after the layer that was called before it.
+        """
         position = 0
         for path in dict.fromkeys(called):
             if path in self.uses:
@@ -85,7 +88,10 @@ class Schedule:
         self.uses |= Counter(called)
 
     def alike(self, path: str, among: Container[str], kind: Callable[[str], object]) -> list[str]:
-        """Return the layer's siblings of its own kind. One that is used twice stands alone."""
+        """Return the layer's siblings of the same kind.
+
+        A layer that is used twice has no siblings.
+        """
         once = [each for each in self.siblings[path] if each in among and self.uses[each] == 1]
         return [each for each in once if kind(each) == kind(path)] if path in once else [path]
 
@@ -98,9 +104,9 @@ class LazyModel:
         tensors: Every parameter of `module`.
         layers: The quantizable layers, which passes stop at.
         resident: The module holds its parameters itself.
-        is_remote: Each read of a weight is a download.
-        ties: Maps each head that its loader gives an embedding's weight to that embedding.
-        attach_matrix_scales: Gives a filled module's NVFP4 layers their matrices' factors, by path.
+        is_remote: The weights are streamed, so each read is a download.
+        ties: Maps each head whose weight the loader copies from an embedding to that embedding.
+        attach_matrix_scales: Attaches NVFP4's per-matrix factors, by path, to a loaded module.
     """
 
     module: nn.Module
@@ -122,7 +128,7 @@ class LazyModel:
         return model.with_ties(arrays) if has_loader else model
 
     def with_ties(self, parameters: Mapping[str, object]) -> "LazyModel":
-        """Find the tied layers, which have the very same object among these parameters."""
+        """Find the tied layers, which share the same object in these parameters."""
         weights = {path: id(parameters[parameter_name(path)]) for path in self.layers}
         tables = {weights[path]: path for path in self.embeddings}
         heads = sorted(weights.keys() - self.embeddings)
@@ -138,17 +144,18 @@ class LazyModel:
     def traced(self, call: LayerCall) -> Any:
         """Return a call's output for a pass that only looks at shapes.
 
-        Some models evaluate as they go, which must not fill memory with unloaded weights.
+        Some models evaluate during their forward pass, and that must not fill memory with
+        placeholder weights.
         """
         return call.run() if self.resident else tree_map(mx.zeros_like, call.run())
 
     def schedule(self, batches: Sequence[Any]) -> Schedule:
-        """Build each batch's graph without evaluating it, and note what it calls."""
+        """Build each batch's graph without evaluating it, and record the layers that it calls."""
         schedule = Schedule()
         called: list[str] = []
         counts = Counter(map(id, batches))
         repeats = 0
-        # The calls are kept, since the id of an array that is gone may come again.
+        # Keep the calls alive, because the id of a freed array may be reused.
         by_input: dict[object, list[LayerCall]] = {}
 
         def record(call: LayerCall) -> Any:
@@ -175,7 +182,7 @@ class LazyModel:
 
     @contextmanager
     def holding(self, schedule: Schedule, as_stored: bool = False) -> Iterator[None]:
-        """Put all but the layers' weights into the module for a while: in float32, or as stored."""
+        """Temporarily load every parameter except the layers' weights, in float32 or as stored."""
         streamed = {parameter_name(path) for path in self.layers.keys() - schedule.read_directly}
         names = [name for name in self.tensors if name not in streamed]
         held = dict(tree_flatten(self.module.parameters()))

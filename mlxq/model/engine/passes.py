@@ -10,21 +10,21 @@ from mlxq.model.engine.hooks import LayerCall, hooked
 from mlxq.model.engine.model import LazyModel
 from mlxq.tensor.dtypes import is_float
 
-# What a batch with an image, or a clip of audio, counts as at most.
+# The largest number of tokens that a batch with an image or an audio clip counts as.
 MEDIA_TOKENS = 512
-# Copies of the widest activation that one run of a batch holds at its worst moment.
+# The peak number of copies of the widest activation that one batch holds.
 _LIVE_ACTIVATIONS = 4
 
 
 def is_tokens(batch: Any) -> bool:
-    """Tell whether a batch is windows of token ids, [windows, length]."""
+    """Return whether a batch is windows of token ids, [windows, length]."""
     return (
         isinstance(batch, mx.array) and batch.ndim == 2 and mx.issubdtype(batch.dtype, mx.integer)
     )
 
 
 def token_count(batch: Any) -> int:
-    """Return the tokens of a batch. In a batch of floats, each sample counts as one."""
+    """Return the number of tokens in a batch. In a batch of floats, each sample counts as one."""
     if isinstance(batch, mx.array):
         return len(batch) if is_float(batch.dtype) else batch.size
     if isinstance(batch, dict) and "input_ids" in batch:
@@ -33,7 +33,7 @@ def token_count(batch: Any) -> int:
 
 
 def activation_bytes(model: LazyModel, batches: Sequence[Any]) -> list[int]:
-    """Return the float32 activations that each batch holds in a run, from shapes alone."""
+    """Estimate the bytes of float32 activations that each batch holds, from shapes alone."""
     widest: dict[object, int] = {}
     sizes = []
 
@@ -53,7 +53,7 @@ def activation_bytes(model: LazyModel, batches: Sequence[Any]) -> list[int]:
 
 
 def groups_within(batches: Sequence[Any], costs: Sequence[float], limit: float) -> list[list[Any]]:
-    """Split the batches, in order, so that a group of several costs no more than `limit`."""
+    """Split the batches in order, so that no group of several batches costs more than `limit`."""
     groups: list[list[Any]] = [[]]
     filled = 0.0
     for batch, cost in zip(batches, costs, strict=True):

@@ -1,7 +1,7 @@
-"""Steps that MLX's automatic differentiation calls, and does not look into.
+"""Custom steps that are opaque to MLX's automatic differentiation.
 
-Inside a transformation MLX keeps every array that a result came from. A step's result is a copy,
-which keeps nothing.
+Inside a transformation, MLX keeps every array that a result came from. A step's result is a copy,
+so it keeps none of them.
 """
 
 from collections.abc import Callable, Sequence
@@ -45,9 +45,9 @@ def detached(tree: Any) -> Any:
 def taped(
     anchor: mx.array, inputs: Any, result: Any, backward: Callable[[list[mx.array]], list[mx.array]]
 ) -> Any:
-    """Make `result` a function of the floats of `inputs`, whose cotangents `backward` gives.
+    """Make `result` a function of the floats in `inputs`, with `backward` as its gradient.
 
-    It depends on `anchor` too, so that `backward` runs even where the inputs are tokens.
+    It also depends on `anchor`, so that `backward` runs even if the inputs are tokens.
     """
 
     @mx.custom_function

@@ -1,3 +1,3 @@
-"""The memory that a model needs at a length of context, and what a Mac has to give."""
+"""Predicting a model's memory use at a context length, and the memory that Macs have."""
 
 __all__: list[str] = []

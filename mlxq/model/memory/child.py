@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from mlxq.runtime.children import serve_parent
 
-# For what a trace cannot take. Each gives the same shape and type as its original.
+# Replacements for operations that cannot be traced. Each has the original's output shape and type.
 _STAND_INS = {
     "contiguous": lambda x, *_, **__: mx.negative(x),
     "to_fp8": lambda x, **_: x.astype(mx.uint8),

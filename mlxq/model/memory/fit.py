@@ -1,4 +1,4 @@
-"""`--fit`: the room that a Mac's memory leaves for the weights, and what would make more."""
+"""`--fit`: how much of a Mac's memory is left for the weights, and how to free more."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
@@ -10,21 +10,22 @@ from mlxq.model.memory.macs import mac_text, parse_memory, smallest_mac
 from mlxq.runtime import OptionError, SourceError, size_text
 
 _CONTEXT_STEP = 256
-# The bits of the KV cache and the steps through the prompt that may make room, the mildest first.
+# Combinations of KV cache bits and prefill step that may free memory, starting with the mildest.
 _CHEAPER_WAYS = [(None, 512), (8, 256), (8, 32), (4, 256), (4, 32)]
 
 
 @dataclass(frozen=True)
 class Fit:
-    """The sum behind `--fit`, in bytes.
+    """The memory calculation of `--fit`, in bytes.
 
     Attributes:
         memory_bytes, limit_bytes: The Mac's memory, and the GPU's share of it.
         context: The tokens of the prompt and the answer together.
-        weights_bytes, draft_bytes: All the weights, and those of a draft head among them.
-        cache_bytes, scratch_bytes: The KV cache, and what reading the prompt takes besides.
-        peak_bytes: Those and the weights: the prediction for Metal.
-        cpu_extra_bytes: What MLX's CPU build takes on top of that.
+        weights_bytes, draft_bytes: All the weights, and the part of them that is the draft head.
+        cache_bytes, scratch_bytes: The KV cache, and the temporary memory for reading the prompt.
+        peak_bytes: The sum of the weights, the cache and the scratch. It is the prediction for
+            Metal.
+        cpu_extra_bytes: The additional memory that MLX's CPU build needs.
     """
 
     memory_bytes: int
@@ -44,22 +45,22 @@ class Fit:
         return (
             f"{weights} + {size_text(self.cache_bytes)} of KV cache + "
             f"{size_text(self.scratch_bytes)} for reading the prompt = "
-            f"{size_text(self.peak_bytes)} at {self.context} tokens, where the GPU of a Mac of "
+            f"{size_text(self.peak_bytes)} at {self.context} tokens; the GPU of a Mac of "
             f"{mac_text(self.memory_bytes)} may use {size_text(self.limit_bytes)}"
         )
 
 
 @dataclass(frozen=True)
 class FitTarget:
-    """A Mac and a context that a model is to fit. Each method takes the bytes of its own weights.
+    """A Mac and a context length that a model must fit. Its methods take the size of the weights.
 
     Attributes:
         memory: The value of `--fit`.
-        kv_bits, prefill_step: The settings that it will generate with.
-        footprint: Takes the bits of a KV cache, and raises OptionError if there can be none such.
-            It counts the draft head's cache too.
+        kv_bits, prefill_step: The settings that the model will generate with.
+        footprint: Takes the bits of the KV cache, and raises OptionError if that cache is not
+            supported. It includes the draft head's cache.
         draft_bytes: The draft head's weights.
-        command: Takes changed options, and gives the conversion's command with them.
+        command: Takes changed options, and returns the conversion command with those changes.
     """
 
     memory: str | int
@@ -91,7 +92,7 @@ class FitTarget:
         return fit.peak_bytes <= fit.limit_bytes
 
     def _cheaper_ways_to_run(self, weights: int) -> Iterator[str]:
-        """Yield the settings of mlx-lm's that leave room for these weights."""
+        """Yield the mlx-lm settings that leave enough memory for these weights."""
         for kv_bits, step in _CHEAPER_WAYS:
             if self.kv_bits:
                 kv_bits = min(kv_bits or self.kv_bits, self.kv_bits)
@@ -122,7 +123,7 @@ class FitTarget:
             yield f"a Mac of {memory} (`{self.command(fit=memory.replace(' ', ''))}`)"
 
     def advice(self, weights: int) -> str:
-        """Say what would make these weights fit, in words that follow "it"."""
+        """Describe what would make these weights fit, as a phrase that follows "it"."""
         remedies = ", or ".join(self._remedies(weights))
         return f"would fit with {remedies}" if remedies else "would fit no Mac at this context"
 

@@ -1,4 +1,4 @@
-"""The memory that a language model takes beside its weights, at any length of context."""
+"""The memory that a language model needs in addition to its weights, at any context length."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ class LayerCache:
     """The size of one layer's KV cache or recurrent state.
 
     Attributes:
-        token_bytes: What it grows by for each token. A recurrent state does not grow.
+        token_bytes: The growth per token. A recurrent state does not grow.
         window: The most tokens that it keeps, for sliding-window attention.
         step: It grows by this many tokens at a time.
     """
@@ -24,7 +24,7 @@ class LayerCache:
     step: int = 1
 
     def tokens(self, context: int, prefill_step: int) -> int:
-        """Return the most tokens that it holds on the way to this context."""
+        """Return the largest number of tokens that it holds while reaching this context length."""
         if not self.token_bytes:
             return 0
         return min(context, self.window + prefill_step) if self.window else context
@@ -36,7 +36,7 @@ class LayerCache:
 
 @dataclass(frozen=True)
 class MemoryNeed:
-    """Bytes for the cache and for reading the prompt. A CPU takes `cpu_extra` more than Metal."""
+    """Bytes for the cache and for reading the prompt. A CPU needs `cpu_extra` more than Metal."""
 
     cache: int
     scratch: int
@@ -52,10 +52,11 @@ class MemoryFootprint:
     """A model's caches, and the peak of one step through a prompt.
 
     Attributes:
-        prefill_peak: Takes the tokens of the step, the keys that they attend to, and whether
-            attention runs as Metal's fused kernel where it can. Over a quantized cache it cannot.
-        unquantized: If the caches are quantized: the footprint of the prompt's first step, after
-            which the stock libraries quantize them.
+        prefill_peak: Takes the number of tokens in the step, the number of keys that they attend
+            to, and whether Metal's fused attention can be used. It cannot be used with a quantized
+            cache.
+        unquantized: For quantized caches, the footprint of the prompt's first step. The stock
+            libraries quantize the caches only after that step.
     """
 
     caches: Sequence[LayerCache]
@@ -77,13 +78,13 @@ class MemoryFootprint:
         return MemoryNeed(sum(cache_sizes), scratch, on_cpu - on_metal)
 
     def at(self, context: int, prefill_step: int = PREFILL_STEP) -> MemoryNeed:
-        """Return the need at a context, whose prompt is read in steps of so many tokens."""
+        """Return the memory needed at a context length, with the given prefill step."""
         step = min(context, prefill_step)
         if self.unquantized is None:
             return self._of_last_step(context, step)
         first = self.unquantized.at(step, step)
         last = self._of_last_step(context, max(1, min(step, context - step)))
-        # The first step's cache is held both ways while it is quantized.
+        # While the first step's cache is being quantized, both versions are in memory.
         at_first = first.total + sum(cache.nbytes(step, step) for cache in self.caches)
         total = max(at_first, last.total)
         on_cpu = max(at_first + first.cpu_extra, last.total + last.cpu_extra)

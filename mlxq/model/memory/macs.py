@@ -12,7 +12,7 @@ MACS = tuple(size * GIB for size in (8, 16, 24, 32, 36, 48, 64, 96, 128, 192, 25
 _SMALLEST_LARGE_MAC = 36 * GIB
 _MEMORY = re.compile(r"(\d{1,15}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])i?)?b?")
 _UNITS = {None: 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
-# A number below this has lost its unit.
+# A smaller number must have been given without its unit.
 _LEAST_MEMORY = 4096
 
 
@@ -22,7 +22,7 @@ def gpu_share(memory: int) -> int:
 
 
 def smallest_mac(needed: int) -> int | None:
-    """Return the memory of the smallest Mac whose GPU may use so many bytes, if there is one."""
+    """Return the memory of the smallest Mac whose GPU may use this many bytes, if there is one."""
     return next((memory for memory in MACS if gpu_share(memory) >= needed), None)
 
 
@@ -32,7 +32,7 @@ def mac_text(memory: int) -> str:
 
 
 def macs_for(needed: int) -> str:
-    """Say which Macs' GPU may use so many bytes."""
+    """Describe the Macs whose GPU may use this many bytes."""
     memory = smallest_mac(needed)
     if memory is None:
         return "no single Mac"
@@ -48,5 +48,7 @@ def parse_memory(asked: str | int) -> tuple[int, int]:
     match = _MEMORY.fullmatch(text)
     memory = int(float(match[1]) * _UNITS[match[2]]) if match else 0
     if memory < _LEAST_MEMORY:
-        raise OptionError(f"--fit {asked!r} is not a Mac's memory with its unit, as 16GB, or auto")
+        raise OptionError(
+            f"--fit {asked!r} is not a Mac's memory with its unit, such as 16GB, or auto"
+        )
     return memory, gpu_share(memory)

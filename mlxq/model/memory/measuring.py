@@ -1,7 +1,8 @@
 """Measuring a model's memory footprint: in this process if it can be traced, or else in a child.
 
-MLX cannot trace a model that uses `mx.contiguous` or FP8, evaluates as it goes, or calls a Metal
-kernel. Those need stand-ins in `mlx.core`, which only a process of mlxq's own may have.
+MLX cannot trace a model that uses `mx.contiguous` or FP8, evaluates during its forward pass, or
+calls a Metal kernel. Those need replacements in `mlx.core`, which we only install in our own child
+process.
 """
 
 import io
@@ -25,7 +26,7 @@ from mlxq.tensor.dtypes import dtype_name
 
 
 class _ArchitecturePickler(pickle.Pickler):
-    """Also takes a library's package, and a class of the repo's own code, which is trusted."""
+    """A pickler that also handles library packages, and classes from a repo's trusted code."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, ModuleType):
@@ -37,7 +38,10 @@ class _ArchitecturePickler(pickle.Pickler):
 
 @lru_cache(maxsize=8)
 def _trace_in_child(request: bytes) -> MemoryFootprint | str:
-    """Return the footprint, or why there is none. The child takes seconds, so both are kept."""
+    """Return the footprint, or the reason why there is none.
+
+    Both are cached, as this takes seconds.
+    """
     try:
         return pickle.loads(run_child("mlxq.model.memory.child", request))
     except ChildFailed as cause:

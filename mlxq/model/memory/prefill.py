@@ -1,8 +1,8 @@
-"""The memory that MLX takes while it reads a prompt, worked out without evaluating anything.
+"""Predicting the memory that MLX uses while it reads a prompt, without evaluating anything.
 
-The graph of a short prompt is traced, and each buffer is followed from its making to its last use.
-That prompt's sizes are odd enough to be told from the model's own, so each buffer can be scaled to
-any other prompt.
+The graph of a short prompt is traced, and each buffer is tracked from its creation to its last use.
+The prompt's dimensions are unusual enough to be distinguished from the model's own, so each
+buffer's size can be scaled to any other prompt.
 """
 
 import math
@@ -15,16 +15,16 @@ import numpy as np
 
 from mlxq.model.arch.graph import Node, evaluation_order, trace
 
-# The tokens that are in the cache, and those that then go through the model together.
+# The tokens that are already in the cache, and the tokens that are then processed together.
 EARLIER = 6
 TOKENS = 67
-# MLX allocates for this many tasks before the first of them has run and let go of its inputs.
+# MLX allocates buffers for this many tasks before the first one has run and freed its inputs.
 _TASKS_AHEAD = 100
-# The head sizes, of queries and of values, for which Metal never holds attention's scores.
+# The (query, value) head sizes for which Metal never stores the attention scores.
 _FUSED_HEADS = {(size, size) for size in (64, 72, 80, 96, 128)} | {(96, 64)}
 # State-space layers scan a prompt in steps of this many tokens.
 _SCAN_STEP = 256
-# Measured peaks lie within about this factor of the graph's.
+# Measured peaks are within about this factor of the graph's peak.
 _MARGIN = 1.12
 
 _STRIDING = {"Broadcast", "Transpose", "Slice", "Split", "AsStrided"}
@@ -40,10 +40,10 @@ class _Buffer:
     """One allocation.
 
     Attributes:
-        made, last_read: Times, which count MLX's tasks.
-        readers: The operations that are still to read it.
-        is_shared: It was read by a task that did not take it over.
-        piles_up: One more like it is kept for each token.
+        made, last_read: Times, measured in MLX tasks.
+        readers: The operations that have yet to read it.
+        is_shared: It was read by a task that did not reuse its memory.
+        piles_up: One such buffer is kept for each token.
     """
 
     shape: tuple[int, ...]
@@ -56,11 +56,11 @@ class _Buffer:
     piles_up: bool = False
 
     def nbytes(self, tokens: int, keys: int) -> float:
-        """Return its size for so many new tokens, which attend to so many keys."""
+        """Return its size for the given numbers of new tokens and attended keys."""
         key_axes = sum(size - EARLIER - TOKENS in (0, 1) for size in self.shape)
         token_axes = sum(size % TOKENS == 0 or 0 < size - TOKENS < 5 for size in self.shape)
         growth = (keys / (EARLIER + TOKENS)) ** key_axes
-        if token_axes > 1:  # Of a scan's steps, one and a half are under way.
+        if token_axes > 1:  # On average, one and a half steps of a scan are in memory.
             growth = min(tokens**2, 1.5 * _SCAN_STEP**2) / TOKENS**2
         elif token_axes or self.piles_up:
             growth *= tokens / TOKENS
@@ -68,7 +68,7 @@ class _Buffer:
 
 
 def _fused_attention(product: Node) -> list[Node]:
-    """Return the scores and masks, if this product ends an attention that Metal fuses."""
+    """Return the scores and masks, if this product completes an attention that Metal fuses."""
     scores = [product.inputs[0]]
     masks = []
     while scores[-1].operation in _OF_ATTENTION_SCORES:
@@ -85,7 +85,7 @@ def _fused_attention(product: Node) -> list[Node]:
 
 
 class _Allocator:
-    """Follows what MLX's allocator would do as it evaluates a graph."""
+    """Simulates MLX's allocator during the evaluation of a graph."""
 
     def __init__(self, nodes: list[Node], outputs: list[Node]) -> None:
         self.buffers: list[_Buffer] = []
@@ -100,14 +100,14 @@ class _Allocator:
         self._find_piles()
 
     def _keep(self, output: Node) -> None:
-        """Leave out the cache, which is counted apart, but not a much larger buffer behind it."""
+        """Exclude the cache, which is counted separately, but not a much larger parent buffer."""
         if buffer := self._buffer_of.get(output):
             buffer.last_read = self.clock
             if math.prod(buffer.shape) <= 2 * math.prod(output.shape):
                 buffer.itemsize = 0
 
     def _find_piles(self) -> None:
-        """Mark the states that a CPU keeps for each token, where Metal has a recurrent kernel."""
+        """Mark the states that a CPU keeps for each token, unlike Metal's recurrent kernel."""
         lasting = [x for x in self.buffers if x.last_read - x.made > _TASKS_AHEAD]
         alike = Counter(buffer.shape for buffer in lasting)
         for buffer in lasting:
@@ -119,7 +119,7 @@ class _Allocator:
         return self.buffers[-1]
 
     def _donated(self, node: Node, inputs: list[_Buffer]) -> _Buffer | None:
-        """Return an input that nothing else needs, which the operation writes its result into."""
+        """Return an input that is no longer needed, whose buffer the operation reuses."""
         if node.operation in _NEVER_IN_PLACE | _RESHAPING:
             return None
         for buffer in inputs:
@@ -165,12 +165,12 @@ class PrefillMemory:
     """The buffers of one step through a prompt.
 
     Args:
-        run: Takes the earlier tokens and the new ones, and gives the arrays of the cache.
+        run: Takes the earlier tokens and the new ones, and returns the arrays of the cache.
     """
 
     def __init__(self, run: Callable[[mx.array, mx.array], list[mx.array]]) -> None:
         outputs = trace(run, (1, EARLIER), (1, TOKENS))
-        # What depends on the earlier tokens alone has been evaluated by then.
+        # Anything that depends only on the earlier tokens is already evaluated at this point.
         nodes = evaluation_order(
             outputs, lambda node: bool(node.operation) and node.arguments != {0}
         )
@@ -179,7 +179,7 @@ class PrefillMemory:
         self._duration = allocator.clock
 
     def peak(self, tokens: int, keys: int, on_metal: bool) -> int:
-        """Return the most bytes at once, for so many new tokens that attend to so many keys."""
+        """Return the peak bytes, for the given numbers of new tokens and attended keys."""
         changes = np.zeros(self._duration + _TASKS_AHEAD + 1)
         for buffer in self._buffers:
             if not (on_metal and buffer.is_cpu_only):

@@ -41,7 +41,7 @@ def _nbytes(cache: Any) -> int:
 
 
 def _grow_by_single_tokens(cache: Any) -> None:
-    """Make each cache's size that of its tokens."""
+    """Make each cache allocate exactly as much as its tokens need."""
     for part in _single_caches(cache):
         if hasattr(part, "step"):
             part.step = 1

@@ -1,4 +1,4 @@
-"""An evaluation as a card shows it: what a stranger chooses a model by, and then its KL."""
+"""Presenting an evaluation on a card: first the figures that users choose by, and then the KL."""
 
 from mlxq.model.memory.macs import macs_for
 from mlxq.publishing.card.markdown import literal, plain, table
@@ -54,8 +54,9 @@ def _probe_notes(results: behaviour.ProbeResults) -> list[str]:
     if sum(map(len, skipped.values())) < len(results):
         notes.insert(
             0,
-            "The counts are of model-written items that greedy decoding gets right. One is called "
-            "a loss only where it falls short of the source's by more than chance would explain.",
+            "The counts are model-written items that greedy decoding gets right. A count is "
+            "marked as a loss only if it is lower than the source's by more than chance would "
+            "explain.",
         )
     return [" ".join(notes)] if notes else []
 

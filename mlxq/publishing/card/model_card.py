@@ -21,7 +21,7 @@ from mlxq.storage.formats.recipe import RECIPE
 from mlxq.storage.hub.source_card import Inherited
 from mlxq.tasks.task import Task
 
-# The source's repo may hold these formats. The checkpoint does not.
+# The source's repo may have these formats, but the checkpoint does not.
 _OTHER_FORMATS = {"onnx", "transformers.js", "openvino", "gguf", "pytorch", "tf", "jax"}
 _BEYOND_TEXT = re.compile("image|vis(ion|ual)|video|audio|speech|modal|any-to|vlm", re.IGNORECASE)
 _LAST_ARGUMENT = re.compile(r"max_tokens=\d+")
@@ -77,15 +77,16 @@ def _memory(report: Report) -> str:
         weights = (
             f"The weights take {size_text(report.output_bytes)}: {macs_for(report.output_bytes)}"
         )
-        return f"{weights}. What the model's input needs comes on top."
+        return f"{weights}. The model's inputs need additional memory."
     rows = [
         [f"{x['context']:,}", size_text(x["bytes"]), macs_for(x["bytes"])] for x in report.memory
     ]
     settings = ", ".join(f"{key}={x}" for key, x in _generation_settings(report).items())
     return table(["context in tokens", "memory", "runs on"], rows) + (
-        "\n\nThis is a prediction for text, from the model's shapes: the weights, the KV cache and "
-        "the reading of a prompt, within the share of memory that macOS gives the GPU by default."
-        + (f" It holds with the settings of the snippet below: `{settings}`." if settings else "")
+        "\n\nThis is a prediction for text input, computed from the model's shapes. It includes "
+        "the weights, the KV cache and prompt processing, and assumes the share of memory that "
+        "macOS gives the GPU by default."
+        + (f" It assumes the settings of the snippet below: `{settings}`." if settings else "")
     )
 
 

@@ -1,4 +1,4 @@
-"""What a card says of quality. An upload writes it anew, without the figures of a smoke check."""
+"""A card's quality section. An upload rewrites it without the smoke check's figures."""
 
 import io
 from urllib.parse import quote
@@ -25,7 +25,7 @@ from mlxq.storage.formats.source import REPORT
 
 PLOT = "mlxq_sizes.png"
 
-# The name of each size that is on the Hub, and its repo.
+# The repo of each size that is on the Hub, by the size's name.
 Links = dict[str, str]
 
 
@@ -71,7 +71,7 @@ def _findings(report: Report, public: bool) -> list[str]:
 
 
 def _compared(report: Report, public: bool) -> tuple[str, list[Metrics | None]]:
-    """Return which kind of metrics all the sizes are compared by, and each one's metrics."""
+    """Return the kind of metrics that the sizes are compared by, and each size's metrics."""
     sizes = report.sizes or []
     key = "evaluation" if public or any(size["evaluation"] for size in sizes) else "check"
     return key, [size[key] if has_loss(size[key]) else None for size in sizes]
@@ -104,7 +104,7 @@ def _sizes(report: Report, links: Links | None) -> list[str]:
         columns[main_loss(measured)[0]] = [*map(loss_text, metrics)]
         if kind == "check":
             notes.append(
-                "These figures are the smoke check's, and rough. An upload measures them properly."
+                "These are rough figures from the smoke check. An upload measures them properly."
             )
         notes.append(f"![Loss against size]({PLOT})")
     stock = [each and each.get("stock") for each in metrics]

@@ -1,4 +1,4 @@
-"""Each checkpoint's items beside its source's."""
+"""Comparing each checkpoint's probe results with its source's."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,15 +13,16 @@ from mlxq.quality.probes.conversations import PROBES, Conversation
 from mlxq.quality.probes.greedy import right_items
 from mlxq.runtime import Progress
 
-# The normal distribution's quantile for an interval of 95%.
+# The normal quantile for a 95% confidence interval.
 _Z = 1.96
 
 
 def paired_result(source: Sequence[bool], checkpoint: Sequence[bool]) -> dict[str, Any]:
-    """Return both shares, and an interval for the checkpoint's share less the source's.
+    """Return both shares, and a confidence interval for the checkpoint's minus the source's.
 
     The interval is Agresti and Min's for matched pairs (Statistics in Medicine 24, 2005), which
-    adds half an item to each of the four outcomes. Only items on which the two differ move it.
+    adds half an item to each of the four outcomes. Only items on which the two models differ affect
+    it.
     """
     pairs = list(zip(source, checkpoint, strict=True))
     lost = pairs.count((True, False)) + 0.5
@@ -45,7 +46,7 @@ def _tokens(probes: Mapping[str, Sequence[Conversation]]) -> int:
 def _verdicts(
     model: LazyModel, probes: Mapping[str, Sequence[Conversation]], progress: Progress
 ) -> dict[str, list[bool]]:
-    """Run all the probes together, so that they share each reading of a weight."""
+    """Run all the probes together, so that each weight is read once for all of them."""
     verdicts = iter(right_items(model, list(chain(*probes.values())), progress))
     return {name: list(chain(*islice(verdicts, len(x)))) for name, x in probes.items()}
 
@@ -61,10 +62,10 @@ def compare_probes(
     length: int | None,
     progress: Progress,
 ) -> list[ProbeResults]:
-    """Return each checkpoint's results. It is not run on what its source mostly fails.
+    """Return each checkpoint's results. Probes that the source mostly fails are skipped.
 
     Args:
-        length: The tokens of `retrieval`'s long prompt.
+        length: The number of tokens in `retrieval`'s long prompt.
     """
     probes = {}
     reasons = {}

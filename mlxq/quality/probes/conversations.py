@@ -1,4 +1,4 @@
-"""Items as the tokens of conversations, in a model's own chat form."""
+"""Encoding probe items as conversations in a model's own chat format."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -18,18 +18,18 @@ from mlxq.quality.probes import items as probe_items
 from mlxq.quality.probes.items import Item, Scored
 
 _MOST_TURNS = 10
-# After a reply, a template has this many tokens at most before the one that stops generation.
+# A template has at most this many tokens between a reply and its stop token.
 _MOST_BEFORE_STOP = 4
 _RETRIEVAL_TOKENS = 2048
 
 
 @dataclass(frozen=True)
 class Conversation:
-    """Tokens, and the places of those that decide each item.
+    """The tokens of a conversation, and the positions of those that decide each item.
 
     Attributes:
         spans: For each item, the runs of tokens that the model must get right.
-        stops: Where the right token is one of these, any of them will do.
+        stops: If the correct token is one of these, any of them is accepted.
     """
 
     tokens: list[int]
@@ -124,7 +124,7 @@ def _reasoning(tokenizer: Tokenizer, length: int | None) -> list[Conversation]:
 
 
 def _bare_length(tokenizer: Tokenizer, form: ChatForm, pairs: Sequence[tuple[str, Item]]) -> int:
-    """Return about the tokens of some facts, their questions and their answers."""
+    """Estimate the number of tokens in some facts, their questions and their answers."""
     turns = (fact + item.request + form.ask + fact + form.between for fact, item in pairs)
     return len(tokenizer.encode(form.header + " ".join(turns), special=False))
 
@@ -132,7 +132,7 @@ def _bare_length(tokenizer: Tokenizer, form: ChatForm, pairs: Sequence[tuple[str
 def _long_text(
     tokenizer: Tokenizer, form: ChatForm, pairs: Sequence[tuple[str, Item]], length: int, seed: int
 ) -> Conversation:
-    """Spread facts evenly through a text, and ask for them in another order, in `length` tokens."""
+    """Spread facts evenly over a text of `length` tokens, and ask for them in a different order."""
     random = Random(seed)
     facts = [fact for fact, _ in pairs]
     first, *others = random.sample([item for _, item in pairs], len(pairs))
@@ -170,7 +170,7 @@ def _retrieval(tokenizer: Tokenizer, length: int | None) -> list[Conversation]:
     ]
 
 
-# Each takes the value of `--length`, and raises NoSuchForm if the model cannot be asked.
+# Each takes the value of `--length`, and raises NoSuchForm if the model does not support the probe.
 PROBES: dict[str, Callable[[Tokenizer, int | None], list[Conversation]]] = {
     "stop": _stop,
     "tool_call": _tool_call,

@@ -1,4 +1,4 @@
-"""Which items a model gets right, by one forward pass with one layer in memory."""
+"""Finding which items a model gets right, in one forward pass with one layer in memory."""
 
 from collections.abc import Iterator, Sequence
 
@@ -17,17 +17,17 @@ _TOKENS_AT_ONCE = 8192
 
 
 def _first_choices(model: LazyModel, conversations: Sequence[Conversation]) -> list[dict[int, int]]:
-    """Return for each conversation the model's choice of each token that decides an item.
+    """For each conversation, return the model's first choice at each deciding position.
 
-    The head sees only the positions before those. All the logits of a long prompt would take more
-    memory than the rest of the pass.
+    The head only runs at those positions. The full logits of a long prompt would take more memory
+    than the rest of the pass.
     """
     wanted = [
         np.array(sorted({place - 1 for spans in x.spans for span in spans for place in span}))
         for x in conversations
     ]
     batches = [mx.array([conversation.tokens]) for conversation in conversations]
-    # A lane may come to the head more than once, each time with its next positions.
+    # A lane may reach the head several times, each time with the next positions.
     seen = [0] * len(batches)
     kept: list[list[int]] = [[] for _ in batches]
     with lockstep(model, batches) as run:
@@ -63,7 +63,7 @@ def _verdicts(conversation: Conversation, choices: dict[int, int]) -> Iterator[b
 def right_items(
     model: LazyModel, conversations: Sequence[Conversation], progress: Progress
 ) -> list[list[bool]]:
-    """Tell for each item of each conversation whether greedy decoding would get it right."""
+    """Return whether greedy decoding would get each item of each conversation right."""
     verdicts: list[list[bool]] = []
     sizes = [len(conversation.tokens) for conversation in conversations]
     for group in filter(None, groups_within(conversations, sizes, _TOKENS_AT_ONCE)):

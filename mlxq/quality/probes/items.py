@@ -15,7 +15,7 @@ COUNT = 20
 
 
 class Scored(str):
-    """A part of a reply that the model must get right. It is given the other parts."""
+    """A part of a reply that the model must get right. The other parts are given to it."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Item:
     """One turn of a conversation.
 
     Attributes:
-        reply: Its parts in order.
+        reply: The parts of the reply, in order.
         must_stop: The model must end its turn after the reply.
     """
 
@@ -105,7 +105,7 @@ def tool_call_items(call_text: Callable[[str, Mapping[str, Any]], str]) -> list[
 
 
 def reasoning_items(close: str, after_close: str) -> list[Item]:
-    """Return sums whose working is given. `close` and `after_close` end a thought."""
+    """Return sums with their working already given. `close` and `after_close` end a thought."""
     random = Random(0)
     lists = _lists()
     items = []

@@ -1,3 +1,3 @@
-"""All that only MLX's CPU build needs."""
+"""Code that only MLX's CPU build needs."""
 
 __all__: list[str] = []

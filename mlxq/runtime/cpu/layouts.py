@@ -1,4 +1,4 @@
-"""Arrangements of the same arithmetic that MLX's CPU build runs much faster."""
+"""Memory layouts and batching that make the same arithmetic faster on MLX's CPU build."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ import numpy as np
 
 
 def store_by_columns(module: nn.Module) -> nn.Module:
-    """Lay each weight out as its transpose, by which BLAS multiplies a few rows faster."""
+    """Store each weight in column-major order, which BLAS multiplies faster for a few rows."""
     for layer in module.modules():
         if type(layer) in (nn.Linear, nn.Embedding):
             layer.weight = mx.contiguous(layer.weight.T).T
@@ -17,7 +17,7 @@ def store_by_columns(module: nn.Module) -> nn.Module:
 
 
 def run_by_expert(layer: Callable[..., mx.array], x: mx.array, experts: mx.array) -> mx.array:
-    """Give a stack each expert's tokens as one matrix, and not one token at a time.
+    """Run a stack of experts with one matrix product per expert instead of one per token.
 
     Args:
         x: [tokens, 1, width].

@@ -1,4 +1,4 @@
-"""Making MLX's Linux build fast. This must come before MLX loads, so nothing here imports it."""
+"""Speeding up MLX's Linux build. This has to run before MLX loads, so it does not import MLX."""
 
 import ctypes
 import os
@@ -11,7 +11,7 @@ _KERNELS = "OPENBLAS_CORETYPE"
 
 
 def _open_blas() -> ctypes.CDLL:
-    """Load OpenBLAS. One that does not know the CPU falls back to SSE3, at a fifth of the speed."""
+    """Load OpenBLAS. If it does not recognise the CPU, it uses SSE3, which is five times slower."""
     flags: set[str] = set()
     with suppress(OSError):
         flags = set(Path("/proc/cpuinfo").read_text().split())
@@ -31,7 +31,7 @@ def tune_cpu() -> bool:
     Call this before anything imports MLX. It affects the whole process, and does nothing on macOS.
 
     Returns:
-        Whether OpenBLAS took the place of the far slower BLAS in MLX's wheel.
+        Whether OpenBLAS replaced the much slower BLAS in MLX's wheel.
     """
     if sys.platform != "linux" or "mlx.core" in sys.modules:
         return False

@@ -1,4 +1,4 @@
-"""A thread for each core. One of MLX's CPU streams keeps only one core busy."""
+"""One worker thread per core, because an MLX CPU stream uses only one core."""
 
 import os
 import threading
@@ -41,8 +41,8 @@ def _serve(jobs: SimpleQueue) -> None:
 
 @cache
 def _jobs() -> SimpleQueue:
-    # Not a ThreadPoolExecutor: its threads end while Python shuts down, and MLX aborts the process
-    # when a thread's compile cache is freed that late. These threads never end.
+    # These threads never exit. A ThreadPoolExecutor ends its threads during Python's shutdown, and
+    # MLX aborts the process if a thread's compile cache is freed that late.
     jobs: SimpleQueue = SimpleQueue()
     for _ in range(core_count()):
         threading.Thread(target=_serve, args=(jobs,), name="mlxq", daemon=True).start()
@@ -50,7 +50,10 @@ def _jobs() -> SimpleQueue:
 
 
 def _take_first(pending: deque[Future[Result]]) -> Result:
-    """Wait for the first result. It stays pending until then: MLX aborts an exit mid-work."""
+    """Wait for the first result.
+
+    It stays pending until then, since MLX aborts if we exit mid-job.
+    """
     result = pending[0].result()
     pending.popleft()
     return result

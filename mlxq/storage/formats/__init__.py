@@ -1,3 +1,3 @@
-"""Readers: from files to lazy tensors, records and settings."""
+"""Readers that turn files into lazy tensors, records and settings."""
 
 __all__: list[str] = []

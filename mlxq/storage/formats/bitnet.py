@@ -1,4 +1,4 @@
-"""BitNet's ternary weights. Each quarter of the rows takes two bits of a byte, the first lowest."""
+"""BitNet's ternary weights. Each byte has two bits from each quarter of the rows, lowest first."""
 
 from typing import Any
 
@@ -44,7 +44,7 @@ def _unpacked(name: str, packed: LazyTensor, scale: LazyTensor) -> LazyTensor:
 def read_bitnet(
     tensors: dict[str, LazyTensor], settings: dict[str, Any], unpack: bool
 ) -> dict[str, LazyTensor]:
-    """Read them as ordinary weights, or keep them packed with the scales of mlx-lm's layer."""
+    """Read BitNet weights as ordinary tensors, or keep them packed for mlx-lm's own layer."""
     tensors = dict(tensors)
     divides = settings.get("linear_class") != "autobitlinear"
     for name in [k for k, t in tensors.items() if k.endswith(".weight") and t.dtype == mx.uint8]:

@@ -1,7 +1,8 @@
 """bitsandbytes' NF4 and FP4 (Dettmers et al., 2023, arXiv:2305.14314).
 
-A weight is one flat run of 4-bit indices into a table of 16 values, the first in the high half of a
-byte. Each block of them has a scale. Nested scales are 8-bit indices of the same kind themselves.
+A weight is a flat array of 4-bit indices into a table of 16 values, with the first index in the
+high half of each byte. Each block of indices has a scale. Nested scales are themselves stored as
+8-bit indices in the same way.
 """
 
 import json
@@ -20,7 +21,7 @@ from mlxq.tensor.dtypes import FLOATS
 from mlxq.tensor.lazy import Encoding, LazyTensor, RowReader
 
 BITSANDBYTES = "bitsandbytes"
-# Between a weight's name and its kind, in the name of the JSON that describes it.
+# The JSON that describes a weight is named: the weight's name, this infix, and the weight's kind.
 STATE = ".quant_state.bitsandbytes__"
 
 
@@ -70,7 +71,7 @@ def _weight(packed: Entry, parts: Mapping[str, LazyTensor], state: dict[str, Any
 def read_bitsandbytes(
     tensors: dict[str, LazyTensor], entries: Mapping[str, Entry], states: Mapping[str, np.ndarray]
 ) -> dict[str, LazyTensor]:
-    """Decode each weight that has a `quant_state`. `states` has the bytes of those, by name."""
+    """Decode each weight that has a `quant_state`. `states` has their bytes, by name."""
     result = dict(tensors)
     for state_name, state in states.items():
         name = state_name.partition(STATE)[0]

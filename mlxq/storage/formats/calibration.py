@@ -1,4 +1,4 @@
-"""A user's calibration file as texts and chats, from the layouts that public data sets use."""
+"""Reading a calibration file as texts and chats, in the layouts that public datasets use."""
 
 import json
 import re
@@ -30,7 +30,7 @@ def _first(record: dict[str, Any], keys: tuple[str, ...]) -> Any:
 
 
 def _text(value: Any) -> str:
-    """Take the text out of typed parts, and replace lone surrogates, which stop a tokenizer."""
+    """Extract the text from typed parts. Replace lone surrogates, which tokenizers reject."""
     if isinstance(value, list):
         parts = (part.get("text") if isinstance(part, dict) else part for part in value)
         value = "".join(part for part in parts if isinstance(part, str))
@@ -55,7 +55,7 @@ def _message(message: Any) -> dict[str, Any]:
 
 
 def _chat(messages: Any) -> Chat:
-    if isinstance(messages, str):  # A cell of a table.
+    if isinstance(messages, str):  # In a table, the messages are stored as a string.
         messages = cleaned(json.loads(messages), "a chat")
     if not isinstance(messages, list):
         raise ValueError
@@ -70,7 +70,10 @@ def _exchange(question: Any, context: Any, answer: Any) -> Chat:
 
 
 def _is_blank(column: str, cell: Any) -> bool:
-    """Whether a row leaves a column empty, as each does with the columns of other kinds of rows."""
+    """Whether a cell is empty.
+
+    In a table of mixed rows, each row leaves the others' columns empty.
+    """
     if isinstance(cell, str):
         return not cell.strip() or (column in _CHATS and cell.strip() == "[]")
     return cell is None or cell == []
@@ -108,7 +111,7 @@ def _document(record: Any) -> Document:
 
 
 def _has_no_text(columns: set[str], cells: dict[str, Any]) -> bool:
-    """Whether a record has a column for its text or chat, and nothing in it."""
+    """Whether a record has a text or chat column, but that column is empty."""
     whole = {"text", *_CHATS, *_TEXTS}
     known = columns & whole or columns & _COLUMNS
     return bool(known) and not known & cells.keys()
@@ -121,7 +124,7 @@ def _is_empty(document: Document) -> bool:
 
 
 def read_calibration(data: TextData, progress: Progress) -> list[Document]:
-    """Return the texts and chats of the data, less those that are empty."""
+    """Return the texts and chats in the data, skipping empty ones."""
     records = read_records(data, _COLUMNS)
     documents = []
     for where, record in records:
@@ -134,5 +137,5 @@ def read_calibration(data: TextData, progress: Progress) -> list[Document]:
     if not documents:
         raise SourceError(f"{name_of(data)} holds no text to calibrate on")
     if empty := len(records) - len(documents):
-        progress.note(f"Left out {empty} of {len(records)} calibration records that have no text.")
+        progress.note(f"Skipped {empty} of {len(records)} calibration records that have no text.")
     return documents

@@ -9,7 +9,7 @@ TEMPLATE = "chat_template.jinja"
 _DEFAULT = "default"
 _NAMED = "additional_chat_templates/"
 _KEY = "chat_template"
-# Only a processor reads these, so mlx-lm and the apps on it would find no template.
+# Only processors read these files, so mlx-lm and apps built on it would find no template.
 _OF_PROCESSORS = ("chat_template.json", *PROCESSOR_CONFIGS)
 
 

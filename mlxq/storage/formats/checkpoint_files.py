@@ -1,6 +1,6 @@
-"""Which files of a folder or a repo are its checkpoint.
+"""Deciding which files of a folder or repo belong to its checkpoint.
 
-An upload sends these and deletes these, and `--overwrite` removes these. Nothing else is touched.
+Uploads send and delete only these files, and `--overwrite` removes only these.
 """
 
 import re
@@ -44,7 +44,7 @@ def _config(folder: Folder) -> dict:
 
 
 def shards_of(folder: Folder) -> set[str]:
-    """List the index, and the weight files at the top that it lists or that have usual names."""
+    """List the index, and the top-level weight files that it names or that have standard names."""
     indexed: set[str] = set()
     with suppress(SourceError):
         indexed = {name for name in weight_map(folder).values() if name.endswith(".safetensors")}
@@ -61,7 +61,7 @@ def _files_by_name(folder: Folder) -> set[str]:
 
 
 def written_files(folder: Folder) -> set[str]:
-    """List the files that the conversion wrote, less any licence changed by a person since."""
+    """List the files that the conversion wrote, except for any licence that the user has edited."""
     mlxq_files = set(filter(is_mlxq_file, folder.names))
     manifest = read_manifest(folder)
     if manifest is None:
@@ -90,10 +90,10 @@ def with_files(manifest: Manifest, names: Iterable[str], read: Callable[[str], b
 
 
 def is_converted(folder: Folder) -> bool:
-    """Whether its weights are quantized for MLX, or are floats that mlxq wrote."""
+    """Whether the folder's weights are quantized for MLX, or are floats that mlxq wrote."""
     if "quantization" in _config(folder) or LAYERS in folder.names:
         return True
-    # A report of quantized layers beside floats is left from weights that have been replaced.
+    # If the report lists quantized layers but the weights are floats, the weights were replaced.
     if REPORT in folder.names:
         with suppress(SourceError):
             return folder.json(REPORT).get("layers_quantized") == 0

@@ -144,6 +144,6 @@ def companion_files(folder: Folder, config: dict[str, Any]) -> list[str]:
 
 
 def read_companion(folder: Folder, name: str) -> bytes:
-    """Read a file, less any byte order mark, which stock loaders reject or take for text."""
+    """Read a file without its byte order mark, which the stock loaders reject or treat as text."""
     content = folder.path(name).read_bytes()
     return content.removeprefix(BOM_UTF8) if name.endswith((".json", ".jinja")) else content

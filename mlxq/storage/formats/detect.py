@@ -1,4 +1,4 @@
-"""Which reader a folder needs."""
+"""Choosing the reader for a folder."""
 
 from mlxq.runtime import Progress
 from mlxq.storage.formats.folder import Folder

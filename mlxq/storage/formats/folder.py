@@ -25,7 +25,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 class Folder:
-    """A folder on disk. `chosen` is the weights file, where the user named one."""
+    """A folder on disk. `chosen` is the weights file that the user named, if any."""
 
     repo_id: str | None = None
     commit: str | None = None
@@ -48,14 +48,14 @@ class Folder:
 
     @property
     def cached_repo_id(self) -> str | None:
-        """The repo of which this is a snapshot in the Hub client's cache, if it is one."""
+        """The repo id, if this folder is a snapshot in the Hub client's cache."""
         entry = self.root.parent.parent.name
         is_snapshot = self.root.parent.name == "snapshots" and entry.startswith("models--")
         return entry.removeprefix("models--").replace("--", "/") if is_snapshot else None
 
     @property
     def name(self) -> str:
-        """The model's name, without any of the path that leads to it."""
+        """The model's name, without its path."""
         return (self.cached_repo_id or self.root.name).rpartition("/")[2]
 
     @cached_property
@@ -75,7 +75,7 @@ class Folder:
         return self.path(name).stat().st_size
 
     def path(self, name: str) -> Path:
-        """Return the path of a file that is really there, and not just a pointer to it."""
+        """Return the path of a file. Refuse a broken link or an LFS pointer."""
         self.fetch([name])
         path = self.root / name
         if path.is_symlink() and not path.exists():
@@ -99,7 +99,7 @@ class Folder:
         return read_header(self.path(name))
 
     def metadata(self, name: str) -> dict[str, str]:
-        """Return what the header of a safetensors file says beside its tensors."""
+        """Return the metadata in the header of a safetensors file."""
         return read_metadata(self.path(name))
 
     def sha256(self, name: str) -> str:
@@ -107,19 +107,22 @@ class Folder:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
     def is_streamed(self, name: str) -> bool:
-        """Tell whether a file's tensors are fetched as they are read, and it is never on disk."""
+        """Return whether a file's tensors are fetched on demand instead of being stored on disk."""
         return False
 
     def reader(self, name: str, offset: int, shape: tuple[int, ...]) -> ByteReader | None:
-        """Return the reader of the tensor at an offset of a file, if that is streamed."""
+        """Return a reader for the tensor at this offset, if the file is streamed."""
         return None
 
     def keeping_reads(self) -> AbstractContextManager[None]:
-        """Keep all that is read of streamed files meanwhile, for `stock_copy`."""
+        """Within this context, save all reads from streamed files for `stock_copy`."""
         return nullcontext()
 
     def stock_copy(self, name: str) -> Path:
-        """Return a file for a stock loader. A streamed one has its header, and what was kept."""
+        """Return a file for a stock loader.
+
+        For a streamed file, it has the header and the saved reads.
+        """
         return self.path(name)
 
     def part(self, name: str, offset: int, count: int) -> np.ndarray:
@@ -128,5 +131,5 @@ class Folder:
 
     @contextmanager
     def beginning(self, name: str, count: int) -> Iterator[Path]:
-        """Give a file of the right size, of which at least the first `count` bytes are right."""
+        """Give a file of the full size in which at least the first `count` bytes are valid."""
         yield self.path(name)

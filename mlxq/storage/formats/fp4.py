@@ -1,7 +1,7 @@
-"""Weights in E2M1, two to a byte with the low half first, which is also MLX's layout.
+"""Weights in E2M1, packed two per byte with the low half first, as in MLX.
 
-MXFP4 has a power of two for each 32 weights. NVFP4 has an E4M3 scale for each 16, and one more for
-the whole matrix.
+MXFP4 has a power-of-two scale for every 32 weights. NVFP4 has an E4M3 scale for every 16, and
+another scale for the whole matrix.
 """
 
 import math
@@ -19,7 +19,7 @@ from mlxq.tensor.matrix_scales import as_factors, with_matrix_scales
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
 
-# The ending of the codes' name, then those of the weight, the scales and the matrix's scale.
+# The name suffixes of the codes, the weight, the group scales and the per-matrix scale.
 _SPELLINGS = (
     ("_blocks", "", "_scales", None),  # gpt-oss
     (".weight_packed", ".weight", ".weight_scale", ".weight_global_scale"),  # compressed-tensors
@@ -69,7 +69,7 @@ def _codes(name: str, packed: Entry, scales: Entry) -> LazyTensor:
 
 
 def _folded(codes: LazyTensor, factor: float) -> LazyTensor | None:
-    """Fold `factor` into the scales, if E4M3 holds every product exactly."""
+    """Fold `factor` into the scales, if every product is exact in E4M3."""
     assert codes.encoding and codes.encoding.scheme
 
     def read(start: int, stop: int) -> tuple[QuantizedTensor, mx.array]:
@@ -100,7 +100,7 @@ def _scaled(name: str, codes: LazyTensor, scale_name: str, overall: LazyTensor) 
     folded = _folded(codes, float(values[0])) if len(values) == 1 else None
 
     def finite_factors() -> mx.array:
-        # This waits for a read, since a header that was fetched alone reads as zeros.
+        # Check only when the tensor is read, because tensors that are not downloaded read as zeros.
         if not np.isfinite(values).all():
             raise QuantizationError(f"{scale_name} is not finite; the source model is damaged")
         return factors

@@ -16,7 +16,7 @@ from mlxq.tensor.lazy import Encoding, LazyTensor, RowReader
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
 
-# Whatever its name says, each of these multiplies the weight.
+# Both of these multiply the weight, despite the name `_scale_inv`.
 _SCALE_ENDINGS = ("_scale_inv", "_scale")
 
 
@@ -29,7 +29,7 @@ def _block_size(settings: dict[str, Any]) -> list[int]:
 def _factors(
     name: str, weight: LazyTensor, scales: LazyTensor, block: list[int]
 ) -> tuple[Callable[[], RowReader], int]:
-    """Return what opens a reader of the rows' factors, and how many columns share each."""
+    """Return a function that opens a reader of the rows' factors, and the columns per factor."""
     height = weight.shape[-2]
     matrices = weight.rows // weight.shape[-2]
     is_blocked = len(scales.shape) == len(weight.shape)
@@ -67,7 +67,7 @@ def _scaled(weight: LazyTensor, factors: Callable[[], RowReader], columns: int) 
 
 
 def _as_mxfp8(entry: Entry, factors: Callable[[], RowReader], columns: int) -> Encoding:
-    """Read E4M3 with powers of two for scales as MLX's mxfp8, by repeating each scale."""
+    """Read E4M3 with power-of-two scales as MLX's mxfp8, by repeating each scale."""
     scheme = Scheme("mxfp8")
     codes = replace(entry, dtype="U8").lazy()
 
@@ -98,7 +98,7 @@ def read_fp8(
     settings: dict[str, Any],
     keep_codes: bool,
 ) -> dict[str, LazyTensor]:
-    """Apply the FP8 weights' scales. `keep_codes` is for a source that has other codes too."""
+    """Apply the scales of FP8 weights. Use `keep_codes` if the source also has other codes."""
     tensors = dict(tensors)
     block = _block_size(settings)
     halves = any(t.dtype == mx.float16 for name, t in tensors.items() if name.endswith(".weight"))

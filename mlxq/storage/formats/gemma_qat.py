@@ -11,12 +11,12 @@ from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.packing import unpack
 
 GEMMA_QAT = "Gemma QAT"
-# The name of a layer's codes -> that of its scales.
+# Maps the name of a layer's codes to the name of its scales.
 _SCALES = {"weight": "weight_scale", "embedding_quantized": "embedding_scale"}
 
 
 def _bits(path: str, codes: LazyTensor, settings: dict[str, Any]) -> int:
-    """Return the width that the first match in the layer's name gives it, or else the default."""
+    """Return the width of the first pattern that matches the layer's name, or the default width."""
     if codes.dtype == mx.int8:
         return 8
     matches = []

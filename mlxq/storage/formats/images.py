@@ -1,4 +1,4 @@
-"""Reading an image file of any depth as 8-bit pixels."""
+"""Reading an image of any bit depth as 8-bit pixels."""
 
 import warnings
 from pathlib import Path
@@ -8,12 +8,12 @@ import numpy as np
 
 from mlxq.runtime import SourceError
 
-# A file of deep pixels does not state its white. These are the ones that programs use.
+# High-bit-depth files do not state their white level. These are the levels that programs use.
 _FLOAT_WHITES = (1, 255, 4095, 65_535)
 _INTEGER_WHITES = (255, 4095, 65_535, 2**31 - 1, 2**32 - 1)
-# An image whose brightest pixel is under this share of the nearest white has some other scale.
+# If the brightest pixel is below this share of the nearest white level, the scale is unknown.
 _LEAST_BRIGHTNESS = 1 / 16
-# The TIFF tag that tells signed samples from unsigned ones, and its value for unsigned.
+# The TIFF tag that distinguishes signed from unsigned samples, and its value for unsigned.
 _SAMPLE_FORMAT = 339
 _UNSIGNED = (1,)
 
@@ -27,8 +27,8 @@ def _as_eight_bits(pixels: np.ndarray) -> np.ndarray:
     white = next((white for white in whites if brightest <= white), None)
     if white is None or darkest < 0 or 0 < brightest < _LEAST_BRIGHTNESS * white:
         raise ValueError(
-            f"its values run from {darkest:g} to {brightest:g}, which does not tell black and "
-            "white; save it with 8 bits"
+            f"its values run from {darkest:g} to {brightest:g}, so its black and white levels are "
+            "unclear; save it with 8 bits"
         )
     if is_float:
         return np.rint(pixels * (255 / white)).astype(np.uint8)
@@ -36,7 +36,7 @@ def _as_eight_bits(pixels: np.ndarray) -> np.ndarray:
 
 
 def read_image(path: Path) -> Any:
-    """Return the file as an upright RGBA image of Pillow's."""
+    """Return the file as a Pillow RGBA image, rotated upright."""
     from PIL import Image, ImageOps
 
     try:
@@ -46,7 +46,7 @@ def read_image(path: Path) -> Any:
         with within_limit, Image.open(path) as stored:
             sample_format = getattr(stored, "tag_v2", {}).get(_SAMPLE_FORMAT, _UNSIGNED)
             image = ImageOps.exif_transpose(stored)
-        # Pillow's own conversion clips deep pixels to the range from 0 to 255.
+        # Pillow's own conversion would clip high-bit-depth pixels to 255.
         if image.mode.startswith(("I", "F")):
             pixels = np.asarray(image)
             if image.mode == "I" and sample_format == _UNSIGNED:

@@ -1,6 +1,6 @@
-"""The settings of each quantized format and of adapters that mlxq applies or knows to be harmless.
+"""The settings of each quantized format and adapter type that mlxq applies or can safely ignore.
 
-Any other setting that is turned on may change the arithmetic, and is refused by name.
+Any other enabled setting might change the computation, so it is refused.
 """
 
 import re
@@ -14,7 +14,7 @@ from mlxq.storage.formats.gemma_qat import GEMMA_QAT
 from mlxq.storage.formats.mlx_checkpoint import MLX
 from mlxq.storage.formats.packed import AUTOROUND
 
-# A setting -> a pattern for the values that are known.
+# Maps each setting to a pattern for its known values.
 Known = dict[str, str]
 
 
@@ -22,12 +22,13 @@ def _any_value(names: str) -> Known:
     return dict.fromkeys(names.split(), ".*")
 
 
-# Which layers are quantized shows in the tensors. Activations and the cache stay float in MLX.
+# The tensors show which layers are quantized. MLX keeps activations and the cache in float.
 _EVERY_FORMAT = _any_value(
     """quant_method provider producer version quantization_status modules_to_not_convert
     modules_to_convert ignored_layers ignore exclude_modules kv_cache_scheme kv_cache_quant_algo"""
 )
-# How the codes were found, by AutoGPTQ, GPTQModel, optimum and AutoRound, and which kernel to run.
+# These only say how AutoGPTQ, GPTQModel, optimum or AutoRound found the codes, or which kernel to
+# use.
 _SEARCH = _any_value(
     """bits group_size sym desc_act static_groups act_group_aware true_sequential damp_percent
     damp_auto_increment mse lm_head dynamic meta format checkpoint_format dataset tokenizer
@@ -62,11 +63,11 @@ _FORMATS: dict[str, Known] = {
     "AWQ": _SEARCH
     | _any_value("w_bit q_group_size zero_point do_fuse fuse_max_seq_len modules_to_fuse"),
     "FP8": _FP8 | _NVFP4_LAYERS,
-    # A layer's entry may change its width, but not its kind of number.
+    # A per-layer entry may change the layer's width, but not its number format.
     AUTOROUND: _SEARCH
     | _any_value("packing_format backend act_group_size act_sym act_dynamic act_data_type")
     | {"extra_config": r"(?!.*'(data_type': '(?!int'|float|fp'|bf16|fp16)|act_bits': \d\b)).*"},
-    # The `llm_int8` settings are always saved, and only the list of layers bears on 4 bits.
+    # The `llm_int8` settings are always saved. Of those, only the layer list matters at 4 bits.
     BITSANDBYTES: _any_value(
         """load_in_4bit _load_in_4bit bnb_4bit_use_double_quant bnb_4bit_compute_dtype
         bnb_4bit_quant_storage llm_int8_skip_modules llm_int8_threshold llm_int8_has_fp16_weight
@@ -76,7 +77,7 @@ _FORMATS: dict[str, Known] = {
     GEMMA_QAT: _any_value("num_bits quantize_embeddings module_quant_configs"),
     "MXFP4": _any_value("dequantize"),
     "NVFP4": _FP8 | _NVFP4_LAYERS | {"group_size": "16"},
-    # The others round float weights, or normalise inputs, as the model runs.
+    # The other settings quantize float weights, or normalise inputs, at run time.
     BITNET: _any_value("rms_norm_eps")
     | {"linear_class": "(auto)?bitlinear", "quantization_mode": "offline"},
     "compressed-tensors": _any_value(
@@ -98,7 +99,8 @@ PEFT = _any_value(
     megatron_core runtime_config qalora_group_size eva_config velora_config loraplus_lr_ratio
     target_parameters"""
 ) | {
-    # The others rewrite the base weights by means that cannot be repeated from the adapter's files.
+    # The other initialisations change the base weights in ways that the adapter's files cannot
+    # reproduce.
     "init_lora_weights": "true|gaussian|eva|orthogonal|mica|nora|pissa|olora"
 }
 MISTRAL_PARAMS = _any_value(
@@ -123,7 +125,7 @@ def check_settings(settings: Mapping[str, Any], known: Known, where: str, remedy
 
 
 def check_quantization_settings(name: str, settings: dict[str, Any], folder: object) -> None:
-    if name == MLX:  # The rest are entries for layers.
+    if name == MLX:  # The remaining keys are per-layer entries.
         settings = {k: v for k, v in settings.items() if not isinstance(v, dict | bool)}
     tables = [(settings, _EVERY_FORMAT | _FORMATS[name])]
     if name == "compressed-tensors":

@@ -22,8 +22,8 @@ class Lineage:
     """Where weights came from.
 
     Attributes:
-        repos: The Hub repos among their sources.
-        is_local: Some source is no Hub repo, so nothing tells who may see it.
+        repos: The sources that are Hub repos.
+        is_local: At least one source is not a Hub repo, so its intended visibility is unknown.
         has_unread_terms: A source's card could not be read, so its licence and gating are unknown.
     """
 
@@ -81,7 +81,7 @@ class Manifest:
 
 
 def read_manifest(folder: Folder) -> Manifest | None:
-    """Read a folder's manifest. One from another program or from mlxq 0.1.0 has none."""
+    """Read a folder's manifest. Checkpoints from other programs or from mlxq 0.1.0 have none."""
     if MANIFEST not in folder.names:
         return None
     saved = folder.json(MANIFEST)
@@ -102,7 +102,7 @@ def read_manifest(folder: Folder) -> Manifest | None:
 
 
 def lineage_of(source: Folder) -> Lineage:
-    """Return the lineage of what is made from this folder or repo."""
+    """Return the lineage of a model that is made from this folder or repo."""
     repo = source.repo_id or source.cached_repo_id
     of_repo = Lineage((repo,), is_local=False) if repo else Lineage()
     earlier = None if repo else read_manifest(source)

@@ -1,4 +1,4 @@
-"""A user's folder of images or recordings, with the prompts that go with them."""
+"""Reading a user's folder of images or recordings, with their prompts."""
 
 import hashlib
 import os
@@ -25,7 +25,7 @@ _NO_MEDIA = (".txt", ".md", ".json", ".jsonl", ".csv", ".parquet", ".db", ".ini"
 
 @dataclass(frozen=True)
 class MediaFile:
-    """Its `repr` changes when its content does, and not when it moves."""
+    """An image or a recording. Its `repr` depends on its content, but not on its location."""
 
     path: Path = field(repr=False)
     prompt: str
@@ -76,7 +76,7 @@ def _described(file: Path, listed: dict[Path, str], files: set[Path]) -> MediaFi
 def read_media(
     path: Path, suffixes: Collection[str], most: int, progress: Progress, prompted: bool = True
 ) -> list[MediaFile]:
-    """Read one file, or at most `most` spread over a folder and those below it."""
+    """Read one file, or at most `most` files spread evenly over a folder and its subfolders."""
     if not path.exists():
         raise SourceError(f"cannot read {path}: there is no such file or folder")
     files = _visible_files(path) if path.is_dir() else [path]

@@ -42,7 +42,7 @@ _CONTEXT = 32_768
 
 
 def has_mistral_layout(folder: Folder) -> bool:
-    """Tell whether it has that layout, and not Hugging Face's beside it."""
+    """Return whether the folder has Mistral's layout, and no weights in Hugging Face's layout."""
     weights = [folder.chosen] if folder.chosen else folder.names
     weights = [name for name in weights if name.endswith(".safetensors") and "/" not in name]
     is_consolidated = all(name.startswith("consolidated") for name in weights)
@@ -66,7 +66,7 @@ def _yarn(params: dict[str, Any]) -> dict[str, Any]:
         "beta_slow": float(yarn.get("alpha", 1)),
         "llama_4_scaling_beta": (params.get("llama_4_scaling") or {}).get("beta", 0.0),
     }
-    # With these two alike, YaRN leaves the size of the attention's scores as it is.
+    # If these two are equal, YaRN does not rescale the attention scores.
     return rope if yarn.get("apply_scale", True) else rope | {"mscale": 1.0, "mscale_all_dim": 1.0}
 
 
@@ -96,7 +96,7 @@ def _config(params: dict[str, Any]) -> dict[str, Any]:
 
 
 class MistralSource(Source):
-    """Its config and its tensors are given as transformers has them."""
+    """A source that presents Mistral's config and tensors in transformers' form."""
 
     def _read_config(self) -> dict[str, Any]:
         params = self.folder.json(PARAMS)
@@ -122,7 +122,7 @@ class MistralSource(Source):
         tensors = super().tensors()
         for name, tensor in tensors.items():
             if re.search(r"self_attn\.[qk]_proj\.weight$", name):
-                # Mistral's rotary embedding pairs neighbouring rows, and not the two halves.
+                # Mistral's rotary embedding pairs adjacent rows instead of the two halves.
                 head = self.config["head_dim"]
                 if tensor.rows % head:
                     raise SourceError(f"{name} has {tensor.rows} rows, and a head has {head}")

@@ -24,8 +24,8 @@ def _scheme(
     bits_per_group = 32 * weight.width // scales.width
     if not is_float(scales.dtype) and (mode := microscaled_mode(bits_per_group)):
         return Scheme(mode)
-    # Without the layer's width, the shapes fix only the product. Older configs leave out layers
-    # that have other bits.
+    # Without the layer's width, the shapes give only the product of bits and group size. Older
+    # configs omit layers that have different bits.
     group_size = width // scales.width or stated.get("group_size") or DEFAULT_GROUP_SIZE
     try:
         return Scheme.for_mlx(bits_per_group // group_size, group_size)
@@ -40,7 +40,7 @@ def read_mlx(
 ) -> dict[str, LazyTensor]:
     """Join each `weight`, `scales` and `biases` into one tensor under the weight's name.
 
-    `shapes` has the float model's parameters, where they are known.
+    `shapes` has the shapes of the float model's parameters, if they are known.
     """
     shapes = shapes or {}
     tensors = dict(tensors)
@@ -72,6 +72,6 @@ def _joined(scheme: Scheme, parts: list[LazyTensor]) -> LazyTensor:
 
     weight, scales = parts[:2]
     shape = (*weight.shape[:-1], scales.width * scheme.group_size)
-    # Microscaled layers have no float type of their own: the other tensors decide.
+    # Microscaled layers have no float type of their own, so use that of the other tensors.
     dtype = scales.dtype if is_float(scales.dtype) else mx.float32
     return LazyTensor.of_codes(shape, dtype, MLX, scheme, read)

@@ -25,7 +25,10 @@ _AFTER_ACTIVATION = ("c_proj", "dense_4h_to_h", "fc_out", "fc2", "down_proj")
 
 @dataclass(frozen=True)
 class IntegerLayer:
-    """Readers by output row: `codes` gives [rows, inputs], `scales` and `zeros` [rows, groups]."""
+    """Readers by output row.
+
+    `codes` gives [rows, inputs]. `scales` and `zeros` give [rows, groups].
+    """
 
     shape: tuple[int, int]
     dtype: mx.Dtype
@@ -34,7 +37,7 @@ class IntegerLayer:
     codes: RowReader
     scales: RowReader
     zeros: RowReader
-    # Each input's group, where those are not simply consecutive.
+    # The group of each input, if groups are not consecutive.
     group_of: np.ndarray | None = None
 
     def _grid(self, start: int, stop: int, groups: np.ndarray) -> tuple[mx.array, mx.array]:
@@ -67,7 +70,7 @@ class IntegerLayer:
 
 @lru_cache(maxsize=6)
 def _whole(tensor: LazyTensor) -> np.ndarray:
-    """Read all of a tensor. These layouts are transposed, so every run of rows needs that."""
+    """Read a whole tensor. These layouts are transposed, so each run of rows needs all of it."""
     array = tensor.read()
     return np.array(array if array.dtype in (mx.int32, mx.uint32) else array.astype(mx.float32))
 
@@ -85,7 +88,7 @@ def _unpacked(words: mx.array, bits: int) -> mx.array:
 
 def _group_index(index: LazyTensor | None, groups: int, width: int) -> np.ndarray | None:
     group_of = None if index is None else np.array(index.read())
-    # A header that was fetched alone reads as zeros, and -1 means that there is no index.
+    # A tensor that is not downloaded reads as zeros, and -1 means that there is no index.
     if group_of is None or group_of.max() <= 0:
         return None
     if group_of.shape != (width,) or group_of.min() < 0 or group_of.max() >= groups:
@@ -94,7 +97,10 @@ def _group_index(index: LazyTensor | None, groups: int, width: int) -> np.ndarra
 
 
 def _group_size(stated: Any, groups: int, width: int) -> int:
-    """Work out a layer's group size, which may differ from the config's. The last may be short."""
+    """Infer a layer's group size, which may differ from the config's.
+
+    The last group may be short.
+    """
     if isinstance(stated, int) and stated > 0 and -(-width // stated) == groups:
         return stated
     if width % groups:
@@ -139,7 +145,8 @@ def _gptq(part: Callable[..., Any], settings: dict[str, Any]) -> IntegerLayer:
     ordered_by_input = settings.get("desc_act") and not settings.get("static_groups")
     if index is None and ordered_by_input and groups > 1:
         raise ValueError("the config has desc_act, and the layer has no g_idx")
-    # The first format stores each zero point less one. GPTQModel takes that off whole words.
+    # The original format stores each zero point minus one. GPTQModel subtracts it from whole packed
+    # words.
     less_one = settings.get("checkpoint_format", settings.get("format")) != "gptq_v2"
     borrows = less_one and bits != 3 and "gptqmodel" in str(settings.get("meta")).lower()
 
@@ -157,13 +164,13 @@ def _gptq(part: Callable[..., Any], settings: dict[str, Any]) -> IntegerLayer:
 
 
 def weight_settings(settings: dict[str, Any]) -> list[dict[str, Any]]:
-    """List the weights' settings of each of a compressed-tensors config's groups of layers."""
+    """List the weight settings of each layer group in a compressed-tensors config."""
     groups = settings.get("config_groups", {}).values()
     return [group["weights"] for group in groups if group.get("weights")]
 
 
 def _own_settings(settings: dict[str, Any], words: int, groups: int) -> dict[str, Any]:
-    """Return the first weight settings that fit a layer with so many words and groups in a row."""
+    """Return the first weight settings that fit a layer with this many words and groups per row."""
     integers = [each for each in weight_settings(settings) if each.get("type", "int") == "int"]
     for each in integers:
         size = each.get("group_size") or -1
@@ -183,7 +190,7 @@ def _compressed(part: Callable[..., Any], settings: dict[str, Any]) -> IntegerLa
     (height, width) = weight.shape
     bits = 8
     if packed:
-        # A header that was fetched alone gives a shape of zeros.
+        # A tensor that is not downloaded reads as zeros.
         width = part("weight_shape").read().tolist()[1] or 32 * packed.width // stated["num_bits"]
         options = [each["num_bits"] for each in weight_settings(settings)]
         [bits] = {n for n in options if -(-width * n // 32) == packed.width}
@@ -212,7 +219,10 @@ def _compressed(part: Callable[..., Any], settings: dict[str, Any]) -> IntegerLa
 
 
 def _autoround(part: Callable[..., Any], settings: dict[str, Any]) -> IntegerLayer:
-    """Read a layer in the layout that `packing_format` names. Its shapes give its own width."""
+    """Read a layer in the layout that `packing_format` names.
+
+    Its width is inferred from its shapes.
+    """
     layout = autoround_layout(settings)
     if layout == "awq":
         return _awq(part, settings)
@@ -220,7 +230,7 @@ def _autoround(part: Callable[..., Any], settings: dict[str, Any]) -> IntegerLay
 
 
 def autoround_layout(settings: dict[str, Any]) -> str | None:
-    """Return whose layout AutoRound has packed its codes in, if that is one of the three."""
+    """Return which of the three supported layouts AutoRound used, if any."""
     packing = settings.get("packing_format") or settings.get("backend") or "auto_round:auto_gptq"
     layouts = {"": "gptq_v2", "gptqmodel": "gptq_v2", "gptq": "gptq", "awq": "awq"}
     return layouts.get(re.sub("auto_round:?|auto_", "", str(packing)))
@@ -235,7 +245,7 @@ def _holds_codes(name: str, tensors: Tensors) -> bool:
 
 
 def _fold_activation_scales(name: str, tensors: Tensors) -> None:
-    """Fold AWQ's divisors of an activation's output into the layer that reads it."""
+    """Fold AWQ's activation scales into the layer that consumes the scaled activation."""
     mlp = name.rsplit(".", 2)[0]
     divisors = tensors[name]
     following = [f"{mlp}.{layer}.weight" for layer in _AFTER_ACTIVATION]

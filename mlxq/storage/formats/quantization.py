@@ -1,4 +1,4 @@
-"""Which quantized format a config describes."""
+"""Identifying the quantized format that a config describes."""
 
 import re
 from typing import Any
@@ -14,7 +14,7 @@ from mlxq.storage.formats.mlx_checkpoint import MLX
 from mlxq.storage.formats.packed import AUTOROUND, autoround_layout, weight_settings
 
 _KEYS = ("quantization", "quantization_config", "compression_config")
-# Older tools kept their settings in a file of their own.
+# Older tools stored their settings in a separate file.
 _FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 _MODELOPT = "hf_quant_config.json"
 _COMPRESSED = ("pack", "int", "float", "naive", "mxfp4-pack", "nvfp4-pack", "mxfp8")
@@ -28,7 +28,7 @@ _QUANTIZER_STATE = re.compile(r"weight_(global_)?scale|\.scales$|\.absmax$")
 
 
 def pop_settings(config: dict[str, Any], folder: Folder) -> dict[str, Any]:
-    """Take the quantization's settings out of a config, or read them from an older tool's file."""
+    """Remove the quantization settings from a config, or read them from an older tool's file."""
     holders = [c for c in (config, config.get("text_config")) if isinstance(c, dict)]
     candidates = [holder.pop(key, None) for holder in holders for key in _KEYS]
     modelopt = folder.json(_MODELOPT).get("quantization") if _MODELOPT in folder.names else None
@@ -94,7 +94,7 @@ def _format(settings: dict[str, Any], folder: Folder) -> str:
 
 
 def coded_format(settings: dict[str, Any], folder: Folder, files: list[str]) -> str | None:
-    """Name the format, or refuse it by name. It is None for floats, of which FP8 is one."""
+    """Return the format's name, or None for floats and FP8. Refuse an unsupported format."""
     if not settings:
         return None
     name = _format(settings, folder)
@@ -104,7 +104,7 @@ def coded_format(settings: dict[str, Any], folder: Folder, files: list[str]) -> 
         return None if kinds <= {("float", 8)} else name
     if name not in ("FP8", "MXFP4", "NVFP4"):
         return name
-    # DeepSeek V4 calls its FP4 experts FP8, and a model that was decoded may keep its config.
+    # DeepSeek V4 declares its FP4 experts as FP8, and a dequantized model may keep its old config.
     if has_fp4({key: entry for file in files for key, entry in folder.header(file).items()}):
         has_nvfp4_experts = "NVFP4" in str(settings.get("moe_quant_algo")).upper()
         return name.replace("FP8", "NVFP4" if has_nvfp4_experts else "MXFP4")

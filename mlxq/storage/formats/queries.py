@@ -1,4 +1,4 @@
-"""Queries with passages to rank: from a user's records, or cut out of running text."""
+"""Queries with passages to rank, read from a user's records or cut from plain text."""
 
 from typing import Any, NamedTuple
 
@@ -23,9 +23,9 @@ class Query(NamedTuple):
 
 
 def queries_from_text(text: str, most: int) -> list[Query]:
-    """Cut queries of a few words out of a text. Each one's passages are the text around it."""
+    """Cut queries of a few words from a text. Each query's passages are the text around it."""
     words = text.split()
-    if len(words) < _PASSAGE_WORDS * _CANDIDATES:  # Some scripts leave no spaces.
+    if len(words) < _PASSAGE_WORDS * _CANDIDATES:  # Some writing systems use no spaces.
         words = [word[i : i + 4] for word in words for i in range(0, len(word), 4)]
     if len(words) < 2 * _PASSAGE_WORDS:
         raise SourceError("the text is too short to cut queries and passages out of")
@@ -33,7 +33,8 @@ def queries_from_text(text: str, most: int) -> list[Query]:
     queries = []
     ring = words + words[:_PASSAGE_WORDS]
     for start in np.linspace(0, len(words), count, endpoint=False).astype(int):
-        # Close rivals, as a search finds them: each has one end of the query.
+        # Make close competitors, like those that a search would find. Each has one end of the
+        # query.
         shifts = (3, 5, 7, *(kept - _PASSAGE_WORDS for kept in (5, 3, 1)))
         firsts = [(start + shift) % len(words) for shift in shifts]
         passages = [" ".join(ring[first : first + _PASSAGE_WORDS]) for first in firsts]
@@ -48,7 +49,7 @@ def _texts(value: Any) -> list[str]:
 
 
 def read_queries(data: TextData, most: int) -> list[Query]:
-    """Read at most `most` queries, joining records of the same one. Plain text is cut up."""
+    """Read at most `most` queries, combining records that share a query. Plain text is cut up."""
     by_query: dict[str, list[str]] = {}
     running = []
     for where, record in read_records(data, {"text", *_QUERIES, *_PASSAGES}):
@@ -60,7 +61,7 @@ def read_queries(data: TextData, most: int) -> list[Query]:
         elif isinstance(record, str) or (not asked and "text" in row):
             running += passages or _texts(record)
         elif not (row.keys() & {*_QUERIES} and row.keys() & {*_PASSAGES, "text"}):
-            # With both columns, the record only has an empty cell, and is left out.
+            # If both columns exist, the record just has an empty cell, and is skipped.
             raise SourceError(f'{where} needs "text", or a "query" with "passages" or a "passage"')
     if not (by_query or running):
         raise SourceError(f"{name_of(data)} has no records")

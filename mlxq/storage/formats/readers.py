@@ -1,4 +1,4 @@
-"""The table of quantized formats: each one's reader turns stored tensors into decoded ones."""
+"""The table of quantized formats. Each format's reader turns stored tensors into decoded ones."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -18,13 +18,14 @@ from mlxq.storage.formats.tensor_files import Entry
 
 @dataclass(frozen=True)
 class Stored:
-    """A source's tensors as its files have them.
+    """A source's tensors as they are stored in its files.
 
     Attributes:
         format: A key of `READERS`.
-        settings: Its `quantization_config`.
-        contents: Gives the bytes of the tensors with some text in their names, before any download.
-        unpack_ternary: The architecture has no layer of its own for BitNet's bytes.
+        settings: The source's `quantization_config`.
+        contents: Returns the bytes of the tensors whose names contain a string. It works before the
+            download.
+        unpack_ternary: The architecture has no layer that takes BitNet's packed bytes.
     """
 
     format: str | None
@@ -40,7 +41,7 @@ def _floats(stored: Stored) -> Tensors:
 
 
 def _by_layer(stored: Stored) -> Tensors:
-    """Read a source whose layers may be integers, FP4 or FP8, each as its tensors show."""
+    """Read a source whose layers may be integers, FP4 or FP8, depending on each layer's tensors."""
     tensors = read_fp4(stored.tensors, stored.entries)
     tensors = read_packed(stored.format or "", tensors, stored.settings)
     return read_fp8(tensors, stored.entries, stored.settings, keep_codes=True)
@@ -59,5 +60,5 @@ READERS: dict[str | None, Callable[[Stored], Tensors]] = {
     BITSANDBYTES: lambda x: read_bitsandbytes(x.tensors, x.entries, x.contents(STATE)),
     GEMMA_QAT: lambda x: read_gemma_qat(x.tensors, x.settings),
 }
-# A stock loader fails on these, or takes them for another format.
+# The stock loaders fail on these formats, or mistake them for another.
 MISREAD_BY_STOCK = ("GPTQ", AUTOROUND, BITNET, BITSANDBYTES, GEMMA_QAT)

@@ -1,4 +1,4 @@
-"""A plan as a TOML file that a person can read and edit."""
+"""Recipes: plans as TOML files that users can read and edit."""
 
 import tomllib
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ class Recipe:
 
 
 def _entries(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Flatten the table, since TOML reads a path without quotes as nested tables."""
+    """Flatten the table, because TOML reads an unquoted dotted path as nested tables."""
     if prefix.count(".") > MAX_NESTING:
         raise RecursionError
     for key, value in table.items():

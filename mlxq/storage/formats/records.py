@@ -1,4 +1,4 @@
-"""The records of a data file, whichever of the usual forms it has."""
+"""Reading the records of a data file in any of the supported formats."""
 
 import csv
 import io
@@ -11,26 +11,26 @@ from typing import Any
 from mlxq.runtime import SourceError
 from mlxq.storage.formats.text import MAX_TEXT_BYTES, over_limit, parse_json, read_text
 
-# Where it stands, for messages, and its value.
+# A record's location, for error messages, and its value.
 Record = tuple[str, Any]
-# A file, or the records themselves: strings, chats, or rows as JSON Lines would have them.
+# A file, or the records themselves: strings, chats, or JSON Lines rows.
 TextData = Path | Sequence[Any]
 _BYTES_FOR_A_ROW = 16
 _SEPARATORS = ",;\t|"
-# No text holds this, so a line that is split at it stays whole.
+# A separator that never occurs in text, so that lines are not split.
 _NO_SEPARATOR = "\0"
 # What pandas, R, spreadsheets and databases write into a cell that has no value.
 _MISSING_CELLS = {"NaN", "nan", "NA", "<NA>", "#N/A", "NULL"}
 
 
 def cleaned(value: Any, where: str) -> Any:
-    """Return a record's value with None for each NaN, and text for each string of bytes."""
+    """Return a record's value with each NaN replaced by None, and bytes decoded to text."""
     if isinstance(value, float) and math.isnan(value):
         return None
     if isinstance(value, list | tuple):
         return [cleaned(item, where) for item in value]
     if isinstance(value, dict):
-        # A data set's image or audio column holds a whole file under the key "bytes".
+        # An image or audio column of a dataset stores a whole file under the key "bytes".
         return {key: cleaned(item, where) for key, item in value.items() if key != "bytes"}
     if isinstance(value, bytes):
         try:
@@ -41,7 +41,7 @@ def cleaned(value: Any, where: str) -> Any:
 
 
 def _json_records(text: str, path: Path) -> list[Record]:
-    """JSON Lines, or one document of any layout, under either name."""
+    """Read JSON Lines or a single JSON document, whichever extension the file has."""
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     try:
         first = json.loads(lines[0][1]) if lines[1:] else None
@@ -60,9 +60,10 @@ def _json_records(text: str, path: Path) -> list[Record]:
 
 
 def _find_header(lines: list[str], path: Path, columns: set[str]) -> tuple[int, str]:
-    """Return the number and the separator of the first line that names one of `columns`."""
+    """Return the line number and separator of the first line that names one of `columns`."""
     for number, line in enumerate(lines[:20]):
-        # With one column, a comma is text: only a writer of commas had a reason to quote it.
+        # With only one column, treat commas as text. Only a writer that separates by commas would
+        # have quoted them.
         for separator in (_NO_SEPARATOR, *_SEPARATORS):
             if columns & {cell.strip(' "\n').lower() for cell in line.split(separator)}:
                 return number, separator
@@ -108,7 +109,7 @@ def _parquet_records(path: Path, columns: set[str]) -> Iterator[Record]:
         sizes = [chunk.total_uncompressed_size for chunk in kept_chunks]
         if max(sum(sizes), _BYTES_FOR_A_ROW * file.metadata.num_rows) > MAX_TEXT_BYTES:
             raise over_limit(path)
-        # A value that is stored once may stand in every row.
+        # Parquet can store a value once for many rows, so the decoded size may be much larger.
         for batch in file.iter_batches(min(1024, MAX_TEXT_BYTES // max([1, *sizes])), columns=kept):
             size += batch.nbytes
             if size > MAX_TEXT_BYTES:
@@ -127,24 +128,24 @@ def _stored_records(path: Path, columns: set[str]) -> Iterable[Record]:
     text = read_text(path)
     if suffix in (".csv", ".tsv"):
         return _table_records(text, path, columns)
-    # A pipe has no name to go by.
+    # A pipe has no file extension.
     looks_like_json = not suffix and text.lstrip().startswith(('{"', "[{"))
     if suffix in (".jsonl", ".ndjson", ".json") or looks_like_json:
         return _json_records(text, path)
-    # Blank lines and trailing spaces differ between editors, and tell the model nothing.
+    # Blank lines and trailing spaces vary between editors, and do not help calibration.
     return [(str(path), "\n".join(line.rstrip() for line in text.split("\n") if line.strip()))]
 
 
 def name_of(data: TextData) -> str:
-    """Return what messages call this data."""
+    """Return the name to use for this data in messages."""
     return str(data) if isinstance(data, Path) else "the calibration list"
 
 
 def read_records(data: TextData, columns: set[str]) -> list[Record]:
-    """Read a file in the form that its name tells. A file of any other name is one text.
+    """Read a file in the format that its extension indicates. Any other file is a single text.
 
     Args:
-        columns: The names of the columns that are of any use to the caller.
+        columns: The names of the columns that the caller uses.
     """
     if isinstance(data, Path):
         records = _stored_records(data, columns)

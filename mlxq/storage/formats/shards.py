@@ -1,4 +1,4 @@
-"""Which of a folder's files are the model's weights."""
+"""Deciding which of a folder's files are the model's weights."""
 
 import re
 from collections import defaultdict
@@ -10,7 +10,8 @@ from mlxq.storage.formats.tensor_files import Entry, holds_statistics
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
-# sentence-transformers keeps each projection in a folder, whose name its tensors then start with.
+# sentence-transformers stores each projection in a folder. Its tensors get that folder's name as a
+# prefix.
 DENSE_MODULE = re.compile(r"\d+_Dense[/.]")
 _DRAFT_FILE = re.compile(r"(model[-_.])?(mtp|nextn)([-_.][\w-]+)?\.safetensors")
 _NUMBERED = re.compile(r"(.*?)(\d+)([-_]of[-_])(\d+)\.safetensors")
@@ -29,7 +30,7 @@ def weight_map(folder: Folder) -> dict[str, str]:
 
 
 def _sets(names: list[str]) -> list[list[str]]:
-    """List each set of weights that the names suggest, its missing shards included."""
+    """List each set of weight files that the names suggest, including any missing shards."""
     numbered = defaultdict(list)
     loose = []
     for name in names:
@@ -69,7 +70,7 @@ def _draft_files(folder: Folder, files: list[str], others: list[str]) -> list[st
 
 
 def weight_files(folder: Folder, progress: Progress) -> list[str]:
-    """Choose one complete set of shards, by their names and the index alone."""
+    """Choose one complete set of shards, using only the file names and the index."""
     present = set(folder.names)
     top = [n for n in folder.names if n.endswith(".safetensors") and "/" not in n]
     top = [n for n in top if not holds_statistics(folder.root / n)]
@@ -82,7 +83,7 @@ def weight_files(folder: Folder, progress: Progress) -> list[str]:
     elif indexed and present.issuperset(indexed):
         sets = [indexed]
     complete = [s for s in sets if present.issuperset(s)]
-    # The leftovers of an indexed set are not a set of their own.
+    # A subset of the indexed shards is not a separate set.
     complete = [s for s in complete if not set(s) < set(indexed)]
     if not complete:
         if missing := some_of(n for n in indexed or next(iter(sets), []) if n not in present):
@@ -110,14 +111,14 @@ def module_files(folder: Folder) -> list[str]:
 
 
 def is_counted(folder: Folder, files: list[str]) -> bool:
-    """Whether their names or an index show that these files are all of the set."""
+    """Whether the file names or an index confirm that no shard is missing."""
     files = [name for name in files if not _DRAFT_FILE.fullmatch(name)] or files
     named = files == [SINGLE] or all(map(_NUMBERED.fullmatch, files))
     return named or set(weight_map(folder).values()) == set(files)
 
 
 def read_entries(folder: Folder, files: list[str], progress: Progress) -> dict[str, Entry]:
-    """List every tensor of the files. Their headers count, whatever the index says."""
+    """List every tensor in the files. The files' headers take precedence over the index."""
     entries: dict[str, Entry] = {}
     file_of: dict[str, str] = {}
     index = weight_map(folder)
@@ -132,5 +133,7 @@ def read_entries(folder: Folder, files: list[str], progress: Progress) -> dict[s
                 entries[name] = entry
                 file_of[name] = file
     if set(index.values()) == set(files) and index != file_of:
-        progress.warn(f"{INDEX} is stale: it disagrees with the shards, whose own headers count.")
+        progress.warn(
+            f"{INDEX} is stale: it disagrees with the shards, so their own headers are used."
+        )
     return entries

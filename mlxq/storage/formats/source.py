@@ -1,4 +1,4 @@
-"""A model to read: its config at once, its tensors when they are asked for."""
+"""A model to read. Its config is read immediately, and its tensors on demand."""
 
 import hashlib
 import json
@@ -39,7 +39,8 @@ from mlxq.tensor.scheme import Scheme
 
 CONFIG = "config.json"
 REPORT = "mlxq_report.json"
-# Describes the layers of a model that `mlxq.save` wrote, and starts the names of its own shards.
+# The first file describes the layers of a model from `mlxq.save`. The second name is the prefix of
+# shards that only mlxq can run.
 LAYERS = "mlxq_layers.json"
 OWN_SHARDS = "mlxq_model"
 
@@ -53,7 +54,7 @@ def _read_config(folder: Folder) -> dict[str, Any]:
         )
     if "model_index.json" in folder.names and CONFIG not in folder.names:
         raise SourceError(
-            f"{folder} is a diffusers pipeline, which none of the stock loaders takes"
+            f"{folder} is a diffusers pipeline, which none of the stock loaders supports"
         )
     if CONFIG not in folder.names:
         raise SourceError(f"{folder} has no {CONFIG}; give the folder of a Hugging Face model")
@@ -65,7 +66,7 @@ class Source:
 
     Attributes:
         config: The model's config, without its quantization.
-        format: The name of the format whose codes the weights are, or None for floats and FP8.
+        format: The name of the quantized format, or None for floats and FP8.
     """
 
     module_files: Sequence[str] = ()
@@ -110,7 +111,7 @@ class Source:
 
     @property
     def location(self) -> Path:
-        """What an output must not replace."""
+        """The path that an output must not replace."""
         return self.folder.root
 
     @property
@@ -120,7 +121,7 @@ class Source:
 
     @property
     def stated_metadata(self) -> dict[str, Any]:
-        """What the weights file itself says of the things that a card would."""
+        """Card metadata that the weights file itself contains, such as a licence."""
         return {}
 
     @property
@@ -145,7 +146,7 @@ class Source:
         return self.format == MLX or says_so
 
     def places(self, file: str) -> dict[str, tuple[int, int]]:
-        """Return the offset and the bytes of each tensor in one of the weight files."""
+        """Return the offset and size of each tensor in one of the weight files."""
         return {name: (x.offset, x.nbytes) for name, x in self.folder.header(file).items()}
 
     def download(self) -> None:
@@ -161,7 +162,7 @@ class Source:
         return [name for name in self._companions if name.endswith(".py")]
 
     def companions(self) -> dict[str, bytes]:
-        """Read the tokenizer, the licence and the like."""
+        """Read the files that accompany the weights, such as the tokenizer and the licence."""
         self.folder.fetch(self._companions)
         files = {name: read_companion(self.folder, name) for name in self._companions}
         files = self._from_tekken | self._empty_modules | files
@@ -194,7 +195,7 @@ class Source:
         return custom_vocabularies(self.folder, self.code_files)
 
     def fingerprint(self) -> str:
-        """Return a text that changes when the source does, without reading any weights."""
+        """Return a string that changes when the source does, without reading any weights."""
         if self.folder.commit:
             return f"{self.folder.commit} {self.weight_files}"
         names = [*self.weight_files, *self.module_files, *self._companions]
@@ -203,7 +204,7 @@ class Source:
         return str([self.config, self._quantization, names, stamps])
 
     def digest(self) -> str:
-        """Hash all that makes the model, so that any copy of it gives the same."""
+        """Hash everything that defines the model. A copy of the model has the same digest."""
 
         companions = {*self.code_files, *self._custom_vocabularies}
         companions |= {x for x in self._companions if is_tokenizer_file(x) or is_template(x)}
@@ -229,7 +230,7 @@ class Source:
         return [name for file in self.weight_files for name in self.folder.header(file)]
 
     def stored_tensors(self) -> dict[str, LazyTensor]:
-        """Return the tensors as stored. Before `download`, those of a Hub model read as zeros."""
+        """Return the tensors as stored. A Hub model's tensors read as zeros until `download`."""
         if self.weight_files[0].startswith(OWN_SHARDS):
             raise SourceError(f"{self.folder} has layers that only mlxq.load can run")
         return {name: entry.lazy() for name, entry in self._entries.items()}
@@ -265,13 +266,14 @@ class Source:
         return any(entry.is_fp8 for entry in self._entries.values())
 
     def stock_settings(self) -> dict[str, Any] | None:
-        """Return what a stock loader needs in the config, or None if it would misread them."""
+        """Return the config keys that a stock loader needs, or None if it misreads the files."""
         entries = self._entries
         repeats = sum(len(self.folder.header(name)) for name in self.weight_files) > len(entries)
-        # It takes GPTQ for AWQ, and FP8 for E4M3 with float scales in blocks of 128.
+        # The loader mistakes GPTQ for AWQ, and assumes that FP8 is E4M3 with float scales in blocks
+        # of 128.
         odd_types = any(e.dtype in ("F8_E5M2", "F8_E8M0", "U8") for e in entries.values())
         odd_fp8 = odd_types or self._quantization.get("weight_block_size") != [128, 128]
-        # It drops AWQ's activation scales without a word.
+        # It also drops AWQ's activation scales silently.
         scaled = any(map(ACTIVATION_SCALES.fullmatch, entries))
         if repeats or (self.has_fp8 and odd_fp8) or scaled or self.format in MISREAD_BY_STOCK:
             return None

@@ -1,4 +1,4 @@
-"""A language model's token embedding and its head, among tensors with any family's names."""
+"""Finding a language model's token embedding and output head, whatever its family calls them."""
 
 from collections.abc import Iterable
 
@@ -13,7 +13,7 @@ _HEADS = ("lm_head", "output", "embed_out")
 
 
 def _shortest(names: Iterable[str], layers: tuple[str, ...]) -> str | None:
-    """Find such a layer outside the numbered blocks, which may hold a draft model's own."""
+    """Find a matching layer outside the numbered blocks, which may contain a draft model's own."""
     paths = (name.split(".") for name in names if name.endswith(".weight"))
     matching = [
         p for p in paths if p[-2] in layers and not any(x.isdigit() or x == "mtp" for x in p)
@@ -30,14 +30,14 @@ def head_name(names: Iterable[str]) -> str | None:
 
 
 def head_name_beside(table: str) -> str:
-    """Return what transformers would call the head of a model that stores only this table."""
+    """Return transformers' name for the head of a model that stores only this embedding."""
     if table.startswith("language_model."):
         return "language_model.lm_head.weight"
     return "lm_head.weight"
 
 
 def same_values(first: LazyTensor, second: LazyTensor) -> bool:
-    """Whether they are equal up to the rounding of 16-bit floats."""
+    """Whether two tensors are equal, within the rounding error of 16-bit floats."""
     if first is second or first.shape != second.shape:
         return first is second
     readers = first.open(), second.open()

@@ -1,4 +1,4 @@
-"""The usual tokenizer files from Mistral's `tekken.json`, which only Python loaders read."""
+"""Generating standard tokenizer files from Mistral's `tekken.json`, which only Python can read."""
 
 from mlxq.runtime import Progress, SourceError, blaming
 from mlxq.storage.formats.chat_template import TEMPLATE
@@ -10,7 +10,10 @@ _SPECIAL = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_
 
 
 def tokenizer_files(folder: Folder, progress: Progress) -> dict[str, bytes]:
-    """Convert by transformers, which has mistral-common write a chat template if it can."""
+    """Convert with transformers.
+
+    If mistral-common is installed, this also writes a chat template.
+    """
     from tokenizers import processors
     from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 
@@ -18,7 +21,7 @@ def tokenizer_files(folder: Folder, progress: Progress) -> dict[str, bytes]:
     with blaming(SourceError, f"{TEKKEN} of {folder} is not valid"):
         tokenizer = convert_tekken_tokenizer(str(folder.path(TEKKEN)))
         backend = tokenizer.backend_tokenizer
-        # Mistral's own tokenizer starts every text so.
+        # Mistral's own tokenizer starts every text with this token.
         start = _SPECIAL["bos_token"]
         special_tokens = [(start, backend.token_to_id(start))]
         backend.post_processor = processors.TemplateProcessing(

@@ -1,7 +1,7 @@
 """safetensors files as lazy tensors.
 
-`mx.load` reads a tensor whole, keeps it, and refuses files with float64. So the `safetensors`
-library validates the header here, and rows are read straight from their offsets.
+`mx.load` reads each tensor whole, caches it, and rejects files with float64. So the `safetensors`
+library only validates the header here, and rows are read directly from their offsets.
 """
 
 import math
@@ -16,15 +16,16 @@ from safetensors import SafetensorError, safe_open
 from mlxq.runtime import SourceError
 from mlxq.tensor.lazy import LazyTensor
 
-# The first of some bytes of a tensor, and their count -> those bytes.
+# Takes a byte offset within a tensor and a count, and returns those bytes.
 ByteReader = Callable[[int, int], np.ndarray]
 
-# In the metadata of a file of `--statistics`.
+# The metadata key that marks a `--statistics` file.
 STATISTICS_KEY = "mlxq.statistics"
 DTYPES = {"BOOL": mx.bool_, "F16": mx.float16, "BF16": mx.bfloat16, "F32": mx.float32}
 DTYPES |= {"U8": mx.uint8, "U16": mx.uint16, "U32": mx.uint32, "U64": mx.uint64}
 DTYPES |= {"I8": mx.int8, "I16": mx.int16, "I32": mx.int32, "I64": mx.int64}
-# Types that MLX cannot compute with -> (stored bytes, the type they are read as, the decoder).
+# For each type that MLX cannot compute with: its stored size, the type to read it as, and its
+# decoder.
 _DECODED = {
     "F64": (8, mx.float32, lambda raw: mx.array(raw.view(np.float64), mx.float32)),
     "F8_E4M3": (1, mx.bfloat16, lambda raw: mx.from_fp8(mx.array(raw), mx.float32)),
@@ -35,7 +36,7 @@ _DECODED = {
 
 @dataclass(frozen=True)
 class Entry:
-    """A tensor in a file. With neither a path nor a reader, only its header has been downloaded."""
+    """A tensor in a file. If it has neither a path nor a reader, only its header is downloaded."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -72,7 +73,7 @@ class Entry:
                 return mx.zeros((stop - start, width), dtype)
             raw = raw.reshape(stop - start, row_bytes)
             if self.dtype in DTYPES:
-                # Checking these values must not wait for what a GPU is busy with.
+                # Use the CPU stream, so that checking these values does not wait for the GPU.
                 return mx.array(raw.view(f"u{self.itemsize}")).view(dtype, stream=mx.cpu)
             return _DECODED[self.dtype][2](raw).astype(dtype)
 
@@ -117,7 +118,7 @@ def read_metadata(path: Path) -> dict[str, str]:
 
 
 def holds_statistics(path: Path) -> bool:
-    """Whether a file is one of `--statistics`. One that is damaged or not downloaded is not."""
+    """Whether this is a `--statistics` file. False if it is damaged or not downloaded."""
     try:
         with safe_open(path, "np") as file:
             return STATISTICS_KEY in (file.metadata() or {})

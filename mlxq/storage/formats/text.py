@@ -1,4 +1,4 @@
-"""Text and JSON files as users save them, within stated limits."""
+"""Reading text and JSON files as users really save them, within size limits."""
 
 import gzip
 import io
@@ -18,7 +18,7 @@ def over_limit(path: Path, limit: int = MAX_TEXT_BYTES) -> SourceError:
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
-    """Read UTF-8 from a file, a pipe or .gz, with any byte order mark and any line ends."""
+    """Read UTF-8 from a file, a pipe or .gz. Accept a byte order mark and any line endings."""
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             content = file.read(limit + 1)

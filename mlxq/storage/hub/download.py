@@ -1,4 +1,4 @@
-"""From what the user typed to a folder, downloading only the files that are asked for."""
+"""Resolving a path, Hub id or URL to a folder, and downloading its files on demand."""
 
 import hashlib
 import os
@@ -56,14 +56,14 @@ class _Bar(tqdm):
 
 
 class NoBar(_Bar):
-    """In place of the client's progress bar, for small files."""
+    """A silent replacement for the Hub client's progress bar, for small files."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options | {"disable": True})
 
 
 class HubFolder(Folder):
-    """A repo at one commit, of which the local cache has the files fetched so far."""
+    """A repo at one commit. The local cache has the files that have been fetched so far."""
 
     repo_id: str
     commit: str
@@ -79,7 +79,7 @@ class HubFolder(Folder):
         self.commit = self.root.name
 
     def _snapshot(self, revision: str | None) -> Path:
-        """Return the revision's folder in the cache, with the config in it if there is one."""
+        """Return the revision's folder in the cache, after downloading any config."""
         download = partial(snapshot_download, self.repo_id, revision=revision, tqdm_class=NoBar)
         try:
             with hub_request("download", self.repo_id):
@@ -103,7 +103,7 @@ class HubFolder(Folder):
 
     @cached_property
     def _sizes(self) -> dict[str, int]:
-        """Of every file. Without a network, the cache's files do, if weights are among them."""
+        """The size of every file. Offline, the cached files are used if they include weights."""
         try:
             with hub_request("list the files of", self.repo_id):
                 return in_time(self._listed_sizes)
@@ -138,7 +138,7 @@ class HubFolder(Folder):
                 parse = HfApi().parse_safetensors_file_metadata
                 header = parse(self.repo_id, name, revision=self.commit)
             self._metadata[name] = header.metadata
-            # The tensors fill a file from the end of its header on.
+            # The tensors fill the rest of the file after its header.
             ends = [tensor.data_offsets[1] for tensor in header.tensors.values()]
             start = self.size(name) - max(ends, default=0)
             ordered = sorted(header.tensors.items(), key=lambda item: item[1].data_offsets)
@@ -175,7 +175,7 @@ class HubFolder(Folder):
     def streaming(
         self, tensors: Sequence[RemoteTensor], room: int, scratch: Path
     ) -> Iterator[Stream]:
-        """Read these tensors from the Hub for a while, with `room` bytes of them in `scratch`."""
+        """Within this context, stream these tensors, keeping up to `room` bytes in `scratch`."""
         self._streamed = {tensor.file: self.size(tensor.file) for tensor in tensors}
         fetch = partial(fetch_range, self.repo_id, self.commit)
         self.stream = Stream(fetch, self._streamed, tensors, room, scratch)

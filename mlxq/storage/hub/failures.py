@@ -1,4 +1,4 @@
-"""The Hub client's failures, as one line with the cause and the remedy."""
+"""Turning the Hub client's errors into one line with the cause and the remedy."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -14,11 +14,11 @@ Result = TypeVar("Result")
 
 _SLOWEST_BYTES_A_SECOND = 50_000
 LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
-CHANGED = "the repo has changed since the upload was planned, and is left as it is"
+CHANGED = "the repo has changed since the upload was planned, so nothing was uploaded"
 
 
 class RequestFailed(HubError):
-    """Something that may pass, unlike a refusal of mlxq's own: the same upload is worth a retry."""
+    """A possibly temporary failure. Unlike a refusal by mlxq, the same upload is worth retrying."""
 
 
 def status_of(error: BaseException | None) -> int | None:
@@ -26,7 +26,7 @@ def status_of(error: BaseException | None) -> int | None:
 
 
 def beneath(error: BaseException | None) -> BaseException | None:
-    """Return the real failure beneath the cache miss that a failed download reports."""
+    """Return the underlying error. A failed download only reports a cache miss."""
     is_miss = isinstance(error, errors.LocalEntryNotFoundError)
     return error.__cause__ if error and is_miss else error
 
@@ -60,11 +60,11 @@ def _cause(error: BaseException, repo_id: str) -> str:
 
 
 def in_time(request: Callable[[], Result], patience: float = 3, sent_bytes: int = 0) -> Result:
-    """Make a request for which the client has no time limit, and give up on it after a while.
+    """Make a request with a timeout, for calls where the Hub client has none.
 
     Args:
-        patience: In units of the client's own limit for downloads.
-        sent_bytes: A request gets more time for what it sends.
+        patience: The timeout, as a multiple of the client's download timeout.
+        sent_bytes: The size of the request. A larger request gets more time.
     """
     seconds = patience * constants.HF_HUB_DOWNLOAD_TIMEOUT + sent_bytes / _SLOWEST_BYTES_A_SECOND
     outcome: Future[Result] = Future()
@@ -75,7 +75,7 @@ def in_time(request: Callable[[], Result], patience: float = 3, sent_bytes: int 
         except Exception as error:
             outcome.set_exception(error)
 
-    # A daemon, so that a request that is never answered does not keep the process from ending.
+    # Use a daemon thread, so that a hung request does not keep the process alive.
     threading.Thread(target=make_request, name="mlxq-hub", daemon=True).start()
     if not wait([outcome], seconds).done:
         raise TimeoutError(f"it timed out after {seconds:.0f} s")
@@ -84,12 +84,12 @@ def in_time(request: Callable[[], Result], patience: float = 3, sent_bytes: int 
 
 @contextmanager
 def hub_request(action: str, repo_id: str, afterwards: str = "") -> Iterator[None]:
-    """Turn whatever the client raises into one line: "cannot ACTION REPO: the cause"."""
+    """Convert any error from the Hub client into one line: "cannot ACTION REPO: the cause"."""
     try:
         yield
     except MlxqError:
         raise
-    except Exception as error:  # The client passes on those of its HTTP library, and of Xet.
+    except Exception as error:  # The client also raises the errors of its HTTP library and of Xet.
         reason = error.__cause__ if type(error) is RuntimeError and error.__cause__ else error
         cause = _cause(reason, repo_id)
         raise RequestFailed(f"cannot {action} {repo_id}: {cause}{afterwards}") from error

@@ -1,4 +1,4 @@
-"""A range of bytes of a file on the Hub, through the Hub client's session and its retries."""
+"""Fetching a byte range of a Hub file, using the Hub client's session and retries."""
 
 import re
 
@@ -9,12 +9,12 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_st
 from mlxq.runtime import HubError
 from mlxq.storage.hub.failures import hub_request
 
-# The client tries a request again by itself, but not one whose reply breaks off.
+# The client retries failed requests itself, but not a response that is cut off.
 _TRIES = 4
 
 
 class _BadReply(Exception):
-    """The server answered, with other bytes than were asked for."""
+    """The server responded with different bytes from those that were requested."""
 
 
 def _check_reply(response: httpx2.Response, commit: str, offset: int) -> None:
@@ -47,12 +47,12 @@ def _request(url: str, commit: str, offset: int, count: int) -> bytearray:
                     del data[count:]
                     break
         except httpx2.TransportError:
-            pass  # What is missing is asked for again.
+            pass  # The missing part is requested again.
     return data
 
 
 def fetch_range(repo_id: str, commit: str, name: str, offset: int, count: int) -> bytearray:
-    """Return exactly `count` bytes of a file as that commit has it.
+    """Return exactly `count` bytes of a file at the given commit.
 
     Raises:
         HubError: The requests keep failing, or the reply is short or from another commit.

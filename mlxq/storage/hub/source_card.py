@@ -1,4 +1,4 @@
-"""What the card of a result takes over from the card of its source."""
+"""The metadata that a result's card inherits from its source's card."""
 
 import re
 from dataclasses import dataclass, field
@@ -14,12 +14,12 @@ _TERMS_KEY = re.compile(r"^(license|extra_gated_\w+):", re.MULTILINE)
 
 @dataclass(frozen=True)
 class Inherited:
-    """What a source says of itself.
+    """The metadata of a source.
 
     Attributes:
-        metadata: The values that hold for its result too.
+        metadata: The values that also apply to the result.
         terms: The entries that state a gated repo's terms, as they were typed.
-        tuned_from: The models that it is a fine-tune or a merge of, in lower case.
+        tuned_from: The models that the source is a fine-tune or merge of, in lower case.
         is_unread: It has a card that could not be read, so its licence and terms are unknown.
     """
 
@@ -35,7 +35,7 @@ def _is_text(value: Any) -> bool:
 
 
 def gating_terms(card: Card) -> dict[str, str]:
-    """Return the entries that state a gated repo's terms, but for any that cannot stand alone."""
+    """Return the entries with a gated repo's terms, except those that are invalid on their own."""
     keys = [key for key in card.entries if key.startswith("extra_gated_")]
     return {key: card.entries[key] for key in keys if Card({key: card.entries[key]}, []).value(key)}
 
@@ -57,7 +57,7 @@ def _check_terms_are_read(card: Card) -> None:
 def _from_card(card: Card) -> Inherited:
     _check_terms_are_read(card)
     metadata = {key: card.value(key) for key in _KEPT if _is_text(card.value(key))}
-    # An alias repeats a value of any length for a few bytes.
+    # A YAML alias can repeat an arbitrarily long value in a few bytes.
     if sum(len(text) for key in metadata for text in card.texts(key)) > MAX_METADATA:
         raise SourceError(f"its metadata is over the limit of {size_text(MAX_METADATA)}")
     bases = [] if card.value("base_model_relation") == "quantized" else card.texts("base_model")

@@ -1,7 +1,7 @@
-"""A bounded store on disk for a streamed source's tensors, which fetches ahead of their reader.
+"""A size-limited disk cache for a streamed source's tensors, with prefetching.
 
-A model's blocks are alike. So the order in which the tensors of one block are read predicts that of
-the next, and a tensor of a kind that has never been read is never fetched.
+A model's blocks are all alike, so the order in which one block's tensors are read predicts the
+order for the next block. A kind of tensor that has never been read is never prefetched.
 """
 
 import os
@@ -19,19 +19,19 @@ from typing import IO
 
 import numpy as np
 
-# A file's name, an offset and a count -> those bytes.
+# Takes a file name, an offset and a count, and returns those bytes.
 Fetch = Callable[[str, int, int], bytearray]
 
 _MOST_PIECE_BYTES = 1 << 24
 _LEAST_PIECES = 8
-# Each is an open file. A Mac allows 256 of those by default.
+# Each piece is an open file, and macOS allows only 256 by default.
 _MOST_PIECES = 128
 _FETCHING_THREADS = 4
 
 
 @dataclass(frozen=True)
 class RemoteTensor:
-    """Where a tensor lies in a repo's files."""
+    """The location of a tensor in a repo's files."""
 
     name: str
     file: str
@@ -44,18 +44,18 @@ class RemoteTensor:
 
     @cached_property
     def numbers(self) -> list[int]:
-        """Its block's number, and then any others, such as its expert's."""
+        """The numbers in its name: the block's first, and then any others, such as the expert's."""
         return [int(number) for number in re.findall(r"(?<![^.])\d+(?![^.])", self.name)]
 
     @cached_property
     def stack(self) -> str:
-        """What its name has before its block's number."""
+        """The part of its name before the block number."""
         return re.split(r"(?<![^.])\d+(?![^.])", self.name)[0]
 
 
 @dataclass(eq=False)
 class _Piece:
-    """Part of a tensor. Its file has no name, and so is gone after a kill too."""
+    """Part of a tensor. It is stored in an unnamed file, which disappears even after a kill."""
 
     nbytes: int
     file: Future[IO[bytes]]
@@ -67,7 +67,7 @@ Key = tuple[RemoteTensor, int]
 
 
 class Spool:
-    """Any thread may read. It holds `room` bytes, and beyond that only pieces that are in use."""
+    """A thread-safe cache of at most `room` bytes, plus any pieces that are in use."""
 
     def __init__(
         self, tensors: Sequence[RemoteTensor], fetch: Fetch, room: int, folder: Path
@@ -78,7 +78,7 @@ class Spool:
         self._folder = folder
         self._piece_bytes = max(1, min(_MOST_PIECE_BYTES, room // _LEAST_PIECES))
         self._lock = threading.Lock()
-        # From the least recently used to the most.
+        # Ordered from least to most recently used.
         self._pieces: dict[Key, _Piece] = {}
         self._rank_of_kind: dict[str, int] = {}
         self._order: list[RemoteTensor] = []
@@ -91,7 +91,7 @@ class Spool:
         return min(self._piece_bytes, tensor.nbytes - number * self._piece_bytes)
 
     def _fill(self, key: Key, piece: _Piece) -> None:
-        """Fetch a piece, unless another thread has begun to or it is no longer wanted."""
+        """Fetch a piece, unless another thread has started to or it is no longer needed."""
         with self._lock:
             if piece.file.running() or piece.file.done():
                 return
@@ -104,7 +104,8 @@ class Spool:
             file.write(data)
             file.flush()
             piece.file.set_result(file)
-        except BaseException as error:  # Whoever waits for the piece gets it, Ctrl-C too.
+        # Pass any error, including Ctrl-C, to the threads that wait for the piece.
+        except BaseException as error:
             piece.file.set_exception(error)
 
     def _serve(self) -> None:
@@ -118,7 +119,7 @@ class Spool:
             file.add_done_callback(lambda done: done.exception() or done.result().close())
 
     def _make_room(self, nbytes: int, keep: set[Key]) -> bool:
-        """Drop pieces for a new one, first those that have been read. Tell whether it fits."""
+        """Evict pieces for a new one, starting with those already read. Return whether it fits."""
         held = sum(piece.nbytes for piece in self._pieces.values())
         idle = [key for key, piece in self._pieces.items() if not piece.readers and key not in keep]
         idle.sort(key=lambda key: not self._pieces[key].is_read)
@@ -166,11 +167,11 @@ class Spool:
             self._queue.put((later, self._pieces[later]))
             if self._threads < _FETCHING_THREADS:
                 self._threads += 1
-                # A daemon, so that a request that hangs does not keep the process from ending.
+                # Use a daemon thread, so that a hung request does not keep the process alive.
                 threading.Thread(target=self._serve, name="mlxq-fetch", daemon=True).start()
 
     def _take(self, key: Key) -> _Piece:
-        """Return the piece, which then stays until its reader lets go of it."""
+        """Return the piece, and protect it from eviction until its reader releases it."""
         with self._lock:
             if key[0].kind not in self._rank_of_kind:
                 self._learn_kind(key[0].kind)
@@ -186,11 +187,11 @@ class Spool:
             return piece
 
     def has(self, tensor: RemoteTensor, start: int) -> bool:
-        """Tell whether the piece with this byte of the tensor is here or on its way."""
+        """Return whether the piece with this byte of the tensor is cached or being fetched."""
         return (tensor, start // self._piece_bytes) in self._pieces
 
     def read(self, tensor: RemoteTensor, start: int, count: int) -> np.ndarray:
-        """Return `count` bytes of a tensor, from its byte `start`."""
+        """Return `count` bytes of a tensor, starting at byte `start`."""
         data = np.empty(count, np.uint8)
         done = 0
         while done < count:

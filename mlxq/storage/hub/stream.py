@@ -13,16 +13,17 @@ import numpy as np
 from mlxq.storage.formats.tensor_files import read_bytes
 from mlxq.storage.hub.spool import Fetch, RemoteTensor, Spool
 
-# A read of part of a tensor up to this size is a sample, and fetches nothing around it.
+# A partial read of up to this size is treated as a sample, and triggers no prefetching.
 _SAMPLE_BYTES = 1 << 16
-# Norms and the like are read on every pass, and a stock loader may look at them. They are kept.
+# Tensors up to this size, such as norms, are kept. Every pass reads them, and a stock loader may
+# inspect them.
 _KEPT_BYTES = 1 << 20
 _MOST_SHARE_ON_DISK = 1 / 5
 _BLOCKS_ON_DISK = 3
 
 
 def spool_bytes(tensors: Sequence[RemoteTensor]) -> int:
-    """Return the room that a stream wants: a few blocks and the largest tensor, or a fifth."""
+    """Return the spool's size: a few blocks plus the largest tensor, and at most a fifth."""
     blocks: Counter[object] = Counter()
     for tensor in tensors:
         if tensor.numbers:
@@ -33,17 +34,17 @@ def spool_bytes(tensors: Sequence[RemoteTensor]) -> int:
 
 
 class Stream:
-    """The files that are not in the Hub client's cache. Nothing is added to that, or deleted.
+    """Streams the files that are not in the Hub client's cache. That cache is never modified.
 
-    Bulk reads go through a spool. What is kept lies in sparse copies of the files, at its own
-    offsets, so that a stock loader can be given those.
+    Bulk reads go through a spool. Data that is kept is stored at its original offset in a sparse
+    copy of its file, which can be given to a stock loader.
 
     Args:
-        sizes: Of each file.
-        folder: Where the spool's files go.
+        sizes: The size of each file.
+        folder: The folder for the spool's files.
 
     Attributes:
-        fetched: The bytes so far.
+        fetched: The number of bytes fetched so far.
     """
 
     def __init__(
@@ -61,7 +62,8 @@ class Stream:
             (tensor.file, tensor.offset): tensor for tensor in tensors if tensor.nbytes
         }
         self._spool = Spool(tensors, self.fetch, room, folder)
-        # Not beside the output, whose volume may have no sparse files.
+        # Use the system's temporary folder, because the output's volume may not support sparse
+        # files.
         self._copies = tempfile.TemporaryDirectory(prefix="mlxq-")
         self._kept: set[tuple[str, int, int]] = set()
         self._keeps_all = False
@@ -74,7 +76,7 @@ class Stream:
         return data
 
     def sparse_copy(self, name: str) -> Path:
-        """Return a file of the right size, of which only the ranges that were kept are right."""
+        """Return a file of the full size, in which only the ranges that were kept are valid."""
         path = Path(self._copies.name, name)
         with self._lock:
             if not path.exists():
@@ -84,7 +86,7 @@ class Stream:
         return path
 
     def keep(self, name: str, offset: int, count: int) -> np.ndarray:
-        """Return a range of a file, which its sparse copy has from now on."""
+        """Return a range of a file, and store it in the file's sparse copy."""
         path = self.sparse_copy(name)
         if (name, offset, count) not in self._kept:
             data = self.fetch(name, offset, count)
@@ -103,7 +105,7 @@ class Stream:
             self._keeps_all = False
 
     def read(self, name: str, offset: int, is_matrix: bool, start: int, count: int) -> np.ndarray:
-        """Return `count` bytes from byte `start` of the tensor that lies at `offset` of a file."""
+        """Return `count` bytes from byte `start` of the tensor at `offset` in a file."""
         if not count:
             return np.empty(0, np.uint8)
         tensor = self._tensors[name, offset]

@@ -1,4 +1,4 @@
-"""What an upload is asked to do, and what it will do to a repo."""
+"""The options of an upload, and its plan."""
 
 import shlex
 from dataclasses import dataclass, fields
@@ -9,7 +9,7 @@ from mlxq.runtime import OptionError
 
 
 class Visibility(IntEnum):
-    """Who can download a repo's files, from the fewest people to the most."""
+    """Who can download a repo's files, from most restricted to most open."""
 
     PRIVATE = 0
     GATED_MANUALLY = 1
@@ -22,7 +22,7 @@ class Visibility(IntEnum):
 
 @dataclass(frozen=True)
 class UploadOptions:
-    """Each is the flag of that name."""
+    """The options of an upload. Each field is the flag of the same name."""
 
     private: bool = False
     public: bool = False
@@ -46,14 +46,15 @@ class UploadPlan:
 
     Attributes:
         is_new: The upload creates the repo.
-        parent_commit: The commit that the plan was made on. If the repo moves on, the upload fails.
+        parent_commit: The commit that the plan is based on. If the repo changes, the upload fails.
         visibility: Who can download the repo afterwards.
         reason: Why it has that visibility.
         added, replaced, deleted: The files that change. Every other file stays.
         create_pr: The changes go into a pull request.
-        command_to_open: What makes a new repo public that is private only to be safe.
+        command_to_open: For a new repo that is private as a precaution, the command to make it
+            public.
         draft: The plan for the repo of the checkpoint's draft head.
-        url: Of the repo or the pull request, once the plan is carried out.
+        url: The URL of the repo or the pull request, after the upload.
     """
 
     repo_id: str

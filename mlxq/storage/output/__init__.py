@@ -1,3 +1,3 @@
-"""Writers: shards, staging, the journal, and the other files that mlxq leaves."""
+"""Writing shards, staged folders, the journal and mlxq's other files."""
 
 __all__: list[str] = []

@@ -1,4 +1,4 @@
-"""Writing small files, so that each is whole or absent after a kill, a full disk or a power cut."""
+"""Writing small files atomically, even across a kill, a full disk or a power cut."""
 
 import errno
 import fcntl
@@ -21,7 +21,7 @@ from mlxq.runtime import OutputError
 from mlxq.storage.formats.recipe import RECIPE_VERSION
 from mlxq.storage.formats.text import check_version
 
-# What `replacing` writes first, with the id of its process.
+# The temporary name that `replacing` uses, which includes the process id.
 UNFINISHED_FILE = re.compile(r"\..+\.(\d{1,9})\.unfinished")
 
 
@@ -34,7 +34,7 @@ def write_files(folder: Path, files: dict[str, bytes]) -> None:
 def write_arrays(
     path: Path, arrays: Mapping[str, mx.array], metadata: dict[str, str] | None = None
 ) -> None:
-    """Write a safetensors file. Given a path, MLX would report a full disk as a RuntimeError."""
+    """Write a safetensors file. If MLX opened the path, a full disk would be a RuntimeError."""
     with path.open("wb") as file:
         mx.save_safetensors(file, dict(arrays), metadata)
 
@@ -57,7 +57,7 @@ def recipe_bytes(plan: Plan, method: str) -> bytes:
 def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        # On macOS, fsync stops at the drive's cache. Not every volume offers more.
+        # On macOS, fsync does not flush the drive's cache. Not every volume supports F_FULLFSYNC.
         if hasattr(fcntl, "F_FULLFSYNC"):
             with suppress(OSError):
                 fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
@@ -71,13 +71,13 @@ def flush(path: Path) -> None:
 
 
 def put_in_place(staged: Path, target: Path) -> None:
-    """Rename a file so that `target` is either as it was, or all of `staged`."""
+    """Rename `staged` to `target`, so that `target` is always either the old or the new file."""
     flush(staged)
     os.replace(staged, target)
 
 
 def _remove_abandoned(target: Path) -> None:
-    """Remove what killed processes left of their attempts to replace `target`."""
+    """Remove the temporary files that killed processes left while replacing `target`."""
     for file in target.parent.glob(f".{glob.escape(target.name)}.*"):
         match = UNFINISHED_FILE.fullmatch(file.name)
         if match and not psutil.pid_exists(int(match[1])):
@@ -86,10 +86,10 @@ def _remove_abandoned(target: Path) -> None:
 
 @contextmanager
 def replacing(target: Path) -> Iterator[BinaryIO]:
-    """Give a file that takes the place of `target` once it is complete.
+    """Give a temporary file that replaces `target` once it is complete.
 
     Raises:
-        OutputError: It cannot be written. `target` is then as it was.
+        OutputError: The file cannot be written. `target` is then unchanged.
     """
     unfinished = target.with_name(f".{target.name}.{os.getpid()}.unfinished")
     try:
@@ -119,7 +119,7 @@ def save_state(file: Path, version: int, arrays: Mapping[str, mx.array], **facts
 
 
 def load_state(file: Path, newest: int) -> tuple[dict[str, mx.array], dict[str, Any]]:
-    """Return the arrays and the facts. The arrays are read now, since the file will be replaced."""
+    """Return the arrays and the metadata. Arrays are read now, as the file will be replaced."""
     arrays, metadata = mx.load(str(file), return_metadata=True)
     mx.eval(arrays)
     facts = json.loads(metadata[_FACTS])

@@ -1,4 +1,4 @@
-"""Which tensors of a staged checkpoint are safely on disk, so that a later run can go on."""
+"""Recording which tensors of a staged checkpoint are on disk, so that a later run can resume."""
 
 import json
 import time
@@ -43,7 +43,7 @@ class Journal:
         self._saved_at = time.monotonic()
 
     def _append(self, names: list[str]) -> None:
-        # The data goes first: an entry must never outlive it, even in a power cut.
+        # Flush the data first, so that even after a power cut no entry refers to missing data.
         for shard in shards_in(self._folder):
             flush(shard)
         with self.path.open("a") as file:
@@ -66,7 +66,7 @@ def _read(path: Path) -> list:
 def _take_up(
     stage: Stage, header: dict[str, object], shard_sizes: dict[str, int]
 ) -> tuple[set[str], str]:
-    """Give the stage its job's folder. Returns the finished tensors, or why there are none."""
+    """Find the job's folder in the stage. Return the finished tensors, or why there are none."""
     why = ""
     for folder in stage.earlier_work():
         earlier, *names = _read(folder / JOURNAL) or [None]
@@ -91,13 +91,15 @@ def journal(
     shard_sizes: dict[str, int],
     progress: Progress,
 ) -> Iterator[Journal]:
-    """Resume if the staged files come from the same `job`. Its keys name what may have changed."""
+    """Resume if the staged files are from the same `job`. Messages name the key that differs."""
     header = {"version": VERSION, **job}
     done, why_not = _take_up(stage, header, shard_sizes)
     if done:
         progress.note(f"Resuming an interrupted run: {len(done)} tensors are done.")
     elif why_not:
-        progress.note(f"Starting afresh: {why_not}. That run's work is kept until this one ends.")
+        progress.note(
+            f"Starting afresh: {why_not}. The earlier work is kept until this run finishes."
+        )
     with ThreadPoolExecutor(1) as worker:
         result = Journal(stage, worker)
         result.done = done

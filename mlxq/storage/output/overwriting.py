@@ -1,4 +1,4 @@
-"""Which outputs may be replaced, and what of a person's is carried into their successors."""
+"""Deciding which outputs may be replaced, and carrying the user's card text over."""
 
 import shutil
 from collections.abc import Iterator, Mapping
@@ -13,13 +13,13 @@ from mlxq.storage.formats.edits import lost_edits
 from mlxq.storage.formats.folder import Folder
 from mlxq.storage.output.files import UNFINISHED_FILE, write_whole
 
-# What macOS, Python and the Hub client leave in a folder, and make again when they need it.
+# Files that macOS, Python and the Hub client create in a folder, and recreate when needed.
 _DISPOSABLE = (".DS_Store", "__pycache__", ".gitattributes")
 _DOWNLOAD_RECORDS = ".cache/huggingface"
 
 
 def files_within(folder: Path, prefix: str = "") -> Iterator[str]:
-    """Yield the relative path of every file, but for those that programs make unasked."""
+    """Yield the relative path of every file, except those that programs create automatically."""
     for entry in folder.iterdir():
         name = prefix + entry.name
         is_litter = entry.name.startswith("._") or UNFINISHED_FILE.fullmatch(entry.name)
@@ -53,8 +53,8 @@ def check_output(
     """Refuse an output that would destroy something.
 
     Args:
-        inputs: What the job reads.
-        keeps_card: A checkpoint takes this one's place, and with it the text of its card.
+        inputs: The paths that the job reads.
+        keeps_card: A new checkpoint will replace this one, and keep the user's text from its card.
     """
     if not output.exists():
         return
@@ -68,7 +68,7 @@ def check_output(
     if foreign := _foreign_files(output, keeps_card):
         raise OutputError(
             f"--overwrite removes only what a conversion wrote, and {output} holds "
-            f"{some_of(sorted(foreign))}; move that away or choose another output"
+            f"{some_of(sorted(foreign))}; move that elsewhere or choose another output"
         )
     if card := _card(output):
         check_sections_are_unedited(card, output / CARD)
@@ -84,7 +84,7 @@ def check_edits_survive(output: Path, files: Mapping[str, bytes], source: str | 
 
 
 def carry_card(replaced: Path, successor: Path) -> None:
-    """Give the successor's card what a person wrote in that of the checkpoint that it replaces."""
+    """Copy the user's text from the replaced checkpoint's card into its successor's card."""
     old = _card(replaced)
     if not old:
         return

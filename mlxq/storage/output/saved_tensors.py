@@ -1,4 +1,4 @@
-"""Writing QuantizedTensors to a file of their own, which `formats.saved_tensors` reads."""
+"""Writing QuantizedTensors to a standalone file, which `formats.saved_tensors` reads."""
 
 import json
 import os
@@ -18,7 +18,7 @@ def save_tensors(path: str | os.PathLike[str], tensors: Mapping[str, QuantizedTe
     """Write quantized tensors, with their schemes, to a safetensors file.
 
     Args:
-        path: The file, by exactly this name. One that is there is replaced in one step.
+        path: The exact file name. An existing file is replaced atomically.
         tensors: The tensors by name.
 
     Raises:

@@ -1,6 +1,6 @@
 """safetensors shards that are filled in any order, a run of rows at a time.
 
-The plan fixes every tensor's shape, so the headers are written first and nothing waits in memory.
+The plan fixes every tensor's shape, so the headers are written first and no data is buffered.
 """
 
 import json
@@ -41,7 +41,7 @@ def _header(specs: dict[str, TensorSpec]) -> tuple[bytes, dict[str, int]]:
 
 
 class Layout:
-    """Where every tensor goes."""
+    """The shard and offset of every tensor."""
 
     def __init__(self, specs: dict[str, TensorSpec], stem: str = "model") -> None:
         self.specs = specs
@@ -76,7 +76,7 @@ class Layout:
 
 
 class ShardWriter:
-    """Any thread may write. Made by `open_shards`."""
+    """A thread-safe writer. `open_shards` creates it."""
 
     def __init__(self, layout: Layout, descriptors: dict[str, int]) -> None:
         self.layout = layout
@@ -106,7 +106,7 @@ class ShardWriter:
     def write_matrix_scale(
         self, path: str, key: str, first_row: int, rows: QuantizedTensor
     ) -> None:
-        """Write the scale of the matrix that these rows belong to, as the layer's `key`."""
+        """Write the per-matrix scale for these rows, under the layer's `key`."""
         factor = matrix_scales.as_stored(key, matrix_scales.matrix_factors(rows, rows.shape))
         matrix = first_row // self.layout.specs[f"{path}.weight"].shape[-2]
         self.write_bytes(f"{path}.{key}", matrix * factor.nbytes, raw_bytes(factor))
@@ -129,5 +129,5 @@ def open_shards(folder: Path, layout: Layout) -> Iterator[ShardWriter]:
 
 
 def shards_in(folder: Path) -> list[Path]:
-    """List the shards, without the `._NAME` files that macOS puts on some volumes."""
+    """List the shards, ignoring the `._NAME` files that macOS creates on some volumes."""
     return sorted(folder.glob("[!.]*.safetensors"))

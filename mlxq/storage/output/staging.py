@@ -1,4 +1,4 @@
-"""Building a checkpoint beside its destination, and moving it there in one step.
+"""Building a checkpoint next to its destination, and then moving it there atomically.
 
 .NAME.mlxq/          locked while a run is alive
     scratch/         files that only this run needs
@@ -51,11 +51,11 @@ def _disk_bytes(folder: Path) -> int:
 
 
 class Stage:
-    """The place where one output is built. `staging` makes it.
+    """The folder in which one output is built. `staging` creates it.
 
     Attributes:
-        work: The folder of this run's job, once that is known.
-        removes: The output is to be removed, and nothing is staged in its place.
+        work: The folder of this run's job, once it is known.
+        removes: The output is to be removed instead of replaced.
     """
 
     def __init__(self, output: Path, inputs: list[Path], overwrite: bool, removes: bool) -> None:
@@ -82,7 +82,10 @@ class Stage:
         return [job for job in self._jobs() if job != self.work and _has_finished_work(job)]
 
     def begin(self) -> None:
-        """Take an empty folder. What other jobs have finished stays until this one is published."""
+        """Start in an empty folder.
+
+        Other jobs' finished work is kept until this job is published.
+        """
         folders = (self.root if n == 1 else self.root / f"job-{n}" for n in count(1))
         self.work = next(folder for folder in folders if not _has_finished_work(folder))
         self._clear(self.work)
@@ -104,15 +107,15 @@ class Stage:
         check_output(self.output, self._inputs, self._overwrite, keeps_card=not self.removes)
 
     def missing(self, needed: int) -> int:
-        """Return how many of the bytes that the whole checkpoint needs are not on disk yet."""
+        """Return how many of the checkpoint's `needed` bytes are not on disk yet."""
         others = map(_disk_bytes, self.earlier_work())
-        # Until the job is known, any earlier work may turn out to be its own.
+        # Until the job is known, assume that any earlier work could be resumed.
         return max(0, needed - (_disk_bytes(self.work) if self.work else max(others, default=0)))
 
     def check_space(self, needed: int, scratch: int = 0) -> None:
         free = shutil.disk_usage(self.root).free + needed - self.missing(needed)
         if needed + scratch > free:
-            part = f" ({size_text(scratch)} of it for files of the calibration)" if scratch else ""
+            part = f" ({size_text(scratch)} of it for temporary files)" if scratch else ""
             held = ""
             if self.work and self.earlier_work():
                 held = f", delete the unfinished work in {self.root}"
@@ -122,11 +125,12 @@ class Stage:
             )
 
     def seal(self, manifest: Manifest) -> None:
-        """List the finished checkpoint's files in its manifest, and see them onto the disk."""
+        """List the finished checkpoint's files in its manifest, and flush them to disk."""
         names = [name for name in files_within(self.checkpoint) if not name.startswith(".")]
         listed = with_files(manifest, names, lambda name: (self.checkpoint / name).read_bytes())
         (self.checkpoint / MANIFEST).write_bytes(listed.to_bytes())
-        # Without this, a power cut could leave the new name on files that were never stored.
+        # Otherwise a power cut could leave the final name pointing to files that were never
+        # written.
         for path in [*self.checkpoint.rglob("[!.]*"), self.checkpoint]:
             flush(path)
 
@@ -139,7 +143,7 @@ class Stage:
             (job / JOURNAL).unlink(missing_ok=True)
 
     def tidy(self) -> None:
-        """Settle a replacement that was cut off half way, and drop what is of no further use."""
+        """Finish or undo an interrupted replacement, and delete files that are no longer needed."""
         recover(self.output)
         for job in self._jobs():
             is_staged = (job / CHECKPOINT).exists()
@@ -152,7 +156,7 @@ class Stage:
 
 
 def publish(stages: Sequence[Stage]) -> None:
-    """Give every sealed stage its output's place, or leave all the outputs as they are."""
+    """Move every sealed stage to its output, or else leave all the outputs unchanged."""
     for stage in stages:
         stage.check_output()
         if not stage.removes:
@@ -172,7 +176,7 @@ def _locked(stage: Stage) -> Iterator[None]:
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # The run before may have removed the folder between our opening and locking it.
+            # The previous run may have removed the folder between our opening it and locking it.
             won = os.path.samestat(os.fstat(descriptor), stage.root.stat())
         except (BlockingIOError, FileNotFoundError):
             won = False
@@ -189,10 +193,11 @@ def _locked(stage: Stage) -> Iterator[None]:
 def staging(
     output: Path, inputs: list[Path], overwrite: bool, removes: bool = False
 ) -> Iterator[Stage]:
-    """Lock and give a stage. However the run ends, only finished work stays, to be resumed."""
+    """Lock and give a stage. However the run ends, only finished work is kept for resuming."""
     stage = Stage(output.resolve(), inputs, overwrite, removes)
     try:
-        if not stage.root.exists():  # Or else the output may be of a swap that is to be finished.
+        # Otherwise the output may belong to an interrupted swap that has to be finished first.
+        if not stage.root.exists():
             stage.check_output()
         with _locked(stage):
             try:
@@ -206,5 +211,5 @@ def staging(
                 if not stage.earlier_work():
                     shutil.rmtree(stage.root, ignore_errors=True)
     except OSError as error:
-        kept = "; the same command goes on from there" if stage.earlier_work() else ""
+        kept = "; run the same command to resume" if stage.earlier_work() else ""
         raise OutputError(f"cannot write {output}: {error.strerror or error}{kept}") from error

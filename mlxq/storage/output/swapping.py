@@ -1,7 +1,7 @@
-"""Putting several staged folders in the places of their outputs: all of them, or none.
+"""Replacing several outputs with their staged folders, either all or none.
 
-Every earlier output is moved aside before the first new one is moved in, so that old and new never
-stand together. A record in each stage's root lets the next run finish or undo what a kill cut off.
+Every old output is moved aside before the first new one is moved in, so old and new outputs are
+never mixed. A record in each stage's root lets the next run finish or undo an interrupted swap.
 """
 
 import os
@@ -26,7 +26,10 @@ def root_for(output: Path) -> Path:
 
 @dataclass(frozen=True)
 class Swap:
-    """`job` is the folder that holds the new checkpoint, unless the output is only `removed`."""
+    """One replacement.
+
+    `job` is the folder with the new checkpoint, unless the output is `removed`.
+    """
 
     output: Path
     job: Path
@@ -58,7 +61,7 @@ class Swap:
 
 
 def _write_record(record: Path, swaps: Sequence[Swap]) -> None:
-    """Record a swap by relative paths, which hold after the folder around them is moved."""
+    """Record a swap with relative paths, which stay valid if the parent folder is moved."""
     entries = [
         {
             "output": os.path.relpath(swap.output, record.parent),
@@ -91,7 +94,7 @@ def _close(swaps: Sequence[Swap]) -> None:
 
 
 def swap_together(swaps: Sequence[Swap]) -> None:
-    """Rename all the folders. If this fails or is interrupted, every output is as it was."""
+    """Rename all the folders. If this fails or is interrupted, every output is restored."""
     try:
         for swap in swaps:
             _write_record(swap.record, swaps)
@@ -100,7 +103,7 @@ def swap_together(swaps: Sequence[Swap]) -> None:
         for swap in swaps:
             swap.move_in()
     except BaseException:
-        with suppress(OSError):  # The records then stay for `recover`.
+        with suppress(OSError):  # If this fails too, the records remain for `recover`.
             for swap in swaps:
                 swap.take_out()
             for swap in swaps:
@@ -111,10 +114,10 @@ def swap_together(swaps: Sequence[Swap]) -> None:
 
 
 def recover(output: Path) -> None:
-    """Finish a swap of this output that had begun to move folders in, or else undo it."""
+    """Finish an interrupted swap if it had started moving folders in. Otherwise undo it."""
     record = root_for(output) / _RECORD
     swaps = _read_record(record)
-    # Without all of its records, a swap had not begun to move folders, or had ended.
+    # If any record is missing, the swap had either not started moving folders or had finished.
     if swaps and all(_read_record(swap.record) == swaps for swap in swaps):
         goes_on = any(swap.is_in_place for swap in swaps)
         for swap in swaps:

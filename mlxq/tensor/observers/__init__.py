@@ -1,3 +1,3 @@
-"""What a layer sees: ranges and second moments."""
+"""Statistics of a layer's inputs or weights: ranges and second moments."""
 
 __all__: list[str] = []

@@ -1,4 +1,4 @@
-"""The few directions in which a layer's inputs vary together, which mean squares cannot show.
+"""The principal directions of a layer's inputs, which per-column mean squares cannot capture.
 
 They are found by randomized subspace iteration (Halko et al., 2009, arXiv:0909.4061) on inputs
 whose columns are scaled to unit energy.
@@ -14,7 +14,8 @@ from mlxq.tensor.observers.moments import sample_weights
 _COUNT = 4
 _ROUNDS = 2
 _MOST_SAMPLES = 512
-# What they leave of the inputs' energy counts this many times, since another text has others.
+# The energy outside these directions is weighted this much more, because other texts have other
+# directions.
 _CAUTION = 3.0
 _LEAST_LEFT = 0.05
 
@@ -28,7 +29,7 @@ def _orthonormal(rows: mx.array) -> mx.array:
 
 
 def leading_directions(inputs: Sequence[mx.array], importance: mx.array) -> mx.array:
-    """Return the rows D [k, width] by which errors e cost about |s|² + |D s|².
+    """Return the directions D [k, width], such that an error e costs about |s|² + |D s|².
 
     Here s = e * sqrt(importance), and each of `inputs` is [samples, width].
     """

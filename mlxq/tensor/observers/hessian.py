@@ -9,17 +9,17 @@ import mlx.core as mx
 from mlxq.runtime.streams import product
 from mlxq.tensor.observers.moments import median, sample_weights
 
-# No sample counts for more than this many typical ones.
+# A sample's energy is capped at this many times the typical sample's.
 _LOUDEST = 8.0
-# Correlations need many more samples than columns. With fewer, the diagonal takes over.
+# Correlations need many more samples than columns. With fewer, they are shrunk towards zero.
 _PRIOR_SAMPLES_PER_COLUMN = 0.25
-# An expert also borrows correlations from the tokens of the others.
+# An expert's correlations are also blended with those of the other experts' tokens.
 _POOLED_SAMPLES_PER_COLUMN = 0.5
 # As a share of the diagonal's mean.
 _DAMPING = 0.01
-# For a matrix whose rows are also read as they are, as those of a tied embedding.
+# The damping for a matrix whose rows are also looked up directly, such as a tied embedding.
 LOOKUP_DAMPING = 0.3
-# Thinner strips would spare more of a symmetric product, and multiply slowly.
+# More strips would skip more of the symmetric product, but thin strips multiply slowly.
 _MOST_STRIPS = 8
 _LEAST_STRIP_ROWS = 384
 
@@ -47,15 +47,16 @@ class Hessian:
     """XᵀX of one matrix's inputs X, and how those inputs have drifted from the float model's.
 
     Args:
-        weight: If it is given, the drift is kept as what it costs the outputs, in `shortfall`.
-            That is smaller and quicker for a matrix of few rows.
-        streams: These share the products.
+        weight: If given, the drift is stored as its effect on the outputs, in `shortfall`. That is
+            smaller and faster for a matrix with few rows.
+        streams: The streams to divide the products among.
 
     Attributes:
-        strips: The matrix is symmetric, so these runs of its rows start at the diagonal.
+        strips: The upper triangle of the symmetric matrix, as runs of rows that start at the
+            diagonal.
         count: The number of samples.
         drift: Xᵀ(float X - X), [width, width].
-        shortfall: Xᵀ(what the outputs lack), [width, rows].
+        shortfall: Xᵀ(target outputs - actual outputs), [width, rows].
     """
 
     def __init__(
@@ -78,11 +79,11 @@ class Hessian:
         Args:
             x: [samples, width].
             float_x: The same samples as the float model saw them.
-            missing: [samples, rows], what the layer's outputs should add besides.
+            missing: [samples, rows], an extra correction that the layer's outputs should include.
         """
         factors = sample_weights(x, _LOUDEST)
         scaled = x * factors
-        # The streams take the strips to and fro, since each is shorter than the one before.
+        # Each strip is shorter than the one before, so assign them to streams back and forth.
         turns = cycle([*self._streams, *reversed(self._streams)] or [None])
         self.strips = [
             mx.addmm(strip, mx.contiguous(scaled[:, top:end]).T, scaled[:, top:], stream=stream)
@@ -129,10 +130,12 @@ class Hessian:
         """Return a positive definite Hessian, and `drift` and `shortfall` on the same scale.
 
         Args:
-            prior: What to expect where there are few samples: for an expert, all of them together.
-            evenly: Further damping that all columns get alike, as a share of the median column.
-            by_noise: Further damping in units of the correlations' sampling noise, which is
-                √(columns / samples). It is a share of each column plus the median column.
+            prior: The Hessian to fall back on if there are few samples. For an expert, it is that
+                of all the experts' tokens.
+            evenly: Extra damping that is equal for all columns, as a share of the median diagonal
+                entry.
+            by_noise: Extra damping in units of the correlations' sampling noise, √(columns /
+                samples). It is a share of each column's diagonal entry plus the median entry.
         """
         strips = self.strips
         samples: float = self.count

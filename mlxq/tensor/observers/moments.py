@@ -1,18 +1,18 @@
-"""The mean squares of a layer's inputs, which say how much an error in each column costs."""
+"""The mean squares of a layer's inputs, which give the cost of an error in each column."""
 
 import mlx.core as mx
 
-# No sample counts for more than this many typical ones.
+# A sample's energy is capped at this many times the typical sample's.
 _LOUDEST = 4.0
 # An expert's own samples are pooled with this many average ones.
 _PRIOR_SAMPLES = 8.0
-# A column that was silent on the calibration text may speak on another. This is its share of the
-# median column's importance.
+# A column that is inactive on the calibration text may be active on other text. So every column
+# gets at least this share of the median column's importance.
 _FLOOR = 0.1
 
 
 def median(x: mx.array) -> mx.array:
-    """Return the upper median along the last axis, which is kept."""
+    """Return the upper median along the last axis, keeping that axis."""
     middle = x.shape[-1] // 2
     return mx.partition(x, middle, axis=-1)[..., middle, None]
 
@@ -20,8 +20,8 @@ def median(x: mx.array) -> mx.array:
 def sample_weights(x: mx.array, loudest: float = _LOUDEST) -> mx.array:
     """Return [samples, 1] factors that cap the rows of `x` at `loudest` times the median energy.
 
-    A few tokens, the first of a sequence among them, have activations thousands of times larger
-    than the rest, and would otherwise decide everything.
+    A few tokens, such as the first of a sequence, have activations thousands of times larger than
+    the rest, and would otherwise dominate the statistics.
     """
     energy = (x * x).sum(-1)
     cap = loudest * median(energy)
@@ -36,7 +36,10 @@ class MeanSquares:
         self.counts = mx.zeros((matrices, 1))
 
     def update(self, x: mx.array, matrix_of: mx.array | None = None) -> None:
-        """Add samples `x` [samples, width]. Without `matrix_of`, each meets every matrix."""
+        """Add samples `x` [samples, width].
+
+        Without `matrix_of`, each sample counts for every matrix.
+        """
         squares = mx.square(x * sample_weights(x))
         if matrix_of is None:
             self.sums = self.sums + squares.sum(0)
@@ -47,7 +50,7 @@ class MeanSquares:
             self.counts = self.counts + routed.sum(-1, keepdims=True)
 
     def importance(self) -> mx.array:
-        """Return [matrices, width], all positive. An expert that saw nothing gets the average."""
+        """Return positive values [matrices, width]. An expert with no samples gets the average."""
         average = self.sums.sum(0) / mx.maximum(self.counts.sum(), 1)
         means = (self.sums + _PRIOR_SAMPLES * average) / (self.counts + _PRIOR_SAMPLES)
         floor = mx.maximum(_FLOOR * median(means), 1e-4 * means.mean(-1, keepdims=True))

@@ -1,4 +1,4 @@
-"""Observers that choose the range to quantize, from a stream or for each block of a tensor."""
+"""Observers that choose the quantization range, for a stream of values or for each block."""
 
 import copy
 import math
@@ -25,14 +25,14 @@ def _percentile(ordered: mx.array, percent: float) -> mx.array:
 
 
 class Observer:
-    """The base of the range observers. A subclass defines `block_ranges`.
+    """The base class of the range observers. A subclass defines `block_ranges`.
 
     `count`, `minimum`, `maximum`, `mean` and `std` are exact over everything seen. Percentiles and
     searches use a uniform random sample of at most `max_samples` values, so memory stays constant.
 
     Args:
         max_samples: The size of that sample.
-        seed: Of that sample.
+        seed: The random seed for that sample.
 
     Example:
         >>> observer = MinMaxObserver()
@@ -49,7 +49,7 @@ class Observer:
         self.reset()
 
     def reset(self) -> None:
-        """Forget all that was seen."""
+        """Discard all the observed values."""
         self.count = 0
         self.mean = 0.0
         self._squares = 0.0
@@ -59,7 +59,7 @@ class Observer:
         self._generator = np.random.default_rng(self._seed)
 
     def update(self, x: Any) -> None:
-        """Take in more values.
+        """Observe more values.
 
         Args:
             x: An array of any shape.
@@ -73,7 +73,8 @@ class Observer:
         if not is_finite(x):
             raise QuantizationError("cannot observe values that are NaN or infinite")
         low, high = mx.stack([x.min(), x.max()]).tolist()
-        unit = max(-low, high) or 1.0  # Squares would overflow long before the values do.
+        # Normalise, because the squares would overflow long before the values do.
+        unit = max(-low, high) or 1.0
         mean = _mean(x / unit)
         squares = _mean(mx.square(x / unit - mean)) * x.size * unit**2
         self._sample(x)
@@ -88,7 +89,7 @@ class Observer:
         self.minimum, self.maximum = min(self.minimum, low), max(self.maximum, high)
 
     def _sample(self, x: mx.array) -> None:
-        """Keep the sample uniform over all that was seen, by reservoir sampling."""
+        """Keep a uniform sample of all the observed values, by reservoir sampling."""
         old = self.samples
         rows = x.reshape(-1, x.shape[-1])
         if self.count + x.size <= self.max_samples:
@@ -111,29 +112,30 @@ class Observer:
         return math.sqrt(self._squares / max(self.count, 1))
 
     def percentile(self, percent: float) -> float:
-        """Return a percentile of what was seen.
+        """Return a percentile of the observed values.
 
         Args:
             percent: From 0 to 100.
 
         Raises:
-            QuantizationError: Nothing has been seen.
+            QuantizationError: No values have been observed.
         """
         self._check_seen()
         if not 0 <= percent <= 100:
-            raise OptionError(f"a percentile lies between 0 and 100, not at {percent}")
+            raise OptionError(f"a percentile must be between 0 and 100, not {percent}")
         if percent in (0, 100):
             return self.maximum if percent else self.minimum
         return float(_percentile(mx.sort(self.samples), percent))
 
     def range(self, scheme: Scheme | None = None) -> tuple[float, float]:
-        """Return the low and the high end of the range for all that was seen.
+        """Return the low and high ends of the range for all the observed values.
 
         Args:
-            scheme: What the searches fit the range to. By default asymmetric int8.
+            scheme: The scheme that a search optimises the range for. The default is asymmetric
+                int8.
 
         Raises:
-            QuantizationError: Nothing has been seen.
+            QuantizationError: No values have been observed.
         """
         self._check_seen()
         return self._range(scheme or Scheme("int8", "tensor"))
@@ -143,23 +145,23 @@ class Observer:
         return float(low), float(high)
 
     def block_ranges(self, blocks: mx.array, scheme: Scheme) -> Ranges:
-        """Return the low and the high end for each block, by its own values alone.
+        """Return the low and high ends of each block's range, using only that block's values.
 
         Args:
             blocks: float32 [blocks, values].
-            scheme: What the blocks will be quantized to.
+            scheme: The scheme that the blocks will be quantized to.
         """
         raise NotImplementedError
 
 
 def _mean(x: mx.array) -> float:
-    """Take a mean in short sums: a long one in float32 loses its small terms."""
+    """Compute a mean from short partial sums, because a long float32 sum loses its small terms."""
     rows = mx.pad(x.flatten(), (0, -x.size % 256)).reshape(-1, 256)
     return float(np.array(rows.sum(-1)).sum(dtype=np.float64)) / x.size
 
 
 class MinMaxObserver(Observer):
-    """The range from the least value to the greatest, which clips nothing."""
+    """The range from the smallest value to the largest, which clips nothing."""
 
     def _range(self, scheme: Scheme) -> tuple[float, float]:
         return self.minimum, self.maximum
@@ -169,10 +171,10 @@ class MinMaxObserver(Observer):
 
 
 class MovingAverageObserver(MinMaxObserver):
-    """A moving average of each update's least and greatest value.
+    """A moving average of each update's smallest and largest values.
 
     Args:
-        momentum: The share that the past keeps at each update, from 0 to below 1.
+        momentum: The weight of the previous average in each update, from 0 to below 1.
         sampling: `max_samples` and `seed`, as for `Observer`.
     """
 
@@ -217,7 +219,7 @@ class PercentileObserver(Observer):
 
 
 class MSEObserver(Observer):
-    """The range whose clipping and rounding together leave the least squared error."""
+    """The range with the lowest squared error from clipping and rounding combined."""
 
     def block_ranges(self, blocks: mx.array, scheme: Scheme) -> Ranges:
         return least_error_ranges(blocks, scheme)
@@ -240,7 +242,7 @@ _BY_NAME = {
 
 
 def fresh_observer(kind: str | Observer) -> Observer:
-    """Make an observer by name, or with another's settings and none of its data."""
+    """Create an observer by name, or copy another observer's settings without its data."""
     if isinstance(kind, Observer):
         observer = copy.copy(kind)
         observer.reset()

@@ -1,4 +1,4 @@
-"""Searches for each block's best range. The loops run over candidates, never over values."""
+"""Searches for each block's best range. They loop over candidates, and vectorise over values."""
 
 import mlx.core as mx
 import numpy as np
@@ -13,7 +13,10 @@ _THRESHOLDS = 64
 
 
 def least_error_ranges(blocks: mx.array, scheme: Scheme) -> tuple[mx.array, mx.array]:
-    """Find the range of least squared error: shrink both ends together, then move each alone."""
+    """Find the range with the lowest squared error.
+
+    Shrink both ends, then adjust each separately.
+    """
     unit = mx.maximum(mx.abs(blocks).max(-1, keepdims=True), 1e-30)
     x = blocks / unit
     full = mx.stack([x.min(-1, keepdims=True), x.max(-1, keepdims=True)])
@@ -36,7 +39,7 @@ def least_error_ranges(blocks: mx.array, scheme: Scheme) -> tuple[mx.array, mx.a
 
 
 def _divergence(histogram: mx.array, kept: int, levels: int) -> mx.array:
-    """Return the KL between the histogram clipped to `kept` bins and those merged to `levels`."""
+    """Return the KL between the histogram clipped to `kept` bins and its `levels`-level version."""
     inside = histogram[:, :kept]
     clipped = inside.at[:, -1].add(histogram[:, kept:].sum(-1))
     used = (clipped > 0).astype(mx.float32)
@@ -48,7 +51,7 @@ def _divergence(histogram: mx.array, kept: int, levels: int) -> mx.array:
 
     merged = level_sums(inside) / mx.maximum(level_sums(used), 1)
     expanded = merged[:, mx.arange(kept) * levels // kept] * used
-    # Not normalised again after clipping: a range that drops most of the mass must pay for it.
+    # Do not renormalise after clipping, so that a range that drops most of the mass is penalised.
     ratio = mx.maximum(clipped, 1e-4) / mx.maximum(expanded, 1e-4)
     return (clipped * mx.log(ratio)).sum(-1)
 
@@ -66,7 +69,7 @@ def least_divergence_ranges(blocks: mx.array, scheme: Scheme) -> tuple[mx.array,
         return low, high
     peak = mx.maximum(mx.maximum(-low, high), 1e-30)
     places = mx.minimum((mx.abs(blocks) / peak[:, None] * bins).astype(mx.int32), bins - 1)
-    # Exact zeros, as after a ReLU, lose nothing in any range.
+    # Ignore exact zeros, as after a ReLU, because every range represents them exactly.
     counted = (blocks != 0).astype(mx.float32)
     rows = mx.arange(len(blocks))[:, None]
     histogram = mx.zeros((len(blocks), bins)).at[rows, places].add(counted)

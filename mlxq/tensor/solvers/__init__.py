@@ -1,3 +1,3 @@
-"""Weight, scheme and statistics in; a QuantizedTensor out."""
+"""Solvers, which turn a weight, a scheme and statistics into a QuantizedTensor."""
 
 __all__: list[str] = []

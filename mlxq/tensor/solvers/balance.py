@@ -1,12 +1,13 @@
-"""Moving a row's grids so that its errors cancel along the leading directions of its inputs.
+"""Adjusting a row's grids so that its errors cancel along its inputs' principal directions.
 
-The range search weighs each column alone, as if the inputs were uncorrelated. Here the Hessian is
-taken as that diagonal plus k leading directions D (observers/directions.py). With the codes fixed,
-each group may stretch about its middle and shift. For one row with errors e, that minimizes
+The range search treats each column separately, as if the inputs were uncorrelated. Here the Hessian
+is approximated by that diagonal plus k principal directions D (observers/directions.py). With the
+codes fixed, each group's grid may be shifted, and stretched about its middle. For one row with
+errors e, we minimise
 
     the weighted size of those moves  +  |D (e + moves)|²,
 
-which by the Woodbury identity is one k x k linear system for each row. There is no paper for this.
+By the Woodbury identity, this is one k x k linear system per row. It is not from a paper.
 """
 
 import mlx.core as mx
@@ -33,7 +34,7 @@ def balanced(
     directions: mx.array,
     top: int,
 ) -> tuple[mx.array, mx.array]:
-    """Return new scales and biases, each [rows, groups]. A row that would not gain keeps its own.
+    """Return new scales and biases, each [rows, groups]. A row that would not improve is unchanged.
 
     Args:
         weight: [rows, width].
@@ -50,19 +51,20 @@ def balanced(
     group_importance = importance.reshape(groups, 1, size)
     group_directions = directions.reshape(-1, groups, size).swapaxes(0, 1)  # [groups, k, size]
 
-    # One product gives each group's codes along each direction, and their weighted sum.
+    # One product gives both the codes' projection on each direction and their weighted sum.
     group_codes = swapped_runs(codes).astype(mx.float32)
     sums = mx.concatenate([group_directions, group_importance], 1) @ group_codes.swapaxes(1, 2)
     mass = group_importance.sum(-1)  # [groups, 1]
     middle = sums[:, -1] / mass  # [groups, rows], the mean code
 
-    # What shifting a grid, and stretching it about its middle, do along each direction.
+    # The effect along each direction of shifting a grid, and of stretching it about its middle.
     shift_effect = group_directions.sum(-1)  # [groups, k]
     stretch_effect = sums[:, :-1] - shift_effect[..., None] * middle[:, None]  # [groups, k, rows]
     errors = (stretch_effect * scales[:, None]).sum(0) + shift_effect.T @ (biases + scales * middle)
     errors = errors - directions @ weight.astype(mx.float32).T  # [k, rows]
 
-    # Each effect over its cost. Codes spread over about a quarter of their range.
+    # Divide each effect by its cost. The codes' standard deviation is about a quarter of their
+    # range.
     stretches = stretch_effect / (mass[..., None] * (top / 4) ** 2)
     shifts = shift_effect / mass
     matrices = (stretches[:, :, None] * stretch_effect[:, None]).sum(0)
@@ -72,7 +74,7 @@ def balanced(
     new_biases = biases - shifts @ multipliers - (new_scales - scales) * middle
     new_biases = rounded_to(new_biases, weight.dtype)
 
-    # Rounding the new grid can cost more than it gains.
+    # Rounding the new scales and biases can add more error than the adjustment removes.
     stretch = new_scales - scales
     shift = new_biases - biases + stretch * middle
     new_errors = errors + (stretch_effect * stretch[:, None]).sum(0) + shift_effect.T @ shift

@@ -1,7 +1,7 @@
-"""Finding the grid that weights lie on already, as those of QAT and ternary models do.
+"""Finding the grid that weights are already on, as in QAT and ternary models.
 
-Two values of a group are a whole number of steps apart, so each such number is tried. The closest
-two values show the least number that can be right, and rule out ordinary weights at once.
+Any two values of a group are a whole number of steps apart, so each possible number is tried. The
+two closest values give a lower bound on that number, which quickly rules out ordinary weights.
 Arrays here are float32 [groups, group size].
 """
 
@@ -14,20 +14,20 @@ from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
 from mlxq.tensor.solvers.search import reciprocal, weighted_search
 
-# The most that each type changes a value by, relative to it.
+# The largest relative rounding error of each type.
 _BFLOAT16 = 2.0**-8
 _FLOAT16 = 2.0**-11
-# Within so many steps of zero, a step that is wrong by a rounding still gives the right codes.
+# Within this many steps of zero, a step with a rounding error still gives the right codes.
 _SURE_STEPS = 32
 
 
 def rounding_of(values: mx.array) -> float:
-    """Return the relative rounding of the coarsest type that they may have been stored in."""
+    """Return the rounding error of the coarsest type that the values may have been stored in."""
     return _BFLOAT16 if mx.array_equal(rounded_to(values, mx.bfloat16), values) else _FLOAT16
 
 
 def _longest_steps(groups: mx.array, rounding: float) -> mx.array:
-    """Bound each group's step from above. It is infinite where all values are the same."""
+    """Return an upper bound for each group's step. It is infinite if all the values are equal."""
     ordered = mx.sort(groups, 1)
     below = ordered[:, :-1]
     above = ordered[:, 1:]
@@ -36,14 +36,14 @@ def _longest_steps(groups: mx.array, rounding: float) -> mx.array:
 
 
 def may_have_grid(groups: mx.array, top: int) -> mx.array:
-    """Tell for each group whether `top` steps could span it."""
+    """Return for each group whether a grid of `top` steps could fit it."""
     return groups.max(1) - groups.min(1) <= (top + 1) * _longest_steps(groups, _BFLOAT16)
 
 
 def _steps_between(
     x: mx.array, start: mx.array, span: mx.array, most: mx.array, rounding: float
 ) -> mx.array:
-    """Find the longest step that meets all `x`, with at most `most` of them in `span`, or 0."""
+    """Find the longest step that fits all of `x`, with at most `most` steps in `span`, or 0."""
     counts = np.array(mx.maximum(mx.floor(span / _longest_steps(x, rounding)), 1))
     limits = np.array(most)
     steps = np.zeros(len(x), np.float32)
@@ -63,7 +63,7 @@ def _steps_between(
 
 
 def _refined(groups: mx.array, steps: mx.array) -> mx.array:
-    """Fit the steps again to the values near zero, which rounding has moved least."""
+    """Refit the steps to the values near zero, which have the smallest rounding errors."""
     places = mx.round(groups * reciprocal(steps)[:, None])
     places = mx.where(mx.abs(places) <= _SURE_STEPS, places, 0)
     squares = mx.square(places).sum(1)
@@ -71,16 +71,16 @@ def _refined(groups: mx.array, steps: mx.array) -> mx.array:
 
 
 def grid_places(groups: mx.array, top: int) -> tuple[mx.array, mx.array]:
-    """Return each value's steps above its group's least, and which groups have a grid."""
+    """Return each value's steps above its group's minimum, and which groups have a grid."""
     low = groups.min(1)
     high = groups.max(1)
     rounding = rounding_of(groups)
     span = high - low
     far = mx.maximum(-low, high)
-    # Most grids have a step on zero, which is the one value that no rounding has moved.
+    # Most grids include zero, which is the only value that rounding cannot have moved.
     reach = mx.where(span > 0, mx.minimum((top + 0.5) * far / span, 2 * top), 0)
     steps = _refined(groups, _steps_between(groups, mx.zeros_like(low), far, reach, rounding))
-    # One from the least value counts only if it is clearly coarser.
+    # Prefer a grid that starts at the minimum only if it is clearly coarser.
     reach = mx.where(steps > 0, 0.8 * span * reciprocal(steps), top * (span > 0))
     others = _steps_between(groups, low, span, reach, rounding)
     slopes = reciprocal(mx.where(others > 0, others, steps))[:, None]
@@ -92,7 +92,7 @@ def grid_places(groups: mx.array, top: int) -> tuple[mx.array, mx.array]:
 def _stored_grid(
     groups: mx.array, places: mx.array, top: int, dtype: mx.Dtype
 ) -> tuple[mx.array, mx.array, mx.array]:
-    """Return codes, scales and biases, choosing the codes that `dtype` holds the grid best for."""
+    """Return codes, scales and biases, with the code offset that `dtype` stores most accurately."""
     spread = places - places.mean(1, keepdims=True)
     step = (spread * groups).sum(1, keepdims=True) * reciprocal(
         mx.square(spread).sum(1, keepdims=True)
@@ -117,12 +117,12 @@ def _stored_grid(
 
 
 def _on_mxfp4(weight: mx.array) -> QuantizedTensor:
-    """Encode under the least power of two that clips nothing, where MXFP4 values are exact."""
+    """Encode with the smallest power-of-two scale that clips nothing. MXFP4 values stay exact."""
     groups = weight.astype(mx.float32).reshape(-1, 32)
     largest = mx.maximum(mx.abs(groups).max(1, keepdims=True), 2.0**-100)
     exponents = mx.ceil(mx.log2(largest / 6) - 0.01)
     sizes = mx.abs(groups) * mx.power(2.0, -exponents)
-    # The sizes are 0 to 2 in halves, 3, 4 and 6.
+    # The magnitudes are 0 to 2 in steps of 0.5, then 3, 4 and 6.
     codes = mx.round(mx.minimum(mx.minimum(2 * sizes, sizes + 2), sizes / 2 + 4))
     codes = (mx.minimum(codes, 7) + 8 * (groups < 0)).astype(mx.uint8).reshape(weight.shape)
     scales = (exponents + 127).astype(mx.uint8).reshape(len(weight), -1)
@@ -134,7 +134,7 @@ def is_mxfp4(weight: mx.array) -> bool:
 
 
 def on_given_grid(weight: mx.array, scheme: Scheme) -> QuantizedTensor:
-    """Encode a matrix on its groups' own grids. A group that has none gets one by the search."""
+    """Encode a matrix on its groups' existing grids. A group without a grid uses the search."""
     if not scheme.is_integer:
         return _on_mxfp4(weight)
     groups = weight.astype(mx.float32).reshape(-1, scheme.group_size)

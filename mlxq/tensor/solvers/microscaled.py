@@ -1,4 +1,4 @@
-"""The grids of mxfp4, nvfp4 and mxfp8: small floats, times a scale that is one byte.
+"""The grids of mxfp4, nvfp4 and mxfp8: small floats multiplied by a one-byte scale.
 
 The MX formats are those of Rouhani et al., 2023 (arXiv:2310.10537). Stock MLX takes each scale from
 its group's largest value. Here a few scales around that one are tried.
@@ -11,7 +11,7 @@ from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
 from mlxq.tensor.transposing import groups_first
 
-# Bytes to try, counted from the scale that puts the largest weight on the largest element.
+# Offsets to try, relative to the scale byte that maps the largest weight to the largest element.
 _OFFSETS = {"nvfp4": range(-3, 8), "mxfp4": range(-1, 2), "mxfp8": range(-1, 2)}
 _LARGEST_E4M3 = 126
 _E8M0_OF_ONE = 127
@@ -22,7 +22,10 @@ def _whole(x: mx.array) -> mx.array:
 
 
 def _fp4_steps(x: mx.array) -> tuple[mx.array, mx.array, mx.array]:
-    """Count the halves up to 2, ones up to 4 and twos up to 6 that come nearest to |x|."""
+    """Return the index of the FP4 magnitude nearest to |x|.
+
+    Steps are 0.5 up to 2, then 1, then 2.
+    """
     size = mx.abs(x)
     over = mx.maximum(mx.minimum(size, 4) - 2, 0)
     return _whole(2 * mx.minimum(size, 2)), _whole(over), (size > 5).astype(mx.float32)
@@ -43,7 +46,7 @@ def nearest_elements(x: mx.array, scheme: Scheme) -> mx.array:
 
 
 def candidate_scales(largest: mx.array, scheme: Scheme) -> mx.array:
-    """Return [candidates, groups] scale bytes, stock's among them, for these magnitudes."""
+    """Return candidate scale bytes [candidates, groups], including the one that stock MLX uses."""
     exact = largest / scheme.range[1]
     offsets = mx.array(list(_OFFSETS[scheme.dtype]))[:, None]
     if scheme.dtype == "nvfp4":
@@ -69,7 +72,7 @@ def from_elements(elements: mx.array, scales: mx.array, scheme: Scheme) -> Quant
 
 
 def scale_search(x: mx.array, weights: mx.array, scheme: Scheme, rows: int) -> QuantizedTensor:
-    """Choose each group's scale of least weighted error. Both arrays are [group size, groups]."""
+    """Choose each group's scale by lowest weighted error. Both arrays are [group size, groups]."""
     candidates = candidate_scales(mx.abs(x).max(0), scheme)
     errors = []
     values = scale_values(candidates, scheme)

@@ -1,4 +1,4 @@
-"""Any tensor in any scheme, with each block's range from an observer or from the caller."""
+"""Quantizing any tensor to any scheme, with ranges from an observer or from the caller."""
 
 import math
 from typing import Any
@@ -40,7 +40,7 @@ def _spread(scheme: Scheme, shape: tuple[int, ...], *grid: mx.array) -> list[mx.
 
 
 def rounded(x: mx.array, scheme: Scheme, observer: Observer) -> mx.array:
-    """Return the values of `quantize_tensor` with scales of `x`'s type, lazily and unchecked."""
+    """Like `quantize_tensor` followed by dequantizing, but lazy, unchecked and in `x`'s type."""
     if scheme.is_cast:
         return x.astype(FLOATS[scheme.dtype]).astype(x.dtype)
     if not scheme.is_integer:
@@ -54,7 +54,7 @@ def rounded(x: mx.array, scheme: Scheme, observer: Observer) -> mx.array:
 def stand_in(
     x: mx.array, scheme: Scheme, low: mx.array | None, high: mx.array | None
 ) -> QuantizedTensor:
-    """Return arrays of the shapes and types that `x` would get, for a loader to replace."""
+    """Return placeholders with the shapes and types of quantized `x`, for a loader to replace."""
     if scheme.is_cast:
         return QuantizedTensor(x, None, None, scheme, x.shape)
     if not scheme.is_integer:
@@ -119,16 +119,18 @@ def quantize_tensor(
         x: Floats, as an MLX or numpy array or as nested lists.
         scheme: By default, uint4 in groups of 64.
         observer: Chooses each block's range: `minmax`, `percentile`, `moving_average`, `mse`,
-            `entropy`, or an `Observer`. One that has seen data gives its range to every block.
-        scales, zero_points: Your own, one for each block, in place of the observer's.
-        scale_dtype: The type in which computed scales are kept.
+            `entropy`, or an `Observer`. An observer that has already seen data gives its range to
+            every block.
+        scales, zero_points: Your own values, one for each block, to use instead of an observer.
+        scale_dtype: The type to store the computed scales in.
 
     Returns:
         The packed codes with their scales and biases.
 
     Raises:
-        QuantizationError: The array is empty, not of floats or not finite, or misfits the scheme.
-        OptionError: The arguments do not go together.
+        QuantizationError: The array is empty, not floating point or not finite, or its shape does
+            not fit the scheme.
+        OptionError: The arguments are inconsistent.
 
     Example:
         >>> q = quantize_tensor(mx.ones((4, 250)), Scheme("int4", "tensor", symmetric=True))

@@ -6,9 +6,9 @@ alternates between assigning codes and fitting the grid to them by least squares
 it fits to the rounded scales that will be stored, undoes part of the fit's shrinkage, and keeps
 stock MLX's grid wherever that is better.
 
-Arrays here are [group size, groups]. Sums then run down the first axis and scales broadcast along
-the last, which is the one arrangement that MLX's CPU kernels vectorise. Few functions are compiled,
-since a CPU builds each new kernel with a C++ compiler on first use.
+Arrays here are [group size, groups], so sums run along the first axis and scales broadcast along
+the last. That is the only layout that MLX's CPU kernels vectorise. Few functions are compiled,
+because on a CPU each new kernel is built by a C++ compiler on first use.
 """
 
 from collections.abc import Callable
@@ -24,10 +24,11 @@ from mlxq.tensor.solvers.microscaled import scale_search
 from mlxq.tensor.transposing import groups_first, groups_last
 
 Grid = tuple[mx.array, mx.array]
-# Where the search starts: (steps of the range left off the grid, the share of them at the bottom).
-# Two more would take a quarter more time, for 2% less error.
+# The starting grids, as (steps of the range that are clipped, the share clipped at the bottom). Two
+# more starts would take 25% longer, for 2% less error.
 _STARTS = ((0.75, 0.15), (0.75, 0.85))
-# A coarser grid gains by clipping more. A finer one gains by a lucky fit, and so by more tries.
+# Coarse grids benefit from more clipping. Fine grids benefit from a lucky fit, so they get more
+# starts.
 _FINE_STARTS = ((0.5, 0.0), (0.5, 1.0), (-0.2, 0.5), (1.0, 0.5))
 _STARTS_BY_BITS = {
     2: ((1.8, 0.4), (1.8, 0.6)),
@@ -35,7 +36,8 @@ _STARTS_BY_BITS = {
     5: _FINE_STARTS,
     6: _FINE_STARTS,
 }
-# The share of the shrinkage that is undone. That adds noise, and all of it costs a model 1 or 2%.
+# The share of the shrinkage to undo. Undoing it adds noise, and undoing all of it makes a model 1
+# or 2% worse.
 _UNSHRINK = 0.5
 
 
@@ -44,7 +46,7 @@ def _whole_steps(halves: mx.array, half_top: mx.array) -> mx.array:
 
 
 def half_step_codes(halves: mx.array, half_top: mx.array) -> mx.array:
-    """Return clip(round(2 * halves), 0, 2 * half_top), four times as fast as that on a CPU."""
+    """Return clip(round(2 * halves), 0, 2 * half_top), computed four times faster on a CPU."""
     return _whole_steps(halves, half_top).astype(mx.float32)
 
 
@@ -54,10 +56,10 @@ def _codes(x: mx.array, slope: mx.array, offset: mx.array, half_top: mx.array) -
 
 
 def _by_quarters(term: Callable[..., mx.array], *arrays: mx.array) -> mx.array:
-    """Sum `term` down the first axis.
+    """Sum `term` along the first axis.
 
-    Compiled, one kernel adds up the quarters as it makes them, which spares most of the trips to
-    memory. With eighths, a CPU no longer vectorises it.
+    When compiled, one kernel computes and adds the four quarters, which avoids most memory traffic.
+    With eight parts, a CPU no longer vectorises it.
     """
     a, b, c, d = map(term, *(mx.split(array, 4) for array in arrays))
     return ((a + b) + (c + d)).sum(0)
@@ -92,7 +94,7 @@ def nearest_codes(x: mx.array, scales: mx.array, biases: mx.array, top: int) -> 
 
 
 def stock_grid(low: mx.array, high: mx.array, top: int, dtype: mx.Dtype) -> Grid:
-    """Return the grid of `mx.quantize`: from the end farther from zero, with a step on zero."""
+    """Return `mx.quantize`'s grid, which starts at the end farther from zero and includes zero."""
     from_low = -low > high
     edge = mx.where(from_low, low, high)
     step = mx.maximum((high - low) / top, 1e-7)
@@ -104,14 +106,17 @@ def stock_grid(low: mx.array, high: mx.array, top: int, dtype: mx.Dtype) -> Grid
 
 
 def _by_group(weight: mx.array, size: int, importance: mx.array) -> Grid:
-    """Return the values, and the share of each in its group's error."""
+    """Return the values by group, and each value's weight in its group's error."""
     shares = importance.reshape(-1, size).T
     weights = mx.tile(mx.contiguous(shares / shares.sum(0)), (1, len(weight)))
     return groups_last(weight.reshape(-1, size)).astype(mx.float32), weights
 
 
 class Groups(NamedTuple):
-    """The groups of some rows, centred on their weighted means: what suits any number of bits."""
+    """The groups of some rows, centred on their weighted means.
+
+    Searches at any width share them.
+    """
 
     x: mx.array
     weights: mx.array
@@ -131,7 +136,7 @@ class Groups(NamedTuple):
 
 
 class _Search:
-    """The search of some groups at one number of bits, for scales and biases of `dtype`."""
+    """The search over some groups at one bit width, with scales and biases stored as `dtype`."""
 
     def __init__(self, groups: Groups, bits: int, dtype: mx.Dtype) -> None:
         self.x = groups.x
@@ -154,7 +159,10 @@ class _Search:
         return _codes(self.x, *self._slope_and_offset(scale, bias), self.half_top)
 
     def _refit(self, scales: mx.array, biases: mx.array, dtype: mx.Dtype) -> Grid:
-        """Assign codes on each of [grids, groups], fit the grid to them, and keep the best fit."""
+        """For each candidate [grids, groups], assign codes and refit the grid.
+
+        Keep the best fit.
+        """
         moments = []
         for slope, offset in zip(*self._slope_and_offset(scales, biases), strict=True):
             codes = _codes(self.x, slope, offset, self.half_top)
@@ -165,7 +173,8 @@ class _Search:
         variance = square - mean * mean
         scales = mx.where(variance > 1e-6, product / variance, scales)
         if len(scales) > 1:
-            best = (scales * product).argmax(0, keepdims=True)  # The variance that it explains.
+            # The variance that each fit explains.
+            best = (scales * product).argmax(0, keepdims=True)
             scales, mean = (mx.take_along_axis(x, best, 0) for x in (scales, mean))
         scales = rounded_to(scales, dtype)
         return scales, rounded_to(self.mean - scales * mean, dtype)
@@ -174,9 +183,9 @@ class _Search:
         return _squared_gaps(codes, scale, bias - self.mean, self.x, self.weights).sum(0)
 
     def _unshrunk(self, codes: mx.array, scale: mx.array, bias: mx.array) -> Grid:
-        """Stretch the grid again, since least squares shrinks every group a little.
+        """Stretch the grid, because a least-squares fit shrinks every group slightly.
 
-        Over correlated inputs that shrinkage adds up, where noise cancels.
+        With correlated inputs, this shrinkage accumulates, whereas random errors cancel.
         """
         product = _dot(self.weighted_x, codes)
         shrunk = mx.where(scale * product > 0, self.variance / (scale * product) - 1, 0.0)
@@ -213,9 +222,10 @@ def weighted_search(
 
     Args:
         weight: [rows, width].
-        importance: [width], positive. By default all columns count alike.
-        directions: [k, width]. A little of the weighted error is traded for less along these.
-        grouped: Gives the weight's `Groups`, which a search at another width may have made.
+        importance: [width], positive. By default, all columns have equal weight.
+        directions: [k, width]. The search accepts a little more weighted error to reduce the error
+            along these directions.
+        grouped: Returns the weight's `Groups`, which may be cached from a search at another width.
     """
     size = scheme.group_size
     (rows, width) = weight.shape
@@ -224,10 +234,11 @@ def weighted_search(
     if not scheme.is_integer:
         return scale_search(*_by_group(weight, size, importance), scheme, rows)
     codes, *grid = _Search(grouped(weight, size, importance), scheme.bits, weight.dtype).solve()
-    # Very far outside a grid, the quick clip can overshoot.
+    # The fast clip can overshoot for values very far outside the grid.
     codes = groups_first(mx.minimum(codes.astype(mx.uint8), top)).reshape(rows, -1, size)
     scales, biases = (each.reshape(rows, -1) for each in grid)
-    if directions is not None and scheme.bits < 8:  # There, 16-bit scales are too coarse for it.
+    # At 8 bits, 16-bit scales are too coarse for balancing.
+    if directions is not None and scheme.bits < 8:
         scales, biases = balanced(weight, codes, scales, biases, importance, directions, top)
     return QuantizedTensor.from_codes(
         codes.reshape(rows, -1), scales.astype(weight.dtype), biases.astype(weight.dtype), scheme

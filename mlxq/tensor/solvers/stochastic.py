@@ -28,7 +28,7 @@ def _uniform(start: int, shape: tuple[int, ...], seed: int) -> mx.array:
 
 
 def _is_small(update: mx.array, steps: mx.array) -> mx.array:
-    """Tell for each row whether rounding to nearest would lose much of its update."""
+    """Return, for each row, whether rounding to nearest would lose much of its update."""
     sizes = [mx.square(x).mean(-1, keepdims=True) for x in (update, steps)]
     return sizes[0] < _SURVIVING_STEPS**2 * sizes[1]
 

@@ -1,4 +1,4 @@
-"""A source's tensors that its architecture has no place for."""
+"""A source's tensors that its architecture has does not use."""
 
 import mlx.core as mx
 import pytest
@@ -28,22 +28,22 @@ UP = "model.layers.0.mlp.up_proj"
 )
 def test_a_trained_tensor_goes_only_when_it_is_named(tiny, llama, tmp_path, out, name, pattern):
     change_tensors(llama, {name: mx.ones(256, mx.bfloat16)})
-    with pytest.raises(SourceError, match=f"no place for {name}.*--drop"):
+    with pytest.raises(SourceError, match=f"does not use {name}.*--drop"):
         convert_model(llama, out, method="rtn")
-    with pytest.raises(SourceError, match=f"no place for {name}"):
+    with pytest.raises(SourceError, match=f"does not use {name}"):
         mlxq.load(llama)
     assert list(tmp_path.iterdir()) == [llama]
     report = convert_model(llama, out, method="rtn", drop=[pattern])
     assert report.dropped == [name] and report.settings["drop"] == [pattern] and not report.warnings
     assert_same_tensors(out, convert_model(tiny("llama"), tmp_path / "plain", method="rtn").output)
-    with pytest.warns(MlxqWarning, match=f"no place for {name}"):
+    with pytest.warns(MlxqWarning, match=f"does not use {name}"):
         evaluate_models(llama, out, windows=1, length=8)
 
 
 def test_naming_one_lets_no_other_go(llama, out):
     change_tensors(llama, {"v_head.weight": mx.ones(4), "q_head.weight": mx.ones(4)})
     for options in ({"drop": "v_head"}, {"text_only": True}):
-        with pytest.raises(SourceError, match=r"no place for q_head\.weight"):
+        with pytest.raises(SourceError, match=r"does not use q_head\.weight"):
             convert_model(llama, out, method="rtn", **options)
 
 

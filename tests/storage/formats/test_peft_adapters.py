@@ -229,7 +229,7 @@ def test_an_update_to_a_part_that_the_model_never_runs_is_dropped_with_that_part
     weights = floats(llama)
     saved, update = factors(UP, weights[f"{UP}.weight"])
     adapter = write(saved | factors(idle, weights[f"{idle}.weight"])[0])
-    with pytest.warns(MlxqWarning, match="no place for model.extra"):
+    with pytest.warns(MlxqWarning, match="does not use model.extra"):
         close(merged(llama, adapter)[UP], weights[f"{UP}.weight"] + update)
     with pytest.raises(SourceError, match=r"changes model\.extra\.weight, which .* does not read"):
         merged(llama, write(saved | factors(other, weights[f"{other}.weight"])[0]))

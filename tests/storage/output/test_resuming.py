@@ -173,6 +173,6 @@ def test_gptqs_hessian_files_count_in_the_disk_check(llama, tmp_path, out, monke
     convert_model(llama, tmp_path / "in-memory", **options)
     monkeypatch.setattr(gptq, "usable_memory", lambda: 1)
     hessians = 4 * (128**2 + 2 * (3 * 128**2 + 256**2))  # q, k and v share one, as do gate and up.
-    with pytest.raises(OutputError, match=rf"\({hessians / 1e3:.2f} kB of it for files"):
+    with pytest.raises(OutputError, match=rf"\({hessians / 1e3:.2f} kB of it for temporary files"):
         convert_model(llama, out, progress=(progress := Interrupting()), **options)
     assert progress.stages == [""]

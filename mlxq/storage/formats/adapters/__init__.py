@@ -1,3 +1,3 @@
-"""LoRA and DoRA adapters of mlx-lm and of PEFT, merged into tensors as those are read."""
+"""LoRA and DoRA adapters from mlx-lm and PEFT, merged into tensors as they are read."""
 
 __all__: list[str] = []

@@ -1,4 +1,4 @@
-"""An adapter's files, and the tensors of the model that was trained."""
+"""Reading an adapter's files, and producing the tensors of the fine-tuned model."""
 
 import hashlib
 import math
@@ -28,7 +28,7 @@ _PEFT_WEIGHTS = "adapter_model.safetensors"
 _WEIGHTS = (_MLX_WEIGHTS, _PEFT_WEIGHTS, "weights.safetensors")
 # mlx-vlm's default.
 _EARLY_ALPHA = 0.1
-# What a name ends in -> the part of a layer's update that it is.
+# Maps each part of a layer's update to a pattern for the end of its tensor name.
 _PARTS = {
     "a": r"A|lora_(embedding_)?[aA](\.weight)?",
     "b": r"B|lora_(embedding_)?[bB](\.weight)?",
@@ -44,7 +44,7 @@ _WRAPPER = re.compile(
 
 @dataclass(frozen=True)
 class Merged:
-    """The tensors that an adapter changes or adds, and what that changes in the config."""
+    """The tensors that an adapter changes or adds, and the config settings that change too."""
 
     tensors: Tensors
     settings: dict[str, Any]
@@ -53,7 +53,7 @@ class Merged:
 class Adapter:
     """A LoRA or DoRA adapter (arXiv:2106.09685, arXiv:2402.09353).
 
-    PEFT names the source's tensors. mlx-lm names the model's, after `sanitize`.
+    PEFT uses the source's tensor names. mlx-lm uses the model's names after `sanitize`.
     """
 
     def __init__(self, folder: Folder) -> None:
@@ -75,7 +75,7 @@ class Adapter:
         self._whole: Tensors = {}
         self._parts: dict[str, Tensors] = defaultdict(dict)
         self._tables: set[str] = set()
-        # For each module of fused experts: the factors by their depth in PEFT's wrappers.
+        # For each module of fused experts, the factors by their nesting depth in PEFT's wrappers.
         self._experts: dict[str, dict[tuple[int, str], LazyTensor]] = defaultdict(dict)
         for key, entry in folder.header(files[0]).items():
             name = _WRAPPER.sub("", key.removeprefix("base_model.model."))
@@ -129,7 +129,8 @@ class Adapter:
         is_table = path in self._tables
         if a.ndim != 2 or len(weight.shape) != 2:
             raise SourceError(f"the adapter's LoRA on {path}, which is no matrix, cannot be merged")
-        # The flag is one for all layers, and GPT-2 has both kinds. So it settles only squares.
+        # One flag covers all layers, but GPT-2 has both orientations. So use it only for square
+        # matrices.
         square = len(b) == a.shape[1]
         flag = bool(self._config.get("fan_in_fan_out"))
         transposed = is_table or (flag if square else weight.shape[0] != len(b))
@@ -199,14 +200,14 @@ class Adapter:
         targets = [f".{name}" for name in self._config.get("target_parameters") or ()]
         targets = [x for x in targets if f".{path}".endswith(x.rpartition(".")[0])]
         if not targets:
-            # PEFT targets both by itself where `target_modules` names the MLP's layers.
+            # PEFT targets both automatically if `target_modules` names the MLP's layers.
             targets = [".gate_up_proj", ".up_proj", ".down_proj"]
         version = re.findall(r"\d+", str(self._config.get("peft_version", "0")))
         is_early = list(map(int, version[:2])) < [0, 19]
         return with_trained_experts(tensors, path, factors, targets, self._peft_scale, is_early)
 
     def _is_own_copy(self, name: str) -> bool:
-        """Whether PEFT trained a copy of this tensor, apart from any that is tied to it."""
+        """Whether PEFT trained a separate copy of this tensor, which is no longer tied."""
         path = name.rpartition(".")[0]
         return any(path.endswith(key) for key in self._config.get("modules_to_save") or ())
 
@@ -231,7 +232,7 @@ class Adapter:
             key = find(name)
             tensor = self._whole[name]
             old = base[key]
-            # PEFT may have added tokens, and so rows.
+            # PEFT may have added rows for new tokens.
             kept_axes = slice(1 if self.is_peft and key in resizable else 0, None)
             if tensor.shape[kept_axes] != old.shape[kept_axes]:
                 raise SourceError(f"the adapter's {name} is {tensor.shape}, not {old.shape}")
@@ -255,7 +256,10 @@ class Adapter:
         return result
 
     def _head_follows_table(self, table: str, head: str) -> bool:
-        """Whether tied layers stay tied: only if PEFT is told so, or only tokens train."""
+        """Whether tied layers stay tied.
+
+        They do if PEFT is told to tie them, or only tokens are trained.
+        """
         names = Names([table, head])
         with_tokens = {
             names.find(f"{p}.weight") for p, parts in self._parts.items() if "rows" in parts
@@ -263,7 +267,10 @@ class Adapter:
         return bool(self._config.get("ensure_weight_tying")) or with_tokens - {None} == {table}
 
     def merged(self, tensors: Mapping[str, LazyTensor], tables: Collection[str] = ()) -> Merged:
-        """Merge the adapter. `tables` has the embeddings' paths, which mlx-lm does not mark."""
+        """Merge the adapter.
+
+        `tables` has the embeddings' paths, because mlx-lm does not mark them.
+        """
         base = dict(tensors)
         settings: dict[str, Any] = {}
         table = table_name(base)

@@ -1,7 +1,7 @@
 """PEFT's LoRA on fused experts (`target_parameters`), merged into experts of any layout.
 
-For E experts and rank r, A is [E * r, inputs] and B is [outputs, r * E]. Along the axis that they
-share, the expert changes slowest in A and fastest in B.
+For E experts and rank r, A is [E * r, inputs] and B is [outputs, r * E]. Along their shared axis,
+the expert index varies slowest in A and fastest in B.
 """
 
 import re
@@ -15,7 +15,7 @@ from mlxq.storage.formats.adapters.updates import plus_product
 from mlxq.tensor.lazy import LazyTensor
 
 Tensors = dict[str, LazyTensor]
-# Each further parameter of a module wraps it once more.
+# PEFT wraps a module once more for each additional parameter that it targets.
 EXPERT_FACTOR = re.compile(
     r"(?P<path>.+\.experts)(?P<depth>(\.base_layer)*)\.lora_(?P<factor>[AB])\.weight"
 )
@@ -59,7 +59,7 @@ class _Block:
             )
         down = shapes["down_proj"]
         self.count = down[0] if len(down) == 3 else len({x["expert"] for x in self.stored})
-        # One of the two fused stacks may be square, but only one way round fits both.
+        # One of the two fused stacks may be square, but only one orientation fits both.
         fused = shapes.get("gate_up_proj")
         self.inputs_first = fused is not None and fused[-2:] != (2 * down[-1], down[-2])
         width, hidden = down[:-3:-1] if self.inputs_first else down[-2:]
@@ -80,7 +80,7 @@ def _updates(
     targets: Sequence[str],
     may_be_transposed: bool,
 ) -> dict[str, _Update]:
-    """Return each parameter's update as [outputs, inputs]. `factors` go from the innermost."""
+    """Return each parameter's update as [outputs, inputs]. `factors` starts with the innermost."""
     names = [name for name in block.shapes if any(x.endswith(f".{name}") for x in targets)]
     if len(names) != len(factors):
         raise SourceError(f"the adapter's target_parameters do not say what it changes in {path}")
@@ -108,11 +108,11 @@ def with_trained_experts(
     """Return the tensors of one block's experts that the adapter changes.
 
     Args:
-        factors: A and B of each parameter, from the innermost wrapper on.
+        factors: A and B of each parameter, starting with the innermost wrapper.
         targets: The adapter's `target_parameters`.
-        scale: Gives the scale for a parameter's name and rank.
-        may_be_transposed: It is from a PEFT that took the first axis of every expert for its
-            inputs.
+        scale: Returns the scale for a parameter's name and rank.
+        may_be_transposed: The adapter may be from a PEFT version that treated each expert's first
+            axis as its inputs.
     """
     block = _Block(path, tensors)
     updates = {}

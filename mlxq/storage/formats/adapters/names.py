@@ -1,12 +1,12 @@
-"""Which of a model's tensors an adapter means.
+"""Matching an adapter's tensor names to the model's.
 
-PEFT names modules as transformers held them in memory, which is not always as the files do.
+PEFT uses the module names that transformers had in memory, which may differ from the files'.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable
 
-# Segments that only wrap others. Each set is tried where the one before finds nothing.
+# Path segments that only wrap other modules. Each set is ignored in turn, until a name matches.
 _WRAPPERS = (
     {"model", "transformer"},
     {"model", "transformer", "language_model", "text_model", "vision_model"},
@@ -29,7 +29,7 @@ class Names:
                 by_short_name[_without(name, wrappers)].append(name)
 
     def find(self, name: str) -> str | None:
-        """Return the tensor that a name means, or None where none or several could be meant."""
+        """Return the tensor that a name refers to, or None if there is no unique match."""
         spellings = [name, name.partition(".")[2]]  # The first segment may name the family.
         spellings += [name.replace(".mlp.", f".{block}.") for block in _EXPERT_BLOCKS]
         for spelling in spellings:

@@ -1,4 +1,4 @@
-"""The arithmetic of merging. Merged values are float32, so that a small update is not lost here."""
+"""The arithmetic of merging. Merged values are float32, so that small updates are preserved."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -65,7 +65,7 @@ def with_row_lengths(weight: LazyTensor, lengths: mx.array) -> LazyTensor:
 
 
 def _prepared(weight: LazyTensor, prepare: Callable[[], LazyTensor]) -> LazyTensor:
-    """Defer a pass over all of `weight` until the tensor is read, and make it only once."""
+    """Defer a pass over the whole `weight` until the tensor is first read, and cache the result."""
     prepared = cache(prepare)
 
     def open_() -> RowReader:
@@ -91,7 +91,7 @@ def with_column_lengths(weight: LazyTensor, lengths: mx.array) -> LazyTensor:
 def without_start(
     name: str, weight: LazyTensor, kind: str, rank: int, scale: float, transposed: bool
 ) -> LazyTensor:
-    """Return what PEFT leaves of a weight when it starts the factors from a part of it.
+    """Return a weight minus the part that PEFT used to initialise the factors.
 
     PiSSA (arXiv:2404.02948) takes the leading singular components. OLoRA (arXiv:2406.01775) takes
     the leading ones of the QR factorisation, times the adapter's scale.

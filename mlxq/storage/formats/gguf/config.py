@@ -1,4 +1,4 @@
-"""From GGUF's metadata to a config.json."""
+"""Building a config.json from GGUF metadata."""
 
 import math
 from collections.abc import Mapping
@@ -21,13 +21,13 @@ _MODEL_TYPES = {
     "gemma3": ("gemma3_text", "Gemma3ForCausalLM"),
     "gemma4": ("gemma4_text", "Gemma4ForCausalLM"),
 }
-# No key gives Gemma's scale of attention. As in llama.cpp, these depths mark the 27B models, where
-# it follows the model's width.
+# GGUF has no key for Gemma's attention scale. Like llama.cpp, we recognise the 27B models by these
+# depths. Their scale depends on the model's width.
 _GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3_text": 62}
 
 
 def _llama3_scaling(factors: np.ndarray, theta: float) -> dict[str, Any]:
-    """Work out the settings that give these divisors of each frequency, which is all GGUF has."""
+    """Infer the scaling settings from the per-frequency divisors that GGUF stores."""
     waves = 2 * math.pi * theta ** (np.arange(len(factors)) / len(factors))
     factor = factors.max()
     context = 8192
@@ -107,7 +107,7 @@ def _by_layer(value: Any, depth: int) -> list[Any]:
 def _gemma4(
     stated: dict[str, Any], tensors: Mapping[str, StoredTensor], factors: np.ndarray | None
 ) -> dict[str, Any]:
-    """Return its settings, several of which GGUF lists layer by layer."""
+    """Return Gemma 4's settings. GGUF lists several of them per layer."""
     depth = stated["block_count"]
     slides = stated["attention.sliding_window_pattern"]
     first_sliding = slides.index(True)

@@ -1,4 +1,4 @@
-"""A GGUF file's metadata and where its tensors lie, by the `gguf` package and within limits."""
+"""Reading a GGUF file's metadata and tensor offsets with the `gguf` package, within limits."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +23,10 @@ class StoredTensor:
 
 
 class _BoundedReader(gguf.GGUFReader):
-    """A reader with limits: the package believes every count, and reads past a file's end."""
+    """A reader with limits.
+
+    The package itself trusts every count, and reads past the file's end.
+    """
 
     _items = 0
 
@@ -33,7 +36,8 @@ class _BoundedReader(gguf.GGUFReader):
             raise ValueError("it is truncated")
         if end > MAX_HEADER_BYTES and not hasattr(self, "data_offset"):
             raise ValueError(f"its header is over the limit of {size_text(MAX_HEADER_BYTES)}")
-        # A plain view: slices of a memmap are many times slower, and a vocabulary takes a million.
+        # Use a plain view. Slicing a memmap is much slower, and a vocabulary needs a million
+        # slices.
         values = np.ndarray(int(count), dtype, self.data, offset)
         return values.view(values.dtype.newbyteorder(override_order or self.byte_order))
 
@@ -53,7 +57,7 @@ class _BoundedReader(gguf.GGUFReader):
 
 
 def read_gguf(file: Path, data: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
-    """Read the header in `file`. `data` is where the whole file is, or will be once fetched."""
+    """Read the header from `file`. `data` is the path of the whole file, once it is downloaded."""
     try:
         reader = _BoundedReader(file)
         if reader.byte_order != "I":

@@ -1,4 +1,4 @@
-"""GGUF's tensors under Hugging Face's names, with what llama.cpp's converter changed undone."""
+"""Giving GGUF tensors their Hugging Face names, and undoing llama.cpp's changes to them."""
 
 import re
 from dataclasses import replace
@@ -56,7 +56,10 @@ _GEMMA4_NAMES = {
 
 
 def tensor_name(name: str, model_type: str) -> str:
-    """Translate a name. One that is not known stays, and is then listed as dropped."""
+    """Translate a tensor name.
+
+    An unknown name is kept, and the tensor is later listed as dropped.
+    """
     stem, _, part = name.rpartition(".")
     match = re.fullmatch(r"blk\.(\d+)\.((\w+).*)", name)
     if not match:
@@ -82,12 +85,12 @@ def _in_order(tensor: LazyTensor, order: np.ndarray) -> LazyTensor:
 
 
 def _regrouped(count: int, tiles: int, size: int = 1) -> np.ndarray:
-    """Return the order that takes `count` items of `size` from `tiles` runs in turn."""
+    """Return the order that interleaves `tiles` runs, each with `count` items of `size`."""
     return np.arange(count * size).reshape(tiles, -1, size).swapaxes(0, 1).ravel()
 
 
 def _linear_attention(part: str, tensor: LazyTensor, config: dict[str, Any]) -> LazyTensor:
-    """Put the value heads of each key head together again, where GGUF tiles them."""
+    """Regroup the value heads by key head. GGUF stores them tiled."""
     keys = config["linear_num_key_heads"]
     heads = config["linear_num_value_heads"]
     by_head = _regrouped(heads, heads // keys)
@@ -99,7 +102,8 @@ def _linear_attention(part: str, tensor: LazyTensor, config: dict[str, Any]) -> 
         tensor = with_column_blocks(tensor, by_head)
     elif part != "norm":
         tensor = _in_order(tensor, by_head)
-    if part == "conv1d":  # In MLX's layout, which tells `sanitize` that the norms have their 1.
+    # Use MLX's layout, which tells `sanitize` that 1 has already been added to the norms.
+    if part == "conv1d":
         return LazyTensor.computed(
             (*tensor.shape, 1), tensor.dtype, lambda: tensor.read()[..., None]
         )
@@ -119,7 +123,7 @@ def restored(name: str, tensor: LazyTensor, config: dict[str, Any]) -> LazyTenso
     if match := re.search(r"linear_attn\.(\w+)", name):
         return _linear_attention(match[1], tensor, config)
     if kind.startswith("gemma"):
-        if name.endswith("norm.weight") and kind != "gemma4_text":  # GGUF has added their 1.
+        if name.endswith("norm.weight") and kind != "gemma4_text":  # GGUF adds 1 to these norms.
             tensor = tensor.map(lambda x, _: x - 1)
         return replace(tensor, dtype=mx.bfloat16)  # Its activations overflow float16.
     return tensor

@@ -1,4 +1,4 @@
-"""A tokenizer's files from GGUF metadata. transformers rebuilds the vocabulary and the merges."""
+"""Building tokenizer files from GGUF metadata. transformers rebuilds the vocabulary and merges."""
 
 import json
 from collections.abc import Callable
@@ -13,7 +13,7 @@ _CONTROL = 3
 _USER_DEFINED = 4
 _SPLIT_DIGITS = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone")
 _WHOLE_WORDS_FIRST = ("llama3", "llama-v3", "llama-bpe", "tekken")
-# llama.cpp ends a turn at these, whatever the file calls its end of text.
+# llama.cpp ends a turn at these tokens, whichever end-of-text token the file declares.
 _TURN_ENDS = (
     "<|im_end|>",
     "<|eot_id|>",
@@ -59,7 +59,8 @@ def _backend(metadata: dict[str, Any]) -> Any:
         backend.model.ignore_merges = True
     if "qwen" in splitting:
         backend.normalizer = normalizers.NFC()
-    is_gemma = metadata["general.architecture"].startswith("gemma")  # Its own class adds no space.
+    # Gemma's tokenizer class adds no prefix space.
+    is_gemma = metadata["general.architecture"].startswith("gemma")
     if stated["model"] == "llama" and not stated.get("add_space_prefix", True) and not is_gemma:
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never", split=False)
     opens = stated.get(
@@ -74,9 +75,10 @@ def _backend(metadata: dict[str, Any]) -> Any:
 
 
 def _with_whole_tokens(backend: Any, stated: dict[str, Any]) -> str:
-    """Return tokenizer.json with control and user tokens under their own spelling and id.
+    """Return tokenizer.json with the original spelling and id of each control and user token.
 
-    transformers respells those outside the byte alphabet, such as DeepSeek's, as ordinary pieces.
+    transformers would respell tokens outside the byte alphabet, such as DeepSeek's, as ordinary
+    pieces.
     """
     saved = json.loads(backend.to_str())
     tokens = stated["tokens"]
