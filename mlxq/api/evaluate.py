@@ -25,6 +25,8 @@ class Evaluation:
         ppl, source_ppl: The perplexities of the checkpoint and the source on the text.
         by_domain: The KL on each kind of built-in text. None for any other text.
         by_position: The KL in each quarter of the window, keyed by token range, such as `"1-128"`.
+        by_reply: The KL on the replies of built-in `"chats"` and `"tool calls"`, rendered with the
+            model's chat template. It has the kinds that the template supports, or is None.
         text_kl, image_kl: For a vision model, the two parts that `kl` is the mean of.
         cosine, cosine_stderr, cosine_min: For an embedding model, the cosine similarity with the
             source's vectors.
@@ -68,6 +70,7 @@ class Evaluation:
     kv_bits: int | None = None
     probes: ProbeResults | None = field(default=None, hash=False)
     tasks: TaskResults | None = field(default=None, hash=False)
+    by_reply: dict[str, float] | None = field(default=None, hash=False)
 
 
 def _evaluation(score: Score) -> Evaluation:

@@ -5,7 +5,6 @@ import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from importlib import resources
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from mlxq.quality.divergence import spread_windows
 from mlxq.runtime import Progress, SourceError
 from mlxq.storage.formats.calibration import Document
 from mlxq.storage.formats.text import read_text
+from mlxq.texts import built_in
 
 WINDOW = 128
 _PASSAGE_CHARACTERS = 2000
@@ -29,13 +29,9 @@ _PREAMBLE_START = 8
 _PREAMBLE_END = 24
 
 
-def _built_in(name: str) -> str:
-    return (resources.files("mlxq") / "texts" / name).read_text("utf-8")
-
-
 def _passages() -> list[tuple[str, str]]:
     """Return the built-in text to score on, as (domain, text)."""
-    _, *parts = re.split(r"^=== (.*)\n", _built_in("evaluation.txt"), flags=re.MULTILINE)
+    _, *parts = re.split(r"^=== (.*)\n", built_in("evaluation.txt"), flags=re.MULTILINE)
     return list(zip(parts[::2], parts[1::2], strict=True))
 
 
@@ -81,7 +77,7 @@ def _with_short_preamble(chats: list[list[int]]) -> list[list[int]]:
 
 def opening_tokens(tokenizer: Tokenizer) -> list[list[int]]:
     """Return beginnings for a model to continue: prose, code, several languages and chats."""
-    openings = json.loads(_built_in("openings.json"))
+    openings = json.loads(built_in("openings.json"))
     texts = [tokenizer.encode(text) for text in openings["text"]]
     chats = []
     for question in openings["chat"]:
@@ -92,7 +88,7 @@ def opening_tokens(tokenizer: Tokenizer) -> list[list[int]]:
 
 def built_in_texts() -> list[str]:
     """Return the built-in texts to calibrate on."""
-    return json.loads(_built_in("calibration.json"))
+    return json.loads(built_in("calibration.json"))
 
 
 def _windows_of_texts(texts: list[str], tokenizer: Tokenizer) -> list[list[int]]:
@@ -106,7 +102,7 @@ def built_in_windows(tokenizer: Tokenizer) -> list[list[int]]:
 
 def head_windows(tokenizer: Tokenizer, budget: int) -> list[list[int]]:
     """Return extra built-in windows of varied text, with at most `budget` tokens."""
-    windows = _windows_of_texts(json.loads(_built_in("head.json")), tokenizer)
+    windows = _windows_of_texts(json.loads(built_in("head.json")), tokenizer)
     return spread(windows, max(budget, 0) // len(windows[0]))
 
 

@@ -17,6 +17,7 @@ from mlxq.quality.metrics import (
     has_loss,
     loss_text,
     main_loss,
+    replies_text,
     shown,
 )
 from mlxq.quality.report import LayerReport, Report
@@ -95,6 +96,8 @@ def _evaluation_lines(metrics: dict[str, Any]) -> dict[str, str]:
         lines["Perplexity"] = (
             f"{shown('ppl', metrics['ppl'])}, where the source has {source}{beside}"
         )
+    if replies := replies_text(metrics):
+        lines["Replies"] = f"KL on {replies}"
     if probes := metrics.get(behaviour.PROBES_KEY):
         lines["Probes"] = behaviour.probes_text(probes)
     if tasks := metrics.get(behaviour.TASKS_KEY):
@@ -126,6 +129,8 @@ def _lines_to_choose_by(report: Report) -> dict[str, str]:
         if not check.get("source_works", True):
             verdict += "; THE SOURCE DOES NOT WORK"
         lines["Check"] = f"{check_text(check)} in a smoke check on {extent(check)}{verdict}"
+        if call := behaviour.tool_call_verdict(check):
+            lines["Tool call"] = call
         if "kl" in check:
             lines["Meaning"] = (
                 f"Top-1 is how often it picks the same next token as its source. {WHAT_KL_IS}"

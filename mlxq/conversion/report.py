@@ -15,6 +15,7 @@ from mlxq.model.arch.result_config import result_config
 from mlxq.model.engine.layers import parts_of
 from mlxq.plan.plan import Plan
 from mlxq.publishing.card.model_card import model_card
+from mlxq.quality.behaviour import CALLS_TOOL, SOURCE_CALLS_TOOL
 from mlxq.quality.layers import LayerError
 from mlxq.quality.metrics import HEAD_KL
 from mlxq.quality.report import Report, figure, layer_reports, with_placeholders
@@ -34,7 +35,7 @@ from mlxq.tensor.dtypes import dtype_name
 # Space for what distillation, several ranks or another kind of check add to the report and card.
 _SPARE_BYTES = 300
 # Space for what an upload's evaluation adds.
-_EVALUATION_BYTES = 7000
+_EVALUATION_BYTES = 8000
 _LONGEST_FLOAT = -1.2345e-10
 _LONGEST_DB = -12.345
 
@@ -180,6 +181,7 @@ class Reporter:
         check: dict[str, Any] = dict.fromkeys(("kl", "top1", "source_ppl"), _LONGEST_FLOAT)
         check[HEAD_KL] = _LONGEST_FLOAT
         check |= {"source_works": False, "tokens": 10**4, "damaged": True}
+        check |= {CALLS_TOOL: False, SOURCE_CALLS_TOOL: True}
         towers = tower_layers(self.opened.model.module, plan.layers)
         if unmeasured := parts_of(plan.quantized.keys() & towers, plan.layers.keys() - towers):
             check["unmeasured"] = unmeasured

@@ -12,7 +12,7 @@ from mlxq.methods.table import METHODS, RTN
 from mlxq.model.arch.unused import Omissions
 from mlxq.model.engine.model import LazyModel
 from mlxq.quality.behaviour import PROBES_KEY, TASKS_KEY, ProbeResults
-from mlxq.quality.metrics import Metrics, main_metric
+from mlxq.quality.metrics import BY_REPLY, Metrics, main_metric
 from mlxq.quality.probes.comparing import not_applicable
 from mlxq.quality.report import PLACEHOLDER, Report, figure
 from mlxq.runtime import OptionError, Progress, SourceError, blaming
@@ -61,7 +61,7 @@ def _evaluations(
             probes = _probes(source, models + baselines, reports[0], request)
             scores = [x | {PROBES_KEY: each} for x, each in zip(scores, probes, strict=True)]
     for number, stock in zip(compared, scores[len(reports) :], strict=True):
-        beside = {key: stock[key] for key in ("top1", "ppl", PROBES_KEY) if key in stock}
+        beside = {key: stock[key] for key in ("top1", "ppl", BY_REPLY, PROBES_KEY) if key in stock}
         scores[number]["stock"] = main_metric(stock) | beside
     if harness:
         folders = [report.output for report in reports if report.output]

@@ -6,6 +6,9 @@ from typing import Any
 PROBES_KEY = "probes"
 TASKS_KEY = "tasks"
 NOT_APPLICABLE = "not_applicable"
+# In a smoke check: whether the result, and its source, get one tool call right.
+CALLS_TOOL = "calls_tool"
+SOURCE_CALLS_TOOL = "source_calls_tool"
 # For each probe: its `count`, `source`, `checkpoint`, `interval` and `loss`, or the reason why it
 # is `not_applicable`.
 ProbeResults = dict[str, dict[str, Any]]
@@ -15,6 +18,7 @@ TaskResults = dict[str, dict[str, dict[str, float | None]]]
 _WHAT_PROBES_ASK = {
     "stop": "ends its turn",
     "tool_call": "calls the right tool",
+    "first_call": "calls the right tool in its first turn",
     "reasoning": "ends its thinking with the answer",
     "copy": "copies exactly",
     "retrieval": "finds a fact in a long prompt",
@@ -46,6 +50,17 @@ def probes_text(results: ProbeResults) -> str:
     if others := [name for name, result in results.items() if NOT_APPLICABLE in result]:
         parts.append(f"not applicable: {', '.join(others)}")
     return "; ".join(parts)
+
+
+def tool_call_verdict(check: Mapping[str, Any]) -> str:
+    """Describe the outcome of a smoke check's tool call. Return "" if it had none."""
+    if CALLS_TOOL not in check:
+        return ""
+    if check[CALLS_TOOL]:
+        return "right"
+    if SOURCE_CALLS_TOOL not in check:
+        return "wrong (the source was not tested)"
+    return "wrong, unlike the source's" if check[SOURCE_CALLS_TOOL] else "wrong, like the source's"
 
 
 def score_text(scores: Mapping[str, float | None], side: str) -> str:

@@ -82,13 +82,18 @@ def map_positions(work: Callable[..., mx.array], *outputs: mx.array) -> mx.array
     return evaluated(mx.concatenate(parts).reshape(*outputs[0].shape[:-1], -1))
 
 
-def mean_kl(source: Sequence[mx.array], other: Sequence[mx.array]) -> float:
-    """Return the KL from the source's logits to the other's, over all positions of all batches."""
+def position_kl(source: mx.array, other: mx.array) -> mx.array:
+    """Return the KL from the source's logits to the other's at each position, as a vector."""
 
     def kl(expected: mx.array, actual: mx.array) -> mx.array:
         return Predictions.of(expected).kl_to(Predictions.of(actual))
 
-    batches = [map_positions(kl, *pair).flatten() for pair in zip(source, other, strict=True)]
+    return map_positions(kl, source, other).flatten()
+
+
+def mean_kl(source: Sequence[mx.array], other: Sequence[mx.array]) -> float:
+    """Return the KL from the source's logits to the other's, over all positions of all batches."""
+    batches = [position_kl(*pair) for pair in zip(source, other, strict=True)]
     return float(mx.concatenate(batches).mean())
 
 
@@ -138,6 +143,12 @@ def kl_summary(scores: Sequence[np.ndarray], perplexity: bool = True) -> Metrics
     return metrics | {"windows": len(windows), "length": round(len(kl) / len(windows))}
 
 
+def positions_at_once(model: LazyModel) -> int:
+    """Return the number of positions whose logits may be in memory together."""
+    vocabulary = max(model.weight(path).shape[-2] for path in model.layers)
+    return _LOGITS_AT_ONCE // vocabulary
+
+
 def window_scores(
     source: LazyModel,
     checkpoints: Sequence[LazyModel],
@@ -148,8 +159,7 @@ def window_scores(
 
     Neither weights nor logits are kept in memory. A few windows at a time go through every model.
     """
-    vocabulary = max(source.weight(path).shape[-2] for path in source.layers)
-    fitting = max(min(2, stream_count()), _LOGITS_AT_ONCE // (vocabulary * len(windows[0])))
+    fitting = max(min(2, stream_count()), positions_at_once(source) // len(windows[0]))
     scores: list[list[np.ndarray]] = [[] for _ in checkpoints]
     progress.stage("Comparing predictions", sum(map(len, windows)) * (1 + len(checkpoints)))
 

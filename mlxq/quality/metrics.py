@@ -1,7 +1,7 @@
 """The metrics of any task: their names, and how they are shown."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,8 +36,9 @@ WHAT_KL_IS = (
 _SIMILARITIES = {"cosine", "tau"}
 # The keys that count scored items other than text windows, and their names in messages.
 COUNTS = {"pictures": "images", "clips": "clips", "queries": "queries"}
+BY_REPLY = "by_reply"
 # The metrics that give a KL for each of several parts, and their headings.
-SPLITS = {"by_domain": "KL by domain", "by_position": "KL by position"}
+SPLITS = {"by_domain": "KL by domain", "by_position": "KL by position", BY_REPLY: "KL on replies"}
 
 
 def mean_with_error(key: str, samples: Sequence[float] | np.ndarray) -> Metrics:
@@ -67,6 +68,18 @@ def extent(metrics: Metrics) -> str:
         counted.insert(0, f"{windows} of {metrics['length']} tokens")
     cache = f", with a KV cache of {metrics['kv_bits']} bits" if "kv_bits" in metrics else ""
     return " and ".join(counted) + cache
+
+
+def split_text(parts: Mapping[str, float | None]) -> str:
+    """Format one of the `SPLITS` on a line. A figure that was not finite is stored as None."""
+    return ", ".join(f"{name} {kl:.3g}" for name, kl in parts.items() if kl is not None)
+
+
+def replies_text(metrics: Metrics) -> str:
+    """Format an evaluation's KL on replies, next to stock rounding's if that was measured."""
+    ours = split_text(metrics.get(BY_REPLY, {}))
+    stock = split_text(metrics.get("stock", {}).get(BY_REPLY, {}))
+    return f"{ours} (stock rounding: {stock})" if ours and stock else ours
 
 
 def inputs_of(metrics: Metrics) -> str:

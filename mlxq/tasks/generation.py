@@ -28,7 +28,8 @@ from mlxq.quality.behaviour import ProbeResults
 from mlxq.quality.breakdown import split_divergences
 from mlxq.quality.divergence import DAMAGED_KL, divergences, kl_fisher_probe, mean_kl
 from mlxq.quality.metrics import HEAD_KL, Metrics
-from mlxq.quality.probes.comparing import compare_probes
+from mlxq.quality.probes.comparing import check_tool_call, compare_probes
+from mlxq.quality.replies import reply_divergences
 from mlxq.runtime import Progress, SourceError, blaming, some_of
 from mlxq.runtime.streams import as_batches
 from mlxq.storage.formats.mlx_checkpoint import MLX
@@ -186,7 +187,9 @@ class Generation(TextTask):
     ) -> list[Metrics]:
         windows = self._scored_windows(evaluation_text(asked.data), asked.windows, asked.length)
         domains = None if asked.data else domains_of(windows, self.tokenizer)
-        return split_divergences(source, others, windows, domains, asked.progress)
+        on_text = split_divergences(source, others, windows, domains, asked.progress)
+        on_replies = reply_divergences(self.tokenizer, source, others, asked.progress)
+        return [text | replies for text, replies in zip(on_text, on_replies, strict=True)]
 
     def probe(
         self, source: LazyModel, others: list[LazyModel], asked: EvaluationRequest
@@ -224,6 +227,9 @@ class Generation(TextTask):
     def head_metrics(self, source: Recording, result: LazyModel) -> Metrics:
         logits = source.through_head_of(result)
         return {} if logits is None else {HEAD_KL: mean_kl(source.outputs, logits)}
+
+    def tool_call_metrics(self, source: LazyModel, result: LazyModel) -> Metrics:
+        return check_tool_call(self.tokenizer, source, result)
 
     def causal_lm(self, load: Callable[[], nn.Module]) -> CausalLM:
         return CausalLM(self.architecture, load())

@@ -205,6 +205,10 @@ class Task:
         """Return the loss from a result's head alone on the smoke batches, if it is known."""
         return {}
 
+    def tool_call_metrics(self, source: LazyModel, result: LazyModel) -> Metrics:
+        """Return whether a result gets one tool call right, if the model supports tools."""
+        return {}
+
     def footprint(self, dtype: mx.Dtype, kv_bits: int | None = None) -> MemoryFootprint | None:
         """Return the model's memory use in addition to its weights, if it has a KV cache."""
         return None

@@ -13,6 +13,7 @@ import pytest
 from mlxq import convert_model
 from mlxq.calibration import windows as texts
 from mlxq.quality.plots import Point, plot_loss_against_size
+from mlxq.texts import built_in
 from tests.support.commands import error_line, python
 from tests.support.models import assert_same_tensors, stock_kl
 
@@ -136,14 +137,17 @@ def test_the_scored_text_shares_no_phrase_with_the_calibration_text():
         words = text.lower().split()
         return {tuple(words[i : i + 5]) for i in range(len(words) - 4)}
 
-    openings = json.loads(texts._built_in("openings.json"))
+    openings = json.loads(built_in("openings.json"))
     calibration = [
-        *json.loads(texts._built_in("calibration.json")),
-        *json.loads(texts._built_in("head.json")),
+        *json.loads(built_in("calibration.json")),
+        *json.loads(built_in("head.json")),
         *openings["text"],
         *openings["chat"],
     ]
-    assert not phrases(texts.evaluation_text()) & phrases(" ".join(calibration))
+    replies = json.loads(built_in("replies.json"))
+    scored = [texts.evaluation_text(), *(text for chat in replies["chats"] for text in chat)]
+    scored += [request for request, *_ in replies["calls"]]
+    assert not phrases(" ".join(scored)) & phrases(" ".join(calibration))
 
 
 def test_inspect_reads_headers_only(llama, tmp_path, out, run):

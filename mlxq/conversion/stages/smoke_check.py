@@ -10,6 +10,7 @@ from mlxq.evaluation.baseline import refuse_if_worse_than_rounding, stock_roundi
 from mlxq.model.engine.head import Recording
 from mlxq.model.engine.layers import unreached_parts
 from mlxq.model.engine.model import LazyModel
+from mlxq.quality.behaviour import SOURCE_CALLS_TOOL
 from mlxq.quality.metrics import Metrics, check_text, inputs_of
 from mlxq.quality.report import figure, layer_reports, worst_first
 from mlxq.runtime import Progress, Silence, SourceError, blaming, some_of
@@ -59,6 +60,11 @@ def _with_verdict(result: Result, model: LazyModel, check: Metrics, task: Task) 
         if check.get("source_works", True):
             message += " Use more bits or a better --method, or protect them with --layer."
         result.log.warn(message)
+    elif check.get(SOURCE_CALLS_TOOL):
+        result.log.warn(
+            "The result gets the check's tool call wrong, while its source gets it right. Run "
+            "`mlxq evaluate --probes` to test more calls, or use more bits."
+        )
     if unmeasured := unreached_parts(model, task.examples(check)):
         check = check | {"unmeasured": unmeasured}
         parts = some_of(unmeasured)
@@ -90,6 +96,8 @@ def smoke_check(
             checks = _compare(bound, recording.replayed_by(bound.model), models, sizes, progress)
             for check, model in zip(checks, models, strict=True):
                 check |= bound.task.head_metrics(recording, model)
+                if check.get("source_works", True):
+                    check |= bound.task.tool_call_metrics(bound.model, model)
             return [
                 _with_verdict(result, model, check, bound.task)
                 for result, model, check in zip(results, models, checks, strict=True)

@@ -159,6 +159,25 @@ def _until_stop(stock: Any, text: str) -> str:
     return text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]
 
 
+def tool_schemas(tools: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Convert functions to the OpenAI API's format, with every parameter required.
+
+    Args:
+        tools: Each has a `name`, a `description`, and `parameters` that map names to JSON types.
+    """
+    schemas = []
+    for tool in tools:
+        properties = {name: {"type": kind} for name, kind in tool["parameters"].items()}
+        parameters = {"type": "object", "properties": properties, "required": list(properties)}
+        function = {
+            "name": tool["name"],
+            "description": tool["description"],
+            "parameters": parameters,
+        }
+        schemas.append({"type": "function", "function": function})
+    return schemas
+
+
 def tool_call_text(
     stock: Any, tools: Sequence[Mapping[str, Any]], name: str, arguments: Mapping[str, Any]
 ) -> str:

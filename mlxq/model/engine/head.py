@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from mlxq.model.engine.hooks import LayerCall
 from mlxq.model.engine.layer_forward import run_layer
@@ -47,6 +48,36 @@ def final_states(
                 run_layer(calls, model.weight(calls[0].path))
                 progress.advance()
     return evaluated(states)
+
+
+def logits_at(
+    model: LazyModel, sequences: Sequence[Sequence[int]], positions: Sequence[Sequence[int]]
+) -> list[mx.array]:
+    """Return each sequence's logits at some positions, as [positions, vocabulary].
+
+    The head only runs at those positions, which must be in ascending order. The full logits of a
+    long prompt would take more memory than the rest of the pass.
+    """
+    # A lane may reach the head several times, each time with the next positions.
+    seen = [0] * len(sequences)
+    kept: list[list[int]] = [[] for _ in sequences]
+    with lockstep(model, [mx.array([tokens]) for tokens in sequences]) as run:
+        head = find_head(model, run.schedule)
+        for calls in run:
+            for call in at_head(calls, head):
+                batch = call.lane.batch
+                first = seen[batch]
+                seen[batch] += call.x.shape[-2]
+                places = np.union1d(positions[batch], [first])  # The input must not be empty.
+                places = places[(places >= first) & (places < seen[batch])]
+                kept[batch] += places.tolist()
+                call.args = (call.x[..., mx.array(places - first), :], *call.args[1:])
+            run_layer(calls, model.weight(calls[0].path))
+        outputs = run.outputs()
+    return [
+        logits[0][mx.array(np.searchsorted(places, wanted) if places else wanted)]
+        for logits, places, wanted in zip(outputs, kept, positions, strict=True)
+    ]
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,17 @@
 from mlxq.model.memory.macs import macs_for
 from mlxq.publishing.card.markdown import literal, plain, table
 from mlxq.quality import behaviour
-from mlxq.quality.metrics import WHAT_KL_IS, Metrics, extent, has_loss, loss_text, main_loss, shown
+from mlxq.quality.metrics import (
+    WHAT_KL_IS,
+    Metrics,
+    extent,
+    has_loss,
+    loss_text,
+    main_loss,
+    replies_text,
+    shown,
+    split_text,
+)
 from mlxq.quality.report import Report
 from mlxq.runtime import size_text
 
@@ -87,8 +97,10 @@ def _loss(metrics: Metrics) -> str:
         f"- {measure}, with its standard error: {loss_text(metrics)}{beside}. "
         f"Measured as by `mlxq evaluate`, on {extent(metrics)} of {data}."
     ]
-    if parts := [f"{k} {x:.3g}" for k, x in metrics.get("by_domain", {}).items() if x is not None]:
-        lines.append(f"- By domain: {', '.join(parts)}")
+    if domains := split_text(metrics.get("by_domain", {})):
+        lines.append(f"- By domain: {domains}")
+    if replies := replies_text(metrics):
+        lines.append(f"- On the replies of built-in, model-written conversations: {replies}")
     return "\n".join(lines)
 
 

@@ -8,6 +8,7 @@ from huggingface_hub import constants
 from mlxq.model.memory.macs import macs_for
 from mlxq.publishing.card.evaluation import STOCK, evaluation_paragraphs
 from mlxq.publishing.card.markdown import literal, table
+from mlxq.quality.behaviour import tool_call_verdict
 from mlxq.quality.metrics import (
     WHAT_KL_IS,
     Metrics,
@@ -40,6 +41,8 @@ def _smoke_check(check: Metrics, with_figures: bool) -> list[str]:
         if "kl" in check:
             verdict += f" {WHAT_KL_IS}"
     lines = [f"- Smoke check against the source, on {extent(check)}: {verdict}"]
+    if call := tool_call_verdict(check):
+        lines.append(f"- The smoke check's tool call: {call}")
     if not check.get("source_works", True):
         lines.append("- **The source itself, as read, predicts text little better than chance.**")
     if parts := check.get("unmeasured"):

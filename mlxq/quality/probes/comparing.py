@@ -8,10 +8,11 @@ from typing import Any
 from mlxq.model.arch.chat_form import NoSuchForm
 from mlxq.model.arch.tokenizer import Tokenizer
 from mlxq.model.engine.model import LazyModel
-from mlxq.quality.behaviour import NOT_APPLICABLE, ProbeResults
-from mlxq.quality.probes.conversations import PROBES, Conversation
+from mlxq.quality.behaviour import CALLS_TOOL, NOT_APPLICABLE, SOURCE_CALLS_TOOL, ProbeResults
+from mlxq.quality.metrics import Metrics
+from mlxq.quality.probes.conversations import PROBES, Conversation, first_calls
 from mlxq.quality.probes.greedy import right_items
-from mlxq.runtime import Progress
+from mlxq.runtime import Progress, Silence
 
 # The normal quantile for a 95% confidence interval.
 _Z = 1.96
@@ -90,3 +91,19 @@ def compare_probes(
         result |= {name: {NOT_APPLICABLE: reason} for name, reason in reasons.items()}
         results.append({name: result[name] for name in PROBES})
     return results
+
+
+def check_tool_call(tokenizer: Tokenizer, source: LazyModel, result: LazyModel) -> Metrics:
+    """Return whether a result gets one tool call right, if its template supports tools.
+
+    The source only runs if the result fails, and not if that would download it again.
+    """
+    try:
+        conversations = first_calls(tokenizer, 1)
+    except NoSuchForm:
+        return {}
+    [[is_right]] = right_items(result, conversations, Silence())
+    if is_right or source.is_remote:
+        return {CALLS_TOOL: is_right}
+    [[is_source_right]] = right_items(source, conversations, Silence())
+    return {CALLS_TOOL: False, SOURCE_CALLS_TOOL: is_source_right}

@@ -21,6 +21,8 @@ _MOST_TURNS = 10
 # A template has at most this many tokens between a reply and its stop token.
 _MOST_BEFORE_STOP = 4
 _RETRIEVAL_TOKENS = 2048
+# Each first turn repeats the whole system prompt, so there are fewer of them than of other items.
+_FIRST_CALLS = 10
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,11 @@ class Conversation:
     tokens: list[int]
     spans: list[list[range]]
     stops: frozenset[int]
+
+    @property
+    def positions(self) -> list[int]:
+        """The positions whose logits predict the tokens in `spans`, in ascending order."""
+        return sorted({place - 1 for spans in self.spans for span in spans for place in span})
 
 
 def _shared(first: list[int], second: list[int]) -> int:
@@ -84,10 +91,11 @@ def _has_stop(tokenizer: Tokenizer, ending: str) -> bool:
     return not tokenizer.stops.isdisjoint(tokens)
 
 
-def _packed(tokenizer: Tokenizer, form: ChatForm, items: list[Item]) -> list[Conversation]:
-    """Return conversations of a few turns each, or of fewer where the model's context is short."""
+def packed(
+    tokenizer: Tokenizer, form: ChatForm, items: list[Item], turns: int = _MOST_TURNS
+) -> list[Conversation]:
+    """Return conversations of `turns` items each, or of fewer if the model's context is short."""
     conversations = []
-    turns = _MOST_TURNS
     ends_only_last_turn = _has_stop(tokenizer, form.end) and not _has_stop(tokenizer, form.between)
     if ends_only_last_turn and any(item.must_stop for item in items):
         form, turns = replace(form, between=form.end), 1
@@ -104,23 +112,36 @@ def _packed(tokenizer: Tokenizer, form: ChatForm, items: list[Item]) -> list[Con
 
 
 def _stop(tokenizer: Tokenizer, length: int | None) -> list[Conversation]:
-    return _packed(tokenizer, plain_form(tokenizer.stock), probe_items.stop_items())
+    return packed(tokenizer, plain_form(tokenizer.stock), probe_items.stop_items())
 
 
 def _copy(tokenizer: Tokenizer, length: int | None) -> list[Conversation]:
-    return _packed(tokenizer, plain_form(tokenizer.stock), probe_items.copy_items())
+    return packed(tokenizer, plain_form(tokenizer.stock), probe_items.copy_items())
+
+
+def _call_items(tokenizer: Tokenizer) -> tuple[ChatForm, list[Item]]:
+    tools = probe_items.tools()
+    form = plain_form(tokenizer.stock, tools)
+    return form, probe_items.tool_call_items(partial(tool_call_text, tokenizer.stock, tools))
 
 
 def _tool_call(tokenizer: Tokenizer, length: int | None) -> list[Conversation]:
-    tools = probe_items.tools()
-    form = plain_form(tokenizer.stock, tools)
-    items = probe_items.tool_call_items(partial(tool_call_text, tokenizer.stock, tools))
-    return _packed(tokenizer, form, items)
+    return packed(tokenizer, *_call_items(tokenizer))
+
+
+def first_calls(tokenizer: Tokenizer, count: int) -> list[Conversation]:
+    """Return tool calls that each open a conversation, with no earlier call to imitate."""
+    form, items = _call_items(tokenizer)
+    return packed(tokenizer, form, items[:count], turns=1)
+
+
+def _first_call(tokenizer: Tokenizer, length: int | None) -> list[Conversation]:
+    return first_calls(tokenizer, _FIRST_CALLS)
 
 
 def _reasoning(tokenizer: Tokenizer, length: int | None) -> list[Conversation]:
     form = thinking_form(tokenizer.stock)
-    return _packed(tokenizer, form, probe_items.reasoning_items(form.close, form.after_close))
+    return packed(tokenizer, form, probe_items.reasoning_items(form.close, form.after_close))
 
 
 def _bare_length(tokenizer: Tokenizer, form: ChatForm, pairs: Sequence[tuple[str, Item]]) -> int:
@@ -174,6 +195,7 @@ def _retrieval(tokenizer: Tokenizer, length: int | None) -> list[Conversation]:
 PROBES: dict[str, Callable[[Tokenizer, int | None], list[Conversation]]] = {
     "stop": _stop,
     "tool_call": _tool_call,
+    "first_call": _first_call,
     "reasoning": _reasoning,
     "copy": _copy,
     "retrieval": _retrieval,

@@ -4,12 +4,12 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from importlib import resources
 from random import Random
 from string import ascii_uppercase, digits
 from typing import Any
 
-from mlxq.model.arch.chat_form import CALL_ID
+from mlxq.model.arch.chat_form import CALL_ID, tool_schemas
+from mlxq.texts import built_in
 
 COUNT = 20
 
@@ -34,7 +34,7 @@ class Item:
 
 @cache
 def _lists() -> dict[str, Any]:
-    return json.loads((resources.files("mlxq") / "texts" / "probes.json").read_text("utf-8"))
+    return json.loads(built_in("probes.json"))
 
 
 def stop_items() -> list[Item]:
@@ -66,17 +66,7 @@ def copy_items() -> list[Item]:
 
 def tools() -> list[dict[str, Any]]:
     """Return the functions that `tool_call` offers, in the OpenAI API's form."""
-    offered = []
-    for tool in _lists()["tools"]:
-        properties = {name: {"type": kind} for name, kind in tool["parameters"].items()}
-        parameters = {"type": "object", "properties": properties, "required": list(properties)}
-        function = {
-            "name": tool["name"],
-            "description": tool["description"],
-            "parameters": parameters,
-        }
-        offered.append({"type": "function", "function": function})
-    return offered
+    return tool_schemas(_lists()["tools"])
 
 
 def tool_call_items(call_text: Callable[[str, Mapping[str, Any]], str]) -> list[Item]:

@@ -18,6 +18,7 @@ from mlxq.quality.probes import comparing
 from mlxq.quality.probes.comparing import paired_result
 from mlxq.quality.probes.conversations import PROBES, Conversation
 from mlxq.quality.probes.greedy import right_items
+from mlxq.texts import built_in
 from tests.support.models import CHAT_TEMPLATE, stock_model, write_model
 from tests.support.opening import bound
 
@@ -91,6 +92,13 @@ def test_each_probe_scores_what_decides_it_in_the_templates_own_form(tmp_path):
         assert conversations == PROBES[name](tokenizer, 1500), "the items come from a seed"
 
 
+def test_each_first_call_opens_its_own_conversation(tmp_path):
+    tokenizer = tokenizer_with(tmp_path / "able", ABLE)
+    first, later = (PROBES[name](tokenizer, None) for name in ("first_call", "tool_call"))
+    assert scored_texts(tokenizer, first) == scored_texts(tokenizer, later)[:10]
+    assert all(tokenizer.stock.decode(x.tokens).count("<call>") == 1 for x in first)
+
+
 @pytest.mark.parametrize("length", [1600, 9000])
 def test_retrieval_fills_its_length_and_hides_facts_at_all_depths(tmp_path, length):
     tokenizer = tokenizer_with(tmp_path / "able", ABLE)
@@ -113,8 +121,8 @@ def test_the_items_share_no_phrase_with_the_calibration_text(tmp_path):
         for probe in PROBES.values()
         for x in probe(tokenizer, None)
     ]
-    openings = json.loads(windows._built_in("openings.json"))
-    calibration = [*windows.built_in_texts(), *json.loads(windows._built_in("head.json"))]
+    openings = json.loads(built_in("openings.json"))
+    calibration = [*windows.built_in_texts(), *json.loads(built_in("head.json"))]
     calibration += openings["text"] + openings["chat"]
     assert not phrases(" ".join(texts)) & phrases(" ".join(calibration))
 
@@ -137,7 +145,7 @@ def test_what_does_not_apply_is_said_and_is_no_pass(llama, converted, run, templ
         (llama / "chat_template.jinja").write_text(template)
     flags = ["--probes", "--windows", 1, "--length", 48]
     probes = json.loads(run("evaluate", llama, converted, *flags, "--json"))["probes"]
-    assert list(probes) == ["stop", "tool_call", "reasoning", "copy", "retrieval"]
+    assert list(probes) == ["stop", "tool_call", "first_call", "reasoning", "copy", "retrieval"]
     assert all(list(result) == ["not_applicable"] for result in probes.values())
     assert all(reason in probes[name]["not_applicable"] for name, reason in reasons.items())
 
