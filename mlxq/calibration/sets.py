@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mlxq.calibration.cache import NO_CACHE, StatisticsCache
+from mlxq.calibration.conversations import Conversations
 from mlxq.model.engine.model import LazyModel
 from mlxq.model.engine.passes import MEDIA_TOKENS
 from mlxq.runtime import Progress
@@ -81,6 +82,10 @@ class CalibrationSet:
     def more_for_head(self, tokens: int) -> Sequence[Any]:
         """Return extra batches that bring `short` up to `tokens`, if there is more data."""
         return []
+
+    def conversations(self) -> Conversations | None:
+        """Return the built-in conversations, if the model generates text."""
+        return None
 
     def full(self) -> Sequence[Any]:
         """Return enough batches for the correlations between columns, that is, for a Hessian."""

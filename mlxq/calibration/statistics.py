@@ -16,6 +16,7 @@ from mlx.utils import tree_flatten
 
 from mlxq.calibration import head as head_entries
 from mlxq.calibration.cache import NO_CACHE, Entry, StatisticsCache
+from mlxq.calibration.conversations import Conversations
 from mlxq.calibration.grids import Grids
 from mlxq.calibration.head import Head, HeadInputs
 from mlxq.calibration.sets import CalibrationSet
@@ -62,6 +63,7 @@ class Statistics:
         peak: The largest magnitude that entered or left a layer.
         batches: The full calibration set, for a method that runs the model itself.
         grids: The layers whose weights are already on a quantization grid.
+        conversations: Text with the model's special tokens, for a method that corrects their error.
     """
 
     importance: Mapping[str, mx.array] = field(default_factory=dict)
@@ -70,6 +72,7 @@ class Statistics:
     peak: float = 0.0
     batches: Sequence[Any] = ()
     grids: Grids = field(default_factory=dict)
+    conversations: Conversations | None = None
 
 
 def _peak(call: LayerCall) -> mx.array:

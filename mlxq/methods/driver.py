@@ -1,6 +1,6 @@
 """Running a method on a plan, on one or several ranks. Layers that keep their grids go first."""
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import replace
 
 import mlx.core as mx
@@ -42,11 +42,14 @@ def layers_by_rank(method: Method, count: int, ranks: Ranks) -> list[int]:
     return [len(range(rank, count, ranks.size)) for rank in range(ranks.size)]
 
 
-def _solve_to_bytes(method: Method, problem: Problem, plan: Plan, path: str) -> np.ndarray:
-    one_layer = replace(problem, schemes={path: problem.schemes[path]})
-    runs = [solved.rows for solved in method.solve(one_layer)]
+def _to_bytes(runs: list[QuantizedTensor], plan: Plan, path: str) -> np.ndarray:
     arrays = join_rows(runs, plan.layers[path].shape).to_mlx()
     return np.concatenate([raw_bytes(array) for array in arrays.values()])
+
+
+def _solve_to_bytes(method: Method, problem: Problem, plan: Plan, path: str) -> np.ndarray:
+    one_layer = replace(problem, schemes={path: problem.schemes[path]})
+    return _to_bytes([solved.rows for solved in method.solve(one_layer)], plan, path)
 
 
 def _from_bytes(data: np.ndarray, plan: Plan, path: str) -> QuantizedRows:
@@ -73,6 +76,14 @@ def _solve_across_ranks(method: Method, problem: Problem, plan: Plan) -> Iterato
             data = _solve_to_bytes(method, problem, plan, dealt[ranks.rank])
         for path, received in zip(dealt, ranks.gather_bytes(data), strict=False):
             yield _from_bytes(received, plan, path)
+
+
+def solve_on_leader(
+    solve: Callable[[], QuantizedTensor], plan: Plan, path: str, ranks: Ranks
+) -> QuantizedRows:
+    """Solve one layer on the leader, and give it to every rank."""
+    data = _to_bytes([solve()], plan, path) if ranks.leads else np.empty(0, np.uint8)
+    return _from_bytes(ranks.gather_bytes(data)[0], plan, path)
 
 
 def _keep_grids(problem: Problem) -> Iterator[QuantizedRows]:

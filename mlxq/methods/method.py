@@ -88,7 +88,8 @@ class Method:
     Attributes:
         solve_rest: Solves the layers that a sequential `solve` does not yield, such as lookup
             tables and a tied head.
-        needs: The fields of `Statistics` that it reads: `importance`, `hessians` or `batches`.
+        needs: The fields of `Statistics` that it reads: `importance`, `hessians`, `conversations`
+            or `batches`.
         sequential: Each layer depends on the earlier ones, so the ranks divide each layer's rows.
             Otherwise, each rank gets whole layers.
         tokens: The number of tokens that it needs in `batches`, if that is more than usual.

@@ -9,7 +9,10 @@ from mlxq.methods.method import Method
 from mlxq.runtime import OptionError, choices
 
 DEFAULT = Method(
-    "imatrix", imatrix.solve, needs={"importance", "hessians"}, error_left=imatrix.error_left
+    "imatrix",
+    imatrix.solve,
+    needs={"importance", "hessians", "conversations"},
+    error_left=imatrix.error_left,
 )
 RTN = Method("rtn", rtn.solve, keeps_grids=False)
 _GPTQ = Method(

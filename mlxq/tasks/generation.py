@@ -11,6 +11,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlxq.calibration.cache import Entry
+from mlxq.calibration.conversations import Conversations, built_in_conversations
 from mlxq.calibration.sampler import sample_windows
 from mlxq.calibration.sets import CalibrationRequest, CalibrationSet
 from mlxq.calibration.windows import WINDOW, domains_of, evaluation_text, opening_tokens, spread
@@ -101,6 +102,14 @@ class SampledText(TextCalibrationSet):
         sample = partial(self._sample, *basis)
         entry = self.request.cache.get_or_compute("sampled text", basis, sample, True)
         return entry["tokens"].tolist()
+
+    def conversations(self) -> Conversations:
+        return built_in_conversations(self.task.tokenizer)
+
+    def more_for_head(self, tokens: int) -> Sequence[mx.array]:
+        """Add tool calls, whose hidden states are unlike those of any plain text."""
+        calls = None if self.documents else self.conversations().by_kind.get("calls")
+        return [*super().more_for_head(tokens), *([mx.array([calls])] if calls else [])]
 
     def shaped_like_full(self) -> Sequence[mx.array]:
         if self.documents:

@@ -1,7 +1,7 @@
 """The built-in texts, which are all model-written.
 
-calibration.json, head.json, openings.json  for calibration
-evaluation.txt, replies.json, probes.json   for scoring, and never used in calibration
+Calibration uses calibration.json, head.json, openings.json and conversations.json. Scoring uses
+evaluation.txt, replies.json and probes.json. The two groups share no text.
 """
 
 from importlib import resources

@@ -9,6 +9,7 @@ import mlx.core as mx
 import mlx_lm
 import numpy as np
 import pytest
+from mlx.utils import tree_flatten
 
 from mlxq import convert_model
 from mlxq.calibration import windows as texts
@@ -138,11 +139,13 @@ def test_the_scored_text_shares_no_phrase_with_the_calibration_text():
         return {tuple(words[i : i + 5]) for i in range(len(words) - 4)}
 
     openings = json.loads(built_in("openings.json"))
+    conversations = json.loads(built_in("conversations.json"))
     calibration = [
         *json.loads(built_in("calibration.json")),
         *json.loads(built_in("head.json")),
         *openings["text"],
         *openings["chat"],
+        *(text for _, text in tree_flatten(conversations) if isinstance(text, str)),
     ]
     replies = json.loads(built_in("replies.json"))
     scored = [texts.evaluation_text(), *(text for chat in replies["chats"] for text in chat)]

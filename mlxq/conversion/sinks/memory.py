@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from mlxq.conversion.sinks.sink import Sink
-from mlxq.methods.driver import by_layer
 from mlxq.methods.method import QuantizedRows
 from mlxq.plan.plan import Plan
 from mlxq.runtime import Progress
@@ -48,4 +47,5 @@ class MemorySink(Sink):
             self.tensors[parameter_name(path)] = weight
 
     def layers(self) -> dict[str, LazyTensor]:
-        return by_layer(self.tensors, self._plan)
+        names = {path: parameter_name(path) for path in self._plan.quantized}
+        return {path: self.tensors[name] for path, name in names.items() if name in self.tensors}

@@ -86,7 +86,8 @@ def calibrate_module(
     needs = _needs([plan], method, weighs_errors=False)
     head = Head.of(model, calibration, paths) if "hessians" in needs else None
     statistics = gather_statistics(model, calibration, needs, progress, head=head)
-    return LayerFeed(replace(statistics, grids=grids))
+    conversations = calibration.conversations() if "conversations" in needs else None
+    return LayerFeed(replace(statistics, grids=grids, conversations=conversations))
 
 
 def float16_policy(bound: BoundModel, sizes: Sequence[Size]) -> Float16Policy:
@@ -183,6 +184,8 @@ def calibrate(
                 bound.model, calibration, needs, progress, inputs.cache, head
             )
             feed = LayerFeed(replace(statistics, grids=grids))
+        if "conversations" in needs:
+            feed.statistics = replace(feed.statistics, conversations=calibration.conversations())
 
     if headroom:
         dtype = policy.safe_dtype(headroom, feed.statistics.peak, progress)

@@ -11,8 +11,9 @@ from dataclasses import dataclass, replace
 from mlxq.calibration.feed import LayerFeed, ReadyLayers
 from mlxq.conversion.sinks.sink import Sink
 from mlxq.conversion.stages.calibrate import calibrating
-from mlxq.methods.driver import layers_by_rank, planned_tensors, solve_plan
+from mlxq.methods.driver import layers_by_rank, planned_tensors, solve_on_leader, solve_plan
 from mlxq.methods.method import Method, SolveContext
+from mlxq.methods.special_tokens import SpecialTokenCorrection
 from mlxq.model.engine.model import LazyModel
 from mlxq.plan.plan import Plan
 from mlxq.runtime import Progress
@@ -20,6 +21,7 @@ from mlxq.runtime.progress import WithinStage
 from mlxq.runtime.ranks import ALONE, Ranks
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.names import parameter_name
+from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.shared import once_for, shared
 
 _RESUME_FILE = "float-pass.safetensors"
@@ -44,6 +46,9 @@ class _Job:
 
     Args:
         done: The tensors that the sink already has.
+
+    Attributes:
+        unsolved: The layers to solve as the feed makes them ready.
     """
 
     def __init__(
@@ -53,6 +58,7 @@ class _Job:
         done: set[str],
         method: Method,
         context: SolveContext,
+        correction: SpecialTokenCorrection | None,
     ) -> None:
         self._plan = plan = target.plan
         self._sink = target.sink
@@ -68,6 +74,10 @@ class _Job:
         self._copied = {k: x for k, x in planned_tensors(model, plan).items() if k not in others}
         self.values_to_copy = sum(tensor.size for tensor in self._copied.values())
         self.values_left = self.values_to_copy + sum(model.weight(x).size for x in self.unsolved)
+        self._correction = None
+        if correction and correction.path in self.unsolved:
+            self.unsolved.remove(correction.path)
+            self._correction = correction
 
     def steps(self, model: LazyModel, ready: ReadyLayers) -> Generator[int, None, None]:
         """Copy what is not copied yet, and solve the ready layers. Yield each step's values."""
@@ -83,6 +93,23 @@ class _Job:
             for solved in solving:
                 self._sink.write(solved)
                 yield solved.rows.shape[0] * solved.rows.shape[1]
+
+    def finish(self, model: LazyModel) -> int:
+        """Solve the layer that has to wait for all the others, if any. Return its size."""
+        correction = self._correction
+        if not correction:
+            return 0
+        path = correction.path
+        weight = planned_tensors(model, self._plan)[parameter_name(path)]
+
+        def solve() -> QuantizedTensor:
+            return correction.solve(model, weight, self._sink.layers())
+
+        self._sink.write(solve_on_leader(solve, self._plan, path, self._context.ranks))
+        self._context.progress.note(
+            f"Rounding blurs the special tokens, so {path} is fitted to cancel their error."
+        )
+        return weight.size
 
 
 def _finish_together(steps: Mapping[_Job, Iterator[int]], progress: Progress) -> None:
@@ -113,7 +140,7 @@ def _quantize_together(
 
     progress = targets[0].log
     first_sink = targets[0].sink
-    model = replace(model, tensors=sharing(model.tensors))
+    unshared, model = model, replace(model, tensors=sharing(model.tensors))
     once = once_for(len(targets))
     with ExitStack() as stack:
         jobs = []
@@ -125,7 +152,9 @@ def _quantize_together(
                 log, ranks, sink.scratch, sink.check_space, sink.flush, once, target.is_distilled
             )
             done = stack.enter_context(sink.open(target.plan, log))
-            jobs.append(_Job(model, target, done, method, context))
+            with calibrating(target.is_distilled):
+                correction = SpecialTokenCorrection.of(unshared, target.plan, feed.statistics)
+            jobs.append(_Job(model, target, done, method, context, correction))
         unsolved = dict.fromkeys(
             path
             for target, job in zip(targets, jobs, strict=True)
@@ -151,6 +180,8 @@ def _quantize_together(
                 for target in targets:
                     target.sink.flush()
                 first_sink.keep(_RESUME_FILE, point.save)
+        for job in jobs:
+            progress.advance(job.finish(unshared))
     return [layers_by_rank(method, len(job.unsolved), ranks) for job in jobs]
 
 

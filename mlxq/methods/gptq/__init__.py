@@ -25,6 +25,7 @@ The files, from the whole model down to one group:
     hessian_files.py   Hessians that wait on disk
     layer_solver.py    one layer, on all cores and ranks
     head.py            the output head alone, for the default method
+    few_samples.py     a wide matrix with few samples, for the special tokens' correction
     factoring.py       the order of the columns, and the Cholesky factor
     error_feedback.py  the algorithm itself, on some rows
     scale_search.py    one group's scale and bias

@@ -7,7 +7,7 @@ factorisation and no inverse.
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -129,6 +129,7 @@ class FactoredHessian:
             change that compensates for the drift of the inputs.
         shortfall_correction: H⁻¹ shortfall, [columns, rows]: the change that corrects the remaining
             error of the outputs. It applies to one layer only.
+        correction: The share of both corrections to apply.
     """
 
     order: mx.array
@@ -137,6 +138,7 @@ class FactoredHessian:
     pivots: mx.array
     drift_correction: mx.array | None
     shortfall_correction: mx.array | None
+    correction: float = _CORRECTION
 
     @classmethod
     def of(cls, ordered: OrderedHessian) -> "FactoredHessian":
@@ -144,7 +146,8 @@ class FactoredHessian:
         pivots = mx.contiguous(mx.diagonal(factor))
         corrections = _cholesky_solve(factor, [ordered.drift, ordered.shortfall])
         factor = factor / pivots  # Reuse the name, so that MLX can reuse the memory.
-        return cls(*evaluated((ordered.order, hessian, factor, pivots, *corrections)))
+        arrays: list[Any] = evaluated([ordered.order, hessian, factor, pivots, *corrections])
+        return cls(*arrays)
 
     @property
     def error_left(self) -> float:
@@ -155,8 +158,8 @@ class FactoredHessian:
         """Return weights [columns, rows] that compensate for part of the earlier layers' error."""
         targets = columns
         if self.drift_correction is not None:
-            targets = targets + _CORRECTION * product(self.drift_correction, columns)
+            targets = targets + self.correction * product(self.drift_correction, columns)
         if self.shortfall_correction is not None:
             rows = slice(first_row, first_row + columns.shape[1])
-            targets = targets + _CORRECTION * self.shortfall_correction[:, rows]
+            targets = targets + self.correction * self.shortfall_correction[:, rows]
         return targets

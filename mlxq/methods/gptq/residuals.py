@@ -42,8 +42,14 @@ def _gain(before: mx.array, added: mx.array, after: mx.array) -> float | None:
     return float(gain) if misfit < 1e-6 * (change * change).sum() else None
 
 
-def find_residual_projections(model: LazyModel, batch: Any) -> dict[str, ResidualProjection]:
-    """Find them numerically from the float model's run on one batch, which works for any model."""
+def find_residual_projections(
+    model: LazyModel, batch: Any, up_to: str | None = None
+) -> dict[str, ResidualProjection]:
+    """Find them numerically from the float model's run on one batch, which works for any model.
+
+    Args:
+        up_to: The last layer to run.
+    """
     projections: dict[str, ResidualProjection] = {}
     recent_norms: deque[tuple[str, mx.array]] = deque(maxlen=_RECENT_NORMS)
     last_layer: tuple[str, mx.array] | None = None
@@ -66,7 +72,11 @@ def find_residual_projections(model: LazyModel, batch: Any) -> dict[str, Residua
     if is_tokens(batch):
         batch = batch[:1]  # One window of tokens is enough.
     with lockstep(model, [batch]) as run, hooked(norms(model.module), at_norm):
+        previous = ""
         for [call] in run:
+            if previous == up_to:
+                break
+            previous = call.path
             run_layer([call], model.weight(call.path))
             last_layer = None
             if call.multiplies_rows and isinstance(call.result, mx.array):

@@ -40,6 +40,10 @@ class ChatForm:
     between: str
     end: str
 
+    def joined(self, turns: Sequence[str]) -> str:
+        """Return a whole conversation. Each turn is a request, `ask` and a reply."""
+        return self.header + self.between.join(turns) + self.end
+
 
 def _message(role: str, content: str, **more: Any) -> dict[str, Any]:
     return {"role": role, "content": content, **more}
@@ -152,11 +156,19 @@ def _after_prompt(stock: Any, ask: str, reply: str) -> str:
     return text
 
 
+def _stops_in(stock: Any, text: str) -> list[str]:
+    stops = (stock.decode([x], clean_up_tokenization_spaces=False) for x in stock.eos_token_ids)
+    return [stop for stop in stops if stop in text]
+
+
 def _until_stop(stock: Any, text: str) -> str:
-    stops = [
-        stock.decode([token], clean_up_tokenization_spaces=False) for token in stock.eos_token_ids
-    ]
-    return text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]
+    return text[: min(map(text.index, _stops_in(stock, text)), default=len(text))]
+
+
+def _call_message(name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    function = {"name": name, "arguments": dict(arguments)}
+    call = {"id": CALL_ID, "type": "function", "function": function}
+    return _message("assistant", "", tool_calls=[call])
 
 
 def tool_schemas(tools: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -183,13 +195,9 @@ def tool_call_text(
 ) -> str:
     """Return what a model should write to call a function, up to the end of its turn."""
     settings = {"tools": list(tools), "enable_thinking": False}
-    function = {"name": name, "arguments": dict(arguments)}
-    call = {"id": CALL_ID, "type": "function", "function": function}
     request = _message("user", _FIRST)
     prompt = _rendered(stock, [request], True, **settings)
-    whole = _rendered(
-        stock, [request, _message("assistant", "", tool_calls=[call])], False, **settings
-    )
+    whole = _rendered(stock, [request, _call_message(name, arguments)], False, **settings)
     ask, reply = (text.rpartition(_FIRST)[2] for text in (prompt, whole))
     text = _after_prompt(stock, ask, reply)
     if name in text:
@@ -199,4 +207,21 @@ def tool_call_text(
     shown = _SHOWN_CALL.search(prompt)
     if not shown:
         raise NoSuchForm("the model's chat template shows no form for a call")
-    return shown["opening"] + json.dumps(function) + shown["closing"]
+    return (
+        shown["opening"]
+        + json.dumps({"name": name, "arguments": dict(arguments)})
+        + shown["closing"]
+    )
+
+
+def tool_result_form(stock: Any, tools: Sequence[Mapping[str, Any]]) -> tuple[str, str]:
+    """Return the text from the end of a call to its result, and from there to the next reply."""
+    name = tools[0]["function"]["name"]
+    result = _message("tool", _SECOND, name=name, tool_call_id=CALL_ID)
+    chat = [_message("user", _FIRST), _call_message(name, {}), result]
+    text = _rendered(stock, chat, True, tools=list(tools), enable_thinking=False)
+    before, found, after = text.rpartition(_FIRST)[2].partition(_SECOND)
+    stops = _stops_in(stock, before)
+    if not (found and stops):
+        raise NoSuchForm("the model's chat template shows no form for a tool's result")
+    return before[max(map(before.rindex, stops)) :], after

@@ -40,6 +40,19 @@ def on_streams(calls: Sequence[LayerCall], work: Callable[[LayerCall], Result]) 
         yield from paced(results)
 
 
+def read_rows(weight: LazyTensor, ids: np.ndarray) -> mx.array:
+    """Read some rows of a table in float32. The `ids` must be in ascending order."""
+    read = weight.open()
+    pages = ids // max(1, chunk_elements() // weight.width)
+
+    def load(run: np.ndarray) -> mx.array:
+        rows = read(int(run[0]), int(run[-1]) + 1)
+        return paced(rows[mx.array(run - run[0])].astype(mx.float32))
+
+    runs = np.split(ids, np.flatnonzero(np.diff(pages)) + 1)
+    return mx.concatenate(list(parallel_map(load, runs)))
+
+
 def rows_looked_up(
     calls: Sequence[LayerCall], weight: LazyTensor
 ) -> tuple[np.ndarray, mx.array, list[mx.array]]:
@@ -48,19 +61,11 @@ def rows_looked_up(
     Return their ids, values and each call's indices.
     """
     asked = [np.array(evaluated(call.x)) for call in calls]
-    read = weight.open()
     ids = np.unique(np.concatenate([each.ravel() for each in asked]))
     if len(ids) and not -weight.rows <= ids[0] <= ids[-1] < weight.rows:
         raise ValueError(f"{calls[0].path} has {weight.rows} rows, and was asked for row {ids[-1]}")
     ids = np.unique(ids % weight.rows) if len(ids) else np.zeros(1, int)
-    pages = ids // max(1, chunk_elements() // weight.width)
-
-    def load(run: np.ndarray) -> mx.array:
-        rows = read(int(run[0]), int(run[-1]) + 1)
-        return paced(rows[mx.array(run - run[0])].astype(mx.float32))
-
-    runs = np.split(ids, np.flatnonzero(np.diff(pages)) + 1)
-    table = mx.concatenate(list(parallel_map(load, runs)))
+    table = read_rows(weight, ids)
     return ids, table, [mx.array(np.searchsorted(ids, each % weight.rows)) for each in asked]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from mlx.utils import tree_flatten
 from mlx_lm.generate import generate_step
 
 import mlxq
@@ -124,6 +125,7 @@ def test_the_items_share_no_phrase_with_the_calibration_text(tmp_path):
     openings = json.loads(built_in("openings.json"))
     calibration = [*windows.built_in_texts(), *json.loads(built_in("head.json"))]
     calibration += openings["text"] + openings["chat"]
+    calibration += (str(x) for _, x in tree_flatten(json.loads(built_in("conversations.json"))))
     assert not phrases(" ".join(texts)) & phrases(" ".join(calibration))
 
 
