@@ -25,7 +25,7 @@ from mlxq.methods.gptq.residuals import (
 from mlxq.model.engine.blocks import BlockTrace, layers_within
 from mlxq.model.engine.hooks import LayerCall
 from mlxq.model.engine.layer_forward import read_rows, run_layer
-from mlxq.model.engine.lockstep import lockstep
+from mlxq.model.engine.lockstep import lockstep, with_role
 from mlxq.model.engine.model import LazyModel, Schedule
 from mlxq.plan.plan import Plan
 from mlxq.runtime.streams import evaluated
@@ -118,29 +118,32 @@ class SpecialTokenCorrection:
         return cls(paths[-1], plan.solved[paths[-1]], projections[paths[-1]], conversations)
 
     def _inputs_and_errors(
-        self, model: LazyModel, quantized: Mapping[str, LazyTensor], tokens: list[int]
+        self, model: LazyModel, quantized: Mapping[str, LazyTensor], texts: list[list[int]]
     ) -> tuple[mx.array, mx.array]:
         """Return the quantized model's inputs to the layer, and the stream's error after it.
 
         The error is the float model's stream minus the quantized model's, if this layer were float.
         """
-        lanes = {role: [mx.array([tokens])] for role in _Role}
+        lanes = {role: [mx.array([tokens]) for tokens in texts] for role in _Role}
         residuals = ResidualStreams({self.path: self.projection})
 
-        def stream_after(call: LayerCall) -> mx.array:
-            return (residuals.take(self.path, call.lane) + call.result).reshape(len(tokens), -1)
+        def stream_after(calls: list[LayerCall]) -> mx.array:
+            parts = [residuals.take(self.path, call.lane) + call.result for call in calls]
+            return mx.concatenate([part.reshape(-1, part.shape[-1]) for part in parts])
 
         with lockstep(model, lanes) as run, residuals.watching(model, run):
             for calls in run:
                 path = calls[0].path
                 exact = model.weight(path)
                 rounded = exact if path == self.path else quantized.get(path, exact)
+                float_calls, quantized_calls = (with_role(calls, role) for role in _Role)
+                # Joining the calls would make the arithmetic depend on how they are grouped.
                 for call in calls:
-                    run_layer([call], exact if call.lane.role is _Role.FLOAT else rounded)
+                    run_layer([call], exact if call in float_calls else rounded)
                 if path == self.path:
-                    float_call, call = calls
-                    error = stream_after(float_call) - stream_after(call)
-                    return evaluated((call.samples()[0], error))
+                    inputs = mx.concatenate([call.samples()[0] for call in quantized_calls])
+                    error = stream_after(float_calls) - stream_after(quantized_calls)
+                    return evaluated((inputs, error))
         raise ValueError(f"the conversations do not reach {self.path}")
 
     def solve(
@@ -153,8 +156,9 @@ class SpecialTokenCorrection:
             quantized: The finished weights of the other layers.
         """
         texts = list(self.conversations.by_kind.values())
-        # One conversation at a time, so that this takes less memory than the calibration did.
-        parts = [self._inputs_and_errors(model, quantized, tokens) for tokens in texts]
+        # Separate runs take less memory, but each would download a streamed block again.
+        groups = [texts] if model.is_remote else [[tokens] for tokens in texts]
+        parts = [self._inputs_and_errors(model, quantized, group) for group in groups]
         x, errors = evaluated([mx.concatenate(arrays) for arrays in zip(*parts, strict=True)])
         del parts
         tokens = np.concatenate(texts)

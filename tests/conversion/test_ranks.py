@@ -12,7 +12,7 @@ import pytest
 from mlxq import convert_model
 from mlxq.runtime.ranks import Ranks
 from tests.support.commands import python
-from tests.support.models import assert_same_tensors, steady_kl
+from tests.support.models import assert_same_tensors, steady_kl, with_similar_special_tokens
 
 # Each rank works in a folder of its own, as it would on a machine of its own.
 RANK = """
@@ -77,6 +77,12 @@ def test_two_ranks_give_the_tensors_of_one(tiny, tmp_path, out, options):
     assert "rank 0 solved 9 layers, rank 1 solved 9 layers" in printed
     assert_same_tensors(tmp_path / "0/out", convert_model(tiny("qwen3_moe"), out, **options).output)
     assert not list((tmp_path / "1").iterdir())
+
+
+def test_two_ranks_correct_special_tokens_as_one_does(tmp_path, out):
+    source = with_similar_special_tokens(tmp_path / "source")
+    assert "special tokens" in start(tmp_path, source)
+    assert_same_tensors(tmp_path / "0/out", convert_model(source, out).output)
 
 
 @pytest.mark.slow

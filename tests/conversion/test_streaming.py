@@ -14,7 +14,12 @@ from huggingface_hub.utils import _http
 from mlxq import HubError, Progress, SourceError, convert_model
 from mlxq.model.arch import binding
 from tests.support.interrupting import Interrupting
-from tests.support.models import assert_same_tensors, tensors_of, write_model
+from tests.support.models import (
+    assert_same_tensors,
+    tensors_of,
+    with_similar_special_tokens,
+    write_model,
+)
 
 DEEP = {"num_hidden_layers": 12, "hidden_size": 256, "intermediate_size": 1024}
 # Past the header of any file here.
@@ -64,6 +69,17 @@ def test_one_large_file_is_fetched_about_once_for_the_same_result(hub, deep, out
     assert size_of(source) < fetched(hub) < 1.3 * size_of(source)
     assert "model.safetensors" not in hub.downloads()
     assert heard == sorted(heard) and heard[-1][0] >= heard[-1][1] == size_of(source)
+
+
+def test_a_stream_corrects_special_tokens_as_a_download_does(hub, tmp_path, out):
+    source = with_similar_special_tokens(tmp_path / "source", **DEEP)
+    template = source / "chat_template.jinja"  # With thoughts, there are two conversations.
+    template.write_text("{# <think></think> #}" + template.read_text())
+    hub.publish("org/deep", source)
+    report = convert_model("org/deep", out, stream=True)
+    assert any("special tokens" in note for note in report.notes)
+    assert_same_tensors(out, convert_model(source, tmp_path / "local").output)
+    assert fetched(hub) < 2 * size_of(source)
 
 
 def test_several_sizes_share_one_fetch_and_the_cache_is_used_and_kept(hub, deep, tmp_path):

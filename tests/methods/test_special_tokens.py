@@ -15,10 +15,15 @@ from mlxq.methods import special_tokens
 from mlxq.methods.gptq import few_samples
 from mlxq.tensor.scheme import Scheme
 from mlxq.texts import built_in
-from tests.support.models import change_tensors, stock_model, tensors_of, write_model
+from tests.support.models import (
+    change_tensors,
+    stock_model,
+    tensors_of,
+    with_similar_special_tokens,
+    write_model,
+)
 from tests.support.opening import bound
 
-TABLE = "model.embed_tokens.weight"
 CALLS = (
     "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
@@ -26,15 +31,6 @@ CALLS = (
     "{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-
-
-def with_similar_special_tokens(folder, family="llama", **config):
-    source = write_model(folder, family, **config)
-    table = tensors_of(source)[TABLE]
-    ids = mx.array(list(load_tokenizer(source).get_added_vocab().values()))
-    table[ids] = 3 * table[ids[0]] + 0.03 * table[ids]
-    change_tensors(source, {TABLE: table})
-    return source
 
 
 def first_block_errors(source, checkpoint):

@@ -7,7 +7,7 @@ import textwrap
 import mlx.core as mx
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
-from mlx_lm.utils import _get_classes, dequantize_model, load_model
+from mlx_lm.utils import _get_classes, dequantize_model, load_model, load_tokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 VOCABULARY = 320
@@ -257,3 +257,14 @@ def write_adapter(folder):
     tensors = {f"{layer}.{name}.weight": factor for name, factor in factors.items()}
     store(folder, tensors, "adapter_model.safetensors")
     return folder
+
+
+def with_similar_special_tokens(folder, family="llama", **config):
+    """A model whose special tokens' embeddings differ by less than their rounding error."""
+    name = "model.embed_tokens.weight"
+    source = write_model(folder, family, **config)
+    table = tensors_of(source)[name]
+    ids = mx.array(list(load_tokenizer(source).get_added_vocab().values()))
+    table[ids] = 3 * table[ids[0]] + 0.03 * table[ids]
+    change_tensors(source, {name: table})
+    return source
