@@ -1,6 +1,5 @@
 """The distillation stage: tuning a staged checkpoint's scales, biases and norms to its source."""
 
-import json
 import math
 import time
 from collections.abc import Sequence
@@ -24,15 +23,15 @@ from mlxq.plan.plan import Plan
 from mlxq.runtime import OptionError, Progress, SourceError, blaming, size_text
 from mlxq.runtime.memory import usable_memory
 from mlxq.runtime.ranks import Ranks
-from mlxq.runtime.streams import evaluated
 from mlxq.source.binding import BoundModel
-from mlxq.storage.output.files import write_arrays
+from mlxq.storage.output.files import load_state, save_state
 from mlxq.storage.output.shards import Layout, open_shards
 
 # The files in a stage from which an interrupted distillation resumes.
 _TEXT = "tuning-text.safetensors"
 _STATE = "tuning.safetensors"
 _TUNED = "tuned.safetensors"
+_FILE_VERSION = 2
 _HELD_OUT_BATCHES = 4
 _TRIAL_TOKENS = 8
 # Float32 copies of each scale and bias: its variable, best value, moments and gradients.
@@ -71,8 +70,8 @@ def _batches(calibration: CalibrationSet, sink: ShardSink) -> Sequence[mx.array]
     if not sink.kept_file(_TEXT).exists():
         batches = calibration.for_distillation()
         numbered = {str(number): batch for number, batch in enumerate(batches)}
-        sink.keep(_TEXT, lambda file: write_arrays(file, numbered))
-    numbered = evaluated(mx.load(str(sink.kept_file(_TEXT))))
+        sink.keep(_TEXT, lambda file: save_state(file, _FILE_VERSION, numbered))
+    numbered, _ = load_state(sink.kept_file(_TEXT), _FILE_VERSION)
     return [numbered[str(number)] for number in range(len(numbered))]
 
 
@@ -117,8 +116,8 @@ def _tune(
         tuning = Tuning(run_teacher, student, training, validation, seed=seed, ranks=ranks)
         state = _train(tuning, sink, progress)
     tensors = tuning.tuned(state)
-    metadata = {"result": json.dumps(asdict(state.result))}
-    sink.keep(_TUNED, lambda file: write_arrays(file, tensors, metadata))
+    result = asdict(state.result)
+    sink.keep(_TUNED, lambda file: save_state(file, _FILE_VERSION, tensors, result=result))
 
 
 def distill(
@@ -142,11 +141,11 @@ def distill(
         batches = _batches(calibration, sink)
         _tune(model, quantized, batches, sink, size.method.sequential, size.seed, ranks, progress)
 
-    tensors, metadata = mx.load(str(sink.kept_file(_TUNED)), return_metadata=True)
-    outcome = Distillation(**json.loads(metadata["result"]))
+    tensors, facts = load_state(sink.kept_file(_TUNED), _FILE_VERSION)
+    outcome = Distillation(**facts["result"])
     if not outcome.improved:
         progress.note("Distillation did not help on held-out text, so the untuned model is kept.")
     with open_shards(sink.folder, Layout(plan.stored())) as writer:
-        for name, array in evaluated(tensors).items():
+        for name, array in tensors.items():
             writer.write(name, 0, array)
     return Tuned(outcome, tensors)

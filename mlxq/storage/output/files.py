@@ -122,6 +122,9 @@ def load_state(file: Path, newest: int) -> tuple[dict[str, mx.array], dict[str, 
     """Return the arrays and the metadata. Arrays are read now, as the file will be replaced."""
     arrays, metadata = mx.load(str(file), return_metadata=True)
     mx.eval(arrays)
-    facts = json.loads(metadata[_FACTS])
+    if _FACTS in metadata:
+        facts = json.loads(metadata[_FACTS])
+    else:  # Version 1 of a distillation's text and result has one key per fact, and no version.
+        facts = {"version": 1} | {key: json.loads(value) for key, value in metadata.items()}
     check_version(facts, newest, file)
     return arrays, facts

@@ -1,6 +1,7 @@
 """Finished work outlives whatever goes wrong in this run or a later one."""
 
 import errno
+import json
 import os
 import pty
 import shutil
@@ -8,6 +9,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import mlx.core as mx
 import mlx.nn as nn
 import pytest
 
@@ -104,6 +106,22 @@ def test_distillation_is_not_done_twice(llama, out):
     with pytest.raises(KeyboardInterrupt):
         convert_model(llama, out, progress=Interrupting(0, during="Measuring errors"), **options)
     assert "Distilling" not in assert_resumes(llama, out, **options).stages
+
+
+@pytest.mark.parametrize(("during", "step"), [("Distilling", 1), ("Measuring errors", 0)])
+def test_distillation_resumes_from_files_of_version_1(llama, tmp_path, out, during, step):
+    options = {"bits": 2, "distill": True, "distill_tokens": 1024, "check": False}
+    with pytest.raises(KeyboardInterrupt):
+        convert_model(llama, out, progress=Interrupting(step, during=during), **options)
+    files = [*tmp_path.rglob("tuning-text.safetensors"), *tmp_path.rglob("tuned.safetensors")]
+    assert len(files) == (1 if during == "Distilling" else 2)
+    for file in files:
+        arrays, metadata = mx.load(str(file), return_metadata=True)
+        mx.eval(arrays)
+        result = json.loads(metadata["mlxq"]).get("result")
+        mx.save_safetensors(str(file), arrays, result and {"result": json.dumps(result)})
+    stages = assert_resumes(llama, out, **options).stages
+    assert "Sampling text" not in stages and ("Distilling" in stages) == (during == "Distilling")
 
 
 def test_distillation_goes_on_from_its_last_step(llama, out):
