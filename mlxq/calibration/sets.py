@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -83,8 +84,9 @@ class CalibrationSet:
         """Return extra batches that bring `short` up to `tokens`, if there is more data."""
         return []
 
+    @cached_property
     def conversations(self) -> Conversations | None:
-        """Return the built-in conversations, if the model generates text."""
+        """The built-in conversations, if the model generates text."""
         return None
 
     def full(self) -> Sequence[Any]:

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -103,12 +103,13 @@ class SampledText(TextCalibrationSet):
         entry = self.request.cache.get_or_compute("sampled text", basis, sample, True)
         return entry["tokens"].tolist()
 
+    @cached_property
     def conversations(self) -> Conversations:
         return built_in_conversations(self.task.tokenizer)
 
     def more_for_head(self, tokens: int) -> Sequence[mx.array]:
         """Add tool calls, whose hidden states are unlike those of any plain text."""
-        calls = None if self.documents else self.conversations().by_kind.get("calls")
+        calls = None if self.documents else self.conversations.by_kind.get("calls")
         return [*super().more_for_head(tokens), *([mx.array([calls])] if calls else [])]
 
     def shaped_like_full(self) -> Sequence[mx.array]:

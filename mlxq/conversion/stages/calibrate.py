@@ -86,7 +86,7 @@ def calibrate_module(
     needs = _needs([plan], method, weighs_errors=False)
     head = Head.of(model, calibration, paths) if "hessians" in needs else None
     statistics = gather_statistics(model, calibration, needs, progress, head=head)
-    conversations = calibration.conversations() if "conversations" in needs else None
+    conversations = calibration.conversations if "conversations" in needs else None
     return LayerFeed(replace(statistics, grids=grids, conversations=conversations))
 
 
@@ -185,7 +185,7 @@ def calibrate(
             )
             feed = LayerFeed(replace(statistics, grids=grids))
         if "conversations" in needs:
-            feed.statistics = replace(feed.statistics, conversations=calibration.conversations())
+            feed.statistics = replace(feed.statistics, conversations=calibration.conversations)
 
     if headroom:
         dtype = policy.safe_dtype(headroom, feed.statistics.peak, progress)
