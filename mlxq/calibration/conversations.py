@@ -1,7 +1,7 @@
 """Built-in conversations in a model's own chat format, which show its special tokens in context."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -52,13 +52,16 @@ def _thoughts(stock: Any, texts: dict[str, Any]) -> str:
 def _calls(stock: Any, texts: dict[str, Any]) -> str:
     tools = tool_schemas(texts["tools"])
     form = plain_form(stock, tools)
-    around_result: Sequence[str] = ()
+    result_form = None
     with suppress(NoSuchForm):
-        around_result = tool_result_form(stock, tools)
+        result_form = tool_result_form(stock, tools)
     turns = []
     for request, name, arguments, result, answer in texts["calls"]:
         turn = request + form.ask + tool_call_text(stock, tools, name, arguments)
-        turns.append(turn + result.join(around_result) + answer if around_result else turn)
+        if result_form:
+            before, after = result_form
+            turn += before + result + after + answer
+        turns.append(turn)
     return form.joined(turns)
 
 

@@ -30,6 +30,7 @@ from mlxq.model.engine.model import LazyModel, Schedule
 from mlxq.plan.plan import Plan
 from mlxq.runtime.streams import evaluated
 from mlxq.tensor.lazy import LazyTensor
+from mlxq.tensor.observers.hessian import LOUDEST
 from mlxq.tensor.observers.moments import sample_weights
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
@@ -37,8 +38,6 @@ from mlxq.tensor.solvers.search import weighted_search
 
 # The scale of a special token's sample. The other samples only keep their outputs unchanged.
 _EMPHASIS = 4.0
-# A sample's energy is capped at this many times the median's, before the emphasis.
-_LOUDEST = 8.0
 # The damping, as shares of the mean of the Hessian's diagonal and of each column's own entry.
 _EVEN_DAMPING = 0.3
 _OWN_DAMPING = 0.5
@@ -163,8 +162,8 @@ class SpecialTokenCorrection:
         del parts
         tokens = np.concatenate(texts)
         is_special = mx.array(np.isin(tokens, list(self.conversations.special)))[:, None]
-        factors = sample_weights(x, _LOUDEST) * mx.where(is_special, _EMPHASIS, 1.0)
-        x, wanted = evaluated((x * factors, errors * factors * is_special))
+        factors = sample_weights(x, LOUDEST) * mx.where(is_special, _EMPHASIS, 1.0)
+        x, wanted = evaluated((x * factors, mx.where(is_special, errors * factors, 0.0)))
         del errors
         diagonal = (x * x).sum(0)
         damping = mx.maximum(_EVEN_DAMPING * diagonal.mean() + _OWN_DAMPING * diagonal, 1e-30)

@@ -31,8 +31,8 @@ def _sums(base: mx.array, merged: mx.array, rounded: mx.array) -> mx.array:
     update = merged - base
     squares = mx.maximum(mx.square(base).sum(-1, keepdims=True), 1e-30)
     across = update - base * (update * base).sum(-1, keepdims=True) / squares
-    lengths = [mx.square(x).sum(-1, keepdims=True) for x in (across, update)]
-    across = across * (lengths[0] > _PARALLEL**2 * lengths[1])
+    across_energy, energy = (mx.square(x).sum(-1, keepdims=True) for x in (across, update))
+    across = mx.where(across_energy > _PARALLEL**2 * energy, across, 0.0)
     errors = (rounded - merged) * across
     return mx.stack([errors.sum(), mx.square(errors).sum(), mx.square(across).sum()])
 

@@ -143,8 +143,8 @@ class StandaloneDrafter(MultimodalArchitecture):
         drafter = load_stock_drafter(folder)
         if not self._drafts():
             return Opened([], "it is not run, since it needs its target model")
-        norms = (x for layer in leaves(drafter).values() for x in layer.values())
-        dtype = next(x.dtype for x in norms if isinstance(x, mx.array) and is_float(x.dtype))
+        parameters = (x for layer in leaves(drafter).values() for x in layer.values())
+        dtype = next(x.dtype for x in parameters if isinstance(x, mx.array) and is_float(x.dtype))
         if not mx.isfinite(draft_round(drafter, dtype)).any(-1).all():
             raise ValueError("the logits of its draft are not finite")
         return Opened([DRAFTING])

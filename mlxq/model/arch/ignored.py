@@ -142,7 +142,8 @@ def _ignored_settings(architecture: Architecture) -> Iterator[IgnoredSetting]:
     window = sliding_window(section)
     if window and _ignores(architecture, "sliding_window", _TRACED_TOKENS // 4):
         yield IgnoredSetting("sliding_window", window)
-    for scaling in configs.rope_scalings(section)[:1]:
+    if scalings := configs.rope_scalings(section):
+        scaling = scalings[0]
         limit = _rope_limit(scaling, section, longest)
         # The usual way to turn YaRN on leaves `max_position_embeddings` as it was.
         extends = limit < longest or configs.rope_type(scaling) == "yarn"

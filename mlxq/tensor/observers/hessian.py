@@ -10,7 +10,7 @@ from mlxq.runtime.streams import product
 from mlxq.tensor.observers.moments import median, sample_weights
 
 # A sample's energy is capped at this many times the typical sample's.
-_LOUDEST = 8.0
+LOUDEST = 8.0
 # Correlations need many more samples than columns. With fewer, they are shrunk towards zero.
 _PRIOR_SAMPLES_PER_COLUMN = 0.25
 # An expert's correlations are also blended with those of the other experts' tokens.
@@ -81,7 +81,7 @@ class Hessian:
             float_x: The same samples as the float model saw them.
             missing: [samples, rows], an extra correction that the layer's outputs should include.
         """
-        factors = sample_weights(x, _LOUDEST)
+        factors = sample_weights(x, LOUDEST)
         scaled = x * factors
         # Each strip is shorter than the one before, so assign them to streams back and forth.
         turns = cycle([*self._streams, *reversed(self._streams)] or [None])
@@ -92,7 +92,7 @@ class Hessian:
         self.count += len(x)
 
         if missing is not None:
-            missing = missing * sample_weights(missing, _LOUDEST)
+            missing = missing * sample_weights(missing, LOUDEST)
         if float_x is not None and self._weight is not None:
             missing = _plus(missing, product(float_x - x, self._weight.T, self._streams))
         elif float_x is not None:

@@ -88,11 +88,6 @@ def reciprocal(scales: mx.array) -> mx.array:
     return mx.where(mx.abs(scales) > 1e-30, 1 / scales, 0.0)
 
 
-def nearest_codes(x: mx.array, scales: mx.array, biases: mx.array, top: int) -> mx.array:
-    steps = mx.clip((x - biases) * reciprocal(scales), 0, top)
-    return (steps + 0.5).astype(mx.uint8)
-
-
 def stock_grid(low: mx.array, high: mx.array, top: int, dtype: mx.Dtype) -> Grid:
     """Return `mx.quantize`'s grid, which starts at the end farther from zero and includes zero."""
     from_low = -low > high

@@ -103,15 +103,15 @@ def _with_addition_outside(section: Section) -> list[Block]:
     """Move a passage that the user has inserted out of the section, if that is the only edit."""
     lines = split_lines(section.text)
     added = len(lines) - section.generated_lines
-    if section.is_edited and section.has_figures and len(section.text) < _LONGEST_SEARCHED:
-        for start in range(section.generated_lines + 1 if added > 0 else 0):
-            rest = "".join(lines[:start] + lines[start + added :]).strip()
-            if checksum(rest) == section.generated_checksum:
-                addition = paragraphs(
-                    "\n" + "".join(lines[start : start + added]).strip("\n") + "\n"
-                )
-                restored = replace(section, text=rest)
-                return [restored, *addition] if start else [*addition, restored]
+    is_searched = section.has_figures and len(section.text) < _LONGEST_SEARCHED
+    if not (section.is_edited and is_searched and added > 0):
+        return [section]
+    for start in range(section.generated_lines + 1):
+        rest = "".join(lines[:start] + lines[start + added :]).strip()
+        if checksum(rest) == section.generated_checksum:
+            addition = paragraphs("\n" + "".join(lines[start : start + added]).strip("\n") + "\n")
+            restored = replace(section, text=rest)
+            return [restored, *addition] if start else [*addition, restored]
     return [section]
 
 
@@ -131,7 +131,8 @@ def parse_body(text: str) -> Iterator[Block]:
         content = text[begin.end() : end].strip()
         yield from _with_addition_outside(Section(name, content, int(begin[2]), begin[3]))
         position = end + len(_end_marker(name))
-        position += text.startswith("\n", position)
+        if text.startswith("\n", position):
+            position += 1
     yield from paragraphs(text[position:])
 
 
