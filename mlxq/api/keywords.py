@@ -41,6 +41,7 @@ class ConvertKeywords(_Quantizing, total=False):
     """The options of `convert_model`. Each is the flag of that name."""
 
     max_size: str | int | float | None
+    best: bool
     distill: bool
     distill_tokens: int | None
     adapter: PathLike | None

@@ -29,6 +29,7 @@ class CalibrationRequest:
         needs_full: The run will ask for `CalibrationSet.full`.
         least_tokens: The number of tokens that the method wants in `full`, unless the user sets
             one.
+        may_grow: The set may exceed `tokens` for the sake of a model's experts.
         calibrates: The method uses statistics, so warn about any part that gets none.
         streams: Never hold the whole copy of the model in memory.
     """
@@ -41,6 +42,7 @@ class CalibrationRequest:
     seed: int = 0
     needs_full: bool = False
     least_tokens: int = 0
+    may_grow: bool = False
     ranks: Ranks = ALONE
     calibrates: bool = True
     cache: StatisticsCache = NO_CACHE
@@ -65,9 +67,11 @@ class CalibrationSet:
     Attributes:
         given: The contents of the user's data, if any. If it changes, an interrupted job starts
             again.
+        may_grow: Whether `grown` can give more than `full`.
     """
 
     given: object = None
+    may_grow = False
 
     def __init__(self, batches: Sequence[Any]) -> None:
         self._batches = batches
@@ -92,6 +96,10 @@ class CalibrationSet:
     def full(self) -> Sequence[Any]:
         """Return enough batches for the correlations between columns, that is, for a Hessian."""
         return self.short()
+
+    def grown(self, factor: int) -> Sequence[Any]:
+        """Return up to `factor` times as much as `full`. The leading rank's factor counts."""
+        return self.full()
 
     def shaped_like_full(self) -> Sequence[Any]:
         """Return batches with the same shapes as `full`, without the cost of sampling them."""

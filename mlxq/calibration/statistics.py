@@ -233,7 +233,7 @@ def gather_statistics(
     cache: StatisticsCache = NO_CACHE,
     head: Head | None = None,
 ) -> Statistics:
-    """Return statistics with the fields that `needs` names: importance, peak and batches.
+    """Return statistics with the fields that `needs` names: importance and peak.
 
     Args:
         head: The output head, if its Hessian is needed as well as the importance.
@@ -260,6 +260,4 @@ def gather_statistics(
             )
             hessians = {head.path: head_entries.from_entry(entry)}
             statistics = replace(statistics, hessians=hessians)
-    if "batches" in needs:
-        statistics = replace(statistics, batches=calibration.full())
     return statistics

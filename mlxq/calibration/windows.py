@@ -3,15 +3,15 @@
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from mlxq.model.arch.tokenizer import Tokenizer, common_prefix_length
+from mlxq.model.arch.tokenizer import Tokenizer
 from mlxq.quality.breakdown import Domains
 from mlxq.quality.divergence import spread_windows
 from mlxq.runtime import Progress, SourceError
@@ -19,14 +19,10 @@ from mlxq.storage.formats.calibration import Document
 from mlxq.storage.formats.text import read_text
 from mlxq.texts import built_in
 
+Batch = TypeVar("Batch")
+
 WINDOW = 128
 _PASSAGE_CHARACTERS = 2000
-# The most tokens that a template may put before a chat's question.
-_LONGEST_PREAMBLE = WINDOW // 2
-# The first tokens of a longer preamble are kept, because they open the system turn.
-_PREAMBLE_START = 8
-# The last tokens are kept too, because they close that turn and open the user's.
-_PREAMBLE_END = 24
 
 
 def _passages() -> list[tuple[str, str]]:
@@ -63,29 +59,6 @@ def domains_of(windows: np.ndarray, tokenizer: Tokenizer) -> Domains:
     return Domains(list(dict.fromkeys(names)), window_labels, extra)
 
 
-def _with_short_preamble(chats: list[list[int]]) -> list[list[int]]:
-    """Cut the middle out of a long system prompt that the template puts before every chat.
-
-    Otherwise the prompt would fill the window, and every chat would be the same text, with no
-    question or answer.
-    """
-    preamble = common_prefix_length(chats)
-    if preamble <= _LONGEST_PREAMBLE:
-        return chats
-    return [chat[:_PREAMBLE_START] + chat[preamble - _PREAMBLE_END :] for chat in chats]
-
-
-def opening_tokens(tokenizer: Tokenizer) -> list[list[int]]:
-    """Return beginnings for a model to continue: prose, code, several languages and chats."""
-    openings = json.loads(built_in("openings.json"))
-    texts = [tokenizer.encode(text) for text in openings["text"]]
-    chats = []
-    for question in openings["chat"]:
-        chat = tokenizer.render([{"role": "user", "content": question}], prompt=True)
-        chats.append(tokenizer.encode(chat, special=not tokenizer.has_chat_template))
-    return _usable(texts + _with_short_preamble(chats))
-
-
 def built_in_texts() -> list[str]:
     """Return the built-in texts to calibrate on."""
     return json.loads(built_in("calibration.json"))
@@ -113,7 +86,7 @@ def trial_windows(tokenizer: Tokenizer) -> list[list[int]]:
         with suppress(SourceError):  # Some templates accept only their own kind of message.
             chat = tokenizer.render([{"role": "user", "content": "Hello"}], prompt=True)
             windows.append(tokenizer.encode(chat, special=False))
-    return _usable(windows)
+    return usable(windows)
 
 
 def _windows(tokens: list[int], tokenizer: Tokenizer) -> list[list[int]]:
@@ -124,10 +97,11 @@ def _windows(tokens: list[int], tokenizer: Tokenizer) -> list[list[int]]:
     count = max(1, math.ceil(len(tokens) / most - 0.25))
     length = min(most, math.ceil(len(tokens) / count))
     windows = spread_windows(tokens, count, length).tolist()
-    return _usable([[*opening, *window, *closing] for window in windows])
+    return usable([[*opening, *window, *closing] for window in windows])
 
 
-def _usable(windows: list[list[int]]) -> list[list[int]]:
+def usable(windows: list[list[int]]) -> list[list[int]]:
+    """Return the windows that have a token to predict."""
     windows = [window for window in windows if len(window) > 1]
     if not windows:
         raise SourceError("the calibration text gives fewer than two tokens that the model knows")
@@ -186,3 +160,14 @@ def spread(items: Sequence[Any], count: int) -> list[Any]:
     """Choose at most `count` items, evenly from first to last."""
     places = np.linspace(0, len(items) - 1, min(count, len(items)))
     return [items[round(place)] for place in places]
+
+
+def mixed_batches(
+    windows: Sequence[list[int]], batched: Callable[[list[list[int]]], list[Batch]]
+) -> list[Batch]:
+    """Batch the windows of each length separately, and mix the lengths so any part has them all."""
+    lengths = dict.fromkeys(map(len, windows))
+    batches = [x for n in lengths for x in batched([w for w in windows if len(w) == n])]
+    if len(lengths) == 1:
+        return batches
+    return [batches[number] for number in np.random.default_rng(0).permutation(len(batches))]

@@ -141,6 +141,8 @@ def _lines_to_choose_by(report: Report) -> dict[str, str]:
             "budget gives it more bits and loses less:"
         )
         lines["Instead"] = report.budget_command
+    if report.best_command:
+        lines["Best"] = f"for the least loss at this size, in up to hours: {report.best_command}"
     return lines
 
 

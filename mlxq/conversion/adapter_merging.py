@@ -145,7 +145,7 @@ def find_float_source(checkpoint: OpenedSource) -> FloatSource | None:
 def _names_own_scheme(base: OpenedSource, size: Size) -> bool:
     """Whether the requested size only repeats the MLX checkpoint's own scheme."""
     options = size.options
-    is_plain = not (options.has_budget or options.quant_predicate or size.rules)
+    is_plain = not (options.has_budget or options.best or options.quant_predicate or size.rules)
     return is_plain and not options.stays_float and size.scheme == base.source.mlx_scheme
 
 
@@ -154,7 +154,7 @@ def _rounding(base: OpenedSource, sizes: Sequence[Size]) -> UpdateRounding:
         return UpdateRounding.NONE
     for size in sizes:
         options = size.options
-        solves = options.among(("method", "calibration", "statistics", "distill"))
+        solves = options.among(("best", "method", "calibration", "statistics", "distill"))
         # An MLX checkpoint either keeps all its grids, or is quantized from scratch.
         resizes = base.source.format == MLX and (options.names_a_size or size.rules)
         if solves or resizes or options.has_budget or options.stays_float:

@@ -7,6 +7,8 @@ from urllib.parse import quote
 
 from mlxq.conversion.options import OPTIONS, Trait, options_with
 from mlxq.conversion.sizes import Size
+from mlxq.methods.table import DEFAULT
+from mlxq.plan.plan import Plan
 from mlxq.quality.report import Report
 from mlxq.runtime.commands import as_flags, command_line
 from mlxq.source.opening import OpenedSource
@@ -75,6 +77,14 @@ def budget_command(report: Report, opened: OpenedSource, size: Size) -> str | No
         return None
     bpw = math.floor(100 * report.bits_per_weight) / 100
     return convert_command(opened, size, **_NO_SCHEME, target_bpw=f"{bpw:g}")
+
+
+def best_command(plan: Plan, opened: OpenedSource, size: Size) -> str | None:
+    """Return the same conversion with `--best`, if it used the default method."""
+    if size.method is not DEFAULT or size.options.best or size.options.method:
+        return None
+    is_worthwhile = plan.solved and opened.task.runs_alone and size.scheme.bits < _MOST_BITS
+    return convert_command(opened, size, best=True) if is_worthwhile else None
 
 
 def public_arguments(opened: OpenedSource, size: Size) -> list[str]:

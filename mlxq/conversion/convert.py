@@ -53,8 +53,9 @@ def convert(
     # Resolve the options, open the source and plan. No weights are downloaded yet.
     opened, sizes = _open(source, resolve_sizes(bits, options), progress)
     sizes = _with_outputs(opened, sizes, output, in_folder=isinstance(bits, Sequence))
-    lead = leading(sizes)
     bound, planned = preview(opened, sizes, progress)
+    sizes = [each.size for each in planned]
+    lead = leading(sizes)
     inputs = read_inputs(bound, sizes, ranks, progress)
     if lead.options.dry_run:
         reports = _dry_run(planned, progress)
@@ -75,9 +76,10 @@ def convert(
 
             # Calibrate, allocate and quantize. All the sizes share this work.
             checks = lead.checks and bound.task.runs_alone
-            calibrated = calibrate(bound, inputs, planned, ranks, progress, records_check=checks)
+            scratch = stages[0].scratch
+            calibrated = calibrate(bound, inputs, planned, scratch, ranks, progress, checks)
             feed = calibrated.feed
-            plans = allocate(bound, inputs, planned, calibrated, stages[0].scratch, ranks, progress)
+            plans = allocate(bound, inputs, planned, calibrated, scratch, ranks, progress)
             logs = branches(progress, [size.output.name for size in sizes])
             targets = [
                 Target(plan, out.sink, log, size.options.distill)

@@ -143,9 +143,16 @@ class ConvertOptions:
     dtype: "str | mx.Dtype | None" = _option(
         "size", "float16, bfloat16 or float32, for scales and unquantized tensors", "T", _REPEATED
     )
+    best: bool = _option(
+        "method",
+        "lose as little as possible at this size, by choosing the schemes, the method and the "
+        "tokens; this can take hours",
+        traits=_RECORDED | Trait.QUANTIZING,
+        default=False,
+    )
     method: str | None = _option(
         "method",
-        "rtn (stock rounding), imatrix (default), gptq or learned (best)",
+        "rtn (stock rounding), imatrix (default), gptq or learned",
         "M",
         _QUANTIZING,
     )
@@ -197,6 +204,7 @@ class ConvertOptions:
         conflicts=(
             *("bits", "group_size", "mode", "method", "layers", "quant_predicate", "calibration"),
             *("requantize", "target_bpw", "max_size", "fit", "recipe", "distill", "statistics"),
+            "best",
         ),
         default=False,
     )

@@ -1,10 +1,13 @@
 """Planning each size of a run from the source's headers. No weights are read."""
 
+import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
+from mlxq.conversion.best import best_effort, same_size_budget
 from mlxq.conversion.draft import Draft, find_draft, is_for_draft, plan_draft
 from mlxq.conversion.fitting import comment_on_fit, fit_target
 from mlxq.conversion.inputs import check_against_config
@@ -20,6 +23,7 @@ from mlxq.plan.planner import make_plan
 from mlxq.plan.precision import stored_dtype
 from mlxq.plan.request import Advice, Inventory, Repacking, Request
 from mlxq.runtime import OptionError, Progress, Silence, some_of
+from mlxq.runtime.commands import as_flags
 from mlxq.source.binding import BoundModel, bind_model, runs_packed
 from mlxq.source.opening import OpenedSource
 from mlxq.source.update_rounding import UpdateRounding
@@ -32,6 +36,7 @@ from mlxq.tensor.names import parameter_name
 
 # An architecture's advice gets a note if it adds more than this to the bits per weight.
 _NOTABLE_BITS = 0.25
+_CHOSEN_BY_BEST = ("bits", "target_bpw", "method", "calibration_tokens", "distill")
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,11 @@ class Planned:
     def size(self) -> Size:
         return self.reporter.size
 
+    @property
+    def nbytes(self) -> int:
+        """The size of the weights, or the most that a budget allows."""
+        return self.budget.limit if self.budget else Layout(self.plan.stored()).nbytes
+
 
 def _repacks(opened: OpenedSource, options: ConvertOptions) -> bool:
     """Return whether the source has quantized codes that the plan should keep where possible."""
@@ -60,8 +70,7 @@ def _repacks(opened: OpenedSource, options: ConvertOptions) -> bool:
     return is_foreign and not (options.has_budget or options.stays_float)
 
 
-def size_suffix(opened: OpenedSource, size: Size) -> str:
-    """Return the suffix of a checkpoint's default name, such as `4bit`."""
+def _size_name(opened: OpenedSource, size: Size) -> str:
     options = size.options
     if options.fit is not None:
         return f"fit-{options.fit}".replace(" ", "")
@@ -75,6 +84,11 @@ def size_suffix(opened: OpenedSource, size: Size) -> str:
             return "mlx"
         scheme = opened.source.mlx_scheme
     return f"{options.bits or scheme.bits}bit" if scheme.is_integer else scheme.dtype
+
+
+def size_suffix(opened: OpenedSource, size: Size) -> str:
+    """Return the suffix of a checkpoint's default name, such as `4bit`."""
+    return _size_name(opened, size) + ("-best" if size.options.best else "")
 
 
 def narrows(opened: BoundModel, options: ConvertOptions) -> bool:
@@ -143,6 +157,9 @@ def _with_merged_layers_named(plan: Plan, opened: BoundModel, progress: Progress
 
 def _comment_on_plan(plan: Plan, reporter: Reporter, progress: Progress) -> None:
     options = reporter.size.options
+    if options.best:
+        chosen = {name: getattr(options, name) for name in options.among(_CHOSEN_BY_BEST)}
+        progress.note(f"For {reporter.size.output.name}, --best is {shlex.join(as_flags(chosen))}.")
     if plan.draft:
         folder = draft_folder(reporter.size.output)
         progress.note(f"Keeping the draft head in {folder}, for mlx-vlm's --draft-model.")
@@ -248,6 +265,18 @@ def _plan_size(opened: BoundModel, size: Size, progress: Progress) -> Planned:
     return Planned(plan, budget, draft, reporter)
 
 
+def _expanded(bound: BoundModel, size: Size) -> Size:
+    """Return the size with the options that `--best` stands for."""
+    if not size.options.best:
+        return size
+    planned = _plan_size(bound, size, Silence())
+    if budget := same_size_budget(bound, size, planned.plan):
+        with suppress(OptionError):  # The rules or a few large layers may leave nothing to choose.
+            planned = _plan_size(bound, size.with_options(**budget), Silence())
+    size = planned.size
+    return size.with_options(**best_effort(bound, size, planned.plan, planned.nbytes))
+
+
 def plan_sizes(bound: BoundModel, sizes: Sequence[Size], progress: Progress) -> list[Planned]:
     """Plan each size, and refuse everything that the headers rule out."""
     return [_plan_size(bound, size, progress) for size in sizes]
@@ -256,7 +285,7 @@ def plan_sizes(bound: BoundModel, sizes: Sequence[Size], progress: Progress) -> 
 def preview(
     opened: OpenedSource, sizes: Sequence[Size], progress: Progress
 ) -> tuple[BoundModel, list[Planned]]:
-    """Bind and plan without downloading any weights.
+    """Bind and plan without downloading any weights. The plans' sizes have `--best` expanded.
 
     A source that still has to be downloaded will be planned again, and gives its notes then.
     """
@@ -265,7 +294,7 @@ def preview(
     if not (opened.source.is_downloaded or sizes[0].options.dry_run):
         progress = Silence()
     bound = bind_model(opened, progress)
-    return bound, plan_sizes(bound, sizes, progress)
+    return bound, plan_sizes(bound, [_expanded(bound, size) for size in sizes], progress)
 
 
 def download(

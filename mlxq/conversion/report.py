@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from mlxq.conversion.commands import budget_command, public_arguments
+from mlxq.conversion.commands import best_command, budget_command, public_arguments
 from mlxq.conversion.fitting import fit_target, memory_by_context
 from mlxq.conversion.result import Result
 from mlxq.conversion.sizes import Size
@@ -152,6 +152,7 @@ class Reporter:
             arguments=public_arguments(self.opened, self.size),
         )
         report.budget_command = budget_command(report, self.opened, self.size)
+        report.best_command = best_command(plan, self.opened, self.size)
         if (memory := self.size.options.fit) is not None:
             report.fit = fit_target(self.opened, plan, self.size, memory).fit(shard_bytes)
         if result.tuned:

@@ -11,7 +11,7 @@ from mlxq.calibration.sets import CalibrationRequest
 from mlxq.conversion.options import FLOAT_BITS, ConvertOptions, Trait, options_with
 from mlxq.evaluation.task_scores import TaskRequest
 from mlxq.methods.method import Method
-from mlxq.methods.table import find_method
+from mlxq.methods.table import BEST, find_method
 from mlxq.model.arch.kv_cache import check_kv_bits
 from mlxq.model.arch.unused import Omissions
 from mlxq.model.engine.model import LazyModel
@@ -72,7 +72,8 @@ class Size:
 
     def with_options(self, **changes: Any) -> "Size":
         """Resolve the size again with some options changed."""
-        return resolve(replace(self.options, **changes), self.has_siblings)
+        changed = resolve(replace(self.options, **changes), self.has_siblings)
+        return replace(changed, output=self.output)
 
     @property
     def calibration_path(self) -> Path | None:
@@ -105,6 +106,7 @@ class Size:
             seed=self.seed,
             needs_full="batches" in self.method.needs,
             least_tokens=self.method.tokens,
+            may_grow=self.options.best or not self.options.calibration_tokens,
             ranks=ranks,
             calibrates=self.calibrates,
             cache=cache,
@@ -176,7 +178,8 @@ def resolve(options: ConvertOptions, has_siblings: bool = False) -> Size:
     ids: dict[str, Any] = {name: repo_name(getattr(options, name)) for name in repos}
     options = replace(options, **ids)
     recipe = None if options.recipe is None else read_recipe(Path(options.recipe).expanduser())
-    method = find_method(options.method or (recipe.method if recipe else None))
+    implied = BEST.name if options.best else recipe.method if recipe else None
+    method = find_method(options.method or implied)
     scheme = recipe.default if recipe else _default_scheme(options)
     layer_rules = parse_rules(options.layers, scheme)
     uploads = options.upload_repo is not None
@@ -222,5 +225,5 @@ def resolve_sizes(bits: int | Sequence[int] | None, options: dict[str, Any]) -> 
 
 
 def leading(sizes: Sequence[Size]) -> Size:
-    """Return the size whose method and calibration the run shares: one that quantizes, if any."""
-    return min(sizes, key=lambda size: size.options.stays_float)
+    """Return the size whose method and calibration the run shares: one that needs the most."""
+    return min(sizes, key=lambda size: (size.options.stays_float, not size.options.has_budget))

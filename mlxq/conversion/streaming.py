@@ -19,7 +19,6 @@ from mlxq.source.binding import BoundModel
 from mlxq.storage.hub.download import HubFolder
 from mlxq.storage.hub.spool import RemoteTensor
 from mlxq.storage.hub.stream import spool_bytes
-from mlxq.storage.output.shards import Layout
 
 # Extra free space to leave after a download, for small files and for other programs.
 _SPARE_SHARE = 0.02
@@ -74,7 +73,7 @@ def _uncached_files(opened: BoundModel) -> list[str]:
 
 
 def _output_bytes(planned: Sequence[Planned]) -> int:
-    return sum(x.budget.limit if x.budget else Layout(x.plan.stored()).nbytes for x in planned)
+    return sum(x.nbytes for x in planned)
 
 
 def _does_not_fit(opened: BoundModel, planned: Sequence[Planned], progress: Progress) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 from mlxq.calibration.grids import on_their_grids
 from mlxq.calibration.statistics import Statistics
 from mlxq.methods.method import Method, Problem, QuantizedRows, SolveContext, by_rows
+from mlxq.methods.special_tokens import SpecialTokenCorrection
 from mlxq.model.engine.model import LazyModel
 from mlxq.plan.plan import Plan
 from mlxq.runtime.ranks import Ranks
@@ -111,6 +112,7 @@ def solve_plan(
     statistics: Statistics,
     context: SolveContext,
     finished: Mapping[str, LazyTensor] | None = None,
+    correction: SpecialTokenCorrection | None = None,
 ) -> Generator[QuantizedRows, None, None]:
     """Yield the rows of the layers in `plan.solved` that are not `finished`, on every rank."""
     finished = finished or {}
@@ -127,6 +129,7 @@ def solve_plan(
         finished={**repacked, **finished},
         resumed={k: x for k, x in plan.solved.items() if k in finished and k not in gridded},
         tied_heads=set(plan.copies.values()),
+        correction=correction,
     )
     if lossless := {path: scheme for path, scheme in unsolved.items() if path in gridded}:
         yield from _keep_grids(replace(problem, schemes=lossless))

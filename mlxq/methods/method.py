@@ -9,6 +9,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxq.calibration.statistics import Statistics
+from mlxq.methods.special_tokens import SpecialTokenCorrection
 from mlxq.model.engine.model import LazyModel
 from mlxq.runtime import Progress
 from mlxq.runtime.ranks import ALONE, Ranks
@@ -65,6 +66,7 @@ class Problem:
         finished: The layers that are quantized already.
         resumed: The schemes of the finished layers that an interrupted run of this method solved.
         tied_heads: The heads whose codes will also be used for an embedding.
+        correction: The layer at which a sequential method is to cancel the special tokens' error.
     """
 
     model: LazyModel
@@ -75,6 +77,7 @@ class Problem:
     finished: Mapping[str, LazyTensor]
     resumed: Mapping[str, Scheme]
     tied_heads: Collection[str]
+    correction: SpecialTokenCorrection | None = None
 
 
 ScratchBytes = Callable[[LazyModel, Mapping[str, Scheme], Sequence[Any]], int]

@@ -30,14 +30,12 @@ from mlxq.model.engine.model import LazyModel, Schedule
 from mlxq.plan.plan import Plan
 from mlxq.runtime.streams import evaluated
 from mlxq.tensor.lazy import LazyTensor
-from mlxq.tensor.observers.hessian import LOUDEST
+from mlxq.tensor.observers.hessian import EMPHASIS, LOUDEST
 from mlxq.tensor.observers.moments import sample_weights
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
 from mlxq.tensor.solvers.search import weighted_search
 
-# The scale of a special token's sample. The other samples only keep their outputs unchanged.
-_EMPHASIS = 4.0
 # The damping, as shares of the mean of the Hessian's diagonal and of each column's own entry.
 _EVEN_DAMPING = 0.3
 _OWN_DAMPING = 0.5
@@ -87,7 +85,11 @@ def _first_block_projections(
 
 @dataclass(frozen=True)
 class SpecialTokenCorrection:
-    """The layer that cancels the error. It is solved last, since it needs the embedding's codes."""
+    """The layer that cancels the error.
+
+    A sequential method does that when it reaches the layer. Otherwise, `solve` does it after all
+    the other layers, since it needs their codes.
+    """
 
     path: str
     scheme: Scheme
@@ -115,6 +117,10 @@ class SpecialTokenCorrection:
         if not paths:
             return None
         return cls(paths[-1], plan.solved[paths[-1]], projections[paths[-1]], conversations)
+
+    def are_special(self, tokens: np.ndarray | mx.array) -> mx.array:
+        """Return which of these tokens are special, as [tokens, 1]."""
+        return mx.array(np.isin(tokens, list(self.conversations.special))).reshape(-1, 1)
 
     def _inputs_and_errors(
         self, model: LazyModel, quantized: Mapping[str, LazyTensor], texts: list[list[int]]
@@ -160,9 +166,8 @@ class SpecialTokenCorrection:
         parts = [self._inputs_and_errors(model, quantized, group) for group in groups]
         x, errors = evaluated([mx.concatenate(arrays) for arrays in zip(*parts, strict=True)])
         del parts
-        tokens = np.concatenate(texts)
-        is_special = mx.array(np.isin(tokens, list(self.conversations.special)))[:, None]
-        factors = sample_weights(x, LOUDEST) * mx.where(is_special, _EMPHASIS, 1.0)
+        is_special = self.are_special(np.concatenate(texts))
+        factors = sample_weights(x, LOUDEST) * mx.where(is_special, EMPHASIS, 1.0)
         x, wanted = evaluated((x * factors, mx.where(is_special, errors * factors, 0.0)))
         del errors
         diagonal = (x * x).sum(0)

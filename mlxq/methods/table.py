@@ -19,20 +19,20 @@ _GPTQ = Method(
     "gptq",
     sequential.solve,
     solve_rest=imatrix.solve,
-    needs={"batches"},
+    needs={"batches", "conversations"},
     sequential=True,
     loss_db=6,
     scratch=sequential.scratch_bytes,
     may_be_worse_than_rounding=True,
 )
-_LEARNED = replace(
+BEST = replace(
     _GPTQ,
     name="learned",
     solve=learned.solve,
     tokens=32_768,
     scratch=learned.scratch_bytes,
 )
-METHODS = {method.name: method for method in (DEFAULT, RTN, _GPTQ, _LEARNED)}
+METHODS = {method.name: method for method in (DEFAULT, RTN, _GPTQ, BEST)}
 
 
 def find_method(name: str | None) -> Method:

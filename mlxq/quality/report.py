@@ -29,7 +29,10 @@ VERSION = 5
 PLACEHOLDER = "<local>"
 _ERRORS = ("mse", "rmse", "max_error", "sqnr_db")
 # The fields that the saved file omits, and the properties that it adds.
-_UNSAVED = ("output", "url", "notes", "warnings", "command", "upload", "budget_command")
+_UNSAVED = (
+    *("output", "url", "notes", "warnings", "upload"),
+    *("command", "budget_command", "best_command"),
+)
 _TOTALS = (
     "bits_per_weight",
     "compression_ratio",
@@ -134,11 +137,12 @@ class Report:
         verified: How many tensors of the `source` and of the `result` that library confirmed. The
             source's count is None if the library cannot read the source.
         output: The checkpoint's folder. It is None on ranks other than the leader. Like `notes`,
-            `warnings`, `url`, `upload`, `command` and `budget_command`, it is not saved.
+            `warnings`, `url`, `upload` and the three commands, it is not saved.
         upload: What `upload_repo` did to its repo or, in a dry run, would do.
         command: The mlxq command to try the checkpoint with.
         budget_command: A conversion of the same size that loses less. It is set if the output head
             causes over a third of the check's loss.
+        best_command: The same conversion with `--best`. It is set after the default method.
         fit: The memory calculation of `--fit`.
         memory: The predicted `bytes` at each of a few `context` lengths.
         evaluation: The results of `evaluate`, from an upload. Its `stock` has the results of stock
@@ -185,6 +189,7 @@ class Report:
     budget_command: str | None = None
     check_failed: bool = False
     context_limit: IgnoredSetting | None = None
+    best_command: str | None = None
 
     @property
     def bits_per_weight(self) -> float:

@@ -2,26 +2,21 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
 
-from mlxq.calibration.cache import Entry
-from mlxq.calibration.conversations import Conversations, built_in_conversations
-from mlxq.calibration.sampler import sample_windows
 from mlxq.calibration.sets import CalibrationRequest, CalibrationSet
-from mlxq.calibration.windows import WINDOW, domains_of, evaluation_text, opening_tokens, spread
+from mlxq.calibration.windows import domains_of, evaluation_text
 from mlxq.model.arch.causal_lm import CausalLM
 from mlxq.model.arch.ignored import IgnoredSetting, ignored_setting
 from mlxq.model.arch.kv_cache import check_cache_quantizes, logits_through_quantized_cache
 from mlxq.model.arch.library import INSTALL_VLM, mlx_vlm
 from mlxq.model.arch.origin import Origin
 from mlxq.model.engine.head import Recording
-from mlxq.model.engine.materialize import prepare_generation
 from mlxq.model.engine.model import LazyModel
 from mlxq.model.memory.footprint import MemoryFootprint
 from mlxq.model.memory.measuring import measure_footprint
@@ -32,14 +27,13 @@ from mlxq.quality.metrics import HEAD_KL, Metrics
 from mlxq.quality.probes.comparing import check_tool_call, compare_probes
 from mlxq.quality.replies import reply_divergences
 from mlxq.runtime import Progress, SourceError, blaming, some_of
-from mlxq.runtime.streams import as_batches
 from mlxq.storage.formats.mlx_checkpoint import MLX
+from mlxq.tasks.sampled_text import SampledText
 from mlxq.tasks.task import EvaluationRequest, Task
-from mlxq.tasks.text import TextCalibrationSet, TextTask
+from mlxq.tasks.text import TextTask
 
 # As a share of the loss of random guessing. Trained models stay below 0.5.
 _NEAR_CHANCE = 0.75
-_JOINED = 4
 _GENERATOR = re.compile(r"CausalLM|Generation|LMHead|Chat")
 _HEAD = re.compile(
     r"(model\.)?(score|classifier|projector|reward_head|value_head|regression|qa_outputs|"
@@ -62,73 +56,6 @@ MODEL = ""
 model, processor = load(MODEL)
 prompt = apply_chat_template(processor, model.config, "Why is the sky blue?")
 print(generate(model, processor, prompt, max_tokens=32).text)"""
-
-
-class SampledText(TextCalibrationSet):
-    """Calibration text that the model samples itself, if the user gives none."""
-
-    task: "Generation"
-
-    def _shape(self, tokens: int) -> tuple[int, int]:
-        length = min(WINDOW, self.task.context_length, tokens)
-        return max(self.request.ranks.size, round(tokens / length)), length
-
-    def _sample(self, openings: list[list[int]], length: int, seed: list[int]) -> Entry:
-        """Sample a share of the windows on each rank, and give every rank all of them."""
-        task = self.task
-        request = self.request
-        ranks = request.ranks
-        progress = request.progress
-        with blaming(SourceError, "cannot run the model to sample text; give --calibration FILE"):
-            model = request.fresh_model()
-            inventory = partial(task.inventory, model)
-            module, run = prepare_generation(
-                model, task.example(), inventory, progress, request.streams
-            )
-            causal_lm = CausalLM(task.architecture, module)
-            generator = np.random.default_rng([*seed, 1 + ranks.rank])
-            share = sample_windows(
-                causal_lm, run, ranks.share(openings), length, generator, progress
-            )
-        windows = [window for of_rank in ranks.gather(share) for window in of_rank]
-        return {"tokens": np.array(windows, np.int32)}
-
-    def windows_without_data(self, tokens: int, purpose: int) -> list[list[int]]:
-        openings = opening_tokens(self.task.tokenizer)
-        seed = [self.request.seed, purpose]
-        count, length = self._shape(tokens)
-        order = np.random.default_rng(seed).permutation(len(openings))
-        basis = [openings[order[i % len(order)]] for i in range(count)], length, seed
-        sample = partial(self._sample, *basis)
-        entry = self.request.cache.get_or_compute("sampled text", basis, sample, True)
-        return entry["tokens"].tolist()
-
-    @cached_property
-    def conversations(self) -> Conversations:
-        return built_in_conversations(self.task.tokenizer)
-
-    def more_for_head(self, tokens: int) -> Sequence[mx.array]:
-        """Add tool calls, whose hidden states are unlike those of any plain text."""
-        calls = None if self.documents else self.conversations.by_kind.get("calls")
-        return [*super().more_for_head(tokens), *([mx.array([calls])] if calls else [])]
-
-    def shaped_like_full(self) -> Sequence[mx.array]:
-        if self.documents:
-            return self.full()
-        return as_batches(np.zeros(self._shape(self.full_tokens)))
-
-    def for_sensitivity(self) -> Sequence[mx.array]:
-        """Join passages, because short sequences understate the sensitivity of attention."""
-        opening = self.task.tokenizer.opening
-        passages = [window[len(opening) :] for window in spread(self.short_windows, _JOINED**2)]
-        stride = max(1, len(passages) // _JOINED)
-        batches = []
-        for first in range(0, _JOINED, 2):
-            tokens = list(opening)
-            for number in range(_JOINED):
-                tokens += passages[(first + number * stride) % len(passages)]
-            batches.append(mx.array([tokens[: self.task.context_length]]))
-        return batches
 
 
 class Generation(TextTask):

@@ -27,7 +27,8 @@ from mlxq.quality.divergence import DAMAGED_KL
 from mlxq.quality.metrics import Metrics
 from mlxq.runtime import OptionError, Progress, SourceError, blaming
 from mlxq.storage.formats.media import IMAGES, is_media, read_media
-from mlxq.tasks.generation import Generation, SampledText
+from mlxq.tasks.generation import Generation
+from mlxq.tasks.sampled_text import SampledText
 from mlxq.tasks.task import EvaluationRequest, Task
 
 # The number of built-in images, and their seed.

@@ -14,6 +14,7 @@ from mlxq.calibration.windows import (
     domain_openings,
     evaluation_text,
     head_windows,
+    mixed_batches,
     rendered,
     spread,
     trial_windows,
@@ -44,8 +45,15 @@ def full_tokens(asked: int | None, distill_tokens: int | None, least: int) -> in
     return min(max(_FULL_TOKENS, least, 3 * (distill_tokens or 0) // 4), _MOST_TOKENS)
 
 
+def _distillation_batches(windows: list[list[int]]) -> list[mx.array]:
+    count = max(1, min(_DISTILL_BATCH_TOKENS // len(windows[0]), len(windows) // 8))
+    return [mx.array(windows[start : start + count]) for start in range(0, len(windows), count)]
+
+
 class TextCalibrationSet(CalibrationSet):
     """Windows of the user's documents, or else of built-in text."""
+
+    samples_text = False
 
     def __init__(self, task: "TextTask", request: CalibrationRequest) -> None:
         self.task = task
@@ -54,6 +62,7 @@ class TextCalibrationSet(CalibrationSet):
         if request.data is not None:
             self.documents = read_calibration(request.data, request.progress)
         self.given = self.documents or None
+        self.may_grow = request.may_grow
         self.full_tokens = full_tokens(request.tokens, request.distill_tokens, request.least_tokens)
         self._distill_tokens = request.distill_tokens or DISTILL_TOKENS
 
@@ -77,11 +86,11 @@ class TextCalibrationSet(CalibrationSet):
         if not self.documents:
             return built_in_windows(self.task.tokenizer)
         if self.request.needs_full:
-            return spread(self._full_windows, 4)
+            return spread(self.full_windows, 4)
         return self._windows(self.request.tokens or SHORT_TOKENS, 0)
 
     @cached_property
-    def _full_windows(self) -> list[list[int]]:
+    def full_windows(self) -> list[list[int]]:
         return self._windows(self.full_tokens, 1)
 
     def short(self) -> Sequence[mx.array]:
@@ -94,7 +103,15 @@ class TextCalibrationSet(CalibrationSet):
         return as_batches(windows) if windows else []
 
     def full(self) -> Sequence[mx.array]:
-        return as_batches(self._full_windows)
+        return mixed_batches(self.full_windows, as_batches)
+
+    def grown(self, factor: int) -> Sequence[Any]:
+        factor = self.request.ranks.from_leader(factor)
+        if factor > 1 and self.documents:
+            self.full_windows = self._windows(factor * self.full_tokens, 1)
+        elif factor > 1 and self.samples_text:
+            self.full_windows += self._windows((factor - 1) * self.full_tokens, 3)
+        return self.full()
 
     def for_sensitivity(self) -> Sequence[mx.array]:
         return [mx.array([window]) for window in spread(self.short_windows, 16)]
@@ -107,9 +124,7 @@ class TextCalibrationSet(CalibrationSet):
         return bool(self.documents) and len(self._distill_windows) < 2
 
     def for_distillation(self) -> Sequence[mx.array]:
-        windows = self._distill_windows
-        count = max(1, min(_DISTILL_BATCH_TOKENS // len(windows[0]), len(windows) // 8))
-        return [mx.array(windows[start : start + count]) for start in range(0, len(windows), count)]
+        return mixed_batches(self._distill_windows, _distillation_batches)
 
 
 class TextTask(Task):

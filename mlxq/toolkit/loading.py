@@ -58,7 +58,7 @@ def _load_quantized(opened: OpenedSource, size: Size, progress: Progress) -> nn.
     inputs = read_inputs(bound, [size], ALONE, progress, streams=True)
     bound, planned = download(bound, planned, progress)
     verify_source(bound, progress)
-    calibrated = calibrate(bound, inputs, planned, ALONE, progress)
+    calibrated = calibrate(bound, inputs, planned, None, ALONE, progress)
     [plan] = allocate(bound, inputs, planned, calibrated, None, ALONE, progress)
     sink = MemorySink()
     target = Target(plan, sink, progress)

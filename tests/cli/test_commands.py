@@ -143,9 +143,7 @@ def test_the_scored_text_shares_no_phrase_with_the_calibration_text():
     calibration = [
         *json.loads(built_in("calibration.json")),
         *json.loads(built_in("head.json")),
-        *openings["text"],
-        *openings["chat"],
-        *(text for _, text in tree_flatten(conversations) if isinstance(text, str)),
+        *(text for _, text in tree_flatten([openings, conversations]) if isinstance(text, str)),
     ]
     replies = json.loads(built_in("replies.json"))
     scored = [texts.evaluation_text(), *(text for chat in replies["chats"] for text in chat)]

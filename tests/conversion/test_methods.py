@@ -114,8 +114,7 @@ def test_a_large_source_on_a_cpu_writes_the_same_text_from_its_files(llama, out,
     monkeypatch.setattr(sampler, "_LEAST_BATCH", 1)  # A batch for each core.
     monkeypatch.setattr(materialize, "has_gpu", lambda: False)
     from_memory = convert_model(llama, out.with_name("usual"), **GPTQ).output
-    monkeypatch.setattr(materialize, "_SMALL_COPY", 0)
-    monkeypatch.setattr(materialize, "on_cpu", lambda: True)
+    monkeypatch.setattr(materialize, "_fits_in_float32", lambda _: False)
     monkeypatch.delattr(materialize, "_fitting_copy")
     assert_same_tensors(from_memory, convert_model(llama, out, **GPTQ).output)
 

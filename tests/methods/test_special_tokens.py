@@ -16,6 +16,7 @@ from mlxq.methods.gptq import few_samples
 from mlxq.tensor.scheme import Scheme
 from mlxq.texts import built_in
 from tests.support.models import (
+    CALLING_TEMPLATE,
     change_tensors,
     stock_model,
     tensors_of,
@@ -23,14 +24,6 @@ from tests.support.models import (
     write_model,
 )
 from tests.support.opening import bound
-
-CALLS = (
-    "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
-    "{% for c in m.tool_calls or [] %}<call>{{ c.function.name }}{% endfor %}"
-    "{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 
 
 def first_block_errors(source, checkpoint):
@@ -52,14 +45,35 @@ def without_correction(monkeypatch):
     monkeypatch.setattr(special_tokens, "_are_confusable", lambda *_: False)
 
 
-@pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
-def test_the_first_block_cancels_most_of_the_error(tmp_path, out, monkeypatch, tied):
+def correctable(folder, tied):
     # The layer needs enough inputs to single out the special tokens, as in a real model.
-    config = {"tie_word_embeddings": tied, "intermediate_size": 2048}
-    source = with_similar_special_tokens(tmp_path / "source", **config)
+    config = {"tie_word_embeddings": tied, "intermediate_size": 2048, "num_hidden_layers": 1}
+    source = with_similar_special_tokens(folder, **config)
     # Random attention would add a large error that depends on the context, and cannot be cancelled.
     name = "model.layers.0.self_attn.o_proj.weight"
     change_tensors(source, {name: 0.05 * tensors_of(source)[name]})
+    return source
+
+
+@pytest.mark.parametrize(("method", "tied"), [("gptq", True), ("learned", False)])
+def test_sequential_methods_cancel_all_of_the_error_and_not_half(
+    tmp_path, out, monkeypatch, method, tied
+):
+    source = correctable(tmp_path / "source", tied)
+    options = {"bits": 3, "method": method, "calibration_tokens": 2048, "check": False}
+    report = mlxq.convert_model(source, out, **options)
+    without_correction(monkeypatch)
+    mlxq.convert_model(source, plain := tmp_path / "plain", **options)
+
+    special, others = first_block_errors(source, out)
+    plain_special, plain_others = first_block_errors(source, plain)
+    assert special < 0.5 * plain_special and others < 1.15 * plain_others
+    assert any("model.layers.0.mlp.down_proj" in note for note in report.notes)
+
+
+@pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
+def test_the_first_block_cancels_most_of_the_error(tmp_path, out, monkeypatch, tied):
+    source = correctable(tmp_path / "source", tied)
     report = mlxq.convert_model(source, out, bits=3)
     without_correction(monkeypatch)
     mlxq.convert_model(source, plain := tmp_path / "plain", bits=3)
@@ -136,7 +150,7 @@ def test_blocks_of_columns_reach_the_loss_of_the_whole_hessian(seed, samples):
 
 def test_calls_and_results_are_rendered_as_the_template_renders_them(tmp_path):
     source = write_model(tmp_path / "source", max_position_embeddings=4096)
-    (source / "chat_template.jinja").write_text(CALLS)
+    (source / "chat_template.jinja").write_text(CALLING_TEMPLATE)
     conversations = built_in_conversations(bound(source, mlxq.Progress()).task.tokenizer)
     texts = json.loads(built_in("conversations.json"))
     chat = []

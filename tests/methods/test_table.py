@@ -1,4 +1,5 @@
 import pickle
+from dataclasses import replace
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
@@ -45,8 +46,9 @@ def test_statistics_are_a_value_that_serves_any_scheme(llama, tmp_path):
     model = bound(llama, mlxq.Progress()).model
     calibration = CalibrationSet([TOKENS])
     head = Head.of(model, calibration, model.layers)
-    needs = {"importance", "batches"}
+    needs = {"importance"}
     statistics = gather_statistics(model, calibration, needs, mlxq.Progress(), head=head)
+    statistics = replace(statistics, batches=calibration.full())
     statistics, inventory = pickle.loads(pickle.dumps(statistics)), take_inventory(model, [])
     for bits, method in ((3, "gptq"), (6, "imatrix")):
         plan = make_plan(inventory, Request(mlxq.Scheme.for_mlx(bits)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 import mlx.core as mx
@@ -32,8 +33,8 @@ def _sensitivity(
     free: list[str],
     scratch: Path | None,
     progress: Progress,
-) -> Sensitivity:
-    batches = inputs.calibration.for_sensitivity()
+) -> Sensitivity | None:
+    """Measure these layers, or warn that this is impossible."""
     probe = bound.task.fisher_probe
     # A statistics file gets every layer, since a later run may leave other layers free.
     paths = list(bound.inventory.layers) if inputs.cache.is_persistent else free
@@ -41,26 +42,25 @@ def _sensitivity(
     def compute() -> Entry:
         return dict(measure_sensitivity(bound.model, paths, batches, probe, scratch, progress))
 
-    columns = inputs.cache.get_or_compute("sensitivity", batches, compute, all_ranks=False)
-    return floored({path: columns[path] for path in free}, bound.model)
+    try:
+        with blaming(SourceError, "cannot measure what each layer costs this model"):
+            batches = inputs.calibration.for_sensitivity()
+            columns = inputs.cache.get_or_compute("sensitivity", batches, compute, all_ranks=False)
+            return floored({path: columns[path] for path in free}, bound.model)
+    except SourceError as error:
+        progress.warn(f"The budget is spread evenly over the layers, since mlxq {error}.")
+        return None
 
 
 def _measured_choices(
     bound: BoundModel,
-    inputs: Inputs,
     budget: Budget,
+    sensitivity: Sensitivity,
     method: Method,
     statistics: Statistics,
-    scratch: Path | None,
     progress: Progress,
 ) -> dict[str, list[Choice]]:
     """Return each free layer's possible schemes, with their cost in bytes and in loss."""
-    try:
-        with blaming(SourceError, "cannot measure what each layer costs this model"):
-            sensitivity = _sensitivity(bound, inputs, budget.free, scratch, progress)
-    except SourceError as error:
-        progress.warn(f"The budget is spread evenly over the layers, since mlxq {error}.")
-        return budget.guessed_choices()
     error_left = method.error_left(statistics)
     weights = by_layer(planned_tensors(bound.model, budget.plan), budget.plan)
 
@@ -111,18 +111,26 @@ def allocate(
 ) -> list[Plan]:
     """Return the final plans. A budget is filled with the schemes that lose the least.
 
-    A run with a budget has only one size. The leading rank chooses for all the ranks.
+    All the budgets share one measurement. The leading rank chooses for all the ranks.
     """
-    if planned[0].budget is None:
-        return calibrated.plans
-    budget = replace(planned[0].budget, plan=calibrated.plans[0])
-    if largest := _largest_plan(budget, progress):
-        return [largest]
-    schemes = {}
-    if ranks.leads:
-        inputs = replace(inputs, calibration=calibrated.calibration)
-        method, statistics = planned[0].size.method, calibrated.feed.statistics
-        choices = _measured_choices(bound, inputs, budget, method, statistics, scratch, progress)
-        schemes = budget.fill(choices)
-    chosen = ranks.from_leader({path: scheme_text(scheme) for path, scheme in schemes.items()})
-    return [budget.with_schemes({path: parse_scheme(text, None) for path, text in chosen.items()})]
+    inputs = replace(inputs, calibration=calibrated.calibration)
+    free = list(dict.fromkeys(path for x in planned if x.budget for path in x.budget.free))
+    measured = cache(partial(_sensitivity, bound, inputs, free, scratch, progress))
+
+    def choices(budget: Budget, method: Method) -> dict[str, list[Choice]]:
+        if not (sensitivity := measured()):
+            return budget.guessed_choices()
+        statistics = calibrated.feed.statistics
+        return _measured_choices(bound, budget, sensitivity, method, statistics, progress)
+
+    def filled(budget: Budget, method: Method) -> Plan:
+        if largest := _largest_plan(budget, progress):
+            return largest
+        schemes = budget.fill(choices(budget, method)) if ranks.leads else {}
+        chosen = ranks.from_leader({path: scheme_text(x) for path, x in schemes.items()})
+        return budget.with_schemes({path: parse_scheme(x, None) for path, x in chosen.items()})
+
+    return [
+        filled(replace(each.budget, plan=plan), each.size.method) if each.budget else plan
+        for each, plan in zip(planned, calibrated.plans, strict=True)
+    ]

@@ -1,12 +1,16 @@
 """The calibration stage: gathering each layer's input statistics, and choosing the float type."""
 
+import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
+from mlxq.calibration.experts import enough_for_experts
 from mlxq.calibration.feed import LayerFeed
 from mlxq.calibration.float_pass import FloatPass
 from mlxq.calibration.grids import Grids, find_grids, report_grids
@@ -76,6 +80,29 @@ def _needs(plans: Sequence[Plan], method: Method, weighs_errors: bool) -> set[st
     return needs
 
 
+def _texts(
+    model: LazyModel,
+    calibration: CalibrationSet,
+    plan: Plan,
+    method: Method,
+    needs: set[str],
+    scratch: Path | None,
+    progress: Progress,
+) -> dict[str, Any]:
+    """Return the fields of `Statistics` for a method that runs the model itself."""
+
+    def fits(batches: Sequence[Any]) -> bool:
+        free = shutil.disk_usage(scratch or tempfile.gettempdir()).free
+        return not method.scratch or method.scratch(model, plan.solved, batches) < free / 2
+
+    texts: dict[str, Any] = {}
+    if "conversations" in needs:
+        texts["conversations"] = calibration.conversations
+    if "batches" in needs:
+        texts["batches"] = enough_for_experts(model, calibration, fits, progress)
+    return texts
+
+
 def calibrate_module(
     model: LazyModel, calibration: CalibrationSet, plan: Plan, method: Method, progress: Progress
 ) -> LayerFeed:
@@ -86,8 +113,8 @@ def calibrate_module(
     needs = _needs([plan], method, weighs_errors=False)
     head = Head.of(model, calibration, paths) if "hessians" in needs else None
     statistics = gather_statistics(model, calibration, needs, progress, head=head)
-    conversations = calibration.conversations if "conversations" in needs else None
-    return LayerFeed(replace(statistics, grids=grids, conversations=conversations))
+    texts = _texts(model, calibration, plan, method, needs, None, progress)
+    return LayerFeed(replace(statistics, grids=grids, **texts))
 
 
 def float16_policy(bound: BoundModel, sizes: Sequence[Size]) -> Float16Policy:
@@ -142,6 +169,7 @@ def calibrate(
     bound: BoundModel,
     inputs: Inputs,
     planned: Sequence[Planned],
+    scratch: Path | None,
     ranks: Ranks,
     progress: Progress,
     records_check: bool = False,
@@ -152,6 +180,7 @@ def calibrate(
     stage, so that each weight is read only once.
 
     Args:
+        scratch: The folder for the method's temporary files, instead of the system's.
         records_check: Let that pass also compute the source's outputs for the smoke check.
     """
     sizes = [x.size for x in planned]
@@ -163,7 +192,8 @@ def calibrate(
 
     # The float16 trial is short and may refuse the model, so it comes first.
     policy = float16_policy(bound, sizes)
-    headroom = policy.try_source(max(plans, key=lambda plan: len(plan.solved)), progress)
+    fullest = max(plans, key=lambda plan: len(plan.solved))
+    headroom = policy.try_source(fullest, progress)
 
     calibration = inputs.calibration.reaching(paths)
     rtn_needs_it = size.options.has_budget or size.options.distill
@@ -184,8 +214,8 @@ def calibrate(
                 bound.model, calibration, needs, progress, inputs.cache, head
             )
             feed = LayerFeed(replace(statistics, grids=grids))
-        if "conversations" in needs:
-            feed.statistics = replace(feed.statistics, conversations=calibration.conversations)
+        texts = _texts(bound.model, calibration, fullest, size.method, needs, scratch, progress)
+        feed.statistics = replace(feed.statistics, **texts)
 
     if headroom:
         dtype = policy.safe_dtype(headroom, feed.statistics.peak, progress)

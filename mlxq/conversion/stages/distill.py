@@ -50,9 +50,13 @@ def distillation_disk_bytes(plan: Plan) -> int:
     return _COPIES_ON_DISK * _trainable_bytes(plan)
 
 
+def distillation_memory_bytes(plan: Plan) -> int:
+    return _COPIES_IN_MEMORY * _trainable_bytes(plan)
+
+
 def check_can_distill(opened: BoundModel, plan: Plan) -> None:
     """Refuse a model that is too large or has no gradient, before hours of quantizing."""
-    needed = _COPIES_IN_MEMORY * _trainable_bytes(plan)
+    needed = distillation_memory_bytes(plan)
     room = usable_memory()
     if needed > room:
         raise OptionError(

@@ -74,10 +74,9 @@ class _Job:
         self._copied = {k: x for k, x in planned_tensors(model, plan).items() if k not in others}
         self.values_to_copy = sum(tensor.size for tensor in self._copied.values())
         self.values_left = self.values_to_copy + sum(model.weight(x).size for x in self.unsolved)
-        self._correction = None
-        if correction and correction.path in self.unsolved:
-            self.unsolved.remove(correction.path)
-            self._correction = correction
+        self._correction = correction if correction and correction.path in self.unsolved else None
+        if self._correction and not method.sequential:
+            self.unsolved.remove(self._correction.path)
 
     def steps(self, model: LazyModel, ready: ReadyLayers) -> Generator[int, None, None]:
         """Copy what is not copied yet, and solve the ready layers. Yield each step's values."""
@@ -87,7 +86,13 @@ class _Job:
         if not self._method.sequential:  # A sequential method runs the whole model.
             plan = plan.only(path for path in ready.paths if path in self.unsolved)
         solving = solve_plan(
-            model, plan, self._method, ready.statistics, self._context, self._finished
+            model,
+            plan,
+            self._method,
+            ready.statistics,
+            self._context,
+            self._finished,
+            self._correction,
         )
         with closing(solving):
             for solved in solving:
@@ -100,15 +105,17 @@ class _Job:
         if not correction:
             return 0
         path = correction.path
+        self._context.progress.note(
+            f"Rounding blurs the special tokens, so {path} is fitted to cancel their error."
+        )
+        if self._method.sequential:
+            return 0
         weight = planned_tensors(model, self._plan)[parameter_name(path)]
 
         def solve() -> QuantizedTensor:
             return correction.solve(model, weight, self._sink.layers())
 
         self._sink.write(solve_on_leader(solve, self._plan, path, self._context.ranks))
-        self._context.progress.note(
-            f"Rounding blurs the special tokens, so {path} is fitted to cancel their error."
-        )
         return weight.size
 
 

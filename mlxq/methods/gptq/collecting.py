@@ -26,6 +26,7 @@ class _Samples(NamedTuple):
     x: mx.array
     float_x: mx.array | None = None
     missing: mx.array | None = None
+    special: mx.array | None = None
 
 
 def _accumulate(batches: Sequence[_Samples], width: int, weight: mx.array | None = None) -> Hessian:
@@ -70,7 +71,7 @@ def _paired(
             paired.append(_Samples(x, float_x))
         else:
             missing = (twin.residual - call.residual).reshape(len(x), -1)
-            paired.append(_Samples(x, float_x, missing))
+            paired.append(_Samples(x, float_x, missing, call.special))
     return paired
 
 
@@ -94,8 +95,8 @@ def _without_jumps(samples: _Samples) -> _Samples:
 
     Their drift is very large, and fitting it would make the weights worse for all other tokens.
     """
-    x, float_x, missing = samples
-    if float_x is None:
+    x, float_x, missing, special = samples
+    if float_x is None or special is not None:  # No token has reached an expert before that layer.
         return samples
     missing = None if missing is None else _zero_jumps(missing)
     return _Samples(x, x + _zero_jumps(float_x - x), missing)

@@ -15,9 +15,6 @@ from mlxq.runtime import QuantizationError
 from mlxq.runtime.linalg import upper_cholesky, upper_inverse
 from mlxq.runtime.streams import evaluated, even_runs, paced, product, streams
 
-# The share of the earlier layers' error that a layer tries to undo. Undoing all of it would fit
-# noise.
-_CORRECTION = 0.5
 # Inverting a whole factor wider than this would double the matrix products, and need memory for
 # another matrix.
 _WIDEST_INVERSE = 2048
@@ -129,7 +126,6 @@ class FactoredHessian:
             change that compensates for the drift of the inputs.
         shortfall_correction: H⁻¹ shortfall, [columns, rows]: the change that corrects the remaining
             error of the outputs. It applies to one layer only.
-        correction: The share of both corrections to apply.
     """
 
     order: mx.array
@@ -138,7 +134,6 @@ class FactoredHessian:
     pivots: mx.array
     drift_correction: mx.array | None
     shortfall_correction: mx.array | None
-    correction: float = _CORRECTION
 
     @classmethod
     def of(cls, ordered: OrderedHessian) -> "FactoredHessian":
@@ -158,8 +153,8 @@ class FactoredHessian:
         """Return weights [columns, rows] that compensate for part of the earlier layers' error."""
         targets = columns
         if self.drift_correction is not None:
-            targets = targets + self.correction * product(self.drift_correction, columns)
+            targets = targets + product(self.drift_correction, columns)
         if self.shortfall_correction is not None:
             rows = slice(first_row, first_row + columns.shape[1])
-            targets = targets + self.correction * self.shortfall_correction[:, rows]
+            targets = targets + self.shortfall_correction[:, rows]
         return targets

@@ -6,8 +6,6 @@ columns L can still compensate for a block's error. That leaves the same kind of
 with X and Y whitened by I + X_L D_L⁻¹ X_Lᵀ, a matrix that is only [samples, samples].
 """
 
-from dataclasses import replace
-
 import mlx.core as mx
 
 from mlxq.methods.gptq.error_feedback import QUICK_EFFORT, error_feedback
@@ -26,7 +24,7 @@ def _solve_block(
 ) -> QuantizedTensor:
     hessian = product(x.T, x) + mx.diag(damping)
     ordered = OrderedHessian.of(hessian, None, product(x.T, wanted), scheme.group_size)
-    factored = replace(FactoredHessian.of(ordered), correction=1.0)
+    factored = FactoredHessian.of(ordered)
     step = QUICK_EFFORT.most_rows(scheme) // 8
     runs = [
         error_feedback(weight[top : top + step], scheme, factored, top, QUICK_EFFORT)._evaluated()

@@ -1,6 +1,7 @@
 """GPTQ on one layer, from its waiting calls to its codes, on all ranks and cores."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 
@@ -63,6 +64,9 @@ class LayerSolver:
 
     Args:
         damping: The `by_noise` of `Hessian.damped`.
+
+    Attributes:
+        starved: For each stack of experts: which of them saw fewer tokens than they have columns.
     """
 
     def __init__(
@@ -73,6 +77,7 @@ class LayerSolver:
         self._schedule = schedule
         self._effort = effort
         self._damping = damping
+        self.starved: dict[str, list[bool]] = defaultdict(list)
         self._kept: FactoredHessian | None = None
         self._kept_path = ""
         self._kept_group_size = 0
@@ -139,6 +144,8 @@ class LayerSolver:
             hessian = self._of_all_ranks(self._files.add_to(next(hessians), path, matrix), path)
             if not is_stack:
                 del hessians
+            if any(call.is_routed for call in calls):
+                self.starved[path].append(hessian.count < weight.width)
             damped = paced(hessian.damped(prior, evenly, self._damping))
             del hessian
             ordered = OrderedHessian.of(*damped, group_size)

@@ -9,13 +9,16 @@ from contextlib import contextmanager
 from enum import Enum, auto
 from typing import Any
 
+import mlx.core as mx
+
 from mlxq.methods.gptq.layer_solver import LayerSolver
 from mlxq.methods.gptq.residuals import ResidualStreams, find_residual_projections
 from mlxq.methods.method import Problem, QuantizedRows
 from mlxq.model.engine.hooks import LayerCall
 from mlxq.model.engine.layer_forward import run_layer
-from mlxq.model.engine.lockstep import lockstep, with_role
+from mlxq.model.engine.lockstep import BatchesByRole, lockstep, with_role
 from mlxq.model.engine.model import Schedule
+from mlxq.model.engine.passes import is_tokens
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
@@ -86,6 +89,14 @@ class PairedRun:
             if path not in paths and path not in problem.tied_heads:
                 self._quantized[path] = _searched_as_read(problem.weights[path], scheme)
 
+    def _special_tokens(self, call: LayerCall, batch: Any) -> mx.array | None:
+        """Mark the special tokens at the layer that cancels their error, or at its block."""
+        correction = self.problem.correction
+        if not (correction and f"{correction.path}.".startswith(f"{call.path}.")):
+            return None
+        is_aligned = is_tokens(batch) and call.x.shape[:-1] == batch.shape
+        return correction.are_special(batch) if is_aligned else None
+
     @contextmanager
     def walk(self, blocks: Sequence[str] = ()) -> Iterator[Iterator[list[LayerCall]]]:
         """Give an iterator over the calls at each layer, and after each of these blocks."""
@@ -96,12 +107,15 @@ class PairedRun:
         if not self.unsolved:
             yield iter(())
             return
-        lanes = {role: self.batches if role in FITTED else self.held_out for role in Role}
+        lanes: BatchesByRole = {
+            role: self.batches if role in FITTED else self.held_out for role in Role
+        }
         residuals = ResidualStreams(find_residual_projections(model, self.batches[0]))
 
         def with_residuals(calls: list[LayerCall]) -> list[LayerCall]:
             for call in calls:
                 call.residual = residuals.take(call.path, call.lane)
+                call.special = self._special_tokens(call, lanes[call.lane.role][call.lane.batch])
             return calls
 
         with lockstep(model, lanes, blocks=blocks) as run, residuals.watching(model, run):

@@ -1,6 +1,7 @@
 """GPTQ over a whole model: each layer in the order of the forward pass, on its true inputs."""
 
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -111,6 +112,19 @@ def _damping(problem: Problem) -> float:
     return _DAMPING / 2 ** max(_FULLY_DAMPED_BITS - mean_bits, 0)
 
 
+def _report_experts(starved: Mapping[str, Sequence[bool]], progress: Progress) -> None:
+    """Count each expert once, although it has several matrices."""
+    experts: dict[tuple[str, int], bool] = defaultdict(bool)
+    for path, flags in starved.items():
+        for number, flag in enumerate(flags):
+            experts[path.rpartition(".")[0], number] |= flag
+    if experts:
+        progress.note(
+            f"{sum(experts.values())} of {len(experts)} experts saw fewer tokens than they have "
+            "input columns. Such an expert borrows statistics from the others of its layer."
+        )
+
+
 @contextmanager
 def start_run(problem: Problem, held_out: Sequence[Any] = ()) -> Iterator[PairedRun]:
     """Collect the Hessians that are needed in advance, and give a run that is ready to start.
@@ -135,6 +149,7 @@ def start_run(problem: Problem, held_out: Sequence[Any] = ()) -> Iterator[Paired
         effort = THOROUGH_EFFORT if context.thorough else NORMAL_EFFORT
         solver = LayerSolver(files, context.ranks, schedule, effort, _damping(problem))
         yield PairedRun(problem, paths, schedule, solver, passes[0], held_out)
+    _report_experts(solver.starved, context.progress)
 
 
 def solve(problem: Problem) -> Iterator[QuantizedRows]:

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxq.methods.learned.training import CORRECTION, Objective, Weights
+from mlxq.methods.learned.training import Objective, Weights
 from mlxq.model.engine.hooks import LayerCall
 from mlxq.model.engine.in_place import snapshot
 from mlxq.model.engine.layer_forward import on_streams
 from mlxq.model.engine.tape import float_arrays
 from mlxq.runtime.linalg import upper_cholesky
+from mlxq.tensor.observers.hessian import CORRECTION, EMPHASIS
 from mlxq.tensor.observers.moments import median
 
 # Above this many times the median token's loss, a token's loss grows only logarithmically. A few
@@ -57,12 +58,19 @@ class Block:
 def with_nearer_targets(
     block: Block, floats: Weights, examples: Sequence[Example]
 ) -> list[Example]:
-    """Move each target towards the float block's output for the quantized model's own input."""
+    """Move each target towards the float block's output for the quantized model's own input.
+
+    A block cannot correct most of the earlier error, so that acts as noise which its many codes
+    would overfit. The error of a special token's embedding is not noise, and its target stays.
+    """
     targets = {example.call: example.target for example in examples}
 
     def nearer(call: LayerCall) -> mx.array:
         own = main_output(block.run(floats, call))
-        return own + CORRECTION * (targets[call] - own)
+        if call.special is None:
+            return own + CORRECTION * (targets[call] - own)
+        shares = mx.where(call.special, 1.0, CORRECTION).reshape(*own.shape[:-1], 1)
+        return own + shares * (targets[call] - own)
 
     return list(map(Example, targets, on_streams(list(targets), nearer)))
 
@@ -86,6 +94,8 @@ def block_objective(
     def errors(output: Any, example: Example) -> tuple[mx.array, mx.array, mx.array]:
         """Return each token's error e, e F, and e F eᵀ."""
         error = (main_output(output) - example.target).reshape(-1, example.target.shape[-1])
+        if example.call.special is not None:
+            error = error * mx.where(example.call.special, EMPHASIS, 1.0)
         weighted = mx.stop_gradient(error if fisher is None else error @ fisher)
         return error, weighted, mx.stop_gradient((error * weighted).sum(-1))
 

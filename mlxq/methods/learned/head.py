@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlxq.methods.learned.training import (
-    CORRECTION,
     Learned,
     NotLearned,
     Objective,
@@ -31,6 +30,7 @@ from mlxq.runtime.ranks import Ranks
 from mlxq.runtime.streams import evaluated
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.names import parameter_name
+from mlxq.tensor.observers.hessian import CORRECTION
 from mlxq.tensor.quantized import QuantizedTensor, join_rows, with_parts
 
 _LEARNED_ROWS = 4096

@@ -22,9 +22,6 @@ Example = TypeVar("Example")
 # Each layer's weight in float32, by its path.
 Weights = Mapping[str, mx.array]
 
-# The share of the earlier blocks' error that a block tries to undo. A block cannot correct most of
-# that error, so it acts as noise that the block's many codes would overfit.
-CORRECTION = 0.5
 _BATCHES_A_STEP = 2
 _MOST_STEPS = 256
 _CURVATURE_STEPS = 4

@@ -1,9 +1,11 @@
 """The stock libraries' quantized KV cache."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.utils import tree_flatten
 
 from mlxq.model.arch.architecture import Architecture
 from mlxq.runtime import OptionError, blaming, choices
@@ -49,3 +51,28 @@ def check_cache_quantizes(architecture: Architecture, bits: int) -> None:
         raise OptionError(f"{refusal} has no KV cache that can be quantized")
     with blaming(OptionError, f"{refusal} cannot run with a quantized KV cache"):
         logits_through_quantized_cache(architecture, module, mx.zeros((1, 3), mx.int32), bits)
+
+
+def single_caches(cache: Any) -> Iterator[Any]:
+    """Yield the caches within any nesting of lists of them."""
+    inner = cache if isinstance(cache, list | tuple) else getattr(cache, "caches", None)
+    if inner is not None:
+        for each in inner:
+            yield from single_caches(each)
+    elif cache is not None:
+        yield cache
+
+
+def cached_arrays(cache: Any) -> list[mx.array]:
+    held = [
+        value for _, value in tree_flatten(vars(cache) if hasattr(cache, "__dict__") else cache)
+    ]
+    arrays = list({id(value): value for value in held if isinstance(value, mx.array)}.values())
+    for value in held:
+        if hasattr(value, "update_and_fetch"):
+            arrays += cached_arrays(value)
+    return arrays
+
+
+def cache_bytes(cache: Any) -> int:
+    return sum(array.nbytes for part in single_caches(cache) for array in cached_arrays(part))

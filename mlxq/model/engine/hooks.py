@@ -34,6 +34,7 @@ class LayerCall:
         lane: The lane that made the call, in a lockstep run.
         result: The output, once it has been computed.
         residual: The residual stream that the output is added to, if the caller has found one.
+        special: [samples, 1]: the special tokens, if this layer is to cancel their error.
     """
 
     path: str
@@ -44,6 +45,7 @@ class LayerCall:
     lane: Lane = field(default_factory=Lane)
     result: Any = None
     residual: mx.array | None = None
+    special: mx.array | None = None
 
     def _argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)

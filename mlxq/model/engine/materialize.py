@@ -18,7 +18,7 @@ from mlxq.plan.request import Inventory, Request
 from mlxq.runtime import Progress, SourceError, size_text
 from mlxq.runtime.cpu.layouts import store_by_columns
 from mlxq.runtime.memory import usable_memory
-from mlxq.runtime.streams import evaluated, has_gpu, on_cpu, parallel_map, streams
+from mlxq.runtime.streams import evaluated, has_gpu, parallel_map, streams
 from mlxq.tensor.dtypes import is_float
 from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.matrix_scales import matrix_factors
@@ -28,7 +28,6 @@ from mlxq.tensor.solvers.search import weighted_search
 
 # One step of generation, which calls the module and gives its logits.
 Step = Callable[[], mx.array]
-_SMALL_COPY = 1 << 30
 
 
 def materialize(
@@ -87,13 +86,17 @@ def _stored_bytes(model: LazyModel) -> int:
     return sum(tensor.size * tensor.dtype.size for tensor in model.tensors.values())
 
 
+def _fits_in_float32(model: LazyModel) -> bool:
+    return 4 * sum(tensor.size for tensor in model.tensors.values()) < usable_memory()
+
+
 def _fitting_copy(
     model: LazyModel, inventory: Callable[[], Inventory], progress: Progress
 ) -> nn.Module:
     """Load the most precise version of the weights that fits in memory into the model's module."""
     room = usable_memory()
     parameters = sum(tensor.size for tensor in model.tensors.values())
-    if not has_gpu() and 4 * parameters < room:  # Only float32 is fast on a CPU.
+    if not has_gpu() and _fits_in_float32(model):
         return store_by_columns(materialize(model, mx.float32, packed=()))
     if _stored_bytes(model) < room:
         return materialize(model)
@@ -128,12 +131,11 @@ def prepare_generation(
 ) -> tuple[nn.Module, Callable[[list[Step]], list[mx.array]]]:
     """Return a module to generate with, and a function that runs steps which call it.
 
-    A CPU needs float32, so a large model is read again for each step instead of being held in
-    memory.
+    Only float32 is fast on a CPU, so a model that does not fit in that type is read again for each
+    step.
     """
-    is_large = 4 * sum(tensor.size for tensor in model.tensors.values()) > _SMALL_COPY
     is_cheap_to_read = not model.is_remote and _stored_bytes(model) < usable_memory()
-    if streamed or (on_cpu() and is_large and is_cheap_to_read):
+    if streamed or (not has_gpu() and is_cheap_to_read and not _fits_in_float32(model)):
         caller = replace(model, forward=lambda _, step: step())
         # Outside training mode, some models on Metal compile a whole step, including its layers.
         module = for_gradients(model.module) if streamed else model.module

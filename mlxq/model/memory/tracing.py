@@ -1,13 +1,11 @@
 """A language model's memory footprint, from a run of its own code on shapes alone."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
 
 from mlxq.model.arch.architecture import Architecture
-from mlxq.model.arch.kv_cache import quantized
+from mlxq.model.arch.kv_cache import cache_bytes, cached_arrays, quantized, single_caches
 from mlxq.model.memory.footprint import LayerCache, MemoryFootprint
 from mlxq.model.memory.prefill import EARLIER, TOKENS, PrefillMemory
 
@@ -15,34 +13,9 @@ from mlxq.model.memory.prefill import EARLIER, TOKENS, PrefillMemory
 _WINDOWS = ("max_size", "chunk_size", "window_size")
 
 
-def _single_caches(cache: Any) -> Iterator[Any]:
-    """Yield the caches within any nesting of lists of them."""
-    inner = cache if isinstance(cache, list | tuple) else getattr(cache, "caches", None)
-    if inner is not None:
-        for each in inner:
-            yield from _single_caches(each)
-    elif cache is not None:
-        yield cache
-
-
-def _arrays(cache: Any) -> list[mx.array]:
-    held = [
-        value for _, value in tree_flatten(vars(cache) if hasattr(cache, "__dict__") else cache)
-    ]
-    arrays = list({id(value): value for value in held if isinstance(value, mx.array)}.values())
-    for value in held:
-        if hasattr(value, "update_and_fetch"):
-            arrays += _arrays(value)
-    return arrays
-
-
-def _nbytes(cache: Any) -> int:
-    return sum(array.nbytes for array in _arrays(cache))
-
-
 def _grow_by_single_tokens(cache: Any) -> None:
     """Make each cache allocate exactly as much as its tokens need."""
-    for part in _single_caches(cache):
+    for part in single_caches(cache):
         if hasattr(part, "step"):
             part.step = 1
 
@@ -63,17 +36,17 @@ def trace_footprint(
     def run(earlier: mx.array, tokens: mx.array) -> list[mx.array]:
         module = architecture.build_blank(dtype)
         cache = architecture.make_cache(module)
-        steps = [getattr(part, "step", 1) for part in _single_caches(cache)]
+        steps = [getattr(part, "step", 1) for part in single_caches(cache)]
         _grow_by_single_tokens(cache)
         architecture.logits(module, earlier, cache)
         if kv_bits:
             cache = quantized(cache, kv_bits)
             _grow_by_single_tokens(cache)
-        parts = list(_single_caches(cache))
-        before = list(map(_nbytes, parts))
+        parts = list(single_caches(cache))
+        before = list(map(cache_bytes, parts))
         architecture.logits(module, tokens, cache)
-        layer_caches.extend(map(_layer_cache, parts, steps, before, map(_nbytes, parts)))
-        return [array for part in parts for array in _arrays(part)]
+        layer_caches.extend(map(_layer_cache, parts, steps, before, map(cache_bytes, parts)))
+        return [array for part in parts for array in cached_arrays(part)]
 
     prefill = PrefillMemory(run)
     unquantized = trace_footprint(architecture, dtype) if kv_bits else None

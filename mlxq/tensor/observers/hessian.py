@@ -11,6 +11,11 @@ from mlxq.tensor.observers.moments import median, sample_weights
 
 # A sample's energy is capped at this many times the typical sample's.
 LOUDEST = 8.0
+# The scale of the sample of a special token whose error is to be cancelled.
+EMPHASIS = 4.0
+# The share of the earlier layers' error that a layer tries to undo. Undoing all of it would fit
+# noise.
+CORRECTION = 0.5
 # Correlations need many more samples than columns. With fewer, they are shrunk towards zero.
 _PRIOR_SAMPLES_PER_COLUMN = 0.25
 # An expert's correlations are also blended with those of the other experts' tokens.
@@ -55,8 +60,8 @@ class Hessian:
         strips: The upper triangle of the symmetric matrix, as runs of rows that start at the
             diagonal.
         count: The number of samples.
-        drift: Xᵀ(float X - X), [width, width].
-        shortfall: Xᵀ(target outputs - actual outputs), [width, rows].
+        drift: Xᵀ(float X - X), [width, width], times the share that is to be undone.
+        shortfall: Likewise Xᵀ(target outputs - actual outputs), [width, rows].
     """
 
     def __init__(
@@ -72,7 +77,11 @@ class Hessian:
         self.shortfall: mx.array | None = None
 
     def update(
-        self, x: mx.array, float_x: mx.array | None = None, missing: mx.array | None = None
+        self,
+        x: mx.array,
+        float_x: mx.array | None = None,
+        missing: mx.array | None = None,
+        special: mx.array | None = None,
     ) -> None:
         """Add samples.
 
@@ -80,8 +89,14 @@ class Hessian:
             x: [samples, width].
             float_x: The same samples as the float model saw them.
             missing: [samples, rows], an extra correction that the layer's outputs should include.
+            special: [samples, 1]. These samples have the same error on every text. They are
+                emphasised, and all of their error is to be undone instead of only `CORRECTION`.
         """
         factors = sample_weights(x, LOUDEST)
+        shares: mx.array | float = CORRECTION
+        if special is not None:
+            factors = factors * mx.where(special, EMPHASIS, 1.0)
+            shares = mx.where(special, 1.0, CORRECTION)
         scaled = x * factors
         # Each strip is shorter than the one before, so assign them to streams back and forth.
         turns = cycle([*self._streams, *reversed(self._streams)] or [None])
@@ -92,14 +107,15 @@ class Hessian:
         self.count += len(x)
 
         if missing is not None:
-            missing = missing * sample_weights(missing, LOUDEST)
+            caps = sample_weights(missing, LOUDEST)
+            missing = missing * (caps if special is None else mx.where(special, 1.0, caps))
         if float_x is not None and self._weight is not None:
             missing = _plus(missing, product(float_x - x, self._weight.T, self._streams))
         elif float_x is not None:
-            drift = product(scaled.T, (float_x - x) * factors, self._streams)
+            drift = product(scaled.T, (float_x - x) * (shares * factors), self._streams)
             self.drift = _plus(self.drift, drift)
         if missing is not None:
-            shortfall = product(scaled.T, missing * factors, self._streams)
+            shortfall = product(scaled.T, missing * (shares * factors), self._streams)
             self.shortfall = _plus(self.shortfall, shortfall)
 
     @property

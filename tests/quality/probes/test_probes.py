@@ -124,7 +124,7 @@ def test_the_items_share_no_phrase_with_the_calibration_text(tmp_path):
     ]
     openings = json.loads(built_in("openings.json"))
     calibration = [*windows.built_in_texts(), *json.loads(built_in("head.json"))]
-    calibration += openings["text"] + openings["chat"]
+    calibration += (text for _, text in tree_flatten(openings))
     calibration += (str(x) for _, x in tree_flatten(json.loads(built_in("conversations.json"))))
     assert not phrases(" ".join(texts)) & phrases(" ".join(calibration))
 
