@@ -75,8 +75,12 @@ class SampledText(TextCalibrationSet):
         )
 
     def more_for_head(self, tokens: int) -> Sequence[mx.array]:
-        """Add conversations, whose hidden states are unlike those of any plain text."""
-        return [*super().more_for_head(tokens), *self._written()]
+        """Add conversations, whose hidden states are unlike those of any plain text.
+
+        Half of their tokens count, since the rest is mostly the template's own text.
+        """
+        written = self._written()
+        return [*super().more_for_head(tokens - sum(x.size for x in written) // 2), *written]
 
     def shaped_like_full(self) -> Sequence[mx.array]:
         if self.documents:

@@ -7,6 +7,7 @@ import pytest
 from mlx.utils import tree_flatten
 
 import mlxq
+from mlxq.calibration.conversations import built_in_conversations
 from mlxq.calibration.head import Head, HeadInputs
 from mlxq.methods.gptq import error_feedback, scale_search
 from tests.support.models import (
@@ -58,7 +59,8 @@ def test_further_text_reaches_the_head_alone_in_every_way_of_running(tiny, tmp_p
         HeadInputs, "hessian", lambda x: counts.append(hessian(x).count) or hessian(x)
     )
     one_pass = mlxq.convert_model(source, tmp_path / "one-pass").output
-    assert 3 * 128 <= counts[0] <= 4 * 128
+    [chats] = built_in_conversations(bound(source, mlxq.Progress()).task.tokenizer).by_kind.values()
+    assert 3 * 128 <= counts[0] - len(chats) / 2 <= 4 * 128
 
     stored = mlxq.convert_model(source, tmp_path / "stored", statistics=tmp_path / "statistics")
     counts.clear()
