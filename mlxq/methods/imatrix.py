@@ -5,6 +5,7 @@ square of its input. The search is in `tensor/solvers/search.py`. Only the outpu
 feedback, which is in `gptq/head.py`.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -51,4 +52,5 @@ def solve(problem: Problem) -> Iterator[QuantizedRows]:
 
 def error_left(statistics: Statistics) -> dict[str, float]:
     """Estimate the share of the head's rounding error that remains after error feedback."""
-    return {path: head.factored(x).error_left for path, x in statistics.hessians.items()}
+    hessians = statistics.hessians.items()
+    return {path: head.factored(x, math.gcd(x.width, 64)).error_left for path, x in hessians}

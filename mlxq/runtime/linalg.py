@@ -11,7 +11,8 @@ from mlxq.runtime.streams import evaluated
 def upper_cholesky(matrix: mx.array) -> mx.array:
     """Return the upper triangular R with R Rᵀ = matrix. If there is none, the result is garbage."""
     with mx.stream(mx.cpu):
-        return evaluated(mx.contiguous(mx.linalg.cholesky(matrix[::-1, ::-1])[::-1, ::-1]))
+        lower = mx.linalg.cholesky(matrix[..., ::-1, ::-1])
+        return evaluated(mx.contiguous(lower[..., ::-1, ::-1]))
 
 
 def upper_inverse(matrix: mx.array) -> mx.array:

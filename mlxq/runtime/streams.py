@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import cycle
+from itertools import cycle, starmap
 from typing import TypeVar
 
 import mlx.core as mx
@@ -15,10 +15,12 @@ from mlxq.runtime.cpu.workers import core_count, is_worker, map_on_workers
 from mlxq.runtime.errors import OptionError
 
 Item = TypeVar("Item")
+Rows = TypeVar("Rows")
 Result = TypeVar("Result")
 
 WAY = "MLXQ_WORK_AS"
 _BATCH_TOKENS = 1024
+_READS_AHEAD = 8
 # An M1 does this many operations in well under a second. Metal allows about five seconds.
 _MOST_FLOPS = 1 << 39
 _LEAST_FLOPS_FOR_A_CORE = 1 << 27
@@ -57,7 +59,7 @@ def chunk_elements() -> int:
 
 def bulk_elements() -> int:
     """Like `chunk_elements`, but for work that touches each weight only once or twice."""
-    return 1 << (22 if on_cpu() else 26)
+    return 1 << (22 if on_cpu() else 24)
 
 
 def as_batches(windows: Sequence[list[int] | np.ndarray] | np.ndarray) -> list[mx.array]:
@@ -76,7 +78,21 @@ def parallel_map(work: Callable[[Item], Result], items: Iterable[Item]) -> Itera
     if stream_count() == 1 or is_worker():
         yield from map(work, items)
     else:
-        yield from map_on_workers(work, items)
+        yield from map_on_workers(work, items, 2 * core_count())
+
+
+def pipelined(
+    read: Callable[[Item], Rows],
+    work: Callable[[Item, Rows], Result],
+    items: Iterable[Item],
+    reads_on_host: bool,
+) -> Iterator[Result]:
+    """Like `parallel_map`. With a GPU, other cores `read` a few items ahead if they can."""
+    if on_cpu() or not reads_on_host:
+        yield from parallel_map(lambda item: work(item, read(item)), items)
+    else:
+        with_rows = map_on_workers(lambda x: (x, evaluated(read(x))), items, _READS_AHEAD)
+        yield from starmap(work, with_rows)
 
 
 def evaluated(arrays: Result) -> Result:
@@ -119,16 +135,17 @@ def even_runs(length: int, count: int) -> list[slice]:
 
 def product(a: mx.array, b: mx.array, shared: Sequence[mx.Stream] = ()) -> mx.array:
     """Compute a @ b in evaluations of bounded size, divided among the `shared` streams."""
+    rows = a.shape[-2]
     row_flops = 2 * b.size
-    cores = max(1, min(len(shared), len(a) * row_flops // _LEAST_FLOPS_FOR_A_CORE))
-    count = math.ceil(len(a) / max(1, _MOST_FLOPS // row_flops))
+    cores = max(1, min(len(shared), rows * row_flops // _LEAST_FLOPS_FOR_A_CORE))
+    count = math.ceil(rows / max(1, _MOST_FLOPS // row_flops))
     if count <= 1 and cores == 1:
         return launched(a @ b)
     parts: list[mx.array] = []
-    runs = even_runs(len(a), cores * math.ceil(count / cores))
+    runs = even_runs(rows, cores * math.ceil(count / cores))
     for run, stream in zip(runs, cycle(shared or [mx.default_stream(mx.default_device())])):
         if len(parts) >= cores > 1:
             paced(parts[-cores])
         with mx.stream(stream):
-            parts.append(launched(a[run] @ b))
-    return mx.concatenate(parts)
+            parts.append(launched(a[..., run, :] @ b))
+    return mx.concatenate(parts, -2)

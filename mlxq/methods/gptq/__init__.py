@@ -14,6 +14,7 @@ The differences from the paper:
   together, because MLX's format has no group index.
 - A group's scale and bias are not fixed beforehand. Several candidates go through the group's own
   error feedback, and the best is kept.
+- While many columns are left, several groups are rounded at once, which saves most launches.
 - Coordinate descent under the full Hessian then refits the scales and chooses the codes again.
 
 The files, from the whole model down to one group:
@@ -26,9 +27,10 @@ The files, from the whole model down to one group:
     layer_solver.py    one layer, on all cores and ranks
     head.py            the output head alone, for the default method
     few_samples.py     a wide matrix with few samples, for the special tokens' correction
-    factoring.py       the order of the columns, and the Cholesky factor
+    factoring.py       the order of the columns, and the factors of the Hessian
     error_feedback.py  the algorithm itself, on some rows
-    scale_search.py    one group's scale and bias
+    scale_search.py    the scales and biases of the groups of one step
+    descent.py         the coordinate descent that follows
     sweep.py           the walk over the columns
 
 The Hessian's running sums, and their damping, are in `mlxq/tensor/observers/hessian.py`.

@@ -1,5 +1,6 @@
 """Computing the Hessians of the layer that a lockstep run has reached, from its waiting calls."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -8,16 +9,23 @@ import numpy as np
 
 from mlxq.model.engine.hooks import LayerCall
 from mlxq.model.engine.layer_forward import on_streams
-from mlxq.runtime.streams import evaluated, paced, streams
+from mlxq.runtime.streams import chunk_elements, evaluated, even_runs, paced, streams
+from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.observers.hessian import Hessian
 
 # Each stream sums into its own matrix, as long as their total size stays below this.
 _PARTIAL_SUM_ELEMENTS = 1 << 27
+# A limit on the values in the Hessians of the experts that are handled at once: 256 MB on a GPU.
+_CHUNKS_OF_HESSIANS = 4
 # A token has "jumped" if the energy of its drift is over this many times the typical energy.
 _JUMP = 4.0
 # A cap on the ratio of the median drift energy to the tenth percentile. Without jumps, the ratio is
 # about 2.
 _MOST_MEDIAN_OVER_LOW = 16.0
+
+
+# Stands in for the runs of a weight that is not a stack.
+ONE_MATRIX: Sequence[slice | None] = [None]
 
 
 class _Samples(NamedTuple):
@@ -103,27 +111,48 @@ def _without_jumps(samples: _Samples) -> _Samples:
 
 
 def _hessians_of_stack(
-    samples: Sequence[tuple[mx.array, mx.array | None]], shape: tuple[int, ...]
+    samples: Sequence[tuple[mx.array, mx.array | None]], width: int, runs: Sequence[slice]
 ) -> Iterator[Hessian]:
-    routes = [None if matrix_of is None else np.array(matrix_of) for _, matrix_of in samples]
-    for matrix in range(shape[0]):
-        routed = []
-        for (x, _), route in zip(samples, routes, strict=True):
-            if route is None:
-                routed.append(x)
-            elif matrix in route:
-                routed.append(x[mx.array(np.flatnonzero(route == matrix))])
-        yield _accumulate([_Samples(mx.concatenate(routed))] if routed else [], shape[-1])
+    """Yield the Hessians of each run of matrices. A sample without a route is for all of them."""
+    count = runs[-1].stop
+    none = np.zeros(0, np.int64)
+    rows, matrices = [none], [none]
+    top = 0
+    for x, matrix_of in evaluated(samples):
+        own = np.arange(top, top + len(x))
+        top += len(x)
+        rows.append(np.tile(own, count) if matrix_of is None else own)
+        matrices.append(
+            np.arange(count).repeat(len(x)) if matrix_of is None else np.array(matrix_of)
+        )
+    matrix_of_row = np.concatenate(matrices).astype(np.int64)
+    by_matrix = np.concatenate(rows)[np.argsort(matrix_of_row, kind="stable")]
+    counts = np.bincount(matrix_of_row, minlength=count)
+    joined = mx.concatenate([mx.zeros((0, width)), *(x for x, _ in samples)])
+    del samples
+    for run in runs:
+        ours = by_matrix[counts[: run.start].sum() : counts[: run.stop].sum()]
+        yield Hessian.of_experts(joined[mx.array(ours)] if top else joined, counts[run])
+
+
+def runs_of_matrices(weight: LazyTensor, most: int | None = None) -> list[slice] | None:
+    """Split a stack into the matrices that are handled at once. A single matrix gives None."""
+    if len(weight.shape) == 2:
+        return None
+    count = weight.shape[0]
+    at_once = max(1, min(most or count, _CHUNKS_OF_HESSIANS * chunk_elements() // weight.width**2))
+    return even_runs(count, math.ceil(count / at_once))
 
 
 def hessians_of(
     calls: Sequence[LayerCall],
     float_calls: Sequence[LayerCall | None],
-    shape: tuple[int, ...],
+    width: int,
+    runs: Sequence[slice] | None = None,
     weight: mx.array | None = None,
     model_routes: bool = False,
 ) -> Iterator[Hessian]:
-    """Yield the Hessian of each matrix of a weight of this `shape`, one at a time.
+    """Yield the Hessian of a matrix, or else those of each of the `runs` of a stack's matrices.
 
     Args:
         float_calls: For each call, the float model's call for the same batch. It may be empty.
@@ -133,12 +162,14 @@ def hessians_of(
     twins = dict(zip(calls, float_calls, strict=False))
     calls = [call for call in calls if call.multiplies_rows and call.x.size]
     samples = list(on_streams(calls, LayerCall.samples))
-    if len(shape) > 2:
-        yield from _hessians_of_stack(samples, shape)
+    if runs:
+        of_stack = _hessians_of_stack(samples, width, runs)
+        del samples
+        yield from of_stack
         return
     # Evaluate the float inputs in parallel too.
     list(on_streams([twin for twin in float_calls if twin], lambda twin: twin.x))
     batches = _paired(calls, [x for x, _ in samples], twins)
     if model_routes:
         batches = [_without_jumps(batch) for batch in batches]
-    yield _accumulate(batches, shape[-1], weight)
+    yield _accumulate(batches, width, weight)

@@ -1,93 +1,60 @@
-"""Preparing a Hessian for error feedback, by ordering its columns and factoring it.
+"""Preparing Hessians for error feedback, by ordering their columns and factoring them.
 
-GPTQ's authors invert H and factor the inverse. The upper triangular R with R Rᵀ = H gives the same
-feedback, if it passes on each column's distance from its original value. That needs one
-factorisation and no inverse.
+GPTQ's authors invert H and factor the inverse. The factors H = U D Uᵀ give the same feedback, if it
+passes on each column's distance from its original value. U is upper triangular with a unit
+diagonal. Both are computed in blocks, so nearly all the work is in matrix products on the default
+device, and the CPU only factors D's small blocks.
+
+Every array has a first axis for the matrices of a stack of experts. For one matrix, its size is 1.
 """
 
-import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
 from mlxq.runtime import QuantizationError
 from mlxq.runtime.linalg import upper_cholesky, upper_inverse
-from mlxq.runtime.streams import evaluated, even_runs, paced, product, streams
+from mlxq.runtime.streams import evaluated, launched, paced, product, streams
 
-# Inverting a whole factor wider than this would double the matrix products, and need memory for
-# another matrix.
-_WIDEST_INVERSE = 2048
+# A step rounds one more group for every this many groups that come after it. Groups of one step do
+# not compensate for each other's errors, which costs little while so many others still can.
+_LATER_GROUPS = 8
 # As shares of the mean of the Hessian's diagonal. A squared pivot is never below the damping, which
 # starts at 0.01, unless rounding errors have cancelled it.
 _LEAST_SQUARED_PIVOT = 0.002
 _FURTHER_DAMPINGS = [0.01 * 2**step for step in range(20)]
 
 
-def _activation_order(diagonal: mx.array, group_size: int) -> mx.array:
+def take_rows(matrices: mx.array, rows: mx.array) -> mx.array:
+    """Reorder each matrix by its own `rows`. On a CPU, `take_along_axis` is far slower."""
+    tops = mx.array(np.arange(len(rows), dtype=np.uint32)[:, None] * matrices.shape[1])
+    return matrices.flatten(0, 1)[rows + tops]
+
+
+def diagonal(matrices: mx.array) -> mx.array:
+    return mx.diagonal(matrices, axis1=-2, axis2=-1)
+
+
+def diagonal_blocks(matrices: mx.array, size: int) -> mx.array:
+    """Return [matrices, blocks, size, size]."""
+    count, width, _ = matrices.shape
+    shape = count, width // size, size, size
+    return mx.contiguous(mx.as_strided(matrices, shape, (width**2, size * (width + 1), width, 1)))
+
+
+def _activation_order(diagonals: mx.array, group_size: int) -> mx.array:
     """Order the groups by their sums, and the columns within each group, largest first."""
-    groups = diagonal.reshape(-1, group_size)
-    ranked = mx.argsort(-groups.sum(1))
-    return (ranked[:, None] * group_size + mx.argsort(-groups[ranked], 1)).flatten()
-
-
-def _substitute(
-    parts: list[mx.array], triangle: mx.array, blocks: list[slice], inverses: list[mx.array]
-) -> list[mx.array]:
-    """Return x @ triangle⁻¹ by substitution, where `parts` are the blocks of columns of x.
-
-    Each block depends only on those before it. `inverses` are those of the diagonal blocks.
-    """
-    solved: list[mx.array] = []
-    for rest, block, inverse in zip(parts, blocks, inverses, strict=True):
-        for known, earlier in zip(solved, blocks, strict=False):
-            rest = paced(rest - product(known, triangle[earlier, block], shared=streams()))
-        solved.append(product(rest, inverse, shared=streams()))
-    return solved
-
-
-def _cholesky_solve(factor: mx.array, sides: list[mx.array | None]) -> list[mx.array | None]:
-    """Return H⁻¹ times each of the right-hand `sides`, where H = factor @ factorᵀ."""
-    if all(side is None for side in sides):
-        return sides
-    blocks = even_runs(len(factor), math.ceil(len(factor) / _WIDEST_INVERSE))
-    inverses = [upper_inverse(factor[block, block]) for block in blocks]
-
-    def solve(side: mx.array) -> mx.array:
-        last_first = [side[block].T for block in reversed(blocks)]
-        transposed = [inverse.T for inverse in reversed(inverses)]
-        halfway = _substitute(last_first, factor.T, blocks[::-1], transposed)
-        return mx.concatenate(_substitute(halfway[::-1], factor, blocks, inverses), 1).T
-
-    return paced([None if side is None else solve(side) for side in sides])
-
-
-def _is_sound(factor: mx.array, mean_diagonal: mx.array) -> bool:
-    pivots = mx.diagonal(factor)
-    are_large = pivots > mx.sqrt(_LEAST_SQUARED_PIVOT * mean_diagonal)
-    return bool((are_large & mx.isfinite(factor @ mx.ones_like(pivots))).all())
-
-
-def _factor(hessian: mx.array) -> tuple[mx.array, mx.array]:
-    """Return the Hessian, with any extra damping that it needs, and its upper Cholesky factor.
-
-    Unless MLX_ENABLE_TF32=0, a GPU may multiply float32 with only 10 bits of mantissa. That setting
-    is process-wide, so a program that calls mlxq may not have set it.
-    """
-    mean_diagonal = mx.diagonal(hessian).mean()
-    columns = mx.arange(len(hessian))
-    for damping in _FURTHER_DAMPINGS:
-        factor = upper_cholesky(hessian)
-        if _is_sound(factor, mean_diagonal):
-            return hessian, factor
-        del factor
-        hessian = evaluated(hessian.at[columns, columns].add(damping * mean_diagonal))
-    raise QuantizationError("a layer's Hessian cannot be factored; use --method imatrix")
+    groups = mx.unflatten(diagonals, 1, (-1, group_size))
+    ranked = mx.argsort(-groups.sum(-1))
+    return (ranked[..., None] * group_size + mx.argsort(-take_rows(groups, ranked))).flatten(1)
 
 
 class OrderedHessian(NamedTuple):
     """The arrays of a damped `Hessian`, with their columns in the `order` of rounding."""
 
+    group_size: int
     order: mx.array
     hessian: mx.array
     drift: mx.array | None = None
@@ -95,20 +62,77 @@ class OrderedHessian(NamedTuple):
 
     @classmethod
     def of(
-        cls,
-        hessian: mx.array,
-        drift: mx.array | None = None,
-        shortfall: mx.array | None = None,
-        group_size: int = 1,
+        cls, hessian: mx.array, drift: mx.array | None, shortfall: mx.array | None, group_size: int
     ) -> "OrderedHessian":
-        order = _activation_order(mx.diagonal(hessian), group_size)
-        # Gathering whole rows is fastest, and the matrix is symmetric.
-        hessian = paced(mx.contiguous(paced(hessian[order]).T))[order]
+        hessian = hessian.reshape(-1, *hessian.shape[-2:])
+        order = _activation_order(diagonal(hessian), group_size)
+
+        def reordered(transposed: mx.array) -> mx.array:
+            half_done = paced(take_rows(transposed, order))
+            return take_rows(paced(mx.contiguous(half_done.swapaxes(1, 2))), order)
+
+        hessian = reordered(hessian)
         if drift is not None:
-            drift = mx.contiguous(drift.T[order].T)[order]
+            drift = reordered(drift.T[None])
         if shortfall is not None:
-            shortfall = shortfall[order]
-        return cls(*evaluated((order, hessian, drift, shortfall)))
+            shortfall = take_rows(shortfall[None], order)
+        return cls(group_size, *paced((order, hessian, drift, shortfall)))
+
+
+class Step(NamedTuple):
+    """Some groups that are rounded at the same time. Their block of D is the cost of their errors.
+
+    Attributes:
+        feedback: [matrices, earlier columns, columns], their part of U: how far a unit of error in
+            an earlier column moves the target of one of these.
+        inverse: [matrices, columns, columns], the inverse of their block of D.
+        roots: [matrices * groups, group size, group size]: the upper Cholesky factor of each
+            group's own part of that block.
+    """
+
+    columns: slice
+    feedback: mx.array
+    inverse: mx.array
+    roots: mx.array
+
+
+class _NotPositive(Exception):
+    """`matrices` marks those that need more damping."""
+
+    def __init__(self, matrices: np.ndarray) -> None:
+        self.matrices = matrices
+
+
+def _steps(hessian: mx.array, group_size: int, least_pivots: np.ndarray) -> list[Step]:
+    """Factor the matrices from their last columns to their first."""
+    count, width, _ = hessian.shape
+    steps: list[Step] = []
+    # The columns from `end` on of the Cholesky factor, in its rows before `end`.
+    later = mx.zeros((count, width, 0))
+    end = width
+    while end:
+        groups = 1 + (width - end) // (_LATER_GROUPS * group_size)
+        start = max(0, end - groups * group_size)
+        strip = hessian[:, :end, start:end]
+        if steps:
+            strip = strip - product(later, later[:, start:].swapaxes(1, 2), streams())
+        above, block = strip[:, :start], evaluated(mx.contiguous(strip[:, start:]))
+        root = upper_cholesky(block)
+        values = np.asarray(root)
+        is_sound = (values.diagonal(0, 1, 2) > least_pivots).all(1) & np.isfinite(values).all(
+            (1, 2)
+        )
+        if not is_sound.all():
+            raise _NotPositive(~is_sound)
+        inverse = upper_inverse(root)
+        if end - start > group_size:
+            root = upper_cholesky(diagonal_blocks(block, group_size).flatten(0, 1))
+        panel = above @ inverse.swapaxes(1, 2)
+        later = mx.concatenate([panel, later[:, :start]], -1)
+        arrays = launched((panel @ inverse, inverse.swapaxes(1, 2) @ inverse, root))
+        steps.append(Step(slice(start, end), *arrays))
+        end = start
+    return steps[::-1]
 
 
 @dataclass(frozen=True)
@@ -116,45 +140,65 @@ class FactoredHessian:
     """Everything that error feedback needs. Layers with the same input and group size share it.
 
     Attributes:
-        order: [columns], the order of rounding. All the other arrays are in this order.
-        hessian: [columns, columns].
-        feedback: [columns, columns]: how far a unit of error in column i moves the target of a
-            later column j.
-        pivots: [columns]: the square root of the cost of a column's error, after the later columns
-            have compensated for it.
-        drift_correction: H⁻¹ drift, [columns, columns]. Multiplied by the weights, it gives the
-            change that compensates for the drift of the inputs.
-        shortfall_correction: H⁻¹ shortfall, [columns, rows]: the change that corrects the remaining
-            error of the outputs. It applies to one layer only.
+        order: [matrices, columns], the order of rounding. All the other arrays are in this order.
+        hessian: [matrices, columns, columns].
+        drift, shortfall: See `Hessian`. A shortfall applies to one layer only.
     """
 
     order: mx.array
     hessian: mx.array
-    feedback: mx.array
-    pivots: mx.array
-    drift_correction: mx.array | None
-    shortfall_correction: mx.array | None
+    steps: list[Step]
+    drift: mx.array | None
+    shortfall: mx.array | None
 
     @classmethod
     def of(cls, ordered: OrderedHessian) -> "FactoredHessian":
-        hessian, factor = _factor(ordered.hessian)
-        pivots = mx.contiguous(mx.diagonal(factor))
-        corrections = _cholesky_solve(factor, [ordered.drift, ordered.shortfall])
-        factor = factor / pivots  # Reuse the name, so that MLX can reuse the memory.
-        arrays: list[Any] = evaluated([ordered.order, hessian, factor, pivots, *corrections])
-        return cls(*arrays)
+        """Factor the Hessians, with any extra damping that they need.
+
+        Unless MLX_ENABLE_TF32=0, a GPU may multiply float32 with only 10 bits of mantissa. That
+        setting is process-wide, so a program that calls mlxq may not have set it.
+        """
+        group_size, order, hessian, drift, shortfall = ordered
+        means = np.array(evaluated(diagonal(hessian).mean(1, keepdims=True)))
+        columns = mx.arange(hessian.shape[-1])
+        for damping in _FURTHER_DAMPINGS:
+            try:
+                steps = _steps(hessian, group_size, np.sqrt(_LEAST_SQUARED_PIVOT * means))
+            except _NotPositive as failed:
+                added = mx.array(damping * means * failed.matrices[:, None])
+                hessian = evaluated(hessian.at[:, columns, columns].add(added))
+            else:
+                mx.eval(order, hessian, drift, shortfall, [step[1:] for step in steps])
+                return cls(order, hessian, steps, drift, shortfall)
+        raise QuantizationError("a layer's Hessian cannot be factored; use --method imatrix")
 
     @property
     def error_left(self) -> float:
         """The loss with error feedback, as a share of the loss without it."""
-        return float(mx.square(self.pivots).sum() / mx.trace(self.hessian))
+        pivots = mx.concatenate([diagonal(step.roots).flatten() for step in self.steps])
+        return float(mx.square(pivots).sum() / diagonal(self.hessian).sum())
 
-    def corrected(self, columns: mx.array, first_row: int) -> mx.array:
-        """Return weights [columns, rows] that compensate for part of the earlier layers' error."""
-        targets = columns
-        if self.drift_correction is not None:
-            targets = targets + product(self.drift_correction, columns)
-        if self.shortfall_correction is not None:
-            rows = slice(first_row, first_row + columns.shape[1])
-            targets = targets + self.shortfall_correction[:, rows]
-        return targets
+    def pull(self, weights: mx.array, first_row: int) -> mx.array | None:
+        """Return H times the change that would make up for the earlier layers' error, if any.
+
+        Args:
+            weights: [matrices, columns, rows].
+        """
+        pull = None if self.drift is None else product(self.drift, weights)
+        if self.shortfall is None:
+            return pull
+        own = self.shortfall[..., first_row : first_row + weights.shape[-1]]
+        return own if pull is None else launched(pull + own)
+
+    def targets(self, weights: mx.array, pull: mx.array | None) -> list[mx.array]:
+        """Return each step's best values if no earlier column had changed: w + D⁻¹ U⁻¹ pull."""
+        targets = []
+        for step in reversed(self.steps):
+            target = weights[:, step.columns]
+            if pull is not None:
+                pull, own = pull[:, : step.columns.start], pull[:, step.columns]
+                target = mx.addmm(target, step.inverse, own)
+                if pull.size:
+                    pull = paced(mx.addmm(pull, step.feedback, own, alpha=-1.0))
+            targets.append(target)
+        return targets[::-1]

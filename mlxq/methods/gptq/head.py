@@ -22,7 +22,7 @@ from mlxq.tensor.quantized import QuantizedTensor
 _CHUNKS_IN_A_RUN = 4
 
 
-def factored(hessian: Hessian, group_size: int = 1) -> FactoredHessian:
+def factored(hessian: Hessian, group_size: int) -> FactoredHessian:
     """Damp and factor a head's Hessian, which may have fewer samples than columns.
 
     Other texts have hidden states in directions that the samples missed. So the fewer samples there

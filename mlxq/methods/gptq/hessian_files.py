@@ -7,13 +7,19 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxq.methods.gptq.collecting import hessians_of
+from mlxq.methods.gptq.collecting import ONE_MATRIX, hessians_of, runs_of_matrices
+from mlxq.model.engine.hooks import LayerCall
 from mlxq.model.engine.layer_forward import run_layer
 from mlxq.model.engine.lockstep import lockstep
 from mlxq.model.engine.model import LazyModel
 from mlxq.runtime import Progress
 from mlxq.runtime.streams import evaluated
+from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.observers.hessian import Hessian
+
+
+def _keys(owner: str, run: slice | None) -> list[tuple[str, int]]:
+    return [(owner, matrix) for matrix in (range(run.start, run.stop) if run else [0])]
 
 
 class HessianFiles:
@@ -34,18 +40,33 @@ class HessianFiles:
     def __contains__(self, path: str) -> bool:
         return (self._owners[path], 0) in self._files
 
-    def add_to(self, hessian: Hessian, path: str, matrix: int) -> Hessian:
-        """Add what is on disk for this matrix to `hessian`, and return it."""
-        key = self._owners[path], matrix
-        if key in self._files:
-            with np.load(self._files[key]) as strips:
-                hessian.add_strips([mx.array(x) for x in strips.values()], self._counts[key])
+    def add_to(self, hessian: Hessian, path: str, run: slice | None) -> Hessian:
+        """Add what is on disk for this matrix or run of matrices to `hessian`, and return it."""
+        keys = _keys(self._owners[path], run)
+        if keys[0] in self._files:
+            stored = []
+            for key in keys:
+                with np.load(self._files[key]) as strips:
+                    stored.append(list(strips.values()))
+            by_strip = zip(hessian.strips, *stored, strict=True)
+            arrays = [mx.array(np.reshape(theirs, ours.shape)) for ours, *theirs in by_strip]
+            counts = [self._counts[key] for key in keys]
+            hessian.add_strips(arrays, np.array(counts)[:, None] if run else counts[0])
         return hessian
 
-    def _store(self, hessian: Hessian, path: str, matrix: int) -> None:
-        file = self._files.setdefault((path, matrix), self._folder / f"{len(self._files)}.npz")
-        np.savez(file, *map(np.asarray, evaluated(hessian.strips)))
-        self._counts[path, matrix] = hessian.count
+    def _store(self, hessian: Hessian, path: str, run: slice | None) -> None:
+        strips = [np.asarray(x).reshape(-1, *x.shape[-2:]) for x in evaluated(hessian.strips)]
+        counts = np.ravel(hessian.count).tolist()
+        for key, count, *own in zip(_keys(path, run), counts, *strips, strict=True):
+            np.savez(self._files.setdefault(key, self._folder / f"{len(self._files)}.npz"), *own)
+            self._counts[key] = count
+
+    def _add(self, calls: list[LayerCall], weight: LazyTensor) -> None:
+        path = calls[0].path
+        runs = runs_of_matrices(weight)
+        hessians = hessians_of(calls, (), weight.width, runs)
+        for run, hessian in zip(runs or ONE_MATRIX, hessians, strict=True):
+            self._store(self.add_to(hessian, path, run), path, run)
 
     def observe(
         self, model: LazyModel, batches: Sequence[Any], paths: Collection[str], progress: Progress
@@ -62,8 +83,7 @@ class HessianFiles:
                 weight = model.weight(path)
                 inputs = sum(call.multiplies_rows for call in calls)
                 if path in owners and inputs:
-                    for matrix, hessian in enumerate(hessians_of(calls, (), weight.shape)):
-                        self._store(self.add_to(hessian, path, matrix), path, matrix)
+                    self._add(calls, weight)
                     unseen -= inputs
                 if not unseen:
                     return

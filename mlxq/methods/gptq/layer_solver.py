@@ -3,11 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 
 import mlx.core as mx
+import numpy as np
 
-from mlxq.methods.gptq.collecting import hessians_of
+from mlxq.methods.gptq.collecting import ONE_MATRIX, hessians_of, runs_of_matrices
 from mlxq.methods.gptq.error_feedback import NORMAL_EFFORT, Effort, code_residuals, error_feedback
 from mlxq.methods.gptq.factoring import FactoredHessian, OrderedHessian
 from mlxq.methods.gptq.hessian_files import HessianFiles
@@ -34,10 +36,17 @@ _LEAST_ROWS = 256
 
 
 def _joined_reader(
-    weights: Sequence[LazyTensor], readers: Sequence[RowReader], matrix: int
+    weights: Sequence[LazyTensor], readers: Sequence[RowReader], run: slice | None
 ) -> RowReader:
-    """Return a reader of one matrix from each weight, stacked vertically."""
+    """Return a reader of the weights stacked vertically, in the layout of `error_feedback`."""
     heights = [weight.shape[-2] for weight in weights]
+    if run:
+        parts = [
+            mx.unflatten(read(run.start * height, run.stop * height), 0, (-1, height))
+            for read, height in zip(readers, heights, strict=True)
+        ]
+        matrices = paced(mx.contiguous(mx.concatenate(parts, 1).swapaxes(0, 1)))
+        return lambda start, stop: matrices[start:stop].flatten(0, 1)
     tops = list(accumulate(heights, initial=0))
 
     def read(start: int, stop: int) -> mx.array:
@@ -46,17 +55,23 @@ def _joined_reader(
             first = max(start - top, 0)
             last = min(stop - top, height)
             if first < last:
-                parts.append(reader(matrix * height + first, matrix * height + last))
+                parts.append(reader(first, last))
         return mx.concatenate(parts)
 
     return read
 
 
-def _cut_rows(matrices: Sequence[QuantizedTensor], top: int, end: int) -> QuantizedTensor:
-    """Return these rows of each matrix, stacked vertically."""
-    width = matrices[0].shape[-1]
-    parts = [with_parts(matrix, (end - top, width), lambda x: x[top:end]) for matrix in matrices]
-    return join_rows(parts, (len(parts) * (end - top), width))
+def _cut(array: mx.array, height: int, rows: slice) -> mx.array:
+    """Take these rows from the layout of `error_feedback`, one matrix after another."""
+    return mx.unflatten(array, 0, (height, -1))[rows].swapaxes(0, 1).flatten(0, 1)
+
+
+def _cut_rows(solved: Sequence[QuantizedTensor], height: int, rows: slice) -> QuantizedTensor:
+    width = solved[0].shape[-1]
+    counts = [x.shape[0] // height * (rows.stop - rows.start) for x in solved]
+    cut = partial(_cut, height=height, rows=rows)
+    parts = [with_parts(x, (count, width), cut) for x, count in zip(solved, counts, strict=True)]
+    return join_rows(parts, (sum(counts), width))
 
 
 class LayerSolver:
@@ -97,11 +112,12 @@ class LayerSolver:
         return self._ranks.total(mx.zeros(shape) if array is None else array)
 
     def _of_all_ranks(self, hessian: Hessian, path: str) -> Hessian:
-        hessian.count = sum(self._ranks.gather(hessian.count))
+        counts = self._ranks.gather(np.asarray(hessian.count).tolist())
+        hessian.count = np.sum(counts, 0).tolist() if np.ndim(counts) == 1 else np.sum(counts, 0)
         hessian.strips = [self._ranks.total(strip) for strip in hessian.strips]
         hessian.drift = self._summed(hessian.drift)
         hessian.shortfall = self._summed(hessian.shortfall)
-        if not is_finite(mx.concatenate([array.mean(1) for array in hessian.arrays])):
+        if not is_finite(mx.concatenate([array.mean(-1).flatten() for array in hessian.arrays])):
             raise QuantizationError(f"the calibration gives {path} inputs that are not finite")
         return hessian
 
@@ -111,11 +127,12 @@ class LayerSolver:
         calls: Sequence[LayerCall],
         float_calls: Sequence[LayerCall | None],
         weight: LazyTensor,
+        runs: Sequence[slice] | None,
         group_size: int,
     ) -> Iterator[FactoredHessian]:
-        """Yield the factored Hessian for each matrix of the weight."""
+        """Yield the factored Hessian of the matrix, or those of each run of a stack."""
         siblings = self._schedule.siblings[path]
-        is_stack = len(weight.shape) > 2
+        is_stack = runs is not None
         shareable = not is_stack and path not in self._files
         is_same = (
             bool(calls) and group_size == self._kept_group_size and self._kept_path in siblings
@@ -129,30 +146,32 @@ class LayerSolver:
 
         prior = None
         if is_stack:
-            [prior] = hessians_of(calls, (), weight.shape[1:])
+            [prior] = hessians_of(calls, (), weight.width)
             prior = self._of_all_ranks(prior, path)
         # For a wide matrix with an input of its own, store the drift as its outputs' shortfall.
         values = None
         if calls and siblings == [path] and not is_stack and weight.rows <= weight.width:
             values = evaluated(weight.read().astype(mx.float32))
-        hessians = hessians_of(calls, float_calls, weight.shape, values, self._schedule.routes)
+        hessians = hessians_of(
+            calls, float_calls, weight.width, runs, values, self._schedule.routes
+        )
         evenly = LOOKUP_DAMPING if any(call.is_lookup for call in calls) else 0
 
         # In an 8B model a Hessian takes 0.8 GB, so free each form before making the next.
         del values
-        for matrix in range(weight.rows // weight.shape[-2]):
-            hessian = self._of_all_ranks(self._files.add_to(next(hessians), path, matrix), path)
+        for run in runs or ONE_MATRIX:
+            hessian = self._of_all_ranks(self._files.add_to(next(hessians), path, run), path)
             if not is_stack:
                 del hessians
             if any(call.is_routed for call in calls):
-                self.starved[path].append(hessian.count < weight.width)
+                self.starved[path] += (np.ravel(hessian.count) < weight.width).tolist()
             damped = paced(hessian.damped(prior, evenly, self._damping))
             del hessian
             ordered = OrderedHessian.of(*damped, group_size)
             del damped
             factored = FactoredHessian.of(ordered)
             del ordered
-            if shareable and factored.shortfall_correction is None:
+            if shareable and factored.shortfall is None:
                 self._kept = factored
             yield factored
 
@@ -164,10 +183,11 @@ class LayerSolver:
         runs = stream_count() * math.ceil(rows / (most * stream_count()))
         return max(math.ceil(rows / runs), _LEAST_ROWS)
 
-    def _solve_matrix(
-        self, read: RowReader, height: int, width: int, scheme: Scheme, factored: FactoredHessian
+    def _solve_matrices(
+        self, read: RowReader, height: int, scheme: Scheme, factored: FactoredHessian
     ) -> QuantizedTensor:
         """Solve a share of the rows on each rank's cores, and give every rank all of them."""
+        count, width = factored.order.shape
         ranks = self._ranks if height >= self._ranks.size else ALONE
         first = height * ranks.rank // ranks.size
         last = height * (ranks.rank + 1) // ranks.size
@@ -178,20 +198,22 @@ class LayerSolver:
             return error_feedback(rows, scheme, factored, start, self._effort)._evaluated()
 
         runs = list(parallel_map(solve, range(first, last, step)))
-        share = join_rows(runs, (last - first, width))
-        return with_parts(share, (height, width), ranks.gather_rows)
+        share = join_rows(runs, ((last - first) * count, width))
+        return with_parts(share, (height * count, width), ranks.gather_rows)
 
-    def _matrix_residuals(
-        self, read: RowReader, matrix: QuantizedTensor, factored: FactoredHessian
+    def _residuals_of(
+        self, read: RowReader, solved: QuantizedTensor, factored: FactoredHessian
     ) -> mx.array:
-        height, width = matrix.shape
+        count, width = factored.order.shape
+        height = solved.shape[0] // count
 
         def residuals(run: slice) -> mx.array:
-            rows = with_parts(matrix, (run.stop - run.start, width), lambda x: x[run])
+            first, last = run.start * count, run.stop * count
+            rows = with_parts(solved, (last - first, width), lambda x: x[first:last])
             return evaluated(code_residuals(read(run.start, run.stop), rows, factored, run.start))
 
-        matrix._evaluated()
-        step = self._rows_at_once(height, width, matrix.scheme)
+        solved._evaluated()
+        step = self._rows_at_once(height, width, solved.scheme)
         runs = even_runs(height, math.ceil(height / step))
         return mx.concatenate(list(parallel_map(residuals, runs)))
 
@@ -212,17 +234,22 @@ class LayerSolver:
         tensors = list(weights.values())
         readers = [tensor.open() for tensor in tensors]
         tops = list(accumulate((tensor.shape[-2] for tensor in tensors), initial=0))
+        height = tops[-1]
         weight = weights[path]
-        hessians = self._factored_hessians(path, calls, float_calls, weight, scheme.group_size)
-        matrices = []
+        runs = runs_of_matrices(weight, self._effort.matrices_at_once(scheme, height))
+        hessians = self._factored_hessians(
+            path, calls, float_calls, weight, runs, scheme.group_size
+        )
+        solved = []
         residuals = []
-        for number, factored in enumerate(hessians):
-            read = _joined_reader(tensors, readers, number)
-            matrices.append(self._solve_matrix(read, tops[-1], weight.width, scheme, factored))
+        for run, factored in zip(runs or ONE_MATRIX, hessians, strict=True):
+            read = _joined_reader(tensors, readers, run)
+            solved.append(self._solve_matrices(read, height, scheme, factored))
             if self._residuals is not None and scheme.is_integer:
-                residuals.append(self._matrix_residuals(read, matrices[-1], factored))
-        spans = dict(zip(weights, pairwise(tops), strict=True))
+                residuals.append(self._residuals_of(read, solved[-1], factored))
+        spans = {name: slice(*span) for name, span in zip(weights, pairwise(tops), strict=True)}
         if self._residuals is not None and residuals:
-            for name, (top, end) in spans.items():
-                self._residuals[name] = evaluated(mx.concatenate([x[top:end] for x in residuals]))
-        return {name: _cut_rows(matrices, top, end) for name, (top, end) in spans.items()}
+            for name, rows in spans.items():
+                own = [_cut(array, height, rows) for array in residuals]
+                self._residuals[name] = evaluated(mx.concatenate(own))
+        return {name: _cut_rows(solved, height, rows) for name, rows in spans.items()}

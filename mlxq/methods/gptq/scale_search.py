@@ -1,8 +1,8 @@
 """Choosing a group's scale and bias by running each candidate through the group's error feedback.
 
 Standard GPTQ fixes a group's grid before rounding the group. But the feedback then moves the
-weights, so a grid that fitted them by luck no longer does. Arrays here are [columns, candidates,
-rows].
+weights, so a grid that fitted them by luck no longer does. Arrays here are [groups, columns,
+candidates, rows].
 """
 
 from collections.abc import Callable, Sequence
@@ -13,16 +13,18 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from mlxq.methods.gptq.factoring import diagonal
 from mlxq.methods.gptq.sweep import sweep
-from mlxq.tensor.dtypes import rounded_to
+from mlxq.tensor.dtypes import FLOATS, dtype_name, rounded_to
 from mlxq.tensor.scheme import Scheme
 from mlxq.tensor.solvers.microscaled import candidate_scales, nearest_elements, scale_values
-from mlxq.tensor.solvers.search import Grid, half_step_codes, reciprocal
+from mlxq.tensor.solvers.search import half_step_codes, reciprocal
 
 # For each grid: how many steps of the group's range it clips, and by how many steps it is shifted.
 Candidates = Sequence[tuple[float, float]]
-# Within a block of this many columns, the feedback is fused into each column's kernel.
-_BLOCK = 4
+# Within a block of this many columns, the feedback is fused into each column's kernel. A larger
+# block would be deeper than what `mx.compile` fuses.
+_BLOCK = 8
 
 
 def candidate_grids(least_clip: float, most_clip: float, count: int) -> Candidates:
@@ -46,144 +48,171 @@ class GridFit(NamedTuple):
     codes_gradient: mx.array
     ones_gradient: mx.array
 
-    def refitted(self, scale: mx.array, bias: mx.array, dtype: mx.Dtype) -> tuple[Grid, mx.array]:
-        """Return the best grid that `dtype` can store, and the change in the loss."""
-        new_scale = rounded_to(_best_scale(scale, *self), dtype)
-        scale_change = new_scale - scale
-        shift = (self.ones_gradient - scale_change * self.codes_ones) / self.ones_ones
-        new_bias = rounded_to(bias + shift, dtype)
-        loss_change = _loss_change(scale_change, new_bias - bias, *self)
-        better = loss_change < 0
-        grid = mx.where(better, new_scale, scale), mx.where(better, new_bias, bias)
-        return grid, mx.where(better, loss_change, 0.0)
+    def refitted(self, scale: mx.array, bias: mx.array, dtype: mx.Dtype) -> "Refit":
+        """Return the changes to the best grid that `dtype` can store, if that is better."""
+        return Refit(*_refitted(scale, bias, dtype_name(dtype), *self))
+
+
+class Refit(NamedTuple):
+    """The changes of a group's scale, bias and loss."""
+
+    scale: mx.array
+    bias: mx.array
+    loss: mx.array
 
 
 @mx.compile
-def _best_scale(scale: mx.array, *sums: mx.array) -> mx.array:
+def _refitted(scale: mx.array, bias: mx.array, dtype: str, *sums: mx.array) -> list[mx.array]:
     fit = GridFit(*sums)
     variance = fit.codes_codes - fit.codes_ones * fit.codes_ones / fit.ones_ones
     covariance = fit.codes_gradient - fit.codes_ones * fit.ones_gradient / fit.ones_ones
-    return scale + mx.where(variance > 1e-4 * fit.codes_codes, covariance / variance, 0.0)
-
-
-@mx.compile
-def _loss_change(s: mx.array, b: mx.array, *sums: mx.array) -> mx.array:
-    fit = GridFit(*sums)
+    best_scale = scale + mx.where(variance > 1e-4 * fit.codes_codes, covariance / variance, 0.0)
+    s = rounded_to(best_scale, FLOATS[dtype]) - scale
+    shift = (fit.ones_gradient - s * fit.codes_ones) / fit.ones_ones
+    b = rounded_to(bias + shift, FLOATS[dtype]) - bias
     of_scale = s * (s * fit.codes_codes + 2 * b * fit.codes_ones - 2 * fit.codes_gradient)
-    return of_scale + b * (b * fit.ones_ones - 2 * fit.ones_gradient)
+    loss_change = of_scale + b * (b * fit.ones_ones - 2 * fit.ones_gradient)
+    return [mx.where(loss_change < 0, change, 0.0) for change in (s, b, loss_change)]
 
 
 @mx.compile
-def _less_feedback(targets: mx.array, *earlier: mx.array) -> mx.array:
-    """Subtract the feedback from the block's `earlier` columns, each a coupling and its codes."""
-    for coupling, codes in zip(earlier[::2], earlier[1::2], strict=True):
-        targets = targets - coupling * codes
-    return targets
+def _candidate_grids(
+    low: mx.array, high: mx.array, steps: mx.array, offsets: mx.array, dtype: str
+) -> tuple[mx.array, mx.array, mx.array]:
+    """Return the scales, the biases and the inverses of the scales."""
+    scales = rounded_to((high - low) / steps, FLOATS[dtype])
+    biases = rounded_to((low + high) / 2 + scales * offsets, FLOATS[dtype])
+    return scales, biases, reciprocal(scales)
+
+
+def _sum(terms: list[mx.array]) -> mx.array:
+    """Add in pairs, because `mx.compile` fuses only a shallow graph into one kernel."""
+    half = len(terms) // 2
+    return _sum(terms[:half]) + _sum(terms[half:]) if half else terms[0]
 
 
 @mx.compile
-def _nearest_codes(targets: mx.array, half_top: mx.array, *earlier: mx.array) -> mx.array:
-    return half_step_codes(0.5 * _less_feedback(targets, *earlier), half_top)
+def _with_feedback(halves: mx.array, *earlier: mx.array) -> mx.array:
+    """Add the feedback from the block's `earlier` columns, each a factor and its codes."""
+    pairs = zip(earlier[::2], earlier[1::2], strict=True)
+    return _sum([halves, *(factor * codes for factor, codes in pairs)])
+
+
+@mx.compile
+def _nearest_codes(halves: mx.array, half_top: mx.array, *earlier: mx.array) -> mx.array:
+    return half_step_codes(_with_feedback(halves, *earlier), half_top)
 
 
 def _round_in_turn(
-    targets: mx.array, coupling: mx.array, nearest: Callable[..., mx.array]
+    halves: mx.array, coupling: mx.array, nearest: Callable[..., mx.array]
 ) -> mx.array:
-    """Return codes[j] = round(targets[j] - coupling[:j, j] @ codes[:j]), one kernel per column.
+    """Return codes[j] = round(2 * (halves[j] - coupling[:j, j] @ codes[:j])), a kernel for each j.
 
     Args:
-        nearest: Takes the arguments of `_less_feedback`, and rounds its result.
+        nearest: Takes the arguments of `_with_feedback`, and rounds twice its result.
     """
+    size = coupling.shape[-1]
     later, earlier = np.tril_indices(_BLOCK, -1)
-    tops = np.arange(0, len(coupling), _BLOCK)[:, None]
-    within_blocks = coupling[mx.array((tops + earlier).ravel()), mx.array((tops + later).ravel())]
+    tops = np.arange(0, size, _BLOCK)[:, None]
+    places = mx.array(((tops + earlier) * size + tops + later).ravel())
+    within_blocks = -mx.take(coupling.flatten(1), places, 1)[..., None]
     count = len(later)
 
     def round_block(columns: slice, moved: mx.array) -> list[mx.array]:
         # Work one block at a time, because MLX needs one operation for each part of a split.
         first = columns.start // _BLOCK * count
-        couplings = iter(mx.split(within_blocks[first : first + count], count))
+        couplings = iter(mx.split(within_blocks[:, first : first + count], count, 1))
         codes: list[mx.array] = []
-        for column in mx.split(moved, _BLOCK):
+        for column in mx.split(moved, _BLOCK, 1):
             feedback = []
             for earlier_codes in codes:
                 feedback += [next(couplings), earlier_codes]
             codes.append(nearest(column, *feedback))
         return codes
 
-    return sweep(targets.flatten(1), coupling, round_block, _BLOCK).reshape(targets.shape)
+    return sweep(halves.flatten(2), coupling, round_block, _BLOCK).reshape(halves.shape)
 
 
-def _times(matrix: mx.array, x: mx.array) -> mx.array:
-    """Multiply along the first axis of `x`."""
-    return (matrix @ x.flatten(1)).reshape(*matrix.shape[:-1], *x.shape[1:])
+def _times(matrices: mx.array, x: mx.array) -> mx.array:
+    """Multiply along the columns of `x`."""
+    return mx.unflatten(matrices @ x.flatten(2), 2, x.shape[2:])
 
 
 def _best_of(losses: mx.array, *arrays: mx.array) -> list[mx.array]:
-    """Select each row's lowest-loss candidate from arrays [..., candidates, rows]."""
-    rows = losses.shape[1]
-    winners = losses.argmin(0) * rows + mx.arange(rows)
-    return [mx.take(array.flatten(-2), winners, -1) for array in arrays]
+    """Select each row's lowest-loss candidate, and drop that axis."""
+    winners = losses.argmin(2, keepdims=True)
+    return [mx.take_along_axis(array, winners, 2).squeeze(2) for array in arrays]
 
 
 @dataclass(frozen=True)
 class GroupSearch:
-    """One group of columns, whose loss is |pivots * (sums - couplingᵀ @ values)|².
+    """Some independent groups of columns, each with the loss |rootᵀ @ (targets - values)|².
 
     Attributes:
-        sums: [columns, rows].
-        moved: [columns, rows], the weights after the feedback of the earlier groups.
-        coupling, pivots: The group's part of the `feedback` and `pivots` of a `FactoredHessian`.
+        targets: [groups, columns, 1, rows], the weights after the feedback of the earlier steps.
+        roots: [groups, columns, columns], upper triangular.
     """
 
-    sums: mx.array
-    moved: mx.array
-    coupling: mx.array
-    pivots: mx.array
+    targets: mx.array
+    roots: mx.array
+
+    def _whitened(self, x: mx.array) -> mx.array:
+        """Multiplied by the Cholesky factor, the loss is a plain sum of squares."""
+        return _times(self.roots.swapaxes(1, 2), x)
+
+    def _codes(
+        self, white: mx.array, slopes: mx.array, nearest: Callable[..., mx.array]
+    ) -> mx.array:
+        """Round whitened targets to multiples of 1 / slopes, with error feedback."""
+        factors = 0.5 / diagonal(self.roots)
+        halves = white * factors[..., None, None] * slopes
+        return _round_in_turn(halves, self.roots * factors[:, None], nearest)
 
     def affine(self, scheme: Scheme, dtype: mx.Dtype, candidates: Candidates) -> list[mx.array]:
-        """Return the codes, scales and biases of the best candidates, refitted to their codes."""
+        """Return the values, codes, scales and biases of the best candidates, after a refit."""
         top = 2**scheme.bits - 1
         half_top = mx.array(top / 2)
-        low = self.moved.min(0)
-        high = self.moved.max(0)
-        clips, shifts = mx.array(candidates).T[..., None]
-        scales = rounded_to((high - low) / (top + clips), dtype)
-        biases = rounded_to((low + high) / 2 + scales * (shifts - top / 2), dtype)
+        clips, shifts = np.array(candidates, np.float32).T[..., None]
+        scales, biases, slopes = _candidate_grids(
+            self.targets.min(1, keepdims=True),
+            self.targets.max(1, keepdims=True),
+            mx.array(top + clips),
+            mx.array(shifts - top / 2),
+            dtype_name(dtype),
+        )
 
         def nearest(column: mx.array, *earlier: mx.array) -> mx.array:
             return _nearest_codes(column, half_top, *earlier)
 
-        coupled_ones = self.coupling.sum(0)[:, None, None]
-        targets = self.sums[:, None] - coupled_ones * biases
-        codes = _round_in_turn(targets * reciprocal(scales), self.coupling, nearest)
+        white_ones = self.roots.sum(1, keepdims=True)
+        white = self._whitened(self.targets) - white_ones[:, 0, :, None, None] * biases
         # The fast clip can overshoot for values very far outside the grid.
-        codes = mx.minimum(codes, top)
+        codes = mx.minimum(self._codes(white, slopes, nearest), top)
 
-        # Multiplied by the Cholesky factor, the loss is a plain sum of squares.
-        pivots = self.pivots[:, None, None]
-        white_codes = _times((self.coupling * self.pivots).T, codes)
-        white_ones = (pivots * coupled_ones).flatten()
-        white_errors = pivots * targets - scales * white_codes
+        white_codes = self._whitened(codes)
+        white_errors = white - scales * white_codes
         fit = GridFit(
-            codes_codes=(white_codes * white_codes).sum(0),
+            codes_codes=(white_codes * white_codes).sum(1, keepdims=True),
             codes_ones=_times(white_ones, white_codes),
-            ones_ones=white_ones @ white_ones,
-            codes_gradient=(white_codes * white_errors).sum(0),
+            ones_ones=(white_ones @ white_ones.swapaxes(1, 2))[..., None],
+            codes_gradient=(white_codes * white_errors).sum(1, keepdims=True),
             ones_gradient=_times(white_ones, white_errors),
         )
-        grid, loss_change = fit.refitted(scales, biases, dtype)
-        return _best_of((white_errors * white_errors).sum(0) + loss_change, codes, *grid)
+        refit = fit.refitted(scales, biases, dtype)
+        losses = (white_errors * white_errors).sum(1, keepdims=True) + refit.loss
+        codes, scales, biases = _best_of(losses, codes, scales + refit.scale, biases + refit.bias)
+        return [codes * scales + biases, codes, scales, biases]
 
     def microscaled(self, scheme: Scheme) -> list[mx.array]:
-        """Return the elements of the best candidates, and their scales as bytes."""
-        candidates = candidate_scales(mx.abs(self.moved).max(0), scheme)
+        """Return the values and elements of the best candidates, and their scales as bytes."""
+        candidates = candidate_scales(mx.abs(self.targets).max(1, keepdims=True), scheme)
         scales = scale_values(candidates, scheme)
 
         def nearest(column: mx.array, *earlier: mx.array) -> mx.array:
-            return nearest_elements(_less_feedback(column, *earlier), scheme)
+            return nearest_elements(2 * _with_feedback(column, *earlier), scheme)
 
-        sums = self.sums[:, None]
-        elements = _round_in_turn(sums / scales, self.coupling, nearest)
-        errors = sums - scales * _times(self.coupling.T, elements)
-        return _best_of(_times(mx.square(self.pivots), errors * errors), elements, candidates)
+        white = self._whitened(self.targets)
+        elements = self._codes(white, 1 / scales, nearest)
+        errors = white - scales * self._whitened(elements)
+        elements, best = _best_of((errors * errors).sum(1, keepdims=True), elements, candidates)
+        return [elements * scale_values(best, scheme), elements, best]

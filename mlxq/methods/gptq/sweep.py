@@ -11,8 +11,8 @@ import mlx.core as mx
 
 from mlxq.runtime.streams import launched, product
 
-# Takes a block's columns and their targets [columns, rows]. Returns their changes, split into any
-# runs.
+# Takes a block's columns and their targets [matrices, columns, rows]. Returns their changes, split
+# into any runs.
 SolveBlock = Callable[[slice, mx.array], list[mx.array]]
 
 # With at least this many columns, a product is evaluated in parts of bounded size.
@@ -26,13 +26,13 @@ _LAUNCHED = 256
 def _changes(
     targets: mx.array, start: int, links: mx.array, solve_block: SolveBlock, block: int
 ) -> list[mx.array]:
-    count = len(targets)
+    count = targets.shape[1]
     if count <= block:
         return solve_block(slice(start, start + count), targets)
     half = block * math.ceil(count / (2 * block))
-    early, late = mx.split(targets, [half])
-    early_changes = mx.concatenate(_changes(early, start, links, solve_block, block))
-    across = links[start + half : start + count, start : start + half]
+    early, late = mx.split(targets, [half], 1)
+    early_changes = mx.concatenate(_changes(early, start, links, solve_block, block), 1)
+    across = links[:, start + half : start + count, start : start + half]
     if count < _LARGE:
         late = mx.addmm(late, across, early_changes, alpha=-1.0)
     else:
@@ -45,10 +45,10 @@ def sweep(targets: mx.array, coupling: mx.array, solve_block: SolveBlock, block:
     """Solve the blocks of columns in order, and return all their changes.
 
     Args:
-        targets: [columns, rows]. Each block gets its targets minus the feedback from earlier
-            changes.
-        coupling: [columns, columns]: the share of column i's change to subtract from a later column
-            j.
+        targets: [matrices, columns, rows]. Each block gets its targets minus the feedback from
+            earlier changes.
+        coupling: [matrices, columns, columns]: the share of column i's change to subtract from a
+            later column j.
         block: The number of columns in a block.
     """
-    return mx.concatenate(_changes(targets, 0, coupling.T, solve_block, block))
+    return mx.concatenate(_changes(targets, 0, coupling.swapaxes(1, 2), solve_block, block), 1)

@@ -59,14 +59,16 @@ def _take_first(pending: deque[Future[Result]]) -> Result:
     return result
 
 
-def map_on_workers(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Yield the results in order, working only a little ahead of the consumer."""
+def map_on_workers(
+    work: Callable[[Item], Result], items: Iterable[Item], ahead: int
+) -> Iterator[Result]:
+    """Yield the results in order, working at most this many items ahead of the consumer."""
     pending: deque[Future[Result]] = deque()
     try:
         for item in items:
             pending.append(Future())
             _jobs().put((pending[-1], work, item))
-            if len(pending) > 2 * core_count():
+            if len(pending) > ahead:
                 yield _take_first(pending)
         while pending:
             yield _take_first(pending)

@@ -1,13 +1,14 @@
-"""The running sums behind one matrix's Hessian, and their damping."""
+"""The running sums behind the Hessians of a matrix or of some experts, and their damping."""
 
-import math
 from collections.abc import Sequence
 from itertools import cycle, pairwise
+from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
-from mlxq.runtime.streams import product
-from mlxq.tensor.observers.moments import median, sample_weights
+from mlxq.runtime.streams import evaluated, product
+from mlxq.tensor.observers.moments import capping, median, sample_weights
 
 # A sample's energy is capped at this many times the typical sample's.
 LOUDEST = 8.0
@@ -41,7 +42,7 @@ def _strip_rows(width: int) -> list[tuple[int, int]]:
 
 
 def _diagonal(strips: Sequence[mx.array]) -> mx.array:
-    return mx.concatenate([mx.diagonal(strip) for strip in strips])
+    return mx.concatenate([mx.diagonal(strip, axis1=-2, axis2=-1) for strip in strips], -1)
 
 
 def hessian_bytes(width: int) -> int:
@@ -58,8 +59,8 @@ class Hessian:
 
     Attributes:
         strips: The upper triangle of the symmetric matrix, as runs of rows that start at the
-            diagonal.
-        count: The number of samples.
+            diagonal. For experts, they have a first axis for the matrices.
+        count: The number of samples. For experts, it is [matrices, 1].
         drift: Xᵀ(float X - X), [width, width], times the share that is to be undone.
         shortfall: Likewise Xᵀ(target outputs - actual outputs), [width, rows].
     """
@@ -72,9 +73,33 @@ class Hessian:
         self._rows = _strip_rows(width)
         self._streams = streams
         self.strips = [mx.zeros((end - top, width - top)) for top, end in self._rows]
-        self.count = 0
+        self.count: Any = 0
         self.drift: mx.array | None = None
         self.shortfall: mx.array | None = None
+
+    @classmethod
+    def of_experts(cls, x: mx.array, counts: np.ndarray) -> "Hessian":
+        """Return each expert's Hessian. `x` has the `counts` samples of one after another."""
+        hessian = cls(x.shape[1])
+        hessian.count = counts[:, None]
+        if not len(x):
+            hessian.strips = [mx.zeros((len(counts), *strip.shape)) for strip in hessian.strips]
+            return hessian
+        ends = counts.cumsum()
+        segments = mx.array(np.stack([ends - counts, ends], 1).astype(np.uint32))
+        # The cap of `sample_weights`, for each expert. The host takes the medians.
+        energy = np.array(evaluated((x * x).sum(-1)))
+        caps = [
+            np.sort(own)[len(own) // 2] if len(own) else 0 for own in np.split(energy, ends[:-1])
+        ]
+        scaled = x * capping(
+            mx.array(energy), mx.array(LOUDEST * np.repeat(caps, counts), mx.float32)
+        )
+        hessian.strips = [
+            mx.segmented_mm(scaled[:, top:end].T, scaled[:, top:], segments)
+            for top, end in hessian._rows
+        ]
+        return hessian
 
     def update(
         self,
@@ -122,9 +147,9 @@ class Hessian:
     def arrays(self) -> list[mx.array]:
         return [x for x in (*self.strips, self.drift, self.shortfall) if x is not None]
 
-    def add_strips(self, strips: Sequence[mx.array], count: int) -> None:
+    def add_strips(self, strips: Sequence[mx.array], count: Any) -> None:
         self.strips = [ours + theirs for ours, theirs in zip(self.strips, strips, strict=True)]
-        self.count += count
+        self.count = self.count + count
 
     def add(self, other: "Hessian") -> None:
         self.add_strips(other.strips, other.count)
@@ -136,9 +161,9 @@ class Hessian:
         rows = []
         for number, (top, end) in enumerate(self._rows):
             above = zip(strips[:number], self._rows, strict=False)
-            mirrored = [strip[:, top - left : end - left].T for strip, (left, _) in above]
-            rows.append(mx.concatenate([*mirrored, strips[number]], 1))
-        return mx.concatenate(rows)
+            mirrored = [x[..., top - left : end - left].swapaxes(-1, -2) for x, (left, _) in above]
+            rows.append(mx.concatenate([*mirrored, strips[number]], -1))
+        return mx.concatenate(rows, -2)
 
     def damped(
         self, prior: "Hessian | None" = None, evenly: float = 0, by_noise: float = 0
@@ -154,7 +179,7 @@ class Hessian:
                 samples). It is a share of each column's diagonal entry plus the median entry.
         """
         strips = self.strips
-        samples: float = self.count
+        samples = self.count
         width = self.width
         typical = prior or self
         columns_per_sample = width / max(typical.count, 1)
@@ -162,20 +187,20 @@ class Hessian:
             share = _POOLED_SAMPLES_PER_COLUMN * columns_per_sample
             pairs = zip(strips, prior.strips, strict=True)
             strips = [ours + share * pooled for ours, pooled in pairs]
-            samples += share * prior.count
+            samples = samples + share * prior.count
 
         diagonal = _diagonal(strips)
         damping = _PRIOR_SAMPLES_PER_COLUMN * columns_per_sample * _diagonal(typical.strips)
         if by_noise:
-            noise = math.sqrt(width / max(samples, 1))
+            noise = mx.array(np.sqrt(width / np.maximum(samples, 1)), mx.float32)
             damping = damping + by_noise * noise * (diagonal + median(diagonal))
-        damping = damping + _DAMPING * (diagonal + damping).mean()
+        damping = damping + _DAMPING * (diagonal + damping).mean(-1, keepdims=True)
         if evenly:
             damping = damping + evenly * median(diagonal)
         damping = mx.where(damping > 1e-30, damping, 1.0)
 
-        unit = (diagonal + damping).mean()
+        unit = (diagonal + damping).mean(-1, keepdims=True)
         drift, shortfall = (None if x is None else x / unit for x in (self.drift, self.shortfall))
         columns = mx.arange(width)
-        hessian = (self._symmetric(strips) / unit).at[columns, columns].add(damping / unit)
-        return hessian, drift, shortfall
+        hessian = self._symmetric(strips) / unit[..., None]
+        return hessian.at[..., columns, columns].add(damping / unit), drift, shortfall

@@ -17,6 +17,11 @@ def median(x: mx.array) -> mx.array:
     return mx.partition(x, middle, axis=-1)[..., middle, None]
 
 
+def capping(energy: mx.array, cap: mx.array) -> mx.array:
+    """Return [samples, 1] factors that limit the energy of each sample. A cap of 0 is none."""
+    return mx.where((energy > cap) & (cap > 0), mx.sqrt(cap / energy), 1.0)[:, None]
+
+
 def sample_weights(x: mx.array, loudest: float = _LOUDEST) -> mx.array:
     """Return [samples, 1] factors that cap the rows of `x` at `loudest` times the median energy.
 
@@ -24,8 +29,7 @@ def sample_weights(x: mx.array, loudest: float = _LOUDEST) -> mx.array:
     the rest, and would otherwise dominate the statistics.
     """
     energy = (x * x).sum(-1)
-    cap = loudest * median(energy)
-    return mx.where((energy > cap) & (cap > 0), mx.sqrt(cap / energy), 1.0)[:, None]
+    return capping(energy, loudest * median(energy))
 
 
 class MeanSquares:

@@ -42,7 +42,7 @@ _UNSHRINK = 0.5
 
 
 def _whole_steps(halves: mx.array, half_top: mx.array) -> mx.array:
-    return (mx.abs(halves) - mx.abs(halves - half_top) + half_top + 0.5).astype(mx.int32)
+    return (mx.abs(halves) + half_top + 0.5 - mx.abs(halves - half_top)).astype(mx.int32)
 
 
 def half_step_codes(halves: mx.array, half_top: mx.array) -> mx.array:

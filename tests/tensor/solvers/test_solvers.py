@@ -3,12 +3,13 @@ import gc
 import mlx.core as mx
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlxq import Scheme
 from mlxq.calibration.sampler import draw
 from mlxq.methods.gptq import error_feedback as gptq
+from mlxq.methods.gptq import factoring
 from mlxq.methods.gptq.factoring import FactoredHessian, OrderedHessian
 from mlxq.runtime import streams
 from mlxq.tensor.observers.directions import leading_directions
@@ -125,32 +126,42 @@ def factored_hessian(x, float_x=None, missing=None, group=64):
     return FactoredHessian.of(OrderedHessian.of(*hessian.damped(), group))
 
 
-def correlated(samples=2000):
-    return mx.random.normal((samples, 24)) @ mx.random.normal((24, 128)) + mx.random.normal(
-        (samples, 128)
-    )
+def correlated(samples=2000, width=128):
+    shared = mx.random.normal((samples, 24)) @ mx.random.normal((24, width))
+    return shared + mx.random.normal((samples, width))
 
 
-def test_the_blocked_sweep_is_the_column_by_column_algorithm():
-    weight, factored = mx.random.normal((128, 8)), factored_hessian(correlated())
-    solved_codes, *grids = gptq._round_with_feedback(
-        weight, Scheme(), factored, lambda group: group.affine(Scheme(), mx.float32, [(0.0, 0.0)])
+@pytest.mark.parametrize(("width", "later_groups"), [(128, 8), (320, 2)])
+def test_the_blocked_sweep_is_the_column_by_column_algorithm(monkeypatch, width, later_groups):
+    """Each group is rounded as in the paper, as if the other groups of its step were exact."""
+    monkeypatch.setattr(factoring, "_LATER_GROUPS", later_groups)
+    weight, factored = mx.random.normal((width, 8)), factored_hessian(correlated(width=width))
+    found = gptq._round_with_feedback(
+        weight[None], None, factored, lambda x: x.affine(Scheme(), mx.float32, [(0.0, 0.0)]), 2
     )
-    w, hessian = np.array(weight, np.float64), np.array(factored.hessian, np.float64)
-    original, factor, codes = w.copy(), np.linalg.cholesky(np.linalg.inv(hessian)).T, 0 * w
-    pushes = np.array(factored.feedback, np.float64)
-    for start in (0, 64):
-        done, own = slice(0, start), slice(start, start + 64)
-        moved = original[own] + pushes[done, own].T @ (original[done] - w[done])
-        scale, bias, trial = np.ptp(moved, axis=0) / 15, moved.min(0), w.copy()
-        for i in range(start, start + 64):
-            codes[i] = np.clip(np.round((trial[i] - bias) / scale), 0, 15)
-            gap = trial[i] - (codes[i] * scale + bias)
-            trial[i:] -= np.outer(factor[i, i:] / factor[i, i], gap)
-        scale, bias = (np.array(x)[start // 64] for x in grids)
-        for i in range(start, start + 64):  # Later groups see the grid as it was refitted.
-            w[i:] -= np.outer(factor[i, i:] / factor[i, i], w[i] - (codes[i] * scale + bias))
-    assert (np.array(solved_codes) == codes).mean() > 0.98
+    solved_codes, scales, biases = (np.array(x[0], np.float64) for x in found)
+    w, hessian = np.array(weight, np.float64), np.array(factored.hessian[0], np.float64)
+    codes = 0 * w
+
+    def inverse_factor(columns):
+        return np.linalg.cholesky(np.linalg.inv(hessian[np.ix_(columns, columns)])).T
+
+    spans = [(step.columns.start, step.columns.stop) for step in factored.steps]
+    assert [end - first for first, end in spans] == ([64, 128, 64, 64] if width > 128 else [64, 64])
+    for first, end in spans:
+        for start in range(first, end, 64):
+            factor = inverse_factor(np.r_[start : start + 64, end:width])
+            trial = w[start : start + 64].copy()
+            scale, bias = np.ptp(trial, axis=0) / 15, trial.min(0)
+            for i in range(64):
+                codes[start + i] = np.clip(np.round((trial[i] - bias) / scale), 0, 15)
+                gap = trial[i] - (codes[start + i] * scale + bias)
+                trial[i:] -= np.outer(factor[i, i:64] / factor[i, i], gap)
+        factor = inverse_factor(np.r_[:width])
+        for i in range(first, end):  # Later groups see the grid as it was refitted.
+            value = solved_codes[i] * scales[i // 64] + biases[i // 64]
+            w[i:] -= np.outer(factor[i, i:] / factor[i, i], w[i] - value)
+    assert (solved_codes == codes).mean() > 0.98
 
 
 def output_error(x, weight, tensor):
@@ -256,9 +267,11 @@ def test_degenerate_inputs_give_sane_weights(kind, effort):
 
 
 def test_a_hessian_that_is_not_positive_definite_is_damped_until_it_is():
-    factored = FactoredHessian.of(OrderedHessian.of(mx.array([[1.0, 2.0], [2.0, 1.0]])))
-    factor = factored.feedback * factored.pivots
-    assert mx.allclose(factor @ factor.T, factored.hessian) and factored.hessian[0, 1] == 2
+    hessians = mx.array([[[1.0, 2.0], [2.0, 1.0]], [[2.0, 1.0], [1.0, 2.0]]])
+    factored = FactoredHessian.of(OrderedHessian.of(hessians, None, None, 2))
+    [factor] = (step.roots for step in factored.steps)
+    assert mx.allclose(factor @ factor.swapaxes(1, 2), factored.hessian)
+    assert factored.hessian[0, 0, 1] == 2 and mx.array_equal(factored.hessian[1], hessians[1])
 
 
 def test_error_feedback_still_pays_with_a_hessian_of_ten_bits_of_mantissa():
@@ -270,21 +283,44 @@ def test_error_feedback_still_pays_with_a_hessian_of_ten_bits_of_mantissa():
     assert np.linalg.eigvalsh(np.array(coarse)).min() < 0
     weight, factored = (
         mx.random.normal((32, 1024)),
-        FactoredHessian.of(OrderedHessian.of(coarse, group_size=64)),
+        FactoredHessian.of(OrderedHessian.of(coarse, None, None, 64)),
     )
     solved = gptq.error_feedback(weight, Scheme(), factored)
     searched = weighted_search(weight, Scheme(), mx.square(x).mean(0))
     assert output_error(x, weight, solved) < 0.2 * output_error(x, weight, searched)
 
 
-@pytest.mark.parametrize("widest", [128, 64, 50, 7])
-def test_drift_and_shortfall_are_solved_for_in_any_blocks(monkeypatch, widest):
-    monkeypatch.setattr("mlxq.methods.gptq.factoring._WIDEST_INVERSE", widest)
-    x, sides = correlated(), [mx.random.normal((128, count)) for count in (128, 5)]
-    found = FactoredHessian.of(OrderedHessian(mx.arange(128), x.T @ x, *sides))
-    for own, side in zip((found.drift_correction, found.shortfall_correction), sides, strict=True):
-        wanted = np.linalg.solve(np.array(x.T @ x, np.float64), np.array(side, np.float64))
-        assert np.abs(np.array(own) - wanted).max() < 1e-3 * np.abs(wanted).max()
+@pytest.mark.parametrize("group", [128, 64, 16, 2])
+def test_drift_and_shortfall_are_solved_for_in_any_blocks(group):
+    x, weight = correlated(), mx.random.normal((128, 5))
+    drift, shortfall = (mx.random.normal((128, count)) for count in (128, 5))
+    arrays = (array[None] for array in (mx.arange(128), x.T @ x, drift, shortfall))
+    factored = FactoredHessian.of(OrderedHessian(group, *arrays))
+    targets = factored.targets(weight[None], factored.pull(weight[None], 0))
+    changes = np.zeros((0, 5))
+    for step, target in zip(factored.steps, targets, strict=True):
+        best = np.array(target[0]) - np.array(step.feedback[0]).T @ changes
+        changes = np.concatenate([changes, best - np.array(weight[step.columns])])
+    wanted = np.linalg.solve(
+        *(np.array(a, np.float64) for a in (x.T @ x, drift @ weight + shortfall))
+    )
+    assert np.abs(changes - wanted).max() < 1e-3 * np.abs(wanted).max()
+
+
+@settings(max_examples=10)
+@given(
+    st.lists(st.sampled_from([0, 1, 30, 200]), min_size=1, max_size=4), st.sampled_from([64, 800])
+)
+def test_experts_have_the_same_hessians_together_as_apart(counts, width):
+    loudness = mx.exp(2 * mx.random.normal((sum(counts), 1)))
+    x = loudness * mx.random.normal((sum(counts), width))
+    (prior := Hessian(width)).update(correlated(50, width))
+    together = Hessian.of_experts(x, np.array(counts)).damped(prior, by_noise=2)[0]
+    for found, end, count in zip(together, np.cumsum(counts).tolist(), counts, strict=True):
+        alone = Hessian(width)
+        if count:
+            alone.update(x[end - count : end])
+        assert mx.allclose(found, alone.damped(prior, by_noise=2)[0], atol=1e-4)
 
 
 def test_error_feedback_leaves_no_arrays_for_the_garbage_collector():
