@@ -7,8 +7,9 @@ from mlx.utils import tree_flatten
 import mlxq
 import mlxq.nn as nn
 from mlxq.methods.distill import resident
+from mlxq.methods.distill.checkpoint import teacher_and_student
+from mlxq.methods.distill.on_device import DeviceNetwork
 from mlxq.methods.distill.resident import resident_student
-from mlxq.methods.distill.streamed import streamed_student
 from mlxq.model.engine.model import call_model
 from tests.support.models import TOKENS, assert_same_tensors, relative_error, stock_model
 from tests.support.nets import loss_of, mlp, task, train
@@ -38,15 +39,20 @@ def test_a_quantized_student_improves_or_stays_as_it_was(rate):
         assert mx.array_equal(before["layers.0.weight"], student.layers[0].weight)
 
 
-def test_a_packed_student_has_the_gradients_of_a_dense_one(tiny, out, monkeypatch):
+@pytest.mark.parametrize("room", [0, 1 << 30], ids=["from its files", "on the device"])
+def test_a_packed_student_has_the_gradients_of_a_dense_one(tiny, out, monkeypatch, room):
+    monkeypatch.setenv("MLXQ_WORK_AS", "gpu")
     monkeypatch.setattr(resident, "has_gpu", lambda: False)  # Or else it computes in bfloat16.
     mlxq.convert_model(tiny("qwen3_moe"), out, 3, method="rtn")
-    packed = streamed_student(bound(out, mlxq.Progress()).model, TOKENS)
+    models = (bound(folder, mlxq.Progress()).model for folder in (tiny("qwen3_moe"), out))
+    teacher, packed = teacher_and_student(*models, [TOKENS], compensated=False, room=room)
+    assert isinstance(packed.network, DeviceNetwork) == bool(room)
     dense = resident_student(mlxq.load(out)[0], call_model)
     variables = {name: 0.01 * mx.random.normal(x.shape) for name, x in packed.params.start.items()}
     shaped = {name: variables[name].reshape(x.shape) for name, x in dense.params.start.items()}
     lesson = [TOKENS], [stock_model(tiny("qwen3_moe"))(TOKENS)], mx.subtract
     mx.eval(lesson[:2])
+    assert relative_error(lesson[1][0], teacher([TOKENS])[0]) < 1e-4
     found, expected = packed.gradients(variables, *lesson), dense.gradients(shaped, *lesson)
     assert found.keys() == expected.keys()
     for name, gradient in expected.items():

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from functools import partial
 
 import mlx.core as mx
 
@@ -12,12 +11,11 @@ from mlxq.calibration.sets import CalibrationSet, hold_out
 from mlxq.conversion.result import Tuned
 from mlxq.conversion.sinks.shards import ShardSink, share_file
 from mlxq.conversion.sizes import Size
+from mlxq.methods.distill.checkpoint import teacher_and_student
 from mlxq.methods.distill.distillation import HELD_OUT_STRIDE, Tuning
 from mlxq.methods.distill.state import Distillation, State
-from mlxq.methods.distill.streamed import streamed_student
 from mlxq.methods.driver import planned_tensors
 from mlxq.model.engine.backward import Backward, GradientRequest
-from mlxq.model.engine.lockstep import run_streamed
 from mlxq.model.engine.model import LazyModel
 from mlxq.plan.plan import Plan
 from mlxq.runtime import OptionError, Progress, SourceError, blaming, size_text
@@ -106,18 +104,22 @@ def _tune(
     quantized: LazyModel,
     batches: Sequence[mx.array],
     sink: ShardSink,
-    compensated: bool,
-    seed: int,
+    size: Size,
+    room: int,
     ranks: Ranks,
     progress: Progress,
 ) -> None:
-    """Write a file with the tuned tensors, and with the outcome in its metadata."""
+    """Write a file with the tuned tensors, and with the outcome in its metadata.
+
+    Args:
+        room: The memory that is left beside the optimizer's.
+    """
+    compensated = size.method.sequential
     with blaming(SourceError, "cannot run the model for --distill"):
-        run_teacher = partial(run_streamed, teacher, schedule=teacher.schedule(batches[:1]))
-        student = streamed_student(quantized, batches[0], compensated=compensated)
+        run_teacher, student = teacher_and_student(teacher, quantized, batches, compensated, room)
         stride = max(HELD_OUT_STRIDE, math.ceil(len(batches) / _HELD_OUT_BATCHES))
         training, validation = hold_out(batches, stride)
-        tuning = Tuning(run_teacher, student, training, validation, seed=seed, ranks=ranks)
+        tuning = Tuning(run_teacher, student, training, validation, seed=size.seed, ranks=ranks)
         state = _train(tuning, sink, progress)
     tensors = tuning.tuned(state)
     result = asdict(state.result)
@@ -143,7 +145,8 @@ def distill(
         weights = {f"{path}.weight": weight for path, weight in sink.layers().items()}
         quantized = replace(model, tensors=planned_tensors(model, plan) | weights)
         batches = _batches(calibration, sink)
-        _tune(model, quantized, batches, sink, size.method.sequential, size.seed, ranks, progress)
+        room = usable_memory() - distillation_memory_bytes(plan)
+        _tune(model, quantized, batches, sink, size, room, ranks, progress)
 
     tensors, facts = load_state(sink.kept_file(_TUNED), _FILE_VERSION)
     outcome = Distillation(**facts["result"])

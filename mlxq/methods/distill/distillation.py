@@ -29,9 +29,12 @@ from mlxq.quality.divergence import Predictions, map_positions, softmax
 from mlxq.runtime import OptionError, Progress
 from mlxq.runtime.long_work import long_work
 from mlxq.runtime.ranks import ALONE, Ranks
-from mlxq.runtime.streams import evaluated, parallel_map
+from mlxq.runtime.streams import evaluated, paced, parallel_map
 
-_BATCHES_A_STEP = 2
+# Returns the logits of each batch.
+Teacher = Callable[[Sequence[Any]], list[mx.array]]
+
+BATCHES_A_STEP = 2
 _VALIDATIONS = 4
 _WARM_UP = 0.05
 
@@ -49,9 +52,9 @@ def _summed_kl(logits: tuple[mx.array, mx.array]) -> float:
 
 @dataclass(frozen=True)
 class Tuning:
-    """One distillation. `teacher` returns the logits of batches. Every rank has all the batches."""
+    """One distillation. Every rank has all the batches."""
 
-    teacher: Callable[[Sequence[Any]], list[mx.array]]
+    teacher: Teacher
     student: Student
     batches: Sequence[Any]
     validation: Sequence[Any]
@@ -72,8 +75,8 @@ class Tuning:
         total = 0.0
         positions = 0
         share = self.ranks.share(self.validation)
-        for start in range(0, len(share), _BATCHES_A_STEP):
-            batches = share[start : start + _BATCHES_A_STEP]
+        for start in range(0, len(share), BATCHES_A_STEP):
+            batches = share[start : start + BATCHES_A_STEP]
             targets = self.teacher(batches)
             pairs = list(zip(targets, self.student.outputs(variables, batches), strict=True))
             for target, logits in pairs:
@@ -126,7 +129,7 @@ class Tuning:
     def run(self, progress: Progress, state: State | None = None) -> Iterator[State]:
         """Yield the state after each step. Resuming from a `state` gives the same final result."""
         batches = self._shuffled_batches()
-        size = max(_BATCHES_A_STEP, self.ranks.size)
+        size = max(BATCHES_A_STEP, self.ranks.size)
         steps = math.ceil(len(batches) / size)
         rate = self.learning_rate or self.student.learning_rate(steps)
         betas = [self.student.momentum, 0.999]
@@ -207,7 +210,7 @@ def distill(
     forward = protecting_batches(forward)
 
     def teach(batches: Sequence[Any]) -> list[mx.array]:
-        return [evaluated(forward(teacher, batch)) for batch in batches]
+        return [paced(forward(teacher, batch)) for batch in batches]
 
     with evaluating(teacher):
         tuning = Tuning(

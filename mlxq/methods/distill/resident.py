@@ -10,13 +10,12 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from mlxq.methods.distill.parameters import Arrays, Grid, TrainableParams, tunable_floats
-from mlxq.methods.distill.student import LossGradient, Student
-from mlxq.model.engine.differentiable import gradient_on_any_stream
+from mlxq.methods.distill.student import LossGradient, Student, loss_gradients
 from mlxq.model.engine.model import Forward
 from mlxq.nn.maybe_quantized import replace_in_place
 from mlxq.nn.module_tree import deep_copy, leaves
 from mlxq.nn.quantized_forms import dense_form, held_tensor, record_of
-from mlxq.runtime.streams import evaluated, has_gpu, streams
+from mlxq.runtime.streams import evaluated, has_gpu
 from mlxq.tensor.names import parameter_name
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
@@ -67,24 +66,15 @@ class ResidentNetwork:
         targets: Sequence[mx.array],
         loss_gradient: LossGradient,
     ) -> Arrays:
-        def linearized_loss(parameters: Arrays, batch: Any, target: mx.array) -> mx.array:
+        def logits(parameters: Arrays, batch: Any) -> mx.array:
             # Training mode also turns off kernels that have no gradient.
             module = self._load(parameters).train()
             for layer in module.modules():
                 if isinstance(layer, nn.BatchNorm):  # Its running statistics are not tuned.
                     layer.eval()
-            logits = self._forward(module, batch).astype(mx.float32)
-            return (mx.stop_gradient(loss_gradient(logits, target)) * logits).sum(-1).mean()
+            return self._forward(module, batch)
 
-        by_batch = []
-        for number, (batch, target) in enumerate(zip(batches, targets, strict=True)):
-            with mx.stream(streams()[number % len(streams())]):
-                by_batch.append(gradient_on_any_stream(linearized_loss, parameters, batch, target))
-        mx.eval(by_batch)
-        return {
-            name: sum((gradients[name] for gradients in by_batch), mx.zeros_like(array))
-            for name, array in parameters.items()
-        }
+        return loss_gradients(logits, parameters, batches, targets, loss_gradient)
 
     def stored(self, parameters: Arrays) -> Arrays:
         arrays = dict(parameters)

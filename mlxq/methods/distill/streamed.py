@@ -1,6 +1,5 @@
 """A student whose codes stay packed in their files, and are unpacked a few rows at a time."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,26 +8,17 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxq.methods.distill.parameters import Arrays, Grid, TrainableParams, tunable_floats
-from mlxq.methods.distill.student import LossGradient, Student
+from mlxq.methods.distill.parameters import Arrays, Grid, TrainableParams
+from mlxq.methods.distill.student import LossGradient
 from mlxq.model.engine.backward import Backward, GradientRequest
 from mlxq.model.engine.gradients import RowGradients
 from mlxq.model.engine.lockstep import run_streamed
 from mlxq.model.engine.model import LazyModel, Schedule
-from mlxq.nn.module_tree import leaves
 from mlxq.quality.divergence import map_positions
 from mlxq.runtime.streams import evaluated, parallel_map
 from mlxq.tensor.lazy import LazyTensor, stored_codes
 from mlxq.tensor.names import parameter_name
 from mlxq.tensor.solvers.search import reciprocal
-
-# Adam's noise is a random walk, so above this many steps the rate falls with the square root of
-# their number.
-_STEPS_AT_THE_FULL_RATE = 64
-# (rate, momentum). If the layers already compensate for each other's errors, little can be gained
-# in any one direction, and momentum overshoots. Otherwise momentum helps.
-_AFTER_ROUNDING = (7.5e-4, 0.9)
-_AFTER_COMPENSATION = (6e-4, 0.0)
 
 Sums = dict[str, np.ndarray]
 
@@ -119,36 +109,3 @@ class StreamedNetwork:
 
     def stored(self, parameters: Arrays) -> Arrays:
         return parameters
-
-
-def _trainable_params(model: LazyModel, paths: Sequence[str]) -> TrainableParams:
-    names = tunable_floats(leaves(model.module), biases=False).keys() & model.tensors.keys()
-    original = {name: evaluated(model.tensors[name].read()) for name in sorted(names)}
-    grids = {}
-    for path in paths:
-        weight = model.weight(path)
-        scheme = weight.encoding.scheme if weight.encoding else None
-        if scheme and scheme.is_integer:
-            grid = grids[path] = Grid(f"{path}.scales", f"{path}.biases", scheme)
-            codes = stored_codes(weight, 0, weight.rows)
-            original |= evaluated({grid.scales: codes.scales, grid.biases: codes.biases})
-    return TrainableParams(original, grids)
-
-
-def streamed_student(model: LazyModel, example: Any, compensated: bool = False) -> Student:
-    """Tune the scales, biases and norms of a model whose weights are in files.
-
-    Args:
-        example: An example batch, used to trace the model.
-        compensated: Each layer was fitted to the errors of the earlier layers, as in GPTQ.
-    """
-    backward = Backward(model, example)
-    schedule = model.schedule([example])
-    params = _trainable_params(model, schedule.order)
-    rate, momentum = _AFTER_COMPENSATION if compensated else _AFTER_ROUNDING
-
-    def learning_rate(steps: int) -> float:
-        return rate / math.sqrt(max(1, steps / _STEPS_AT_THE_FULL_RATE))
-
-    network = StreamedNetwork(model, backward, schedule, params)
-    return Student(params, network, learning_rate, momentum)

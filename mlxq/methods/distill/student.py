@@ -2,15 +2,42 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any, Protocol
 
 import mlx.core as mx
 
 from mlxq.methods.distill.parameters import Arrays, TrainableParams
+from mlxq.model.engine.differentiable import gradient_on_any_stream
+from mlxq.runtime.streams import paced, streams
 
 # Takes the student's and the teacher's logits, and returns the loss's gradient for the student's,
 # row by row.
 LossGradient = Callable[[mx.array, mx.array], mx.array]
+
+
+def loss_gradients(
+    logits: Callable[[Arrays, Any], mx.array],
+    parameters: Arrays,
+    batches: Sequence[Any],
+    targets: Sequence[mx.array],
+    loss_gradient: LossGradient,
+) -> Arrays:
+    """Return `Network.gradients` for a network that MLX can differentiate as a whole."""
+
+    def linearized_loss(parameters: Arrays, batch: Any, target: mx.array) -> mx.array:
+        own = logits(parameters, batch).astype(mx.float32)
+        return (mx.stop_gradient(loss_gradient(own, target)) * own).sum(-1).mean()
+
+    by_batch = []
+    for batch, target, stream in zip(batches, targets, cycle(streams())):
+        with mx.stream(stream):
+            by_batch.append(gradient_on_any_stream(linearized_loss, parameters, batch, target))
+    paced(by_batch)
+    return {
+        name: sum((gradients[name] for gradients in by_batch), mx.zeros_like(array))
+        for name, array in parameters.items()
+    }
 
 
 class Network(Protocol):
