@@ -1,8 +1,9 @@
 """The interface of a quantization method: what it is given, and what it yields."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,8 @@ from mlxq.methods.special_tokens import SpecialTokenCorrection
 from mlxq.model.engine.model import LazyModel
 from mlxq.runtime import Progress
 from mlxq.runtime.ranks import ALONE, Ranks
-from mlxq.runtime.streams import paced, parallel_map
-from mlxq.tensor.lazy import LazyTensor, RowReader
+from mlxq.runtime.streams import paced, pipelined
+from mlxq.tensor.lazy import LazyTensor
 from mlxq.tensor.quantized import QuantizedTensor
 from mlxq.tensor.scheme import Scheme
 from mlxq.tensor.shared import Once
@@ -128,21 +129,26 @@ def by_rows(
         elements: The approximate number of weights in a run.
     """
 
-    def solve_run(path: str, read: RowReader, start: int, stop: int) -> QuantizedRows:
-        rows = solve(path, start, read(start, stop))
-        paced((rows.codes, rows.scales, rows.biases))
-        return QuantizedRows(path, start, rows)
-
-    def jobs() -> Iterator[Callable[[], QuantizedRows]]:
-        for path in problem.schemes:
+    def runs(paths: Iterable[str]) -> Iterator[tuple[str, int, Callable[[], mx.array]]]:
+        for path in paths:
             weight = problem.weights[path]
             read = weight.open()
             for start, stop in weight.spans(elements):
-                yield partial(solve_run, path, read, start, stop)
+                yield path, start, partial(read, start, stop)
+
+    def solve_run(run: tuple[str, int, object], floats: mx.array) -> QuantizedRows:
+        path, start, _ = run
+        rows = solve(path, start, floats)
+        paced((rows.codes, rows.scales, rows.biases))
+        return QuantizedRows(path, start, rows)
+
+    def solved_runs() -> Iterator[QuantizedRows]:
+        for is_stored, paths in groupby(problem.schemes, lambda x: bool(problem.weights[x].stored)):
+            yield from pipelined(lambda run: run[2](), solve_run, runs(paths), is_stored)
 
     # Yield each run one step late, so that a GPU works on the next while this one is written.
     waiting = None
-    for solved in parallel_map(lambda job: job(), jobs()):
+    for solved in solved_runs():
         if waiting:
             yield waiting
         waiting = solved

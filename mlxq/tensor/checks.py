@@ -3,24 +3,39 @@
 from dataclasses import replace
 
 import mlx.core as mx
+import numpy as np
 
 from mlxq.runtime import QuantizationError
-from mlxq.tensor.dtypes import dtype_name, raw_bytes
-from mlxq.tensor.lazy import LazyTensor, stored_codes
+from mlxq.tensor.dtypes import dtype_name, is_float, raw_bytes
+from mlxq.tensor.lazy import LazyTensor, StoredRows, stored_codes
 from mlxq.tensor.quantized import QuantizedTensor
 
 _INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F800000}
 
 
-def is_finite(x: mx.array | None) -> bool:
-    if x is None or x.size == 0 or dtype_name(x.dtype) not in _INFINITY_BITS:
+def _are_finite(data: np.ndarray, dtype: mx.Dtype) -> bool:
+    """Check the bytes of some values."""
+    infinity = _INFINITY_BITS.get(dtype_name(dtype))
+    if infinity is None:
         return True
     # Viewed as integers, the largest signed and unsigned values give the extremes of each sign. On
     # a CPU this is thirty times faster than mx.isfinite, and every weight is checked here.
-    bits = raw_bytes(x).view(f"u{x.itemsize}")
-    infinity = _INFINITY_BITS[dtype_name(x.dtype)]
-    sign = 1 << 8 * x.itemsize - 1
-    return bool(bits.view(f"i{x.itemsize}").max() < infinity and bits.max() < sign + infinity)
+    bits = data.view(f"u{dtype.size}")
+    sign = 1 << 8 * dtype.size - 1
+    return bool(bits.view(f"i{dtype.size}").max() < infinity and bits.max() < sign + infinity)
+
+
+def is_finite(x: mx.array | None) -> bool:
+    return x is None or not (x.size and is_float(x.dtype)) or _are_finite(raw_bytes(x), x.dtype)
+
+
+def _checked_as_stored(stored: StoredRows, complaint: str) -> StoredRows:
+    def fill(rows: np.ndarray, start: int) -> None:
+        stored.fill(rows, start)
+        if not _are_finite(rows, stored.dtype):
+            raise QuantizationError(complaint)
+
+    return replace(stored, fill=fill)
 
 
 def _guarded(tensor: LazyTensor, dtype: mx.Dtype | None, complaint: str) -> LazyTensor:
@@ -40,6 +55,11 @@ def _guarded(tensor: LazyTensor, dtype: mx.Dtype | None, complaint: str) -> Lazy
         return replace(rows, scales=check(rows.scales), biases=check(rows.biases))
 
     encoding = tensor.encoding
+    if tensor.stored and tensor.shape and not encoding and (dtype is None or dtype == tensor.dtype):
+        stored = (
+            tensor.stored if dtype is not None else _checked_as_stored(tensor.stored, complaint)
+        )
+        return replace(tensor, open=stored)
     if encoding and encoding.read:
         encoding = replace(encoding, read=read_codes)
     return replace(tensor.map(check), dtype=dtype or tensor.dtype, encoding=encoding)

@@ -1,20 +1,27 @@
 """Tensors that are read on demand, a run of rows at a time, and never cached."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import mlx.core as mx
+import numpy as np
 
-from mlxq.runtime.streams import chunk_elements, evaluated, even_runs
+from mlxq.runtime.streams import chunk_elements, evaluated, even_runs, pipelined
+from mlxq.tensor.dtypes import raw_bytes
 from mlxq.tensor.quantized import QuantizedTensor, join_rows, with_parts
 from mlxq.tensor.scheme import Scheme
 
 # (start, stop) -> [stop - start, width]. Every axis but the last counts as rows.
 RowReader = Callable[[int, int], mx.array]
 CodeReader = Callable[[int, int], QuantizedTensor]
+Span = tuple[int, int]
 Rows = TypeVar("Rows")
+Result = TypeVar("Result")
+
+# More values than this are read into MLX's own buffer, since `mx.array` holds the GIL as it copies.
+_MOST_COPIED = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,51 @@ class Encoding:
     is_float: bool = False
     scaled_rows: int = 0
     scale_name: str = ""
+
+
+@dataclass(frozen=True)
+class StoredRows:
+    """The `open` of a tensor whose values are in files as they are, so reading needs no device.
+
+    Attributes:
+        fill: Takes bytes [rows, bytes of a row] to overwrite, and the number of the first row.
+    """
+
+    width: int
+    dtype: mx.Dtype
+    fill: Callable[[np.ndarray, int], None]
+
+    def __call__(self) -> RowReader:
+        return self._read
+
+    def _read(self, start: int, stop: int) -> mx.array:
+        shape = stop - start, self.width
+        if math.prod(shape) > _MOST_COPIED:
+            rows = mx.zeros(shape, self.dtype, stream=mx.cpu)
+            self.fill(raw_bytes(rows).reshape(len(rows), -1), start)
+            return rows
+        words = np.zeros(shape, f"u{self.dtype.size}")
+        if words.size:
+            self.fill(words.view(np.uint8), start)
+        return mx.array(words).view(self.dtype, stream=mx.cpu)
+
+    @classmethod
+    def of_matrices(cls, height: int, tops: Sequence[tuple["StoredRows", int]]) -> "StoredRows":
+        """Stack matrices of this height, each given by a tensor and its first row there."""
+
+        def fill(rows: np.ndarray, start: int) -> None:
+            for number, first, last in _by_matrix(height, start, start + len(rows)):
+                stored, top = tops[number]
+                place = number * height - start
+                stored.fill(rows[place + first : place + last], top + first)
+
+        return replace(tops[0][0], fill=fill)
+
+
+def _by_matrix(height: int, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    """Split a span of a stack's rows. Yield each matrix's number, and its own span."""
+    for number in range(start // height, -(-stop // height)):
+        yield number, max(start - number * height, 0), min(stop - number * height, height)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +139,10 @@ class LazyTensor:
         return cls.of_codes(shape, dtype, "MLX", rows.scheme, read)
 
     @property
+    def stored(self) -> StoredRows | None:
+        return self.open if isinstance(self.open, StoredRows) else None
+
+    @property
     def width(self) -> int:
         return self.shape[-1] if self.shape else 1
 
@@ -115,6 +171,13 @@ class LazyTensor:
             for top in range(0, self.rows, height):
                 yield from ((top + run.start, top + run.stop) for run in runs)
 
+    def map_spans(
+        self, work: Callable[[Span, mx.array], Result], spans: Iterable[Span]
+    ) -> Iterator[Result]:
+        """Yield `work(span, its rows)` for each span, as `pipelined` does."""
+        read = self.open()
+        return pipelined(lambda span: read(*span), work, spans, bool(self.stored))
+
     def map(self, change: Callable[[mx.array, int], mx.array]) -> "LazyTensor":
         """Apply `change(rows, number of the first row)` to the tensor as it is read."""
 
@@ -131,10 +194,7 @@ def stack(parts: Sequence[LazyTensor]) -> LazyTensor:
     height = parts[0].rows
 
     def across(read: Callable[[LazyTensor, int, int], Rows], start: int, stop: int) -> list[Rows]:
-        return [
-            read(parts[i], max(start - i * height, 0), min(stop - i * height, height))
-            for i in range(start // height, -(-stop // height))
-        ]
+        return [read(parts[number], *span) for number, *span in _by_matrix(height, start, stop)]
 
     def read_values(start: int, stop: int) -> mx.array:
         return mx.concatenate(across(lambda part, *span: part.open()(*span), start, stop))
@@ -147,7 +207,11 @@ def stack(parts: Sequence[LazyTensor]) -> LazyTensor:
     scheme = schemes.pop() if len(schemes) == 1 else None
     if encoding and scheme:
         encoding = replace(encoding, scheme=scheme, read=read_codes)
-    return LazyTensor((len(parts), *first.shape), first.dtype, lambda: read_values, encoding)
+    shape = len(parts), *first.shape
+    stored = [(part.stored, 0) for part in parts if part.stored and part.dtype == first.dtype]
+    if len(stored) == len(parts):
+        return LazyTensor(shape, first.dtype, StoredRows.of_matrices(height, stored), encoding)
+    return LazyTensor(shape, first.dtype, lambda: read_values, encoding)
 
 
 def stored_codes(tensor: LazyTensor, start: int, stop: int) -> QuantizedTensor:

@@ -8,7 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.runtime.streams import bulk_elements, evaluated, paced, parallel_map, stream_count
+from mlxq.runtime.streams import bulk_elements, evaluated, paced, stream_count
 from mlxq.tensor.lazy import LazyTensor, RowReader
 
 Once = Callable[[Hashable, Callable[[], Any]], Any]
@@ -76,9 +76,8 @@ def held_bytes(tensor: LazyTensor) -> int:
 
 def held(tensor: LazyTensor) -> LazyTensor:
     """Read the tensor into memory. It is kept as runs of rows, to avoid a second full copy."""
-    read_source = tensor.open()
     spans = list(tensor.spans(bulk_elements()))
-    runs = list(parallel_map(lambda span: evaluated(read_source(*span)), spans))
+    runs = list(tensor.map_spans(lambda _, rows: evaluated(rows), spans))
     starts = [start for start, _ in spans]
 
     def read(start: int, stop: int) -> mx.array:

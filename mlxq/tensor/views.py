@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq.runtime.streams import evaluated
-from mlxq.tensor.lazy import LazyTensor, RowReader, stored_codes, widest_encoding
+from mlxq.tensor.lazy import LazyTensor, RowReader, StoredRows, stored_codes, widest_encoding
 from mlxq.tensor.quantized import QuantizedTensor, join_rows, with_parts
 
 # Rows at most this far apart are read together. That is enough to span an attention head.
@@ -42,7 +42,11 @@ def taking_rows(tensor: LazyTensor, order: np.ndarray) -> LazyTensor:
     encoding = tensor.encoding
     if encoding and encoding.read:
         encoding = replace(encoding, read=read_codes)
-    return LazyTensor((*tensor.shape[:-2], count, tensor.width), tensor.dtype, open_, encoding)
+    shape = *tensor.shape[:-2], count, tensor.width
+    if tensor.stored and count and (np.diff(order) == 1).all():
+        tops = [(tensor.stored, top + int(order[0])) for top in range(0, tensor.rows, height)]
+        return LazyTensor(shape, tensor.dtype, StoredRows.of_matrices(count, tops), encoding)
+    return LazyTensor(shape, tensor.dtype, open_, encoding)
 
 
 def _changed(rows: QuantizedTensor, change: Callable[[mx.array], mx.array]) -> QuantizedTensor:

@@ -29,13 +29,13 @@ def test_each_byte_is_read_about_once(tmp_path, out, monkeypatch):
     source = write_model(
         tmp_path / "s", num_hidden_layers=4, hidden_size=512, intermediate_size=2048
     )
-    read_bytes, counts = tensor_files.read_bytes, []
+    read_into, counts = tensor_files._read_into, []
 
-    def counted(path, offset, count):
-        counts.append(count if path.parent == source else 0)
-        return read_bytes(path, offset, count)
+    def counted(data, path, offset):
+        counts.append(len(data) if path.parent == source else 0)
+        read_into(data, path, offset)
 
-    monkeypatch.setattr(tensor_files, "read_bytes", counted)
+    monkeypatch.setattr(tensor_files, "_read_into", counted)
     assert convert_model(source, out).check["kl"] > 0
     assert 1 < sum(counts) / (source / "model.safetensors").stat().st_size < 1.2
 

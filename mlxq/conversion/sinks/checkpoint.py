@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 from mlxq.conversion.identity import JobIdentity
 from mlxq.conversion.report import model_files
@@ -81,9 +82,10 @@ class CheckpointSink(ShardSink):
             yield set(finished)
 
     def _finished(self, name: str) -> None:
-        self._journal.add(name)
+        self._writer.after_writes(partial(self._journal.add, name))
 
     def flush(self) -> None:
+        self._writer.wait()
         self._journal.wait()
 
     def copy(self, tensors: Mapping[str, LazyTensor]) -> Iterator[int]:

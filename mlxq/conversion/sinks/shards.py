@@ -76,6 +76,7 @@ class ShardSink(Sink):
             self._finished(f"{solved.path}.weight")
 
     def layers(self) -> dict[str, LazyTensor]:
+        self._writer.wait()
         tensors = {}
         for shard in shards_in(self.folder):
             for name, entry in read_header(shard).items():

@@ -11,8 +11,8 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq.model.engine.hooks import LayerCall
-from mlxq.runtime.streams import bulk_elements, evaluated, paced, parallel_map
-from mlxq.tensor.lazy import LazyTensor
+from mlxq.runtime.streams import bulk_elements, evaluated, paced
+from mlxq.tensor.lazy import LazyTensor, Span
 
 
 @dataclass(frozen=True)
@@ -40,16 +40,16 @@ def expert_runs(
     calls: Sequence[LayerCall], routes: Sequence[np.ndarray], weight: LazyTensor
 ) -> Iterator[ExpertRun]:
     """Read a few experts at a time, in float32. Those that get no token are not read."""
-    read = weight.open()
     count, height, width = weight.shape
     step = max(1, bulk_elements() // (height * width))
     starts = (np.unique(np.concatenate(routes) // step) * step).tolist()
 
-    def load(start: int) -> dict[str, mx.array]:
-        rows = read(start * height, min(start + step, count) * height)
+    spans = [(start * height, min(start + step, count) * height) for start in starts]
+
+    def load(_: Span, rows: mx.array) -> dict[str, mx.array]:
         return paced({"weight": rows.reshape(-1, height, width).astype(mx.float32)})
 
-    for start, arrays in zip(starts, parallel_map(load, starts), strict=True):
+    for start, arrays in zip(starts, weight.map_spans(load, spans), strict=True):
         experts = slice(start, start + step)
         if "bias" in calls[0].layer:
             arrays["bias"] = calls[0].layer["bias"][experts]

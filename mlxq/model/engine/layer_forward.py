@@ -18,10 +18,11 @@ from mlxq.runtime.streams import (
     even_runs,
     paced,
     parallel_map,
+    pipelined,
     stream_count,
     streams,
 )
-from mlxq.tensor.lazy import LazyTensor, RowReader
+from mlxq.tensor.lazy import LazyTensor
 
 Result = TypeVar("Result")
 
@@ -69,17 +70,29 @@ def rows_looked_up(
     return ids, table, [mx.array(np.searchsorted(ids, each % weight.rows)) for each in asked]
 
 
-def _arrays_of(
-    call: LayerCall, weight: LazyTensor, read: RowReader, run: slice
-) -> dict[str, mx.array]:
-    """Read the part of the weight and bias that produces one run of the layer's outputs."""
+def _map_parts(
+    call: LayerCall,
+    weight: LazyTensor,
+    runs: Sequence[slice],
+    work: Callable[[dict[str, mx.array]], Result],
+) -> Iterator[Result]:
+    """Apply `work` to the part of the weight and bias that produces each run of the outputs."""
+    read = weight.open()
     height = weight.shape[-2]
-    parts = [read(top + run.start, top + run.stop) for top in range(0, weight.rows, height)]
-    rows = mx.stack(parts) if len(weight.shape) == 3 else parts[0]
-    arrays = {"weight": rows.astype(mx.float32)}
-    if "bias" in call.layer and run != slice(0, height):
-        arrays["bias"] = call.layer["bias"][..., run]
-    return arrays
+
+    def read_part(run: slice) -> list[mx.array]:
+        if run == slice(0, height):
+            return [read(0, weight.rows)]
+        return [read(top + run.start, top + run.stop) for top in range(0, weight.rows, height)]
+
+    def use_part(run: slice, parts: list[mx.array]) -> Result:
+        rows = mx.concatenate(parts).reshape(*weight.shape[:-2], -1, weight.width)
+        arrays = {"weight": rows.astype(mx.float32)}
+        if "bias" in call.layer and run != slice(0, height):
+            arrays["bias"] = call.layer["bias"][..., run]
+        return paced(work(arrays))
+
+    return pipelined(read_part, use_part, runs, bool(weight.stored))
 
 
 def weight_parts(
@@ -89,10 +102,9 @@ def weight_parts(
     if len(weight.shape) > 2 and not call.is_stack:  # A convolution.
         yield slice(None), {"weight": weight.read().astype(mx.float32)}
         return
-    read = weight.open()
     count = math.ceil(weight.size / bulk_elements())
     runs = even_runs(weight.shape[-2], count if call.is_divisible else 1)
-    loaded = parallel_map(lambda run: paced(_arrays_of(call, weight, read, run)), runs)
+    loaded = _map_parts(call, weight, runs, lambda arrays: arrays)
     yield from zip(runs if len(runs) > 1 else [slice(None)], loaded, strict=True)
 
 
@@ -109,15 +121,11 @@ def _joined_outputs(calls: Sequence[LayerCall], weight: LazyTensor) -> Iterator[
     """Multiply all the calls' inputs as one matrix, dividing the weight's rows among the cores."""
     inputs = [call.samples()[0] for call in calls]
     x = paced(mx.concatenate(inputs))
-    read = weight.open()
     first = calls[0]
     cores = min(stream_count(), math.ceil(weight.size / _LEAST_WEIGHTS_FOR_A_CORE))
     runs = even_runs(weight.rows, cores * math.ceil(weight.size / (cores * bulk_elements())))
 
-    def outputs(run: slice) -> mx.array:
-        return paced(first.run(x, **_arrays_of(first, weight, read, run)))
-
-    parts = list(parallel_map(outputs, runs))
+    parts = list(_map_parts(first, weight, runs, lambda arrays: first.run(x, **arrays)))
     spans = dict(zip(calls, pairwise(accumulate(map(len, inputs), initial=0)), strict=True))
 
     def output_of(call: LayerCall) -> mx.array:

@@ -14,7 +14,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from mlxq.runtime import SourceError
-from mlxq.tensor.lazy import LazyTensor
+from mlxq.tensor.lazy import LazyTensor, StoredRows
 
 # Takes a byte offset within a tensor and a count, and returns those bytes.
 ByteReader = Callable[[int, int], np.ndarray]
@@ -58,39 +58,45 @@ class Entry:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.itemsize
 
+    def _fill(self, rows: np.ndarray, start: int) -> None:
+        """Read rows of bytes. Without a file, they stay as they are."""
+        offset = start * rows.shape[1]
+        if self.reader:
+            rows[:] = self.reader(offset, rows.size).reshape(rows.shape)
+        elif self.path:
+            _read_into(rows.reshape(-1), self.path, self.offset + offset)
+
     def lazy(self) -> LazyTensor:
         width = self.shape[-1] if self.shape else 1
         row_bytes = width * self.itemsize
-        dtype = DTYPES[self.dtype] if self.dtype in DTYPES else _DECODED[self.dtype][1]
+        if self.dtype in DTYPES:
+            dtype = DTYPES[self.dtype]
+            return LazyTensor(self.shape, dtype, StoredRows(width, dtype, self._fill))
+        _, dtype, decode = _DECODED[self.dtype]
 
         def read(start: int, stop: int) -> mx.array:
-            count = (stop - start) * row_bytes
-            if self.reader:
-                raw = self.reader(start * row_bytes, count)
-            elif self.path:
-                raw = read_bytes(self.path, self.offset + start * row_bytes, count)
-            else:
-                return mx.zeros((stop - start, width), dtype)
-            raw = raw.reshape(stop - start, row_bytes)
-            if self.dtype in DTYPES:
-                # Use the CPU stream, so that checking these values does not wait for the GPU.
-                return mx.array(raw.view(f"u{self.itemsize}")).view(dtype, stream=mx.cpu)
-            return _DECODED[self.dtype][2](raw).astype(dtype)
+            raw = np.zeros((stop - start, row_bytes), np.uint8)
+            self._fill(raw, start)
+            return decode(raw).astype(dtype)
 
         return LazyTensor(self.shape, dtype, lambda: read)
 
 
-def read_bytes(path: Path, offset: int, count: int) -> np.ndarray:
-    raw = np.empty(count, np.uint8)
+def _read_into(data: np.ndarray, path: Path, offset: int) -> None:
     try:
         with path.open("rb") as file:
             file.seek(offset)
-            complete = file.readinto(raw.data) == count
+            complete = file.readinto(data.data) == len(data)
     except OSError as error:
         raise SourceError(f"cannot read {path}: {error.strerror}") from None
     if not complete:
         raise SourceError(f"{path} is truncated; download it again")
-    return raw
+
+
+def read_bytes(path: Path, offset: int, count: int) -> np.ndarray:
+    data = np.empty(count, np.uint8)
+    _read_into(data, path, offset)
+    return data
 
 
 def read_header(path: Path) -> dict[str, Entry]:

@@ -1,12 +1,15 @@
 """safetensors shards that are filled in any order, a run of rows at a time.
 
-The plan fixes every tensor's shape, so the headers are written first and no data is buffered.
+The plan fixes every tensor's shape, so the headers are written first and little data is buffered.
 """
 
 import json
 import os
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import mlx.core as mx
@@ -21,6 +24,7 @@ from mlxq.tensor.dtypes import raw_bytes
 from mlxq.tensor.quantized import QuantizedTensor
 
 SHARD_BYTES = 5_000_000_000
+_MOST_PENDING = 8
 
 
 def _header(specs: dict[str, TensorSpec]) -> tuple[bytes, dict[str, int]]:
@@ -75,20 +79,43 @@ class Layout:
         return json_bytes({"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
-class ShardWriter:
-    """A thread-safe writer. `open_shards` creates it."""
+def _write_all(descriptor: int, data: np.ndarray, offset: int) -> None:
+    while len(data):
+        written = os.pwrite(descriptor, data[: 1 << 30].data, offset)
+        data = data[written:]
+        offset += written
 
-    def __init__(self, layout: Layout, descriptors: dict[str, int]) -> None:
+
+class ShardWriter:
+    """Writes in order on another thread, a little behind its caller. `open_shards` creates it."""
+
+    def __init__(self, layout: Layout, descriptors: dict[str, int], thread: Executor) -> None:
         self.layout = layout
         self._descriptors = descriptors
+        self._thread = thread
+        self._pending: deque[Future[None]] = deque()
+        self._has_failed = False
+
+    def _run(self, work: Callable[[], None]) -> None:
+        if not self._has_failed:
+            self._has_failed = True
+            work()
+            self._has_failed = False
+
+    def wait(self, most_pending: int = 0) -> None:
+        """Wait for the writes so far, and raise the error of any that failed."""
+        while len(self._pending) > most_pending:
+            self._pending.popleft().result()
+
+    def after_writes(self, work: Callable[[], None]) -> None:
+        """Run `work` once all the writes so far have succeeded."""
+        self._pending.append(self._thread.submit(self._run, work))
+        self.wait(_MOST_PENDING)
 
     def write_bytes(self, name: str, offset: int, data: np.ndarray) -> None:
         file, start = self.layout.places[name]
         assert offset + len(data) <= self.layout.specs[name].nbytes, f"{name} outgrew its plan"
-        while len(data):
-            written = os.pwrite(self._descriptors[file], data[: 1 << 30].data, start + offset)
-            data = data[written:]
-            offset += written
+        self.after_writes(partial(_write_all, self._descriptors[file], data, start + offset))
 
     def write(self, name: str, first_row: int, rows: mx.array) -> None:
         spec = self.layout.specs[name]
@@ -122,7 +149,10 @@ def open_shards(folder: Path, layout: Layout) -> Iterator[ShardWriter]:
             os.ftruncate(descriptors[file], layout.sizes[file])
             os.pwrite(descriptors[file], header, 0)
         (folder / layout.index_name).write_bytes(layout.index())
-        yield ShardWriter(layout, descriptors)
+        with ThreadPoolExecutor(1) as thread:
+            writer = ShardWriter(layout, descriptors, thread)
+            yield writer
+            writer.wait()
     finally:
         for descriptor in descriptors.values():
             os.close(descriptor)
