@@ -24,16 +24,10 @@ _RUNS = [
     ("mlxq, distilled", "--distill"),
     *(("mlxq, gptq", f"--method gptq --bits {bits}") for bits in (3, 4)),
     ("mlxq, learned", "--method learned --bits 4"),
-    ("mlxq, learned and distilled", "--method learned --bits 2 --distill"),
-    ("mlxq, learned and distilled", "--method learned --bits 3 --distill"),
-    ("mlxq, learned and distilled", "--method learned --target-bpw 4.5 --distill"),
+    *(("mlxq, best", f"--best --bits {bits}") for bits in (2, 3, 4)),
 ]
-_WITH_FAST_BLAS = """
-import ctypes.util, importlib, sys
-if sys.platform == "linux" and (name := ctypes.util.find_library("openblas")):
-    ctypes.CDLL(name, ctypes.RTLD_GLOBAL)
-importlib.import_module(sys.argv.pop(1)).main()
-"""
+# These are too slow for a CPU.
+_PEERS_AT_THEIR_DEFAULTS = [("mlx_lm.awq, default", "--embed-group-size 64"), ("mlx_lm.dwq", "")]
 
 
 def _cast(source: Path, output: Path, dtype_name: str) -> None:
@@ -66,16 +60,14 @@ def _write_calibration(source: Path, file: Path) -> None:
 def _run_calibrated_peer(tool: str, flags: list[str], source: Path, output: Path) -> None:
     """On a float32 copy, for speed on a CPU. The result goes back to 16 bits, for equal size."""
     work = output.parent
-    text, copy, wide = work / ".cache/mlx-lm/calibration_v5.txt", work / "float32", work / "wide"
+    text, copy, wide = work / "calibration.txt", work / "float32", work / "wide"
     if not text.exists():
         _write_calibration(source, text)
     if not copy.exists():
         _cast(source, copy, "float32")
     shutil.rmtree(wide, ignore_errors=True)
     paths = ["--model", copy, "--mlx-path", wide]
-    run_python(
-        "-c", _WITH_FAST_BLAS, f"mlx_lm.quant.{tool}", *paths, *flags, env={"HOME": str(work)}
-    )
+    run_python("-m", "scripts.peers", tool, text, *paths, *flags)
     _cast(wide, output, "bfloat16")
 
 
@@ -85,7 +77,7 @@ def _make(series: str, flags: list[str], source: Path, output: Path) -> None:
     elif series.startswith("mlx_lm.convert"):
         run_python("-m", "mlx_lm", "convert", "--hf-path", source, "--mlx-path", output, *flags)
     else:
-        _run_calibrated_peer(series.rpartition(".")[2], flags, source, output)
+        _run_calibrated_peer(series.partition(",")[0].rpartition(".")[2], flags, source, output)
 
 
 def main() -> None:
@@ -98,12 +90,13 @@ def main() -> None:
     arguments = parser.parse_args()
     mlxq.tune_cpu()
     from mlxq.quality.plots import Point, plot_loss_against_size
+    from mlxq.runtime.streams import has_gpu
 
     source, work = local_copy(arguments.source), arguments.work.absolute()
     work.mkdir(exist_ok=True)
     runs = {
         work / "_".join(f"{series} {flags}".replace(",", "").split()): (series, flags)
-        for series, flags in _RUNS
+        for series, flags in _RUNS + _PEERS_AT_THEIR_DEFAULTS * has_gpu()
         if arguments.only in f"{series} {flags}"
     }
     for output, (series, flags) in runs.items():
