@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import cycle, starmap
+from itertools import starmap
 from typing import TypeVar
 
 import mlx.core as mx
@@ -23,7 +23,6 @@ _BATCH_TOKENS = 1024
 _READS_AHEAD = 8
 # An M1 does this many operations in well under a second. Metal allows about five seconds.
 _MOST_FLOPS = 1 << 39
-_LEAST_FLOPS_FOR_A_CORE = 1 << 27
 _thread = threading.local()
 
 
@@ -133,19 +132,8 @@ def even_runs(length: int, count: int) -> list[slice]:
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
-def product(a: mx.array, b: mx.array, shared: Sequence[mx.Stream] = ()) -> mx.array:
-    """Compute a @ b in evaluations of bounded size, divided among the `shared` streams."""
+def product(a: mx.array, b: mx.array) -> mx.array:
+    """Compute a @ b in evaluations of bounded size."""
     rows = a.shape[-2]
-    row_flops = 2 * b.size
-    cores = max(1, min(len(shared), rows * row_flops // _LEAST_FLOPS_FOR_A_CORE))
-    count = math.ceil(rows / max(1, _MOST_FLOPS // row_flops))
-    if count <= 1 and cores == 1:
-        return launched(a @ b)
-    parts: list[mx.array] = []
-    runs = even_runs(rows, cores * math.ceil(count / cores))
-    for run, stream in zip(runs, cycle(shared or [mx.default_stream(mx.default_device())])):
-        if len(parts) >= cores > 1:
-            paced(parts[-cores])
-        with mx.stream(stream):
-            parts.append(launched(a[..., run, :] @ b))
-    return mx.concatenate(parts, -2)
+    runs = even_runs(rows, math.ceil(rows / max(1, _MOST_FLOPS // (2 * b.size))))
+    return mx.concatenate([launched(a[..., run, :] @ b) for run in runs], -2)

@@ -88,13 +88,11 @@ def test_a_large_product_is_evaluated_in_bounded_parts(monkeypatch):
 
 
 @pytest.mark.parametrize("rows", [1, 2, 7, 100])
-@pytest.mark.parametrize("most_flops", [50_000, 1 << 39])
-def test_a_product_that_streams_share_is_the_whole_one(rows, most_flops, monkeypatch):
-    a, b = mx.random.normal((rows, 64)), mx.random.normal((64, 32))
-    monkeypatch.setattr(streams, "_MOST_FLOPS", most_flops)
-    monkeypatch.setattr(streams, "_LEAST_FLOPS_FOR_A_CORE", 1)
-    shared = [mx.new_stream(mx.default_device()) for _ in range(3)]
-    assert mx.allclose(streams.product(a, b, shared=shared), a @ b, atol=1e-4)
+@pytest.mark.parametrize("stack", [(), (3,)])
+def test_a_product_in_parts_is_the_whole_one(rows, stack, monkeypatch):
+    a, b = mx.random.normal((*stack, rows, 64)), mx.random.normal((*stack, 64, 32))
+    monkeypatch.setattr(streams, "_MOST_FLOPS", 20_000)
+    assert mx.allclose(streams.product(a, b), a @ b, atol=1e-4)
 
 
 @pytest.fixture

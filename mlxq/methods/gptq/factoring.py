@@ -16,7 +16,7 @@ import numpy as np
 
 from mlxq.runtime import QuantizationError
 from mlxq.runtime.linalg import upper_cholesky, upper_inverse
-from mlxq.runtime.streams import evaluated, launched, paced, product, streams
+from mlxq.runtime.streams import evaluated, launched, paced, product
 
 # A step rounds one more group for every this many groups that come after it. Groups of one step do
 # not compensate for each other's errors, which costs little while so many others still can.
@@ -115,7 +115,7 @@ def _steps(hessian: mx.array, group_size: int, least_pivots: np.ndarray) -> list
         start = max(0, end - groups * group_size)
         strip = hessian[:, :end, start:end]
         if steps:
-            strip = strip - product(later, later[:, start:].swapaxes(1, 2), streams())
+            strip = strip - product(later, later[:, start:].swapaxes(1, 2))
         above, block = strip[:, :start], evaluated(mx.contiguous(strip[:, start:]))
         root = upper_cholesky(block)
         values = np.asarray(root)

@@ -55,7 +55,7 @@ class Hessian:
     Args:
         weight: If given, the drift is stored as its effect on the outputs, in `shortfall`. That is
             smaller and faster for a matrix with few rows.
-        streams: The streams to divide the products among.
+        streams: The streams to divide the strips among.
 
     Attributes:
         strips: The upper triangle of the symmetric matrix, as runs of rows that start at the
@@ -135,12 +135,12 @@ class Hessian:
             caps = sample_weights(missing, LOUDEST)
             missing = missing * (caps if special is None else mx.where(special, 1.0, caps))
         if float_x is not None and self._weight is not None:
-            missing = _plus(missing, product(float_x - x, self._weight.T, self._streams))
+            missing = _plus(missing, product(float_x - x, self._weight.T))
         elif float_x is not None:
-            drift = product(scaled.T, (float_x - x) * (shares * factors), self._streams)
+            drift = product(scaled.T, (float_x - x) * (shares * factors))
             self.drift = _plus(self.drift, drift)
         if missing is not None:
-            shortfall = product(scaled.T, missing * (shares * factors), self._streams)
+            shortfall = product(scaled.T, missing * (shares * factors))
             self.shortfall = _plus(self.shortfall, shortfall)
 
     @property
