@@ -51,7 +51,7 @@ def test_every_progress_stage_is_documented():
 
 def test_every_flag_of_convert_is_documented(capsys):
     with pytest.raises(SystemExit):
-        parse(["convert", "--help"])
+        parse(["convert", "--help-all"])
     flags = set(re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.MULTILINE))
     documented = set(re.findall(r"--[\w-]+", (ROOT / "docs/convert.md").read_text()))
     assert len(flags) > 20 and flags - documented == {"--quantize"}

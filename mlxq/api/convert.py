@@ -30,7 +30,7 @@ def convert_model(
 def convert_model(
     source: PathLike,
     output: PathLike | None = None,
-    bits: Sequence[int] = ...,
+    bits: Sequence[int | str] = ...,
     group_size: int | None = None,
     *,
     progress: Progress | None = None,
@@ -44,7 +44,7 @@ def convert_model(
 def convert_model(
     source: PathLike,
     output: PathLike | None = None,
-    bits: int | Sequence[int] | None = None,
+    bits: int | Sequence[int | str] | None = None,
     group_size: int | None = None,
     *,
     progress: Progress | None = None,
@@ -56,8 +56,10 @@ def convert_model(
     Args:
         source: A Hub id, a Hub URL, a folder or a weights file.
         output: The folder to create. By default `./NAME-4bit`.
-        bits: 2, 3, 4 (the default), 5, 6 or 8, or 16 for floats. A list gives one checkpoint for
-            each, in folders such as `NAME-3bit` inside `output`.
+        bits: 2, 3, 4 (the default), 5, 6 or 8, or 16 for floats. A list gives a family, with one
+            folder such as `NAME-3bit` for each entry inside `output`. Its entries may also be sizes
+            such as `"5.5bpw"` and modes such as `"mxfp4"`. Those that are finished already with the
+            same settings are kept.
         group_size: 32, 64 (the default) or 128.
         progress: Receives the stages, notes and warnings.
         distributed: Share the work with the other ranks that `mlx.launch` started, all of which

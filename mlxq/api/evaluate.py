@@ -15,7 +15,7 @@ class Evaluation:
     """One checkpoint's scores. Those that do not apply to its kind of model are None.
 
     Attributes:
-        checkpoint: The checkpoint's name.
+        checkpoint: The checkpoint's name, or its whole path or Hub id if another has the same name.
         bytes, bpw: The size of its weights, and that size in bits per parameter of the source.
         windows, length: The number of windows that were scored, and the tokens in each.
         kl: The mean KL(source ‖ checkpoint) in nats per token.
@@ -101,8 +101,9 @@ def evaluate_models(
     A model in files is read one layer at a time. A model in memory is not modified.
 
     Args:
-        source, checkpoints: Folders, Hub ids or modules. If all are modules and none came from
-            `mlxq.load`, pass one of them as `(model, tokenizer)`.
+        source, checkpoints: Folders, Hub ids or modules. A family's folder stands for all its
+            sizes. If all are modules and none came from `mlxq.load`, pass one of them as
+            `(model, tokenizer)`.
         text: A UTF-8 file. By default, built-in text that calibration never sees.
         data: Other data to use instead of text: a folder of images or recordings, or a file of
             queries with passages.

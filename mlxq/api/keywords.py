@@ -59,6 +59,7 @@ class ConvertKeywords(_Quantizing, total=False):
     private: bool
     public: bool
     force: bool
+    probes: bool | None
     create_pr: bool
     text: PathLike | None
     data: PathLike | None

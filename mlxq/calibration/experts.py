@@ -33,7 +33,7 @@ def _coverage(model: LazyModel, batches: Sequence[Any], progress: Progress) -> C
     scale = tokens / sum(map(token_count, counted))
     coverage: dict[str, np.ndarray] = {}
     with lockstep(model, counted) as run:
-        progress.stage("Counting the experts' tokens", len(run.schedule.order))
+        progress.stage("Routing tokens", len(run.schedule.order))
         for calls in run:
             path = calls[0].path
             weight = model.weight(path)

@@ -2,7 +2,10 @@
 
 import argparse
 import re
+import shlex
 from collections.abc import Callable, Sequence
+from copy import copy
+from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,6 +18,19 @@ from mlxq.runtime.commands import flag
 _MODEL = "a folder, a Hub id or a Hub URL"
 
 
+_EXAMPLES = """\
+examples:
+  mlxq convert HuggingFaceTB/SmolLM3-3B                    # 4 bits
+  mlxq convert HuggingFaceTB/SmolLM3-3B --fit 16GB         # for that Mac
+  mlxq convert HuggingFaceTB/SmolLM3-3B --best             # the least loss
+  mlxq convert ./my-model --bits 4,5.5bpw,8 -o family --upload-repo you/model"""
+# What `mlxq convert --help` lists.
+_COMMON = (
+    *("help", "help_all", "source", "output", "bits", "fit", "context", "group_size", "best"),
+    *("calibration", "adapter", "dry_run", "overwrite", "upload_repo", "verbose", "json"),
+)
+
+
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         # An abbreviation would stop working as soon as a new flag shared it.
@@ -23,19 +39,41 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise OptionError(f"{message}; see `{self.prog} --help`")
 
+    def refuse_unknown(self, arguments: Sequence[str]) -> NoReturn:
+        typed = next((x for x in arguments if x.startswith("-")), "").partition("=")[0]
+        flags = [flag for action in self._actions for flag in action.option_strings]
+        spelt = "--" + typed.lstrip("-").replace("_", "-").lower()
+        near = [x for x in flags if x.startswith(spelt)][:1] or get_close_matches(spelt, flags, n=1)
+        advice = f" (did you mean {near[0]}?)" if typed and near else ""
+        self.error(f"unrecognized arguments: {shlex.join(arguments)}{advice}")
+
+
+class _ShortHelp(argparse.Action):
+    """Prints only the common options, without their other spellings."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        short = argparse.ArgumentParser(
+            usage=parser.usage,
+            description=parser.description,
+            formatter_class=parser.formatter_class,
+            add_help=False,
+        )
+        actions = {action.dest: action for action in parser._actions}
+        for name in _COMMON:
+            action = copy(actions[name])
+            action.option_strings = [x for x in action.option_strings if not x.startswith("--q-")]
+            short._add_action(action)
+        short.print_help()
+        parser.exit()
+
 
 def _switch(parser: Any, *flags: str, help: str) -> None:
     parser.add_argument(*flags, action="store_true", help=help)
 
 
-def _widths(text: str) -> int | list[int]:
-    if re.fullmatch(r"\s*\d{1,2}\.\d{1,9}\s*", text):
-        raise argparse.ArgumentTypeError(
-            f"a width is a whole number; for a size between two, write --target-bpw {text.strip()}"
-        )
-    if not re.fullmatch(r"\s*\d{1,3}(\s*,\s*\d{1,3})*\s*", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number, or a list such as 3,4,6,8")
-    return [int(number) for number in text.split(",")] if "," in text else int(text)
+def _sizes(text: str) -> str | list[str]:
+    """`size_options` checks each entry. A comma makes a family, even of one size."""
+    return text.removesuffix(",").split(",") if "," in text else text
 
 
 def _tokens(text: str) -> int:
@@ -47,7 +85,7 @@ def _tokens(text: str) -> int:
 
 def _value_parser(name: str) -> Callable[[str], Any]:
     if name == "bits":
-        return _widths
+        return _sizes
     if OPTIONS[name].metavar == "TOKENS":
         return _tokens
     return {"N": int, "X": float}.get(OPTIONS[name].metavar or "", str)
@@ -78,6 +116,12 @@ def _in_group(group: str) -> list[str]:
 
 
 def _convert(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "mlxq convert SOURCE [options]"
+    parser.description = f"{parser.description}\n\n{_EXAMPLES}"
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    hidden: dict[str, Any] = {"nargs": 0, "default": argparse.SUPPRESS}
+    parser.add_argument("-h", "--help", action=_ShortHelp, help="show these options", **hidden)
+    parser.add_argument("--help-all", action="help", help="show every option")
     parser.add_argument("source", nargs="?", metavar="SOURCE", help=_MODEL)
     parser.add_argument("--hf-path", "--model", metavar="SOURCE", help="the source, as a flag")
     titles = dict.fromkeys(option.group for option in OPTIONS.values())
@@ -89,13 +133,19 @@ def _convert(parser: argparse.ArgumentParser) -> None:
         _add_options(group, *_in_group(title))
     quantize = "as in mlx_lm.convert; needed only with its flag names"
     _switch(groups["source"], "--quantize", "-q", help=quantize)
-    _switch(groups["output"], "--verbose", "-v", help="print every layer and every dropped tensor")
+    _switch(groups["output"], "--verbose", "-v", help="add each layer's error, and the versions")
+    _switch(groups["output"], "--json", help="print one JSON object for each size instead")
 
 
 def _evaluate(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SOURCE", help=_MODEL)
-    add("checkpoints", nargs="+", metavar="CHECKPOINT", help="any MLX checkpoint made from it")
+    add(
+        "checkpoints",
+        nargs="+",
+        metavar="CHECKPOINT",
+        help="an MLX checkpoint, or a family's folder",
+    )
     _add_options(parser, "text", "data")
     windows = "the number of windows to score, spread evenly over the text (default: 8)"
     add("--windows", type=int, metavar="N", help=windows)
@@ -127,8 +177,10 @@ def _generate(parser: argparse.ArgumentParser) -> None:
 
 
 def _upload(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="DIR", help="a checkpoint")
-    parser.add_argument("repo_id", metavar="REPO_ID", help="such as you/model-4bit")
+    parser.add_argument("folder", metavar="DIR", help="a checkpoint, or a family's folder")
+    parser.add_argument(
+        "repo_id", metavar="REPO_ID", help="such as you/model-4bit, or you/model for a family"
+    )
     _switch(parser, "--dry-run", help="print what would change and who could see it")
     _add_options(parser, *(name for name in _in_group("upload") if name != "upload_repo"))
     parser.add_argument("--source", help="the original model, to evaluate against for the card")
@@ -149,5 +201,11 @@ def parse(argv: Sequence[str] | None) -> dict[str, Any]:
     parser.add_argument("--version", action="version", version=f"mlxq {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (add_flags, summary) in _COMMANDS.items():
-        add_flags(commands.add_parser(name, help=summary, description=summary))
-    return vars(parser.parse_args(argv))
+        has_own_help = add_flags is _convert
+        add_flags(
+            commands.add_parser(name, help=summary, description=summary, add_help=not has_own_help)
+        )
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        commands.choices[arguments.command].refuse_unknown(unknown)
+    return vars(arguments)

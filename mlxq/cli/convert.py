@@ -3,10 +3,10 @@
 from typing import Any
 
 from mlxq.api.convert import convert_model
-from mlxq.cli.summary import print_planned_sizes, print_report
+from mlxq.cli.summary import print_dry_run, print_json, print_summary
 from mlxq.cli.terminal import TerminalProgress
 from mlxq.cli.upload import print_how_to_open
-from mlxq.conversion.options import Trait, options_with
+from mlxq.conversion.options import Trait, options_with, with_size
 from mlxq.runtime import OptionError
 from mlxq.runtime.commands import as_flags, command_line
 
@@ -17,8 +17,8 @@ def _refuse_unclear_size(source: str, options: dict[str, Any]) -> None:
     """Without `-q`, mlx_lm.convert writes floats where mlxq would write 4 bits."""
     if any(options[name] for name in _SIZE_OPTIONS):
         return
-    # For these three, False is a flag of its own: `--no-check`.
-    negatable = ("check", "draft", "stream")
+    # For these, False is a flag of its own: `--no-check`.
+    negatable = ("check", "draft", "probes", "stream")
     given = {k: x for k, x in options.items() if x is not False or k in negatable}
     quantizing_only = options_with(Trait.QUANTIZING)
     of_floats = {name: value for name, value in given.items() if name not in quantizing_only}
@@ -37,6 +37,7 @@ def run(
     mlx_path: str | None,
     quantize: bool,
     verbose: bool,
+    json: bool,
     **options: Any,
 ) -> None:
     sources = {name for name in (source, hf_path) if name is not None}
@@ -49,18 +50,19 @@ def run(
             raise OptionError("give one output: -o or --mlx-path")
         options["output"] = mlx_path
     source = sources.pop()
+    if isinstance(options["bits"], str):
+        options = with_size(options | {"bits": None}, options["bits"])
     if not quantize and (hf_path, mlx_path) != (None, None):
         _refuse_unclear_size(source, options)
     result = convert_model(source, progress=progress, distributed=True, **options)
     progress.finish()
     reports = result if isinstance(result, list) else [result]
-    if options["dry_run"] and len(reports) > 1 and not verbose:
-        print_planned_sizes(reports)
+    if not reports or reports[0].output is None:  # Only the leading rank prints.
         return
-    for place, report in enumerate(reports):
-        if report.output:
-            if place:
-                print()
-            print_report(report, source, options["dry_run"], options["trust_remote_code"], verbose)
-    if not options["dry_run"]:
+    if json:
+        print_json(reports)
+    elif options["dry_run"]:
+        print_dry_run(reports, verbose)
+    else:
+        print_summary(reports, source, options["trust_remote_code"], verbose)
         print_how_to_open([report.upload for report in reports if report.upload])

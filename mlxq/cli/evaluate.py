@@ -84,7 +84,7 @@ def run(
     if plot:
         check_plot_path(plot)
     with long_work():
-        scores = evaluate(source, progress=progress, **options)
+        scores = evaluate(source, progress=progress, saves=True, **options)
     progress.finish()
     if json:
         _print_json(scores)

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Iterable, Sequence
+import textwrap
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TextIO
 
 from rich import box
@@ -12,6 +13,8 @@ from rich.table import Table
 
 from mlxq.runtime import Progress, size_text
 from mlxq.runtime.wording import time_text
+
+_LEAST_INDENT = 11
 
 
 class _Tolerant:
@@ -50,6 +53,19 @@ def print_table(
     for row in rows:
         table.add_row(*row)
     _console().print(table)
+
+
+def print_lines(lines: Mapping[str, str], unbroken: Collection[str] = ()) -> None:
+    """Print labelled lines. On a terminal, wrap all but those that a user may want to copy."""
+    indent = max(_LEAST_INDENT, *(len(label) + 2 for label in lines))
+    width = _console().width
+    for label, text in lines.items():
+        start = f"{label}:".ljust(indent)
+        if label in unbroken or not sys.stdout.isatty():
+            print(start + text)
+        else:
+            wrapper = textwrap.TextWrapper(width, start, " " * indent, break_on_hyphens=False)
+            print(wrapper.fill(text))
 
 
 def number(value: float | None, style: str) -> str:

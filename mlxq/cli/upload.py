@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mlxq.cli.terminal import TerminalProgress
+from mlxq.cli.terminal import TerminalProgress, print_lines
 from mlxq.publishing.folder import upload_folder
 from mlxq.storage.hub.upload_plan import UploadOptions, UploadPlan
 
@@ -17,8 +17,7 @@ def print_plan(plan: UploadPlan) -> None:
         "Replace": ", ".join(plan.replaced) or "nothing",
         "Delete": ", ".join(plan.deleted) or "nothing",
     }
-    for label, text in lines.items():
-        print(f"{label + ':':<11}{text}")
+    print_lines(lines)
     if plan.draft:
         print()
         print_plan(plan.draft)
@@ -40,11 +39,14 @@ def run(
     **arguments: Any,
 ) -> None:
     options = UploadOptions(private, public, force, create_pr)
-    plan = upload_folder(options=options, progress=progress, dry_run=dry_run, **arguments)
+    plans = upload_folder(options=options, progress=progress, dry_run=dry_run, **arguments)
     progress.finish()
-    if dry_run:
+    if not dry_run:
+        print(*(plan.url for plan in plans), sep="\n")
+        print_how_to_open(plans)
+        return
+    for plan in plans:
         print_plan(plan)
-        print("Dry run:   nothing was changed")
-    else:
-        print(plan.url)
-        print_how_to_open([plan])
+        if len(plans) > 1:
+            print()
+    print("Dry run:   nothing was changed")

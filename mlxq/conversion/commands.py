@@ -5,7 +5,7 @@ import os
 from typing import Any
 from urllib.parse import quote
 
-from mlxq.conversion.options import OPTIONS, Trait, options_with
+from mlxq.conversion.options import MEMORY_OPTIONS, Trait, options_with
 from mlxq.conversion.sizes import Size
 from mlxq.methods.table import DEFAULT
 from mlxq.plan.plan import Plan
@@ -18,7 +18,7 @@ from mlxq.tensor.dtypes import dtype_name
 
 # These are changes that leave options out of a command.
 _NO_SCHEME = dict.fromkeys(options_with(Trait.UNIFORM))
-_NO_FIT = dict.fromkeys(["fit", *(name for name, x in OPTIONS.items() if x.needs == "fit")])
+_NO_FIT = dict.fromkeys(["fit", *MEMORY_OPTIONS])
 _NO_BUDGET = dict.fromkeys([*options_with(Trait.BUDGET), "recipe"])
 # Placeholders on a card for the publisher's own files.
 _YOUR_SOURCE = "YOUR_SOURCE"
@@ -96,10 +96,13 @@ def public_arguments(opened: OpenedSource, size: Size) -> list[str]:
         adapter = opened.adapter.folder
         given["adapter"] = adapter.address if adapter.repo_id else _YOUR_ADAPTER
     # These budgets also depend on the machine, or on the length of the card.
+    is_for_this_machine = str(size.options.fit).strip().lower() == "auto"
+    if is_for_this_machine:
+        given["fit"] = None
     if (
         size.options.recipe
         or size.options.max_size
-        or str(size.options.fit).strip().lower() == "auto"
+        or (is_for_this_machine and size.options.fit_chooses)
     ):
         given |= _NO_SCHEME | _NO_FIT | {"max_size": None, "recipe": RECIPE}
         # Only the budget used the calibration data.

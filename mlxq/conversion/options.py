@@ -5,6 +5,8 @@ The command's flags and the documentation of `convert_model` are generated from 
 parses its arguments before it loads MLX.
 """
 
+import operator
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Flag, auto
@@ -22,6 +24,9 @@ Calibration = PathLike | Sequence[Sequence[Any] | Mapping[str, Any]]
 LayerRules = Sequence[str] | Mapping[str, int | str | None]
 
 FLOAT_BITS = 16
+_MODES = ("mxfp4", "nvfp4", "mxfp8")
+# The options that say how a model will be run, for the prediction of its memory.
+MEMORY_OPTIONS = ("context", "kv_bits", "prefill_step_size")
 
 
 class Trait(Flag):
@@ -84,8 +89,8 @@ class ConvertOptions:
 
     bits: int | None = _option(
         "size",
-        "2, 3, 4 (default), 5, 6, 8, or 16 for floats; a list such as 3,4,8 gives one checkpoint "
-        "for each",
+        "2, 3, 4 (default), 5, 6, 8, or 16 for floats; a list such as 4,5.5bpw,mxfp4,8 makes a "
+        "family",
         "N",
         _REPEATED | Trait.UNIFORM,
         aliases=("--q-bits",),
@@ -145,8 +150,7 @@ class ConvertOptions:
     )
     best: bool = _option(
         "method",
-        "lose as little as possible at this size, by choosing the schemes, the method and the "
-        "tokens; this can take hours",
+        "lose as little as possible at this size; can take hours",
         traits=_RECORDED | Trait.QUANTIZING,
         default=False,
     )
@@ -210,26 +214,23 @@ class ConvertOptions:
     )
     fit: str | int | None = _option(
         "size",
-        "make the best model that runs on a Mac with this much memory, such as 16GB, or auto",
+        "fit a Mac's memory, such as 16GB or auto; with --bits, check that it fits",
         "MEMORY",
         _RECORDED | Trait.BUDGET,
-        conflicts=("target_bpw", "max_size", *_BUDGET_CONFLICTS),
     )
     context: int | None = _option(
         "size",
-        "the context length that must also fit, such as 32k (default: 8192)",
+        "the context length to plan the memory for, such as 32k",
         "TOKENS",
         _RECORDED,
-        needs="fit",
         limits=(16, MOST_TOKENS),
     )
-    kv_bits: int | None = _option("size", "plan for an N-bit KV cache", "N", _RECORDED, needs="fit")
+    kv_bits: int | None = _option("size", "plan for an N-bit KV cache", "N", _RECORDED)
     prefill_step_size: int | None = _option(
         "size",
         "plan for reading the prompt in steps of this many tokens (default: 2048)",
         "TOKENS",
         _RECORDED,
-        needs="fit",
         limits=(1, MOST_TOKENS),
     )
     text_only: bool = _option(
@@ -256,7 +257,7 @@ class ConvertOptions:
     )
     overwrite: bool = _option("output", "replace an existing checkpoint", default=False)
     dry_run: bool = _option(
-        "output", "show the plan and the size without downloading weights", default=False
+        "output", "show the size and the costs, and download no weights", default=False
     )
     check: bool | None = _option("output", "end with a short KL check (default: except for rtn)")
     exact_errors: bool = _option(
@@ -288,6 +289,7 @@ class ConvertOptions:
         needs="upload_repo",
         default=False,
     )
+    probes: bool | None = _option("upload", "run the probes for the card (default: yes)")
     text: PathLike | None = _option(
         "upload",
         "the text to score on (default: built-in text)",
@@ -336,8 +338,14 @@ class ConvertOptions:
         return self.dequantize or self.bits == FLOAT_BITS
 
     @property
+    def fit_chooses(self) -> bool:
+        """Whether `fit` chooses the size. Next to another size, it only checks that one."""
+        others = self.among(("target_bpw", "max_size", *_BUDGET_CONFLICTS))
+        return self.fit is not None and not others and self.mode in (None, "affine")
+
+    @property
     def has_budget(self) -> bool:
-        return bool(self.among(options_with(Trait.BUDGET)))
+        return self.fit_chooses or bool(self.among(("target_bpw", "max_size")))
 
     @property
     def names_a_scheme(self) -> bool:
@@ -354,3 +362,34 @@ OPTIONS: dict[str, Option] = {x.name: x.metadata["option"] for x in fields(Conve
 def options_with(traits: Trait) -> list[str]:
     """Return the names of the options that have any of these traits."""
     return [name for name, option in OPTIONS.items() if option.traits & traits]
+
+
+def size_options(size: int | str) -> dict[str, Any]:
+    """Return the options for one entry of `--bits`: a width, a size such as 5.5bpw, or a mode."""
+    if not isinstance(size, str):
+        return {"bits": operator.index(size)}
+    name = size.strip().lower()
+    if re.fullmatch(r"\d{1,3}", name):
+        return {"bits": int(name)}
+    if match := re.fullmatch(r"(\d{1,2}(?:\.\d{1,9})?)\s*bpw", name):
+        return {"target_bpw": float(match[1])}
+    if name in _MODES:
+        return {"mode": name}
+    if re.fullmatch(r"\d{1,2}\.\d{1,9}", name):
+        raise OptionError(
+            f"a width is a whole number; for a size between two, write --bits {name}bpw or "
+            f"--target-bpw {name}"
+        )
+    raise OptionError(
+        f"{size!r} is not a size; --bits takes a number, 5.5bpw, {', '.join(_MODES)}, or a list of "
+        "those such as 4,5.5bpw,8"
+    )
+
+
+def with_size(options: Mapping[str, Any], size: int | str) -> dict[str, Any]:
+    """Add an entry of `--bits` to the other options."""
+    own = size_options(size)
+    for name, value in own.items():
+        if options.get(name) not in (None, value):
+            raise OptionError(f"--bits {size} cannot be combined with {flag(name)} {options[name]}")
+    return {**options, **own}

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mlxq.calibration.sets import CalibrationSet
 from mlxq.conversion.commands import wider_command
+from mlxq.conversion.costs import scratch_bytes
 from mlxq.conversion.draft import draft_bytes
 from mlxq.conversion.draft_folder import check_draft_folder, stage_draft_folder, write_draft
 from mlxq.conversion.identity import JobIdentity
@@ -16,7 +17,7 @@ from mlxq.conversion.report import model_files
 from mlxq.conversion.result import Result
 from mlxq.conversion.sinks.checkpoint import CheckpointSink
 from mlxq.conversion.sizes import Size, leading
-from mlxq.conversion.stages.calibrate import calibrating, float16_policy
+from mlxq.conversion.stages.calibrate import float16_policy
 from mlxq.conversion.stages.distill import check_can_distill, distillation_disk_bytes
 from mlxq.conversion.stages.fine_tune import FineTuneLost
 from mlxq.evaluation.baseline import WorseThanRounding
@@ -109,13 +110,11 @@ def _check_disk_space(
         needed += nbytes if output is fullest else output.sink.stage.missing(nbytes)
         needed += draft_bytes(output.planned.plan) if ranks.leads else 0
 
-    scratch = 0
-    size, solved, stage = fullest.planned.size, fullest.planned.plan.solved, fullest.sink.stage
+    stage = fullest.sink.stage
     # After earlier work there may be little left to solve. The method checks again when it knows.
-    if size.method.scratch and solved and not stage.earlier_work():
-        with calibrating(size.options.has_budget or size.options.distill):
-            batches = calibration.shaped_like_full()
-            scratch = size.method.scratch(bound.model, solved, ranks.share(batches) or batches[:1])
+    scratch = 0
+    if not stage.earlier_work():
+        scratch = scratch_bytes(bound.model, calibration, fullest.planned, ranks)
     distilled = [x.planned.plan for x in outputs if x.planned.size.options.distill]
     stage.check_space(needed, max(scratch, sum(map(distillation_disk_bytes, distilled))))
 

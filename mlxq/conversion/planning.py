@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from mlxq.conversion.best import best_effort, same_size_budget
 from mlxq.conversion.draft import Draft, find_draft, is_for_draft, plan_draft
-from mlxq.conversion.fitting import comment_on_fit, fit_target
+from mlxq.conversion.fitting import budget_to_fit, check_memory_options
 from mlxq.conversion.inputs import check_against_config
 from mlxq.conversion.options import ConvertOptions
 from mlxq.conversion.report import Reporter, Settings
@@ -72,7 +72,7 @@ def _repacks(opened: OpenedSource, options: ConvertOptions) -> bool:
 
 def _size_name(opened: OpenedSource, size: Size) -> str:
     options = size.options
-    if options.fit is not None:
+    if options.fit_chooses:
         return f"fit-{options.fit}".replace(" ", "")
     if options.has_budget:
         return str(options.max_size or f"{options.target_bpw:g}bpw").replace(" ", "")
@@ -231,11 +231,8 @@ def _budget(
 
     limits = options.max_size, options.target_bpw, options.group_size
     budget = Budget(plan, free, size, *limits, _encodings(opened, free))
-    if options.fit is not None:
-        target = fit_target(opened, plan, reporter.size, options.fit)
-        room = target.room_for_weights(budget.least)
-        budget = replace(budget, max_size=room, may_fall_short=True)
-        comment_on_fit(target, opened, plan.parameters, room, budget.most, progress)
+    if options.fit_chooses and options.fit is not None:
+        budget = budget_to_fit(opened, budget, reporter.size, options.fit, progress)
     budget.check()
     return budget
 
@@ -262,7 +259,9 @@ def _plan_size(opened: BoundModel, size: Size, progress: Progress) -> Planned:
     )
     _comment_on_plan(plan, reporter, progress)
     budget = _budget(plan, inventory, reporter, progress) if options.has_budget else None
-    return Planned(plan, budget, draft, reporter)
+    planned = Planned(plan, budget, draft, reporter)
+    check_memory_options(opened, plan, size, planned.nbytes, progress)
+    return planned
 
 
 def _expanded(bound: BoundModel, size: Size) -> Size:

@@ -1,11 +1,12 @@
 """Making a checkpoint's files other than weights: its config, tokenizer, report and card."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from mlxq.calibration.cache import digest
 from mlxq.conversion.commands import best_command, budget_command, public_arguments
-from mlxq.conversion.fitting import fit_target, memory_by_context
+from mlxq.conversion.fitting import bytes_per_token, fit_target, memory_by_context
 from mlxq.conversion.result import Result
 from mlxq.conversion.sizes import Size
 from mlxq.model.arch.advice import tower_layers
@@ -38,6 +39,11 @@ _SPARE_BYTES = 300
 _EVALUATION_BYTES = 8000
 _LONGEST_FLOAT = -1.2345e-10
 _LONGEST_DB = -12.345
+_DIGEST_LENGTH = 16
+
+
+def short_digest(data: object) -> str | None:
+    return None if data is None else digest(data)[:_DIGEST_LENGTH]
 
 
 def model_files(opened: BoundModel, plan: Plan) -> dict[str, bytes]:
@@ -46,25 +52,6 @@ def model_files(opened: BoundModel, plan: Plan) -> dict[str, bytes]:
     return without_local_paths(
         opened.task.origin.result_companions() | {CONFIG: json_bytes(config)}
     )
-
-
-def with_all_sizes(reports: list[Report], names: Sequence[str]) -> list[Report]:
-    """Add the table of all the run's sizes to each of its reports."""
-    if len(reports) == 1:
-        return reports
-    sizes: list[dict[str, Any]] = [
-        {
-            "name": name,
-            "bytes": report.output_bytes,
-            "bpw": figure(report.bits_per_weight),
-            "memory": report.memory,
-            "check": report.check,
-            "evaluation": report.evaluation,
-        }
-        for name, report in zip(names, reports, strict=True)
-    ]
-    sizes.sort(key=lambda size: size["bytes"])
-    return [replace(report, sizes=sizes) for report in reports]
 
 
 @dataclass(frozen=True)
@@ -150,6 +137,7 @@ class Reporter:
             command=task.command,
             memory=memory_by_context(self.opened, plan, self.size),
             arguments=public_arguments(self.opened, self.size),
+            read_bytes=bytes_per_token(self.opened, plan),
         )
         report.budget_command = budget_command(report, self.opened, self.size)
         report.best_command = best_command(plan, self.opened, self.size)
@@ -193,6 +181,7 @@ class Reporter:
             report,
             layers=[replace(layer, **errors, rows_measured=10**5) for layer in report.layers],
             errors_from="sample",
+            calibration_digest="0" * _DIGEST_LENGTH,
             verified={"source": 10**5, "result": 10**5},
             opened=[TOKENIZER, PROCESSOR, TEMPLATE],
         )

@@ -8,7 +8,14 @@ from typing import Any
 
 from mlxq.calibration.cache import NO_CACHE, StatisticsCache
 from mlxq.calibration.sets import CalibrationRequest
-from mlxq.conversion.options import FLOAT_BITS, ConvertOptions, Trait, options_with
+from mlxq.conversion.options import (
+    FLOAT_BITS,
+    ConvertOptions,
+    Trait,
+    options_with,
+    size_options,
+    with_size,
+)
 from mlxq.evaluation.task_scores import TaskRequest
 from mlxq.methods.method import Method
 from mlxq.methods.table import BEST, find_method
@@ -147,7 +154,7 @@ def _check_values(options: ConvertOptions) -> None:
 
 def _check_method(size: Size) -> None:
     options = size.options
-    affine_only = options.among(("quant_predicate", *options_with(Trait.BUDGET), "distill"))
+    affine_only = options.among(("quant_predicate", "target_bpw", "max_size", "distill"))
     if not size.scheme.is_integer and affine_only:
         raise OptionError(f"{flag(affine_only[0])} needs --mode affine, not {size.scheme}")
     if options.quant_predicate and options.bits not in (None, size.scheme.bits):
@@ -206,20 +213,33 @@ def resolve(options: ConvertOptions, has_siblings: bool = False) -> Size:
     return size
 
 
-def resolve_sizes(bits: int | Sequence[int] | None, options: dict[str, Any]) -> list[Size]:
-    """Resolve each size of `bits`. Among several, 16 bits ignores the options of quantizing."""
+def _label(options: ConvertOptions) -> str:
+    """Return the suffix of the repo of one size of a family."""
+    name = f"{options.bits}bit" if options.bits else options.mode
+    if options.target_bpw:
+        name = f"{options.target_bpw:g}bpw"
+    return f"{name}-best" if options.best else f"{name}"
+
+
+def resolve_sizes(bits: int | Sequence[int | str] | None, options: dict[str, Any]) -> list[Size]:
+    """Resolve each size of `bits`. Among several, each ignores the options that it cannot take."""
     if not isinstance(bits, Sequence):
         return [resolve(ConvertOptions(bits=bits, **options))]
-    if not bits or len(set(bits)) < len(bits):
-        raise OptionError(f"--bits must list each size once, as a number, and not {bits!r}")
-    has_siblings = len(bits) > 1
+    entries = [size_options(entry) for entry in bits]
+    if not entries or any(entries.count(entry) > 1 for entry in entries):
+        raise OptionError(f"--bits must list each size once, and not {bits!r}")
+    has_siblings = len(entries) > 1
     sizes = []
-    for width in bits:
-        ignored = options_with(Trait.QUANTIZING) if width == FLOAT_BITS and has_siblings else []
+    for entry, own in zip(bits, entries, strict=True):
+        ignored: Sequence[str] = ()
+        if has_siblings and own.get("bits") == FLOAT_BITS:
+            ignored = options_with(Trait.QUANTIZING)
+        elif has_siblings and "mode" in own:
+            ignored = ("group_size", "distill", "distill_tokens")
         taken = {name: value for name, value in options.items() if name not in ignored}
-        size = resolve(ConvertOptions(bits=width, **taken), has_siblings)
+        size = resolve(ConvertOptions(**with_size(taken, entry)), has_siblings)
         if repo := size.options.upload_repo:
-            size = size.with_options(upload_repo=f"{repo}-{width}bit")
+            size = size.with_options(upload_repo=f"{repo}-{_label(size.options)}")
         sizes.append(size)
     return sizes
 

@@ -13,7 +13,7 @@ from mlxq.conversion.planning import Planned, narrows
 from mlxq.conversion.sizes import leading
 from mlxq.conversion.stages.calibrate import solves_during_pass
 from mlxq.plan.plan import Plan
-from mlxq.runtime import Progress, size_text
+from mlxq.runtime import Progress, Silence, size_text
 from mlxq.runtime.clock import TimeEstimator
 from mlxq.source.binding import BoundModel
 from mlxq.storage.hub.download import HubFolder
@@ -79,7 +79,7 @@ def _output_bytes(planned: Sequence[Planned]) -> int:
 def _does_not_fit(opened: BoundModel, planned: Sequence[Planned], progress: Progress) -> bool:
     """Return whether the Hub client's cache lacks space for a download. If so, give a note."""
     cache = _existing(opened.folder.root)
-    source = sum(map(opened.folder.size, _uncached_files(opened)))
+    source = _uncached_bytes(opened)
     needed = source
     if cache.stat().st_dev == _existing(planned[0].size.output).stat().st_dev:
         needed += _output_bytes(planned)
@@ -93,41 +93,62 @@ def _does_not_fit(opened: BoundModel, planned: Sequence[Planned], progress: Prog
     return True
 
 
+def _is_due(opened: BoundModel, planned: Sequence[Planned], progress: Progress) -> bool:
+    """Whether uncached files are streamed, since that was requested or they do not fit."""
+    options = planned[0].size.options
+    if not (isinstance(opened.folder, HubFolder) and _uncached_files(opened)):
+        if options.stream:
+            progress.note("The source is on disk already, so nothing is streamed.")
+        return False
+    if options.stream is None and not options.tasks:  # `--tasks` loads it in another process.
+        return _does_not_fit(opened, planned, progress)
+    return bool(options.stream)
+
+
+def _remote_tensors(opened: BoundModel) -> list[RemoteTensor]:
+    return [
+        RemoteTensor(name, file, offset, nbytes)
+        for file in _uncached_files(opened)
+        for name, (offset, nbytes) in opened.source.places(file).items()
+    ]
+
+
+def _uncached_bytes(opened: BoundModel) -> int:
+    return sum(map(opened.folder.size, _uncached_files(opened)))
+
+
+def _spool_room(opened: BoundModel, planned: Sequence[Planned]) -> int:
+    wanted = spool_bytes(_remote_tensors(opened))
+    free = shutil.disk_usage(_existing(planned[0].size.output.parent)).free
+    spare = max(0, free - _output_bytes(planned))
+    return max(min(wanted, spare // 2), math.ceil(wanted / 16))
+
+
+def download_costs(opened: BoundModel, planned: Sequence[Planned]) -> tuple[int, int]:
+    """Return the bytes that a run will fetch, and the temporary disk space that this takes."""
+    if not _is_due(opened, planned, Silence()):
+        return _uncached_bytes(opened), 0
+    return _source_passes(opened, planned) * _uncached_bytes(opened), _spool_room(opened, planned)
+
+
 @contextmanager
 def streaming_if_due(
     opened: BoundModel, planned: Sequence[Planned], progress: TimeEstimator
 ) -> Iterator[None]:
     """Stream the weight files that are not cached, if that was requested or they do not fit."""
-    options = planned[0].size.options
-    folder = opened.folder
-    files = _uncached_files(opened)
-    if not (isinstance(folder, HubFolder) and files):
-        if options.stream:
-            progress.note("The source is on disk already, so nothing is streamed.")
+    if not _is_due(opened, planned, progress):
         yield
         return
-    is_due = options.stream
-    if is_due is None and not options.tasks:  # `--tasks` loads the source in another process.
-        is_due = _does_not_fit(opened, planned, progress)
-    if not is_due:
-        yield
-        return
-
-    tensors = [
-        RemoteTensor(name, file, offset, nbytes)
-        for file in files
-        for name, (offset, nbytes) in opened.source.places(file).items()
-    ]
-    scratch = _existing(planned[0].size.output.parent)
-    spare = max(0, shutil.disk_usage(scratch).free - _output_bytes(planned))
-    room = max(min(spool_bytes(tensors), spare // 2), math.ceil(spool_bytes(tensors) / 16))
+    assert isinstance(opened.folder, HubFolder)
     passes = _source_passes(opened, planned)
-    total = passes * sum(map(folder.size, files))
+    total = passes * _uncached_bytes(opened)
+    room = _spool_room(opened, planned)
     times = f", which is {passes} times the source" if passes > 1 else ""
     progress.note(
         f"Streaming will fetch about {size_text(total)}{times}, and hold up to "
         f"{size_text(room)} of it on disk."
     )
-    with folder.streaming(tensors, room, scratch) as stream:
+    scratch = _existing(planned[0].size.output.parent)
+    with opened.folder.streaming(_remote_tensors(opened), room, scratch) as stream:
         progress.watch_download(lambda: stream.fetched, total)
         yield

@@ -70,7 +70,8 @@ def _evaluated(
     is_refused = not options.force and any(report.needs_force for report in reports)
     if not size.evaluates or is_refused or not bound.task.runs_alone:
         return reports
-    request = EvaluationRequest(progress, evaluation_data(options.text, options.data))
+    data = evaluation_data(options.text, options.data)
+    request = EvaluationRequest(progress, data, probes=options.probes is not False)
     try:
         return with_evaluations(bound, reports, request, size.task_request)
     except SourceError as error:

@@ -1,6 +1,7 @@
 """Scoring models against their source: checkpoints in files, or modules in memory."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, TypeAlias
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
+from mlxq.evaluation.saving import save_scores
 from mlxq.evaluation.task_scores import TaskRequest
 from mlxq.model.arch.kv_cache import check_kv_bits
 from mlxq.model.engine.layers import unreached_parts
@@ -19,9 +21,11 @@ from mlxq.quality.behaviour import PROBES_KEY, TASKS_KEY
 from mlxq.quality.metrics import Metrics, inputs_of
 from mlxq.runtime import OptionError, Progress, Silence, SourceError, blaming, some_of
 from mlxq.runtime.arguments import MOST_TOKENS, PathLike, check_range
+from mlxq.runtime.clock import TimeEstimator
 from mlxq.source.binding import BoundModel, download_and_bind
 from mlxq.source.opening import OpenedSource, Provenance, open_model
 from mlxq.source.stock_checks import verify_reading
+from mlxq.storage.formats.families import family_members
 from mlxq.storage.formats.mlx_checkpoint import MLX
 from mlxq.storage.formats.text import read_text
 from mlxq.tasks.task import EvaluationRequest, Task
@@ -82,6 +86,8 @@ class _InFiles:
         self.task = opened.task
         self.name = opened.source.name
         self.where = str(opened.folder)
+        self.is_quantized = opened.source.format is not None
+        self.bound: BoundModel | None = None
 
     @property
     def nbytes(self) -> int:
@@ -91,7 +97,8 @@ class _InFiles:
         return sum(tensor.size for tensor in model.tensors.values())
 
     def read(self, progress: Progress) -> LazyModel:
-        return _download_and_verify(self.opened, progress).model
+        self.bound = _download_and_verify(self.opened, progress)
+        return self.bound.model
 
 
 class _InMemory:
@@ -101,6 +108,8 @@ class _InMemory:
         self._module = module
         self.task = task
         self.name = self.where = name
+        self.is_quantized = any(map(is_packed, module.modules()))
+        self.bound: BoundModel | None = None
 
     @property
     def nbytes(self) -> int:
@@ -127,6 +136,17 @@ def _is_one_model(models: object) -> bool:
         return True
     is_pair = isinstance(models, tuple) and len(models) == 2 and isinstance(models[0], nn.Module)
     return is_pair and not _is_one_model(models[1])  # type: ignore[index]
+
+
+def _or_its_sizes(model: Any) -> list[Any]:
+    """Return the checkpoints of a family's folder, or else the model itself."""
+    return (family_members(Path(model).expanduser()) if _is_path(model) else []) or [model]
+
+
+def _distinct_names(models: Sequence[_InFiles | _InMemory]) -> list[str]:
+    """Return the models' names, with the whole path or Hub id for those that share one."""
+    counts = Counter(model.name for model in models)
+    return [model.name if counts[model.name] == 1 else model.where for model in models]
 
 
 def _task_of_module(model: Any, trust_remote_code: bool) -> Task | None:
@@ -217,8 +237,14 @@ def evaluate(
     revision: str | None,
     trust_remote_code: bool,
     progress: Progress,
+    saves: bool = False,
 ) -> list[Score]:
-    """Score each checkpoint against the source. `mlxq.evaluate_models` documents the arguments."""
+    """Score each checkpoint against the source. `mlxq.evaluate_models` documents the arguments.
+
+    Args:
+        saves: Keep figures that a card could show in the checkpoints' reports.
+    """
+    progress = TimeEstimator(progress)
     check_range("--windows", windows, 1, _MOST_WINDOWS)
     check_range("--length", length, 2, MOST_TOKENS)
     request = EvaluationRequest(progress, evaluation_data(text, data), windows, length, kv_bits)
@@ -227,7 +253,13 @@ def evaluate(
         raise OptionError("--tasks cannot be combined with --kv-bits")
     harness = TaskRequest.of(tasks, task_limit)
     listed: Any = [checkpoints] if _is_one_model(checkpoints) else checkpoints
+    listed = [model for each in listed for model in _or_its_sizes(each)]
     reference, *others = _open_all([source, *listed], revision, trust_remote_code, progress)
+    if reference.is_quantized and not kv_bits:
+        progress.warn(
+            f"{reference.where} is itself quantized, so these figures are differences from it, and "
+            "not losses. To compare checkpoints, give their float model first."
+        )
 
     # Score all the models on one task, so that their metrics are comparable.
     task = reference.task
@@ -266,8 +298,15 @@ def evaluate(
         for key, values in further.items():
             for metrics, value in zip(all_metrics, values, strict=True):
                 metrics[key] = value
-        for other, model, metrics, whole in zip(others, models, all_metrics, is_whole, strict=True):
+        rows = zip(others, _distinct_names(others), models, all_metrics, is_whole, strict=True)
+        for other, name, model, metrics, whole in rows:
             _warn_of_unreached(other.where, model, other.task.library, task, metrics, progress)
             parameters = reference.parameters(reference_model) if whole else other.parameters(model)
-            scores.append(Score(other.name, other.nbytes, 8 * other.nbytes / parameters, metrics))
+            scores.append(Score(name, other.nbytes, 8 * other.nbytes / parameters, metrics))
+    is_standard = not (request.data or windows or length or kv_bits) and all(is_whole)
+    if saves and is_standard and reference.bound:
+        scored_files = [(x.bound, y) for x, y in zip(others, all_metrics, strict=True) if x.bound]
+        if folders_saved := save_scores(reference.bound, scored_files):
+            names = some_of(folder.name for folder in folders_saved)
+            progress.note(f"The figures are saved in the report of {names}, for an upload's card.")
     return scores

@@ -81,7 +81,7 @@ class Problem:
     correction: SpecialTokenCorrection | None = None
 
 
-ScratchBytes = Callable[[LazyModel, Mapping[str, Scheme], Sequence[Any]], int]
+NeededBytes = Callable[[LazyModel, Mapping[str, Scheme], Sequence[Any]], int]
 ErrorShares = Callable[[Statistics], Mapping[str, float]]
 
 
@@ -98,7 +98,8 @@ class Method:
             Otherwise, each rank gets whole layers.
         tokens: The number of tokens that it needs in `batches`, if that is more than usual.
         loss_db: How much weight SQNR it may trade for a better output.
-        scratch: Returns the disk space that it needs for the given schemes and batches.
+        scratch, memory: Return the disk space and the memory that it needs for the given schemes
+            and batches, if that is more than a few runs of rows.
         error_left: Returns its error as a share of the weighted search's, for the layers where it
             gains more than elsewhere.
         may_be_worse_than_rounding: It can move weights by more than a step, so the smoke check also
@@ -113,7 +114,8 @@ class Method:
     solve_rest: Callable[[Problem], Iterator[QuantizedRows]] | None = None
     tokens: int = 0
     loss_db: float = 0
-    scratch: ScratchBytes | None = None
+    scratch: NeededBytes | None = None
+    memory: NeededBytes | None = None
     error_left: ErrorShares = lambda _: {}
     may_be_worse_than_rounding: bool = False
     keeps_grids: bool = True

@@ -23,6 +23,7 @@ _GPTQ = Method(
     sequential=True,
     loss_db=6,
     scratch=sequential.scratch_bytes,
+    memory=sequential.memory_bytes,
     may_be_worse_than_rounding=True,
 )
 BEST = replace(
@@ -31,6 +32,7 @@ BEST = replace(
     solve=learned.solve,
     tokens=32_768,
     scratch=learned.scratch_bytes,
+    memory=learned.memory_bytes,
 )
 METHODS = {method.name: method for method in (DEFAULT, RTN, _GPTQ, BEST)}
 

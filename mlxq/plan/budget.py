@@ -87,7 +87,7 @@ class Budget:
 
     With `may_fall_short`, the best plan that fits is accepted even if none fills the budget.
     `encodings` has the layers that are already quantized in the source. They never get more bits,
-    because that would recover nothing.
+    because that would recover nothing. If the schemes are `settled`, nothing has to be measured.
     """
 
     plan: Plan
@@ -98,6 +98,7 @@ class Budget:
     group_size: int | None
     encodings: Mapping[str, Encoding] = field(default_factory=dict)
     may_fall_short: bool = False
+    settled: Mapping[str, Scheme] | None = None
 
     def __post_init__(self) -> None:
         schemes = self.plan.quantized
@@ -165,13 +166,21 @@ class Budget:
     def most(self) -> int:
         return self.size(self._extreme(max))
 
+    def closest_to(self, scheme: Scheme) -> dict[str, Scheme]:
+        """Return each free layer's choice that is closest to this scheme."""
+
+        def distance(other: Scheme) -> tuple[int, int]:
+            return abs(other.bits - scheme.bits), abs(other.group_size - scheme.group_size)
+
+        return {path: min(schemes, key=distance) for path, schemes in self.candidates.items()}
+
     def check(self) -> None:
         """Refuse a size that no plan can meet, before anything is measured."""
         least = self.least
         most = self.most
         if self.limit < least or (not self.max_size and self.limit > most / (1 - _SHORTFALL)):
             raise self._refusal("")
-        if len(self.free) <= _FEW_LAYERS and self.limit < most:
+        if len(self.free) <= _FEW_LAYERS and self.limit < most and not self.settled:
             self.fill(self.guessed_choices())
 
     def best_if_it_fits(self) -> Plan | None:

@@ -1,18 +1,20 @@
 """The evaluation that gives an uploaded card its figures."""
 
+import copy
 import filecmp
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from mlxq.evaluation.baseline import stock_rounding
+from mlxq.evaluation.saving import saved_with
 from mlxq.evaluation.scoring import open_checkpoints
 from mlxq.evaluation.task_scores import TaskRequest
 from mlxq.methods.table import METHODS, RTN
 from mlxq.model.arch.unused import Omissions
 from mlxq.model.engine.model import LazyModel
 from mlxq.quality.behaviour import PROBES_KEY, TASKS_KEY, ProbeResults
-from mlxq.quality.metrics import BY_REPLY, Metrics, main_metric
+from mlxq.quality.metrics import BY_REPLY, Metrics, has_loss, main_metric
 from mlxq.quality.probes.comparing import not_applicable
 from mlxq.quality.report import PLACEHOLDER, Report, figure
 from mlxq.runtime import OptionError, Progress, SourceError, blaming
@@ -21,8 +23,10 @@ from mlxq.source.binding import BoundModel, download_and_bind
 from mlxq.source.opening import OpenedSource, open_model
 from mlxq.source.same_source import difference_from_source
 from mlxq.storage.formats.source import REPORT
-from mlxq.storage.output.files import write_whole
 from mlxq.tasks.task import EvaluationRequest
+
+# What a card shows of stock rounding, besides its main metric.
+_BESIDE = ("top1", "ppl", BY_REPLY, PROBES_KEY)
 
 
 def refuse_scoring_on_calibration(data: Path | None, calibration: Path | None) -> None:
@@ -46,43 +50,62 @@ def _probes(
     return source.task.probe(source.model, models, request)
 
 
-def _evaluations(
+def _reusable(report: Report, request: EvaluationRequest) -> Metrics:
+    """Return the saved evaluation if it is on the built-in data, like the one that is wanted."""
+    saved = report.evaluation or {}
+    return copy.deepcopy(saved) if has_loss(saved) and not (request.data or "data" in saved) else {}
+
+
+def _lacks_probes(metrics: Metrics, source: OpenedSource, request: EvaluationRequest) -> bool:
+    return request.probes and source.task.distills and PROBES_KEY not in metrics
+
+
+def _is_complete(report: Report, source: OpenedSource, request: EvaluationRequest) -> bool:
+    saved = _reusable(report, request)
+    parts = [saved, saved.get("stock", {})] if _differs_from_stock(report) else [saved]
+    return all(part and not _lacks_probes(part, source, request) for part in parts)
+
+
+def _evaluate(
     source: BoundModel,
-    models: list[LazyModel],
+    models: Sequence[LazyModel],
     reports: Sequence[Report],
     request: EvaluationRequest,
     harness: TaskRequest | None,
-) -> list[Metrics]:
-    compared = [n for n, report in enumerate(reports) if _differs_from_stock(report)]
-    baselines = [stock_rounding(source.model, models[n]) for n in compared]
+) -> list[Report]:
+    """Measure what the saved evaluations lack, and save them after each part."""
+    evaluations = [_reusable(report, request) for report in reports]
+    if any(evaluations):
+        request.progress.note("Reusing the figures of an earlier evaluation.")
+    ours = list(zip(models, evaluations, strict=True))
+    compared = [
+        pair for pair, report in zip(ours, reports, strict=True) if _differs_from_stock(report)
+    ]
+    stock = [(stock_rounding(source.model, model), x.get("stock", {})) for model, x in compared]
+
     with blaming(SourceError, "cannot run the models"):
-        scores = source.task.evaluate(source.model, models + baselines, request)
-        if source.task.distills:
-            probes = _probes(source, models + baselines, reports[0], request)
-            scores = [x | {PROBES_KEY: each} for x, each in zip(scores, probes, strict=True)]
-    for number, stock in zip(compared, scores[len(reports) :], strict=True):
-        beside = {key: stock[key] for key in ("top1", "ppl", BY_REPLY, PROBES_KEY) if key in stock}
-        scores[number]["stock"] = main_metric(stock) | beside
-    if harness:
-        folders = [report.output for report in reports if report.output]
-        for metrics, tasks in zip(
-            scores, harness.scores(source, folders, request.progress), strict=False
+        if unscored := [(model, metrics) for model, metrics in ours + stock if not metrics]:
+            scores = source.task.evaluate(source.model, [x for x, _ in unscored], request)
+            for (_, metrics), score in zip(unscored, scores, strict=True):
+                metrics |= figure(score) | ({"data": PLACEHOLDER} if request.data else {})
+        for number, ((_, metrics), (model, rounded)) in enumerate(
+            zip(compared, stock, strict=True)
         ):
-            metrics[TASKS_KEY] = tasks
-    own_data = {"data": PLACEHOLDER} if request.data else {}
-    return [figure(metrics) | own_data for metrics in scores[: len(reports)]]
-
-
-def _saved_with(reports: Sequence[Report], evaluations: Sequence[Metrics]) -> list[Report]:
-    """Save the evaluations in the reports. A size that was not evaluated now loses its old one."""
-    by_size = {x.output_bytes: metrics for x, metrics in zip(reports, evaluations, strict=True)}
-    results = []
-    for report, metrics in zip(reports, evaluations, strict=True):
-        assert report.output
-        sizes = [size | {"evaluation": by_size.get(size["bytes"])} for size in report.sizes or ()]
-        results.append(replace(report, evaluation=metrics, sizes=sizes or None))
-        write_whole(report.output / REPORT, results[-1].to_json())
-    return results
+            beside = {key: rounded[key] for key in _BESIDE if key in rounded}
+            metrics["stock"] = main_metric(rounded) | beside
+            stock[number] = model, metrics["stock"]
+        saved_with(reports, evaluations)
+        if unprobed := [pair for pair in ours + stock if _lacks_probes(pair[1], source, request)]:
+            probes = _probes(source, [x for x, _ in unprobed], reports[0], request)
+            for (_, metrics), results in zip(unprobed, probes, strict=True):
+                metrics[PROBES_KEY] = figure(results)
+    if harness:
+        saved_with(reports, evaluations)
+        folders = [report.output for report in reports if report.output]
+        scored_tasks = harness.scores(source, folders, request.progress)
+        for metrics, tasks in zip(evaluations, scored_tasks, strict=True):
+            metrics[TASKS_KEY] = figure(tasks)
+    return saved_with(reports, evaluations)
 
 
 def _opened(source: BoundModel, reports: Sequence[Report], progress: Progress) -> list[BoundModel]:
@@ -95,17 +118,22 @@ def with_evaluations(
     request: EvaluationRequest,
     harness: TaskRequest | None,
 ) -> list[Report]:
-    """Evaluate the sizes that a run has just written, and save the figures in their reports."""
+    """Evaluate the sizes of a conversion, and save the figures in their reports."""
+    if not harness and all(_is_complete(report, source, request) for report in reports):
+        return list(reports)
+    if not (source.source.is_downloaded or source.model.is_remote):
+        source = download_and_bind(source, request.progress)
     models = [result.model for result in _opened(source, reports, request.progress)]
-    return _saved_with(reports, _evaluations(source, models, reports, request, harness))
+    return _evaluate(source, models, reports, request, harness)
 
 
 def _with_siblings(report: Report) -> list[Report]:
-    """Return the report, and those of the run's other sizes that are still next to it."""
+    """Return the report, and those of its family's other sizes that are still next to it."""
     assert report.output
     others = [report.output.with_name(Path(size["name"]).name) for size in report.sizes or ()]
     reports = [Report.load(x) for x in others if x != report.output and (x / REPORT).exists()]
-    return [report, *(other for other in reports if other.sizes == report.sizes)]
+    listed = [(size["name"], size["bytes"]) for size in report.sizes or ()]
+    return [report, *(x for x in reports if x.output and (x.output.name, x.output_bytes) in listed)]
 
 
 def open_source_of(
@@ -123,11 +151,14 @@ def open_source_of(
 
 
 def evaluate_later(
-    opened: OpenedSource, report: Report, request: EvaluationRequest, harness: TaskRequest | None
+    opened: OpenedSource,
+    given: Sequence[Report],
+    request: EvaluationRequest,
+    harness: TaskRequest | None,
 ) -> None:
-    """Evaluate a checkpoint and its other sizes, after checking that `opened` is their source."""
+    """Evaluate checkpoints and their other sizes, after checking that `opened` is their source."""
     progress = request.progress
-    reports = _with_siblings(report)
+    reports = list({x.output: x for report in given for x in _with_siblings(report)}.values())
     source = download_and_bind(opened, progress)
     results = _opened(source, reports, progress)
     for result, size_report in zip(results, reports, strict=True):
@@ -137,8 +168,9 @@ def evaluate_later(
                 f"--source the model that it was converted from, {size_report.source}"
             )
     models = [result.model for result in results]
-    if report.check is None:
-        with blaming(SourceError, "cannot run the models"):
-            [check] = source.task.smoke_check(source.model, models[:1], progress)
-        reports[0] = replace(report, check=figure(check))
-    _saved_with(reports, _evaluations(source, models, reports, request, harness))
+    for number, report in enumerate(reports):
+        if report.check is None and any(report.output == x.output for x in given):
+            with blaming(SourceError, "cannot run the models"):
+                [check] = source.task.smoke_check(source.model, [models[number]], progress)
+            reports[number] = replace(report, check=figure(check))
+    _evaluate(source, models, reports, request, harness)

@@ -3,7 +3,6 @@
 Every refusal of an upload happens here, and nothing here makes any change.
 """
 
-import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,10 +20,9 @@ from mlxq.runtime import HubError, Progress, SourceError, some_of
 from mlxq.storage.formats.cards.card import CARD, Card
 from mlxq.storage.formats.cards.merging import with_users_text
 from mlxq.storage.formats.cards.uploads import read_sent_cards
+from mlxq.storage.formats.families import SIZE_SUFFIX
 from mlxq.storage.formats.source import REPORT
 from mlxq.storage.hub.upload_plan import UploadOptions, UploadPlan, Visibility
-
-_SIZE = re.compile(r"-\d+bit$")
 
 
 def _holds(repo: Repo, source: str, size: int) -> bool:
@@ -39,17 +37,17 @@ def sibling_repos(
 ) -> dict[str, str]:
     """Return the repo of each size that is on the Hub, and that this repo's readers can see.
 
-    The repos of a run's sizes are assumed to have names that differ only in their suffix.
+    The repos of a family's sizes are assumed to have names that differ only in their suffix.
     """
     links = {}
     for size in report.sizes or ():
         if size["bytes"] == report.output_bytes:
             links[size["name"]] = repo_id
             continue
-        ending = _SIZE.search(size["name"])
-        if not (ending and _SIZE.search(repo_id)):
+        ending = SIZE_SUFFIX.search(size["name"])
+        if not (ending and SIZE_SUFFIX.search(repo_id)):
             continue
-        repo = repos.find(_SIZE.sub(ending[0], repo_id))
+        repo = repos.find(SIZE_SUFFIX.sub(ending[0], repo_id))
         is_hidden = repo and repo.visibility == Visibility.PRIVATE != visibility
         if repo and not is_hidden and _holds(repo, report.source, size["bytes"]):
             links[size["name"]] = repo.repo_id

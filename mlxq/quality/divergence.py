@@ -7,7 +7,7 @@ from itertools import groupby, pairwise
 import mlx.core as mx
 import numpy as np
 
-from mlxq.model.engine.lockstep import run_streamed
+from mlxq.model.engine.lockstep import in_units, run_streamed
 from mlxq.model.engine.model import LazyModel
 from mlxq.quality.metrics import Metrics, mean_with_error
 from mlxq.runtime import Progress, SourceError
@@ -165,8 +165,7 @@ def window_scores(
 
     def logits(model: LazyModel, group: Sequence[np.ndarray]) -> list[mx.array]:
         batches = [batch for _, same in groupby(group, len) for batch in as_batches([*same])]
-        outputs = run_streamed(model, batches)
-        progress.advance(sum(map(len, group)))
+        outputs = run_streamed(model, batches, advance=in_units(progress, sum(map(len, group))))
         return evaluated([window for output in outputs for window in output])
 
     # Shorter windows at the end join the last group.

@@ -12,6 +12,7 @@ import numpy as np
 from mlxq.model.arch.chat_form import NoSuchForm, plain_form, tool_call_text, tool_schemas
 from mlxq.model.arch.tokenizer import Tokenizer
 from mlxq.model.engine.head import logits_at
+from mlxq.model.engine.lockstep import in_units
 from mlxq.model.engine.model import LazyModel
 from mlxq.model.engine.passes import groups_within
 from mlxq.quality.divergence import position_kl, positions_at_once
@@ -60,13 +61,12 @@ def _kl_of_replies(
     for group in groups_within(conversations, sizes, positions_at_once(source)):
         sequences = [x.tokens for x in group]
         positions = [_scored_positions(x) for x in group]
-        expected = logits_at(source, sequences, positions)
-        progress.advance(sum(map(len, sequences)))
+        advance = in_units(progress, sum(map(len, sequences)))
+        expected = logits_at(source, sequences, positions, advance)
         for checkpoint, result in zip(checkpoints, results, strict=True):
-            actual = logits_at(checkpoint, sequences, positions)
+            actual = logits_at(checkpoint, sequences, positions, advance)
             result += (np.array(position_kl(*pair)) for pair in zip(expected, actual, strict=True))
             del actual
-            progress.advance(sum(map(len, sequences)))
         del expected
     return results
 

@@ -30,7 +30,7 @@ PLACEHOLDER = "<local>"
 _ERRORS = ("mse", "rmse", "max_error", "sqnr_db")
 # The fields that the saved file omits, and the properties that it adds.
 _UNSAVED = (
-    *("output", "url", "notes", "warnings", "upload"),
+    *("output", "url", "notes", "warnings", "upload", "costs", "was_finished"),
     *("command", "budget_command", "best_command"),
 )
 _TOTALS = (
@@ -67,6 +67,15 @@ class LayerReport:
     sqnr_db: float | None = None
     weighted_sqnr_db: float | None = None
     rows_measured: int | None = None
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Estimates for a conversion, in bytes. `scratch_bytes` is disk space besides the result's."""
+
+    memory_bytes: int
+    scratch_bytes: int
+    download_bytes: int
 
 
 def figure(value: Any, digits: int = 5) -> Any:
@@ -147,8 +156,8 @@ class Report:
         memory: The predicted `bytes` at each of a few `context` lengths.
         evaluation: The results of `evaluate`, from an upload. Its `stock` has the results of stock
             rounding to the same schemes, and `data` is present if the user supplied the data.
-        sizes: For each size of one run: its `name`, `bytes`, `bpw`, `memory`, `check` and
-            `evaluation`.
+        sizes: For each size of its family: its `name`, `bytes`, `bpw`, `memory`, `read_bytes`,
+            `check` and `evaluation`.
         opened: What the library's public `load` opened in addition to the model: the `tokenizer`,
             the `processor`, and the `chat template`, which it also rendered.
         arguments: Those of `mlxq convert` that repeat the conversion, with placeholders for local
@@ -156,6 +165,11 @@ class Report:
         check_failed: The comparison with the source was requested, but could not run.
         context_limit: A `setting` that the library ignores, and the context in `tokens` up to which
             the output is still correct.
+        read_bytes: The weights that are read for each generated token. That leaves out towers, the
+            experts that are not chosen, and all but one row of an embedding.
+        calibration_digest: Identifies the user's calibration data, if there was any.
+        costs: In a dry run, what the conversion would take. It is not saved.
+        was_finished: The run kept this size of a family as it found it. It is not saved.
     """
 
     source: str
@@ -190,6 +204,10 @@ class Report:
     check_failed: bool = False
     context_limit: IgnoredSetting | None = None
     best_command: str | None = None
+    read_bytes: int | None = None
+    calibration_digest: str | None = None
+    costs: Costs | None = None
+    was_finished: bool = False
 
     @property
     def bits_per_weight(self) -> float:
@@ -216,14 +234,15 @@ class Report:
     def usual_memory(self) -> dict[str, int] | None:
         """The entry of `memory` that the card and the summary show first.
 
-        That is the entry for `--fit`'s context, if there is one. Otherwise it is the longest
+        That is the entry for `--context` or `--fit`, if there is one. Otherwise it is the longest
         context that runs on the same Mac as the shortest.
         """
         if not self.memory:
             return None
         by_context = {need["context"]: need for need in self.memory}
-        if self.fit and self.fit.context in by_context:
-            return by_context[self.fit.context]
+        asked = self.fit.context if self.fit else self.settings.get("context")
+        if asked in by_context:
+            return by_context[asked]
         mac = smallest_mac(self.memory[0]["bytes"])
         return [need for need in self.memory if smallest_mac(need["bytes"]) == mac][-1]
 
@@ -233,6 +252,16 @@ class Report:
         if need := self.usual_memory:
             return f"{macs_for(need['bytes'])}, with a context of {need['context']:,} tokens"
         return macs_for(self.output_bytes)
+
+    @property
+    def generation_settings(self) -> dict[str, int]:
+        """The arguments of `generate` that the memory was planned for."""
+        settings: dict[str, int] = {}
+        if kv_bits := self.settings.get("kv_bits"):
+            settings |= {"kv_bits": kv_bits, "quantized_kv_start": 0}
+        if step := self.settings.get("prefill_step_size"):
+            settings["prefill_step_size"] = step
+        return settings
 
     @property
     def is_damaged(self) -> bool:

@@ -42,8 +42,10 @@ def _accepts(annotation: Any, value: object) -> bool:
     if kind in (int, float):
         wanted = numbers.Integral if kind is int else numbers.Real
         return isinstance(value, wanted) and not isinstance(value, bool)
-    if kind is Sequence and get_args(annotation) == (int,):
-        return isinstance(value, list | tuple | range) and all(_accepts(int, x) for x in value)
+    if kind is Sequence and get_args(annotation) == (int | str,):
+        return isinstance(value, list | tuple | range) and all(
+            _accepts(int | str, x) for x in value
+        )
     if kind in (NoneType, *_KINDS):
         return isinstance(value, kind)
     return value is not None

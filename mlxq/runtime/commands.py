@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 import sys
+import sysconfig
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,3 +37,8 @@ def command_line(*arguments: str) -> str:
     is_embedded = python != sys.executable
     program = ["mlxq"] if shutil.which("mlxq") or is_embedded else [sys.executable, "-m", "mlxq"]
     return shlex.join([*program, *arguments])
+
+
+def installed_command(name: str) -> str:
+    """Return how to start a program that was installed with mlxq's dependencies."""
+    return name if shutil.which(name) else os.path.join(sysconfig.get_path("scripts"), name)

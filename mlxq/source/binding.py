@@ -15,6 +15,7 @@ from mlxq.model.arch.unused import TOLERATED, is_unused_by_text
 from mlxq.model.engine.in_place import protecting_batches
 from mlxq.model.engine.model import LazyModel
 from mlxq.model.memory.footprint import MemoryFootprint
+from mlxq.model.memory.reading import shares_read
 from mlxq.nn.module_tree import parameter_shapes
 from mlxq.plan.request import Inventory
 from mlxq.runtime import Progress, Silence, SourceError
@@ -64,6 +65,10 @@ class BoundModel(OpenedSource):
     @cached_property
     def float_config(self) -> dict[str, Any]:
         return float_config(self.architecture, self.model.module)
+
+    @cached_property
+    def shares_read(self) -> dict[str, float]:
+        return shares_read(self.model, self.task.example())
 
     def footprint(self, dtype: mx.Dtype, kv_bits: int | None = None) -> MemoryFootprint | None:
         key = dtype.size, kv_bits

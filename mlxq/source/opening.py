@@ -1,5 +1,7 @@
 """Opening a source model from its config and small files. No weights are downloaded."""
 
+import copy
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,7 +11,7 @@ from mlxq.model.arch.architecture import Architecture
 from mlxq.model.arch.ignored import IgnoredSetting
 from mlxq.model.arch.origin import Origin
 from mlxq.model.arch.unused import TOLERATED, Omissions
-from mlxq.runtime import Progress, Silence, SourceError, choices
+from mlxq.runtime import OptionError, Progress, Silence, SourceError, choices
 from mlxq.runtime.arguments import PathLike
 from mlxq.source.update_rounding import UpdateRounding
 from mlxq.storage.formats.adapters.adapter import Adapter
@@ -131,15 +133,21 @@ def open_model(
     omissions: Omissions = TOLERATED,
     trained_on: OpenedSource | None = None,
     rounding: UpdateRounding = UpdateRounding.NONE,
+    settings: Mapping[str, Any] | None = None,
 ) -> OpenedSource:
     """Open a folder or a Hub repo, and refuse it if its config is unsupported.
 
     Args:
         as_stock: Leave an MLX checkpoint's config unchanged, even where its loader misreads it.
         trained_on: Its tokenizer and settings replace this model's. The adapter's replace both.
+        settings: Entries that replace those of the config.
     """
     folder = where if isinstance(where, Folder) else locate(where, revision)
     source = open_source(folder, progress)
+    for key in ("quantization", "quantization_config"):
+        if key in (settings or {}):
+            raise OptionError(f"model_config cannot set {key}; give a size, such as bits=4")
+    source.config |= copy.deepcopy(settings or {})
     merged = None if adapter is None else Adapter(locate(adapter))
     trained = trained_files(merged.folder) if merged else {}
     if trained:
@@ -160,23 +168,31 @@ class Provenance:
     KEY = "_provenance"
 
     def __init__(
-        self, where: str, revision: str | None, trusted: bool, text_only: bool = False
+        self,
+        where: str,
+        revision: str | None,
+        trusted: bool,
+        text_only: bool = False,
+        settings: Mapping[str, Any] | None = None,
     ) -> None:
-        self._address = where, revision, trusted, text_only
+        self._address = where, revision, trusted, text_only, settings
 
     @classmethod
-    def of(cls, opened: OpenedSource) -> "Provenance":
+    def of(cls, opened: OpenedSource, settings: Mapping[str, Any]) -> "Provenance":
         folder = opened.folder
         where = f"{folder}/{folder.chosen or ''}" if folder.repo_id else str(opened.source.location)
-        provenance = cls(where, folder.commit, opened.trust_remote_code, opened.omissions.text_only)
+        text_only = opened.omissions.text_only
+        provenance = cls(where, folder.commit, opened.trust_remote_code, text_only, dict(settings))
         provenance.task = opened.task
         return provenance
 
     def open(self) -> OpenedSource:
-        where, revision, trusted, text_only = self._address
+        where, revision, trusted, text_only, settings = self._address
         # Any other omission was accepted when the model was loaded.
         omissions = Omissions(text_only, tolerated=True)
-        return open_model(where, Silence(), trusted, revision, omissions=omissions)
+        return open_model(
+            where, Silence(), trusted, revision, omissions=omissions, settings=settings
+        )
 
     @cached_property
     def task(self) -> Task:

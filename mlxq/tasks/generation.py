@@ -165,8 +165,10 @@ class Generation(TextTask):
         logits = source.through_head_of(result)
         return {} if logits is None else {HEAD_KL: mean_kl(source.outputs, logits)}
 
-    def tool_call_metrics(self, source: LazyModel, result: LazyModel) -> Metrics:
-        return check_tool_call(self.tokenizer, source, result)
+    def tool_call_metrics(
+        self, source: LazyModel, result: LazyModel, progress: Progress
+    ) -> Metrics:
+        return check_tool_call(self.tokenizer, source, result, progress)
 
     def causal_lm(self, load: Callable[[], nn.Module]) -> CausalLM:
         return CausalLM(self.architecture, load())

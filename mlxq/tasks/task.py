@@ -35,6 +35,7 @@ class EvaluationRequest:
 
     Attributes:
         kv_bits: The checkpoints come from `Task.with_quantized_cache`.
+        probes: An evaluation for a card includes the probes.
     """
 
     progress: Progress
@@ -42,6 +43,7 @@ class EvaluationRequest:
     windows: int | None = None
     length: int | None = None
     kv_bits: int | None = None
+    probes: bool = True
 
 
 class Task:
@@ -205,7 +207,9 @@ class Task:
         """Return the loss from a result's head alone on the smoke batches, if it is known."""
         return {}
 
-    def tool_call_metrics(self, source: LazyModel, result: LazyModel) -> Metrics:
+    def tool_call_metrics(
+        self, source: LazyModel, result: LazyModel, progress: Progress
+    ) -> Metrics:
         """Return whether a result gets one tool call right, if the model supports tools."""
         return {}
 

@@ -1,5 +1,6 @@
 """Loading a model into memory: as stored, cast to another float type, or quantized."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -22,6 +23,8 @@ from mlxq.model.arch.lora import attach_adapter, is_attachable
 from mlxq.model.arch.tokenizer import load_stock_tokenizer
 from mlxq.model.engine.materialize import materialize
 from mlxq.nn.loading import load_weights
+from mlxq.nn.module_tree import is_packed, leaves
+from mlxq.plan.plan import LayerPlan, Plan
 from mlxq.plan.precision import stored_dtype
 from mlxq.runtime import OptionError, Progress, SourceError, blaming
 from mlxq.runtime.arguments import MOST_TOKENS, PathLike, check_range
@@ -35,8 +38,10 @@ from mlxq.source.update_rounding import UpdateRounding
 from mlxq.storage.formats.folder import Folder
 from mlxq.storage.formats.mlx_checkpoint import MLX
 from mlxq.storage.formats.source import CONFIG, LAYERS
+from mlxq.storage.formats.text import parse_json
 from mlxq.storage.hub.download import locate
 from mlxq.tensor.dtypes import FLOATS, dtype_name
+from mlxq.tensor.scheme import Scheme
 from mlxq.toolkit.saving import restore_saved
 
 # The options that apply even if nothing is quantized.
@@ -140,7 +145,8 @@ def load_model(
     trust_remote_code: bool = False,
     adapter: PathLike | None = None,
     lazy: bool = False,
-    tokenizer_config: Mapping[str, Any] | None = None,
+    tokenizer_config: Mapping[str, Any] | None,
+    model_config: Mapping[str, Any],
     progress: Progress,
 ) -> tuple[nn.Module, Any]:
     """Return the model and the tokenizer. `mlxq.load` documents the arguments."""
@@ -154,7 +160,9 @@ def load_model(
 
     # If the program supplies its own model, it decides which parts of the source to use.
     omissions = replace(size.omissions, tolerated=model is not None)
-    open_source = partial(open_model, folder, progress, trust_remote_code, omissions=omissions)
+    open_source = partial(
+        open_model, folder, progress, trust_remote_code, omissions=omissions, settings=model_config
+    )
     opened = open_source()
     attached = None if adapter is None else locate(adapter)
     if attached and not is_attachable(attached, opened.architecture):
@@ -169,8 +177,28 @@ def load_model(
     model = _load_module(opened, model, size, lazy, progress)
     if attached:
         attach_adapter(model, attached)
-    vars(model)[Provenance.KEY] = Provenance.of(opened)
+    vars(model)[Provenance.KEY] = Provenance.of(opened, model_config)
     return model.eval(), opened.task.preprocessor(tokenizer_config)
+
+
+def config_of(model: nn.Module) -> dict[str, Any]:
+    """Return the config of a model from `load_model`, with the schemes that its layers have."""
+    provenance = vars(model).get(Provenance.KEY)
+    if provenance is None:
+        return {}
+    task = provenance.task
+    config = copy.deepcopy(task.architecture.config)
+    generation = task.origin.companions().get("generation_config.json", b"{}")
+    if stops := parse_json(generation.decode(), "generation_config.json").get("eos_token_id"):
+        config["eos_token_id"] = stops
+    layers = {
+        path: LayerPlan((), Scheme.for_mlx(x.bits, x.group_size, x.mode) if is_packed(x) else None)
+        for path, x in leaves(model).items()
+        if is_packed(x) or hasattr(x, "to_quantized")
+    }
+    if entries := Plan(None, layers).with_commonest_default().config_entries():
+        config["quantization"] = config["quantization_config"] = entries
+    return config
 
 
 def generate_text(

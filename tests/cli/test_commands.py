@@ -41,17 +41,11 @@ def test_the_main_job_and_the_command_that_it_suggests(llama, tmp_path):
         command, cwd=tmp_path, preexec_fn=few_open_files, capture_output=True, text=True
     )
     assert done.returncode == 0 and "Quantizing" in done.stderr and "Quantizing" not in done.stdout
-    for words in (
-        "bits per weight",
-        "--layer q_proj=none",
-        "13 quantized, 2 kept",
-        "sample of rows",
-        "KL",
-    ):
+    for words in ("bits per weight", "13 quantized, 2 kept", "KL", "~/.lmstudio/models/"):
         assert words in done.stdout
-    suggested = shlex.split(done.stdout.partition("Try it:")[2])
-    assert str(tmp_path / "llama-4bit") in suggested
-    assert subprocess.check_output([*suggested, "--max-tokens", "5"]).strip()
+    suggested = shlex.split(done.stdout.partition("Try it:")[2].splitlines()[0])
+    assert "llama-4bit" in suggested
+    assert subprocess.check_output([*suggested, "--max-tokens", "5"], cwd=tmp_path).strip()
 
 
 def test_mlx_lms_flags(llama, tmp_path, out, run):

@@ -79,5 +79,5 @@ def test_floats_have_no_best(llama, out, options):
 
 
 def test_only_the_summary_of_a_default_run_points_to_it(llama, out, run):
-    assert "--bits 5 --best" in run("convert", llama, "-o", out, "--bits", "5", "--dry-run")
-    assert "--best" not in run("convert", llama, "-o", out, "--method", "rtn", "--dry-run")
+    assert "--bits 5 --best" in run("convert", llama, "-o", out, "--bits", "5", "--no-check")
+    assert "--best" not in run("convert", llama, "-o", out, "--method", "rtn", "--overwrite")

@@ -38,13 +38,13 @@ def test_each_size_has_the_tensors_of_its_own_run(family, options, tiny, tmp_pat
 
 @pytest.mark.parametrize("method", ["rtn", "imatrix"])
 def test_the_source_is_read_no_more_for_four_sizes_than_for_one(method, tmp_path, monkeypatch):
-    def counting(path, offset, count):
-        read[bits] += count * (path.parent == source)
-        return usual(path, offset, count)
+    def counting(data, path, offset):
+        read[bits] += len(data) * (path.parent == source)
+        usual(data, path, offset)
 
     source = write_model(tmp_path / "source", hidden_size=512, intermediate_size=4096)
-    read, usual = Counter(), tensor_files.read_bytes
-    monkeypatch.setattr(tensor_files, "read_bytes", counting)
+    read, usual = Counter(), tensor_files._read_into
+    monkeypatch.setattr(tensor_files, "_read_into", counting)
     for bits in ((4,), (3, 4, 6, 8)):
         convert_model(source, tmp_path / str(len(bits)), bits, method=method, check=False)
     size = (source / "model.safetensors").stat().st_size

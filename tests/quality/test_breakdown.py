@@ -43,13 +43,13 @@ def test_positions_are_those_that_stock_mlx_lm_gives(llama, tmp_path, out):
 def test_more_checkpoints_cost_no_more_reading_of_the_source_and_no_more_memory(
     llama, out, monkeypatch
 ):
-    def counting(path, offset, count):
-        reads[-1] += count * (path.parent == llama)
-        return usual(path, offset, count)
+    def counting(data, path, offset):
+        reads[-1] += len(data) * (path.parent == llama)
+        usual(data, path, offset)
 
     convert_model(llama, out, method="rtn")
-    reads, peaks, usual = [], [], tensor_files.read_bytes
-    monkeypatch.setattr(tensor_files, "read_bytes", counting)
+    reads, peaks, usual = [], [], tensor_files._read_into
+    monkeypatch.setattr(tensor_files, "_read_into", counting)
     for count in (1, 6):
         reads.append(0)
         before, _ = mx.get_active_memory(), mx.reset_peak_memory()

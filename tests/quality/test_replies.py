@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from dataclasses import replace
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
@@ -118,7 +119,7 @@ def test_the_check_runs_the_source_only_if_the_result_fails_and_it_is_local(tmp_
     opened = bound(model_with(tmp_path / "source", WITH_TOOLS), mlxq.Progress())
     wrong, right = opened.model, always_right(opened.model)
     never_run = replace(wrong, forward=None)
-    check = opened.task.tool_call_metrics
+    check = partial(opened.task.tool_call_metrics, progress=mlxq.Progress())
     assert check(never_run, right) == {"calls_tool": True}
     assert check(right, wrong) == {"calls_tool": False, "source_calls_tool": True}
     assert check(wrong, wrong) == {"calls_tool": False, "source_calls_tool": False}

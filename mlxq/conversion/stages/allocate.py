@@ -85,6 +85,8 @@ def _measured_choices(
 
 def _largest_plan(budget: Budget, progress: Progress) -> Plan | None:
     """Return the budget's largest plan if it fits, in which case nothing has to be measured."""
+    if budget.settled:
+        return budget.with_schemes(budget.settled)
     largest = budget.best_if_it_fits()
     if largest:
         outcome = "keeps the source's own widths" if budget.encodings else f"gets {largest.default}"

@@ -134,15 +134,18 @@ def solves_during_pass(bound: BoundModel, size: Size) -> bool:
     return not (size.method.sequential or needs_all_first) and (size.calibrates or size.runs_model)
 
 
-def _grids(bound: BoundModel, size: Size, plans: Sequence[Plan], progress: Progress) -> Grids:
+def _grids(
+    bound: BoundModel, sizes: Sequence[Size], plans: Sequence[Plan], progress: Progress
+) -> Grids:
     """Find and report the weights that are already on a grid. Return them if they keep it."""
     paths = _solved_paths(plans)
     costly = {path for path in paths if f"{path}.weight" not in bound.binding.streamed}
     grids = find_grids({path: bound.model.weight(path) for path in paths}, costly)
-    if not size.options.has_budget:
-        for plan in plans:
-            report_grids(plan, grids, size.method.keeps_grids, progress)
-    return grids if size.method.keeps_grids else {}
+    keeps_grids = leading(sizes).method.keeps_grids
+    for size, plan in zip(sizes, plans, strict=True):
+        if not size.options.has_budget:
+            report_grids(plan, grids, keeps_grids, progress)
+    return grids if keeps_grids else {}
 
 
 def _cast(plan: Plan, inventory: Inventory, dtype: mx.Dtype) -> Plan:
@@ -187,7 +190,7 @@ def calibrate(
     plans = [x.plan for x in planned]
     size = leading(sizes)
     paths = _solved_paths(plans)
-    grids = _grids(bound, size, plans, progress)
+    grids = _grids(bound, sizes, plans, progress)
     inputs.cache.check_source(bound.digest)
 
     # The float16 trial is short and may refuse the model, so it comes first.

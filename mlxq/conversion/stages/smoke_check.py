@@ -92,12 +92,12 @@ def smoke_check(
     try:
         with blaming(SourceError, "the model does not run"):
             models = [_read_back(folder, bound.trust_remote_code) for folder in folders]
-            recording = recording or Recording.of(bound.model, bound.task.smoke_batches())
+            recording = recording or Recording.of(bound.model, bound.task.smoke_batches(), progress)
             checks = _compare(bound, recording.replayed_by(bound.model), models, sizes, progress)
             for check, model in zip(checks, models, strict=True):
                 check |= bound.task.head_metrics(recording, model)
                 if check.get("source_works", True):
-                    check |= bound.task.tool_call_metrics(bound.model, model)
+                    check |= bound.task.tool_call_metrics(bound.model, model, progress)
             return [
                 _with_verdict(result, model, check, bound.task)
                 for result, model, check in zip(results, models, checks, strict=True)

@@ -18,10 +18,14 @@ from mlxq.model.engine.model import LazyModel, Schedule
 from mlxq.model.engine.passes import activation_bytes, groups_within
 from mlxq.runtime import Progress
 from mlxq.runtime.memory import total_memory, usable_memory
+from mlxq.runtime.streams import chunk_elements, stream_count
 from mlxq.tensor.observers.hessian import hessian_bytes
 from mlxq.tensor.scheme import Scheme
 
 _RUNS_OF_A_BATCH = 2
+# The square matrices, and the chunks of a search, that are in memory at the same time.
+_FORMS_OF_A_HESSIAN = 3
+_SEARCH_CHUNKS = 32
 # Activations get an eighth of the memory, so that the result seldom depends on other programs.
 _SHARE_OF_MEMORY = 8
 # Enough tokens for the Hessian of a layer that needs its own pass.
@@ -72,6 +76,14 @@ def scratch_bytes(model: LazyModel, schemes: Mapping[str, Scheme], batches: Sequ
     schedule = model.schedule(batches[:1])
     passes = len(_passes(model, batches))
     return _disk_bytes(model, _with_inputs(schemes, schedule), schedule, passes)
+
+
+def memory_bytes(model: LazyModel, schemes: Mapping[str, Scheme], batches: Sequence[Any]) -> int:
+    """Estimate the memory for the activations, the widest Hessian and the search."""
+    activations = _RUNS_OF_A_BATCH * sum(activation_bytes(model, _passes(model, batches)[0]))
+    widest = max(model.weight(path).width for path in schemes)
+    values = _FORMS_OF_A_HESSIAN * widest**2 + _SEARCH_CHUNKS * stream_count() * chunk_elements()
+    return activations + mx.float32.size * values
 
 
 def _enough_for(width: int, batches: list[Any]) -> list[Any]:

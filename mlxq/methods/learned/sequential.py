@@ -6,7 +6,7 @@ yielded together, so an interrupted run resumes after the last complete block.
 """
 
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -52,6 +52,10 @@ from mlxq.tensor.scheme import Scheme
 
 # Float32 copies of a block: its latent codes, their two moments, its values and three gradients.
 _COPIES_IN_MEMORY = 7
+
+
+def _learning_bytes(weights: Iterable[LazyTensor]) -> int:
+    return _COPIES_IN_MEMORY * mx.float32.size * sum(weight.size for weight in weights)
 
 
 def _in_float32(weights: Mapping[str, LazyTensor]) -> Weights:
@@ -183,7 +187,7 @@ class _Learner:
         list(on_streams(calls, lambda call: call.result))
         [module] = modules_at(self._twin, [path]).values()
         block = Block(module, self._twin.layers)
-        needed = _COPIES_IN_MEMORY * mx.float32.size * sum(x.size for x in layers.weights.values())
+        needed = _learning_bytes(layers.weights.values())
         fits = all(self._ranks.gather(needed <= usable_memory()))
         if layers.solved:
             try:
@@ -241,6 +245,16 @@ def scratch_bytes(model: LazyModel, schemes: Mapping[str, Scheme], batches: Sequ
     ]
     gradients = mx.bfloat16.size * FISHER_TOKENS * sum(widths)
     return gradients + gptq.scratch_bytes(model, schemes, batches)
+
+
+def memory_bytes(model: LazyModel, schemes: Mapping[str, Scheme], batches: Sequence[Any]) -> int:
+    """Estimate GPTQ's memory, and that of the largest block that can be learned."""
+    needs = [
+        _learning_bytes(map(model.weight, layers_within(block, model.layers)))
+        for block in single_blocks(model, batches[:1])
+    ]
+    learning = max((x for x in needs if x <= usable_memory()), default=0)
+    return learning + gptq.memory_bytes(model, schemes, batches)
 
 
 def _with_whole_blocks(problem: Problem) -> Problem:

@@ -9,7 +9,7 @@ import numpy as np
 
 from mlxq.model.engine.hooks import LayerCall
 from mlxq.model.engine.layer_forward import run_layer
-from mlxq.model.engine.lockstep import lockstep
+from mlxq.model.engine.lockstep import Advance, lockstep
 from mlxq.model.engine.model import LazyModel, Schedule
 from mlxq.runtime import Progress
 from mlxq.runtime.streams import evaluated
@@ -51,7 +51,10 @@ def final_states(
 
 
 def logits_at(
-    model: LazyModel, sequences: Sequence[Sequence[int]], positions: Sequence[Sequence[int]]
+    model: LazyModel,
+    sequences: Sequence[Sequence[int]],
+    positions: Sequence[Sequence[int]],
+    advance: Advance,
 ) -> list[mx.array]:
     """Return each sequence's logits at some positions, as [positions, vocabulary].
 
@@ -63,7 +66,7 @@ def logits_at(
     kept: list[list[int]] = [[] for _ in sequences]
     with lockstep(model, [mx.array([tokens]) for tokens in sequences]) as run:
         head = find_head(model, run.schedule)
-        for calls in run:
+        for calls in run.advancing(advance):
             for call in at_head(calls, head):
                 batch = call.lane.batch
                 first = seen[batch]
@@ -94,12 +97,13 @@ class Recording:
     final_states: dict[int, mx.array]
 
     @classmethod
-    def of(cls, model: LazyModel, batches: Sequence[mx.array]) -> "Recording":
+    def of(cls, model: LazyModel, batches: Sequence[mx.array], progress: Progress) -> "Recording":
         """Run the model, with one layer in memory at a time."""
         states: dict[int, mx.array] = {}
+        progress.stage("Running the source", 1 if batches else 0)
         with lockstep(model, batches) as run:
             head = find_head(model, run.schedule)
-            for calls in run:
+            for calls in run.advancing(progress.advance):
                 states |= {call.lane.batch: call.x for call in at_head(calls, head)}
                 run_layer(calls, model.weight(calls[0].path))
             return cls(batches, evaluated(run.outputs()), evaluated(states))

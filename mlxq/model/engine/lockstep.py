@@ -9,7 +9,7 @@ Lanes that serve different purposes, such as calibrating and checking, are given
 A run can also stop after whole blocks, where the caller may replace the block's output.
 """
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -23,9 +23,17 @@ from mlxq.model.engine.hooks import Lane, LayerCall, hooked
 from mlxq.model.engine.in_place import snapshot
 from mlxq.model.engine.layer_forward import run_layer
 from mlxq.model.engine.model import LazyModel, Schedule
+from mlxq.runtime import Progress
 from mlxq.runtime.streams import evaluated, streams
 
 BatchesByRole = Mapping[Any, Sequence[Any]]
+# Takes the share of a pass that has just been done.
+Advance = Callable[[float], None]
+
+
+def in_units(progress: Progress, total: float) -> Advance:
+    """Report a pass as this many units of the current stage."""
+    return lambda share: progress.advance(share * total)
 
 
 def with_role(calls: Sequence[LayerCall], *roles: Hashable) -> list[LayerCall]:
@@ -92,6 +100,16 @@ class Lockstep:
                 if not self._coroutines[call.lane].dead:
                     self._resume(call.lane, call.result)
 
+    def advancing(self, advance: Advance) -> Iterator[list[LayerCall]]:
+        """Iterate, and report each layer as an equal share of the whole run."""
+        waiting = set(self.schedule.order)
+        for calls in self:
+            yield calls
+            if calls[0].path in waiting:
+                waiting.remove(calls[0].path)
+                advance(1 / len(self.schedule.order))
+        advance(len(waiting) / len(self.schedule.order) if self.schedule.order else 1)
+
     def end(self, call: LayerCall) -> None:
         """End the lane of a call that was yielded, instead of giving it a result."""
         self._coroutines[call.lane].throw()
@@ -141,10 +159,13 @@ def lockstep(
 
 
 def run_streamed(
-    model: LazyModel, batches: Sequence[Any], schedule: Schedule | None = None
+    model: LazyModel,
+    batches: Sequence[Any],
+    schedule: Schedule | None = None,
+    advance: Advance = lambda _: None,
 ) -> list[Any]:
     """Return the model's outputs in float32, with one layer in memory at a time."""
     with lockstep(model, batches, schedule) as run:
-        for calls in run:
+        for calls in run.advancing(advance):
             run_layer(calls, model.weight(calls[0].path))
         return evaluated(run.outputs())

@@ -114,6 +114,13 @@ def _fitting_copy(
     )
 
 
+def sampling_bytes(model: LazyModel) -> int:
+    """Return the most memory that the weights take while the model samples text."""
+    if not has_gpu() and _fits_in_float32(model):
+        return 4 * sum(tensor.size for tensor in model.tensors.values())
+    return min(_stored_bytes(model), usable_memory())
+
+
 def run_on_streams(steps: list[Step]) -> list[mx.array]:
     results = []
     for step, stream in zip(steps, cycle(streams())):

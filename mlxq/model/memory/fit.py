@@ -1,5 +1,6 @@
 """`--fit`: how much of a Mac's memory is left for the weights, and how to free more."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -38,6 +39,11 @@ class Fit:
     cpu_extra_bytes: int
     draft_bytes: int = 0
 
+    @property
+    def free_bytes(self) -> int:
+        """How much of the GPU's share is left at the peak."""
+        return self.limit_bytes - self.peak_bytes
+
     def __str__(self) -> str:
         weights = f"{size_text(self.weights_bytes)} of weights"
         if self.draft_bytes:
@@ -47,7 +53,7 @@ class Fit:
             f"{size_text(self.scratch_bytes)} for reading the prompt = "
             f"{size_text(self.peak_bytes)} at {self.context} tokens; the GPU of a Mac of "
             f"{mac_text(self.memory_bytes)} may use {size_text(self.limit_bytes)}"
-        )
+        ) + (f", which leaves {size_text(self.free_bytes)} free" if self.free_bytes > 0 else "")
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,7 @@ class FitTarget:
         footprint: Takes the bits of the KV cache, and raises OptionError if that cache is not
             supported. It includes the draft head's cache.
         draft_bytes: The draft head's weights.
+        spare: The part of the GPU's share that has to stay free.
         command: Takes changed options, and returns the conversion command with those changes.
     """
 
@@ -69,6 +76,7 @@ class FitTarget:
     prefill_step: int
     footprint: Callable[[int | None], MemoryFootprint]
     draft_bytes: int
+    spare: float
     command: Callable[..., str]
 
     def fit(self, weights: int) -> Fit:
@@ -87,9 +95,14 @@ class FitTarget:
             draft_bytes=self.draft_bytes,
         )
 
+    @property
+    def room(self) -> int:
+        """The bytes that are left for the weights. This may be negative."""
+        fit = self.fit(0)
+        return fit.free_bytes - math.ceil(self.spare * fit.limit_bytes)
+
     def _fits(self, weights: int, **changes: Any) -> bool:
-        fit = replace(self, **changes).fit(weights)
-        return fit.peak_bytes <= fit.limit_bytes
+        return weights <= replace(self, **changes).room
 
     def _cheaper_ways_to_run(self, weights: int) -> Iterator[str]:
         """Yield the mlx-lm settings that leave enough memory for these weights."""
@@ -118,7 +131,7 @@ class FitTarget:
             yield f"no draft head (`{self.command(draft=False)}`)"
         if way := next(self._cheaper_ways_to_run(weights), None):
             yield way
-        if mac := smallest_mac(self.fit(weights).peak_bytes):
+        if mac := smallest_mac(math.ceil(self.fit(weights).peak_bytes / (1 - self.spare))):
             memory = mac_text(mac)
             yield f"a Mac of {memory} (`{self.command(fit=memory.replace(' ', ''))}`)"
 
@@ -126,16 +139,3 @@ class FitTarget:
         """Describe what would make these weights fit, as a phrase that follows "it"."""
         remedies = ", or ".join(self._remedies(weights))
         return f"would fit with {remedies}" if remedies else "would fit no Mac at this context"
-
-    def room_for_weights(self, smallest: int) -> int:
-        """Return the bytes that are left for the weights.
-
-        Raises:
-            OptionError: Not even the `smallest` weights fit.
-        """
-        fit = self.fit(smallest)
-        if fit.peak_bytes > fit.limit_bytes:
-            raise OptionError(
-                f"nothing fits: the smallest model needs {fit}. It {self.advice(smallest)}"
-            )
-        return fit.limit_bytes - fit.draft_bytes - fit.cache_bytes - fit.scratch_bytes

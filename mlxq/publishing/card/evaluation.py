@@ -46,8 +46,10 @@ def _probe_rows(models: list[Metrics]) -> list[list[str]]:
     rows = []
     for name, result in models[0].get(behaviour.PROBES_KEY, {}).items():
         if behaviour.NOT_APPLICABLE not in result:
-            results = (metrics[behaviour.PROBES_KEY][name] for metrics in models)
-            right = (behaviour.right_text(each, "checkpoint") for each in results)
+            results = (metrics.get(behaviour.PROBES_KEY, {}).get(name, {}) for metrics in models)
+            right = (
+                behaviour.right_text(x, "checkpoint") if "count" in x else "-" for x in results
+            )
             label = f"{behaviour.what_it_asks(name).capitalize()} ({literal(name)})"
             rows.append([label, behaviour.right_text(result, "source"), *right])
     return rows

@@ -38,18 +38,8 @@ def _with_model_name(card: str, name: str) -> str:
     return _MODEL_LINE.sub(lambda _: f"MODEL = {json.dumps(name)}", card, count=1)
 
 
-def _generation_settings(report: Report) -> dict[str, int]:
-    """Return the arguments of `generate` that the memory was planned for."""
-    settings: dict[str, int] = {}
-    if kv_bits := report.settings.get("kv_bits"):
-        settings |= {"kv_bits": kv_bits, "quantized_kv_start": 0}
-    if step := report.settings.get("prefill_step_size"):
-        settings["prefill_step_size"] = step
-    return settings
-
-
 def _snippet(usage: str, name: str, report: Report) -> str:
-    settings = "".join(f", {key}={x}" for key, x in _generation_settings(report).items())
+    settings = "".join(f", {key}={x}" for key, x in report.generation_settings.items())
     return _with_model_name(_LAST_ARGUMENT.sub(rf"\g<0>{settings}", usage), name)
 
 
@@ -72,6 +62,15 @@ def _how_it_was_made(report: Report) -> list[str]:
     return [words, code_block("sh", report.arguments_text)]
 
 
+def _speed(report: Report) -> str:
+    if not report.read_bytes:
+        return ""
+    return (
+        f"\n\nEach generated token reads {size_text(report.read_bytes)} of the weights. On a Mac, "
+        "that is what limits the speed."
+    )
+
+
 def _memory(report: Report) -> str:
     if not report.memory:
         weights = (
@@ -81,12 +80,13 @@ def _memory(report: Report) -> str:
     rows = [
         [f"{x['context']:,}", size_text(x["bytes"]), macs_for(x["bytes"])] for x in report.memory
     ]
-    settings = ", ".join(f"{key}={x}" for key, x in _generation_settings(report).items())
+    settings = ", ".join(f"{key}={x}" for key, x in report.generation_settings.items())
     return table(["context in tokens", "memory", "runs on"], rows) + (
         "\n\nThis is a prediction for text input, computed from the model's shapes. It includes "
         "the weights, the KV cache and prompt processing, and assumes the share of memory that "
         "macOS gives the GPU by default."
         + (f" It assumes the settings of the snippet below: `{settings}`." if settings else "")
+        + _speed(report)
     )
 
 

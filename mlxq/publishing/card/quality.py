@@ -98,9 +98,12 @@ def _sizes(report: Report, links: Links | None) -> list[str]:
         "size": [size_text(size["bytes"]) for size in sizes],
         "bits per weight": [f"{size['bpw']:.2f}" for size in sizes],
     }
-    if all(size["memory"] for size in sizes):
-        needs = [size["memory"][len(size["memory"]) // 2] for size in sizes]
-        columns[f"at {needs[0]['context']:,} tokens"] = [macs_for(need["bytes"]) for need in needs]
+    if all(size.get("read_bytes") for size in sizes):
+        columns["read for each token"] = [size_text(size["read_bytes"]) for size in sizes]
+    needs = [{x["context"]: x["bytes"] for x in size["memory"] or ()} for size in sizes]
+    if contexts := sorted(set(needs[0]).intersection(*needs)):
+        context = contexts[len(contexts) // 2]
+        columns[f"at {context:,} tokens"] = [macs_for(need[context]) for need in needs]
     measured = next(filter(None, metrics), None)
     notes = []
     if measured:

@@ -12,7 +12,7 @@ from mlxq.quality.behaviour import CALLS_TOOL, NOT_APPLICABLE, SOURCE_CALLS_TOOL
 from mlxq.quality.metrics import Metrics
 from mlxq.quality.probes.conversations import PROBES, Conversation, first_calls
 from mlxq.quality.probes.greedy import right_items
-from mlxq.runtime import Progress, Silence
+from mlxq.runtime import Progress
 
 # The normal quantile for a 95% confidence interval.
 _Z = 1.96
@@ -93,7 +93,9 @@ def compare_probes(
     return results
 
 
-def check_tool_call(tokenizer: Tokenizer, source: LazyModel, result: LazyModel) -> Metrics:
+def check_tool_call(
+    tokenizer: Tokenizer, source: LazyModel, result: LazyModel, progress: Progress
+) -> Metrics:
     """Return whether a result gets one tool call right, if its template supports tools.
 
     The source only runs if the result fails, and not if that would download it again.
@@ -102,8 +104,13 @@ def check_tool_call(tokenizer: Tokenizer, source: LazyModel, result: LazyModel) 
         conversations = first_calls(tokenizer, 1)
     except NoSuchForm:
         return {}
-    [[is_right]] = right_items(result, conversations, Silence())
+
+    def calls_it(model: LazyModel) -> bool:
+        progress.stage("Checking a tool call", len(conversations[0].tokens))
+        [[is_right]] = right_items(model, conversations, progress)
+        return is_right
+
+    is_right = calls_it(result)
     if is_right or source.is_remote:
         return {CALLS_TOOL: is_right}
-    [[is_source_right]] = right_items(source, conversations, Silence())
-    return {CALLS_TOOL: False, SOURCE_CALLS_TOOL: is_source_right}
+    return {CALLS_TOOL: False, SOURCE_CALLS_TOOL: calls_it(source)}

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from mlxq.model.engine.head import logits_at
+from mlxq.model.engine.lockstep import in_units
 from mlxq.model.engine.model import LazyModel
 from mlxq.model.engine.passes import groups_within
 from mlxq.quality.probes.conversations import Conversation
@@ -11,10 +12,13 @@ from mlxq.runtime import Progress
 _TOKENS_AT_ONCE = 8192
 
 
-def _first_choices(model: LazyModel, conversations: Sequence[Conversation]) -> list[dict[int, int]]:
+def _first_choices(
+    model: LazyModel, conversations: Sequence[Conversation], progress: Progress
+) -> list[dict[int, int]]:
     """For each conversation, return the model's first choice for each deciding token."""
     positions = [x.positions for x in conversations]
-    logits = logits_at(model, [x.tokens for x in conversations], positions)
+    sequences = [x.tokens for x in conversations]
+    logits = logits_at(model, sequences, positions, in_units(progress, sum(map(len, sequences))))
     return [
         {place + 1: token for place, token in zip(places, rows.argmax(-1).tolist(), strict=True)}
         for places, rows in zip(positions, logits, strict=True)
@@ -37,6 +41,5 @@ def right_items(
     verdicts: list[list[bool]] = []
     sizes = [len(conversation.tokens) for conversation in conversations]
     for group in filter(None, groups_within(conversations, sizes, _TOKENS_AT_ONCE)):
-        verdicts += map(list, map(_verdicts, group, _first_choices(model, group)))
-        progress.advance(sum(len(conversation.tokens) for conversation in group))
+        verdicts += map(list, map(_verdicts, group, _first_choices(model, group, progress)))
     return verdicts

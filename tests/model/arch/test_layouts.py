@@ -101,9 +101,9 @@ def test_a_row_of_fused_experts_is_read_without_the_other_experts(tmp_path, conf
     weights = own_weights(whole_config(config) if config["model_type"].endswith("text") else config)
     model = bound(write(tmp_path / "source", config, fused(weights)), Silence()).model
     [name] = [name for name in weights if name.endswith("layers.1.mlp.switch_mlp.up_proj.weight")]
-    counts, read_bytes = [], tensor_files.read_bytes
+    counts, read_into = [], tensor_files._read_into
     monkeypatch.setattr(
-        tensor_files, "read_bytes", lambda *a: counts.append(a[2]) or read_bytes(*a)
+        tensor_files, "_read_into", lambda *a: counts.append(len(a[0])) or read_into(*a)
     )
     assert mx.array_equal(model.tensors[name].open()(130, 131)[0], weights[name][2, 2])
     assert counts == [128 * 2]

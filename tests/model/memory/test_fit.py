@@ -13,7 +13,14 @@ from mlx_lm.utils import load_model
 from mlxq import MlxqWarning, OptionError, Report, SourceError, convert_model
 from mlxq.model.memory.macs import GIB, parse_memory, smallest_mac
 from mlxq.runtime import size_text
-from tests.support.models import FAMILIES, with_own_code, write_model
+from tests.support.models import (
+    FAMILIES,
+    change_config,
+    config_of,
+    tensors_of,
+    with_own_code,
+    write_model,
+)
 
 LONG = {"max_position_embeddings": 1 << 17}
 GATED_DELTA = FAMILIES["qwen3_moe"] | {
@@ -111,7 +118,7 @@ def test_only_a_cpu_holds_the_scores_of_heads_that_metal_fuses(tmp_path):
 def memory_for(source, bits_per_weight, context):
     report = planned(source, fit="8GB", context=context)
     others = report.fit.cache_bytes + report.fit.scratch_bytes
-    return round(1.5 * (others + bits_per_weight * report.parameters / 8))
+    return round(1.5 / 0.95 * (others + bits_per_weight * report.parameters / 8))
 
 
 def test_what_remains_of_the_memory_is_the_size_budget(llama, out):
@@ -120,7 +127,49 @@ def test_what_remains_of_the_memory_is_the_size_budget(llama, out):
     assert report.bits_per_weight == pytest.approx(5.2, rel=0.01) and report.check["kl"] < 0.05
     assert fit.weights_bytes == sum(file.stat().st_size for file in out.glob("*.safetensors"))
     assert fit.weights_bytes + fit.cache_bytes + fit.scratch_bytes == fit.peak_bytes
-    assert 0.99 * fit.limit_bytes < fit.peak_bytes <= fit.limit_bytes
+    assert 0.05 <= fit.free_bytes / fit.limit_bytes < 0.06
+    assert f"leaves {size_text(fit.free_bytes)} free" in str(fit)
+
+
+def test_it_stops_at_six_bits_and_says_how_to_get_more(llama):
+    report = planned(llama, fit="8GB")
+    assert {layer.scheme for layer in report.layers} == {"6-bit/64"}
+    assert "add --bits 16" in str(report.notes)
+    roomy = planned(llama, fit=(memory := memory_for(llama, 7.55, 256)), context=256)
+    [more] = re.findall(r"add --target-bpw ([\d.]+\d)", str(roomy.notes))
+    assert planned(llama, fit=memory, context=256, target_bpw=float(more)).bits_per_weight > 7.3
+
+
+def test_next_to_a_size_it_answers_whether_that_size_fits(llama):
+    memory = {"fit": memory_for(llama, 5, 256), "context": 256}
+    report = planned(llama, bits=4, **memory)
+    assert report.output.name == "llama-4bit" and report.fit.free_bytes > 0
+    assert report.layers == planned(llama, bits=4).layers
+    assert planned(llama, mode="mxfp4", **memory).fit
+    with pytest.raises(OptionError, match=r"do not fit.*--fit makes a model of 5\.0"):
+        planned(llama, bits=16, **memory)
+
+
+@pytest.mark.parametrize("options", [{"context": 5000}, {"fit": "8GB"}], ids=str)
+def test_the_mac_is_given_for_the_context_that_was_asked_for(tmp_path, options):
+    source = source_of("dense", tmp_path)
+    change_config(source, max_position_embeddings=40_960)
+    assert f"{options.get('context', 8192):,} tokens" in planned(source, **options).macs_text
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_moe"])
+def test_a_token_reads_the_head_its_experts_and_one_row_of_the_embedding(tiny, out, family):
+    report = convert_model(tiny(family), out, method="rtn")
+    config, tensors, expected = config_of(out), tensors_of(out), 0
+    for name, array in tensors.items():
+        if "switch_mlp" in name:
+            expected += array.nbytes * config["num_experts_per_tok"] / config["num_experts"]
+        elif "embed_tokens" in name:
+            expected += array.nbytes * (1 / len(array) + ("lm_head.weight" not in tensors))
+        elif "norm" not in name:
+            expected += array.nbytes
+    assert report.read_bytes == round(expected)
+    assert f"reads {size_text(report.read_bytes)}" in (out / "README.md").read_text()
 
 
 def test_a_poor_result_is_announced_with_what_would_do_better(llama):
@@ -134,31 +183,33 @@ def test_where_nothing_fits_the_remedies_do(tmp_path, out):
     source = source_of("dense", tmp_path)
     with pytest.raises(OptionError, match=r"nothing fits.*quantized KV cache") as caught:
         convert_model(source, out, fit="128MB", context=65_536)
-    shorter = re.search(r"a shorter context .*?--context (\d+)", str(caught.value))[1]
-    assert planned(source, fit="128MB", context=int(shorter)).fit and not out.exists()
+    good, poor = re.findall(r"a shorter context .*?--context (\d+)", str(caught.value))
+    assert str(caught.value).index("A poor model") > str(caught.value).index(good)
+    assert planned(source, fit="128MB", context=int(good)).bits_per_weight >= 4.5
+    assert planned(source, fit="128MB", context=int(poor)).fit and not out.exists()
     with pytest.raises(OptionError, match="nothing fits"):
-        planned(source, fit="128MB", context=int(shorter) + 256)
+        planned(source, fit="128MB", context=int(poor) + 256)
 
 
 def test_each_remedy_is_a_command_that_works(tmp_path, run, refused):
     source = source_of("dense", tmp_path / "my models")
     flags = ["--method", "rtn", "--fit", "128MB", "--context", "64k"]
     commands = list(map(shlex.split, re.findall("`(.*?)`", refused("convert", source, *flags))))
-    assert len(commands) == 3 and "--kv-bits" in commands[1]
+    assert len(commands) == 6 and "--kv-bits" in commands[1]
     for command in commands:
-        printed = run(*command[command.index("convert") :], "--dry-run")
+        printed = run(*command[command.index("convert") :], "--dry-run", "--verbose")
         assert "method rtn" in printed and "Memory:" in printed
 
 
 def test_a_dry_run_of_several_sizes_is_one_table(tmp_path, run):
     source = source_of("dense", tmp_path)
     lines = run("convert", source, "--dry-run", "--bits", "3,4,8").splitlines()
-    assert all(word in lines[0] for word in ("8,192", "32,768", "131,072", "smallest Mac"))
+    assert all(word in lines[0] for word in ("8,192", "32,768", "131,072", "read/token", "Mac"))
     for report in convert_model(source, bits=[3, 4, 8], dry_run=True):
-        [line] = [line for line in lines if report.output.name in line]
-        sizes = [report.output_bytes, *(need["bytes"] for need in report.memory)]
+        [line] = [line for line in lines if line.strip().startswith(report.output.name[-4:])]
+        sizes = [report.output_bytes, report.read_bytes, *(need["bytes"] for need in report.memory)]
         assert all(size_text(size) in line for size in sizes) and "8 GB" in line
-    assert len(lines) < 8
+    assert len(lines) < 12 and max(map(len, lines)) <= 80
 
 
 def test_a_sliding_cache_is_not_advised_to_be_quantized(tmp_path):
@@ -181,7 +232,7 @@ def test_the_gpu_gets_three_quarters_from_36_gb_on():
 
 @pytest.mark.parametrize(
     "options",
-    [{"fit": "16"}, {"fit": "big"}, {"fit": "8GB", "bits": 4}, {"context": 4096}, {"fit": ""}],
+    [{"fit": "16"}, {"fit": "big"}, {"fit": ""}],
     ids=str,
 )
 def test_unclear_requests_are_refused(llama, options):
