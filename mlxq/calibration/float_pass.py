@@ -88,6 +88,7 @@ class FloatPass(LayerFeed):
 
     Args:
         batches: The calibration set. Batches that do not fit in one pass are run immediately.
+            Without any, the pass only runs for the smoke check.
         head: The output head, if its Hessian is wanted.
         checked: Batches whose outputs the smoke check will ask for.
     """
@@ -104,8 +105,10 @@ class FloatPass(LayerFeed):
         super().__init__(Statistics(grids=grids))
         self._model = model
         self._observer = InputObserver(model, find_peak=False, head=head)
-        *earlier, last = calibration_passes(model, batches)
-        progress.stage("Calibrating", len(earlier) + 1)
+        self.is_single_pass = model.is_remote
+        *earlier, last = calibration_passes(model, batches) if batches else [[]]
+        if batches:
+            progress.stage("Calibrating", len(earlier) + 1)
         for numbers in earlier:
             self._observer.run([batches[number] for number in numbers], progress)
         self._head = head.path if head else None
@@ -115,8 +118,10 @@ class FloatPass(LayerFeed):
             Role.CHECK: checked,
         }
         self._batches = [batch for group in self._lanes.values() for batch in group]
-        self._schedule = model.schedule(self._lanes[Role.CALIBRATION])
-        progress.advance()
+        self._scheduled = self._lanes[Role.CALIBRATION] or checked
+        self._schedule = model.schedule(self._scheduled)
+        if batches:
+            progress.advance()
 
         self._blocks: list[str] = []
         if model.is_remote and not earlier:
@@ -152,8 +157,7 @@ class FloatPass(LayerFeed):
         if self._layers_in(blocks).intersection(unsolved):
             return False
         # A layer that several blocks call would miss the inputs from the skipped blocks.
-        calibrating = len(self._lanes[Role.CALIBRATION])
-        if any(self._schedule.inputs[path] > calibrating for path in unsolved):
+        if any(self._schedule.inputs[path] > len(self._scheduled) for path in unsolved):
             return False
         if not can_skip(self._model, self._schedule, blocks, self._batches[0]):
             return False
@@ -190,7 +194,7 @@ class FloatPass(LayerFeed):
         return ReadyLayers(weights, weights, statistics)
 
     def _walk(self, run: Lockstep, waiting: set[str]) -> Iterator[ReadyLayers]:
-        unseen = Counter(self._schedule.inputs)
+        unseen = Counter(self._schedule.inputs if self._lanes[Role.CALIBRATION] else ())
         for path in self._layers_in(self._skipped):
             del unseen[path]
         if self._head:

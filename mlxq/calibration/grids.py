@@ -5,7 +5,6 @@ can represent the grid stores them without loss.
 """
 
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 
@@ -16,6 +15,7 @@ from mlxq.plan.plan import Plan
 from mlxq.quality.layers import read_spans, sample_spans
 from mlxq.runtime import Progress, some_of
 from mlxq.tensor.lazy import LazyTensor
+from mlxq.tensor.names import kind_of
 from mlxq.tensor.scheme import BITS, GROUP_SIZES, Scheme
 from mlxq.tensor.solvers.given_grid import (
     grid_places,
@@ -44,17 +44,26 @@ def _preview(weight: LazyTensor) -> mx.array:
     return mx.tile(values, math.ceil(_PREVIEW / values.size))[:_PREVIEW].astype(mx.float32)
 
 
-def _is_promising(weights: Mapping[str, LazyTensor], costly: Collection[str]) -> bool:
-    """Preview two layers of each kind, so that ordinary weights cost next to nothing."""
+def _may_have_grids(weights: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+    return {path: x for path, x in weights.items() if x.size and x.width % _SMALLEST == 0}
+
+
+def previews(weights: Mapping[str, LazyTensor], costly: Collection[str]) -> list[mx.array]:
+    """Read a few values of two layers of each kind, so that ordinary weights cost very little."""
+    weights = _may_have_grids(weights)
     kinds = defaultdict(list)
     for path, weight in weights.items():
         if path not in costly:
-            kinds[re.sub(r"\d+", "*", path)].append(weight)
+            kinds[kind_of(path)].append(weight)
     chosen = [weight for alike in kinds.values() for weight in {alike[0], alike[len(alike) // 2]}]
     if expensive := [weight for path, weight in weights.items() if path in costly]:
         chosen.append(min(expensive, key=lambda weight: weight.size))
-    groups = mx.stack([_preview(weight) for weight in chosen]).reshape(-1, _SMALLEST)
-    shares = may_have_grid(groups, _TOP).reshape(len(chosen), -1).mean(1)
+    return [_preview(weight) for weight in chosen]
+
+
+def _is_promising(values: list[mx.array]) -> bool:
+    groups = mx.stack(values).reshape(-1, _SMALLEST)
+    shares = may_have_grid(groups, _TOP).reshape(len(values), -1).mean(1)
     return bool((shares >= _LEAST_SHARE).any())
 
 
@@ -94,8 +103,8 @@ def find_grids(weights: Mapping[str, LazyTensor], costly: Collection[str] = ()) 
     Args:
         costly: The layers that have to be computed whole to read even one row.
     """
-    weights = {path: x for path, x in weights.items() if x.size and x.width % _SMALLEST == 0}
-    if not weights or not _is_promising(weights, costly):
+    weights = _may_have_grids(weights)
+    if not weights or not _is_promising(previews(weights, costly)):
         return {}
     lossless = {path: _lossless_schemes(weight) for path, weight in weights.items()}
     return {path: schemes for path, schemes in lossless.items() if schemes}

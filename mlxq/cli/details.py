@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from mlxq.cli.terminal import number, print_lines, print_table
-from mlxq.methods.table import METHODS, RTN
 from mlxq.quality.report import LayerReport, Report
 from mlxq.runtime import size_text
 
@@ -50,11 +49,6 @@ def _lines_on_the_work(report: Report) -> dict[str, str]:
         sides = " and ".join(f"{n} tensors of the {side}" for side, n in verified.items() if n)
         loads = f"stock {report.library} loads it strictly, {report.opened_text}"
         lines["Verified"] = f"{loads}, and agrees on {sides}"
-    if counts := report.layers_by_rank:
-        method = METHODS.get(report.settings.get("method", ""), RTN)
-        what = "its rows of " if method.sequential else ""
-        shares = (f"rank {rank} solved {what}{n} layers" for rank, n in enumerate(counts))
-        lines["Ranks"] = ", ".join(shares)
     return lines | {"Made with": report.versions_text, "Made by": report.arguments_text}
 
 

@@ -10,6 +10,7 @@ from mlxq.cli.details import grouped, print_details, print_schemes
 from mlxq.cli.next_steps import next_steps, short_path
 from mlxq.cli.terminal import print_lines, print_table
 from mlxq.cli.upload import print_plan
+from mlxq.methods.table import METHODS, RTN
 from mlxq.model.memory.macs import mac_text, smallest_mac
 from mlxq.quality import behaviour
 from mlxq.quality.metrics import (
@@ -87,6 +88,13 @@ def _size_lines(report: Report) -> dict[str, str]:
         lines["Memory"] = str(report.fit)
     if report.dropped:
         lines["Dropped"] = some_of(grouped(report.dropped), 1)
+    if report.verified and not report.opened:
+        lines["Verified"] = f"stock {report.library} loads it, {report.opened_text}"
+    if counts := report.layers_by_rank:
+        method = METHODS.get(report.settings.get("method", ""), RTN)
+        what = "its rows of " if method.sequential else ""
+        shares = (f"rank {rank} solved {what}{n} layers" for rank, n in enumerate(counts))
+        lines["Ranks"] = ", ".join(shares)
     return lines
 
 
@@ -193,6 +201,7 @@ def print_dry_run(reports: Sequence[Report], verbose: bool) -> None:
             print_schemes(first)
             print()
         lines = _size_lines(first)
+        lines["Size"] += f" ({first.output_bytes} bytes)"
         if first.read_bytes:
             lines["Speed"] = f"each generated token reads {size_text(first.read_bytes)} of weights"
     where = f" to {short_path(first.output)}" if first.output and len(reports) == 1 else ""

@@ -44,7 +44,7 @@ def _candidates(checkpoint: OpenedSource, report: Report) -> Iterator[Folder]:
         address = hub_address(report.arguments[0]) if report.arguments else None
         with suppress(HubError):
             file = address["file"] if address else None
-            yield HubFolder(report.source, report.source_commit, file)
+            yield HubFolder(report.source, report.source_commit, file, checkpoint.progress)
     elif not checkpoint.folder.repo_id:
         # Several sizes are one level deeper than a single one.
         places = [*checkpoint.folder.root.parents[:2], Path.cwd()]

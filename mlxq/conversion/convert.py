@@ -26,7 +26,7 @@ from mlxq.conversion.stages.verify import expected_tensors, measure_layers, veri
 from mlxq.conversion.streaming import streaming_if_due
 from mlxq.conversion.upload_repo import plan_before_converting, upload_converted
 from mlxq.quality.report import Report
-from mlxq.runtime import Progress, Silence, SourceError
+from mlxq.runtime import Progress, SourceError
 from mlxq.runtime.arguments import PathLike
 from mlxq.runtime.clock import TimeEstimator
 from mlxq.runtime.progress import branches
@@ -66,7 +66,7 @@ def convert(
     if is_family and ranks.leads:
         family = Family.find(planned, short_digest(inputs.calibration.given), progress)
     if given.upload_repo and ranks.leads:
-        plan_before_converting(planned, Silence())
+        plan_before_converting(planned, progress)
     kept = ranks.from_leader([folder.name for folder in family.finished])
     missing = [each for each in planned if each.size.output.name not in kept]
 
@@ -97,7 +97,8 @@ def _make(
     lead = leading(sizes)
     with ExitStack() as staging:
         stages = reserve_folders(bound, planned, ranks, staging)
-        streaming.enter_context(streaming_if_due(bound, planned, progress))
+        scratch = stages[0].scratch
+        streaming.enter_context(streaming_if_due(bound, planned, scratch, progress))
         bound, planned = download(bound, planned, progress)
         check_float_source(bound)
         outputs = staging.enter_context(writing(bound, inputs.calibration, planned, stages, ranks))
@@ -105,7 +106,6 @@ def _make(
 
         # Calibrate, allocate and quantize. All the sizes share this work.
         checks = lead.checks and bound.task.runs_alone
-        scratch = stages[0].scratch
         calibrated = calibrate(bound, inputs, planned, scratch, ranks, progress, checks)
         feed = calibrated.feed
         plans = allocate(bound, inputs, planned, calibrated, scratch, ranks, progress)

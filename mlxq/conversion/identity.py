@@ -44,6 +44,15 @@ class JobIdentity:
             "library versions": _digest((library_versions(), mx.default_device())),
         }
 
+    def as_released(self, plan: Plan) -> dict[str, str]:
+        """Return the digests that mlxq 0.1.0 wrote. It identified a Hub source by its commit."""
+        source = self.opened.source
+        if not source.folder.commit:
+            return self.of(plan)
+        by_commit = f"{source.folder.commit} {source.weight_files}"
+        fingerprint = self.opened.fingerprint().replace(source.fingerprint(), by_commit)
+        return self.of(plan) | {"source": _digest(fingerprint)}
+
     def check_ranks_agree(self, plan: Plan, ranks: Ranks) -> None:
         """Raise RankError if another rank was given another job."""
         if ranks.size == 1:

@@ -11,14 +11,17 @@ import mlx.core as mx
 from mlxq.calibration.statistics import PASS_TOKENS
 from mlxq.conversion.planning import Planned, narrows
 from mlxq.conversion.sizes import leading
-from mlxq.conversion.stages.calibrate import solves_during_pass
+from mlxq.conversion.stages.calibrate import read_grid_previews, solves_during_pass
 from mlxq.plan.plan import Plan
+from mlxq.quality.agreement import read_compared_values
 from mlxq.runtime import Progress, Silence, size_text
 from mlxq.runtime.clock import TimeEstimator
 from mlxq.source.binding import BoundModel
+from mlxq.source.stock_checks import keep_compared_values
 from mlxq.storage.hub.download import HubFolder
-from mlxq.storage.hub.spool import RemoteTensor
-from mlxq.storage.hub.stream import spool_bytes
+from mlxq.storage.hub.pieces import RemoteTensor, spool_bytes
+from mlxq.storage.hub.ranges import ByteRange
+from mlxq.tensor.names import parameter_name
 
 # Extra free space to leave after a download, for small files and for other programs.
 _SPARE_SHARE = 0.02
@@ -28,6 +31,8 @@ _SENSITIVITY_PASSES = 4
 _VALIDATION_PASSES = 10
 _EVALUATION_PASSES = 4
 _DISTILL_STEP_TOKENS = 1024
+# Every pass begins by loading the parameters that are not weights of layers, such as norms.
+_MOST_KEPT_VALUES = 1 << 25
 
 
 def _has_tied_head(opened: BoundModel, plan: Plan) -> bool:
@@ -45,8 +50,8 @@ def _source_passes(opened: BoundModel, planned: Sequence[Planned]) -> int:
         passes += 2
     elif plan.dtype == mx.float16 and (size.checks or size.runs_model or options.dtype):
         passes += 1
-    if not solves_during_pass(opened, size):
-        passes += (size.calibrates or size.runs_model) + size.checks
+    if not solves_during_pass(opened, size) and (size.calibrates or size.runs_model):
+        passes += 1 + size.checks
     if method.sequential:
         passes += samples_text + count * _has_tied_head(opened, plan)
         passes += count * (size.checks and method.may_be_worse_than_rounding)
@@ -107,7 +112,7 @@ def _is_due(opened: BoundModel, planned: Sequence[Planned], progress: Progress) 
 
 def _remote_tensors(opened: BoundModel) -> list[RemoteTensor]:
     return [
-        RemoteTensor(name, file, offset, nbytes)
+        RemoteTensor(name, ByteRange(file, offset, offset + nbytes))
         for file in _uncached_files(opened)
         for name, (offset, nbytes) in opened.source.places(file).items()
     ]
@@ -131,9 +136,28 @@ def download_costs(opened: BoundModel, planned: Sequence[Planned]) -> tuple[int,
     return _source_passes(opened, planned) * _uncached_bytes(opened), _spool_room(opened, planned)
 
 
+def _rehearse_scattered_reads(opened: BoundModel, planned: Sequence[Planned]) -> None:
+    """Make the reads that jump around the model, while they still give zeros.
+
+    The stream then fetches them in bulk, instead of making a request or loading a block for each.
+    """
+    model = opened.model
+    weights = set(map(parameter_name, model.layers))
+    with opened.folder.keeping_reads():
+        for name, tensor in model.tensors.items():
+            if name not in weights and tensor.size <= _MOST_KEPT_VALUES:
+                tensor.read()
+        read_grid_previews(opened, [x.plan for x in planned])
+        for each in planned:  # The result's float tensors are verified against the source's.
+            quantized = set(map(parameter_name, each.plan.quantized))
+            floats = {name: x for name, x in model.tensors.items() if name not in quantized}
+            read_compared_values(floats, floats)
+    keep_compared_values(opened.base)
+
+
 @contextmanager
 def streaming_if_due(
-    opened: BoundModel, planned: Sequence[Planned], progress: TimeEstimator
+    opened: BoundModel, planned: Sequence[Planned], scratch: Path, progress: TimeEstimator
 ) -> Iterator[None]:
     """Stream the weight files that are not cached, if that was requested or they do not fit."""
     if not _is_due(opened, planned, progress):
@@ -148,7 +172,7 @@ def streaming_if_due(
         f"Streaming will fetch about {size_text(total)}{times}, and hold up to "
         f"{size_text(room)} of it on disk."
     )
-    scratch = _existing(planned[0].size.output.parent)
+    _rehearse_scattered_reads(opened, planned)
     with opened.folder.streaming(_remote_tensors(opened), room, scratch) as stream:
         progress.watch_download(lambda: stream.fetched, total)
         yield

@@ -32,7 +32,7 @@ def _expected(folder: Path, plan: Plan, files: dict[str, bytes], lineage: Lineag
     layout = Layout(plan.stored())
     card = Card.parse(files.pop(CARD).decode())
     unwritten: dict[str, Content] = dict.fromkeys([*layout.sizes, layout.index_name, MANIFEST], b"")
-    return Outgoing(folder, {**unwritten, **files}, card, None, lineage)
+    return Outgoing(folder, {**unwritten, **files}, card, None, lineage, layout.nbytes)
 
 
 def _expected_upload(planned: Planned, has_plot: bool) -> Upload:
@@ -44,6 +44,7 @@ def _expected_upload(planned: Planned, has_plot: bool) -> Upload:
     if has_plot:
         files[PLOT] = b""
     model = _expected(planned.size.output, plan, files, lineage)
+    model = replace(model, weight_bytes=planned.nbytes)  # A budget has not chosen its schemes yet.
     draft = None
     if planned.draft and plan.draft:
         files = draft_files(reporter.opened, planned.draft, plan.draft)

@@ -37,7 +37,7 @@ class Inspection:
 
 
 def inspect_checkpoint(where: PathLike, revision: str | None, progress: Progress) -> Inspection:
-    source = open_source(locate(where, revision), progress)
+    source = open_source(locate(where, revision, progress), progress)
     folder = source.folder
     has_report = source.owns_folder and REPORT in folder.names
     report = Report.load(folder.path(REPORT).parent) if has_report else None

@@ -1,6 +1,6 @@
 """Running a method on a plan, on one or several ranks. Layers that keep their grids go first."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from dataclasses import replace
 
 import mlx.core as mx
@@ -17,7 +17,7 @@ from mlxq.runtime.streams import chunk_elements
 from mlxq.tensor.checks import cast
 from mlxq.tensor.dtypes import is_float, raw_bytes
 from mlxq.tensor.lazy import LazyTensor
-from mlxq.tensor.names import parameter_name
+from mlxq.tensor.names import block_of, kind_of, natural_key, parameter_name
 from mlxq.tensor.quantized import QuantizedTensor, join_rows
 from mlxq.tensor.solvers.given_grid import on_given_grid
 
@@ -65,11 +65,25 @@ def _from_bytes(data: np.ndarray, plan: Plan, path: str) -> QuantizedRows:
     return QuantizedRows(path, 0, QuantizedTensor.from_mlx(layer.scheme, **arrays))
 
 
+def _in_dealing_order(paths: Collection[str], plan: Plan, count: int) -> list[str]:
+    """Order the layers so that each round has the same layer of `count` consecutive blocks.
+
+    No rank then waits long for another, and each streams only its own blocks.
+    """
+    blocks = sorted({block_of(path) for path in paths if block_of(path) != path}, key=natural_key)
+    numbers = {block: number for number, block in enumerate(blocks)}
+
+    def key(path: str) -> tuple[int, int, str, int]:
+        number = numbers.get(block_of(path), len(blocks) + count)
+        return number // count, -plan.tensors[parameter_name(path)].nbytes, kind_of(path), number
+
+    return sorted(paths, key=key)
+
+
 def _solve_across_ranks(method: Method, problem: Problem, plan: Plan) -> Iterator[QuantizedRows]:
     """Solve in rounds. In each round, every rank solves one layer and receives the others."""
     ranks = problem.context.ranks
-    # Sort by size, so that no rank waits long for another.
-    paths = sorted(problem.schemes, key=lambda path: -plan.tensors[f"{path}.weight"].nbytes)
+    paths = _in_dealing_order(problem.schemes, plan, ranks.size)
     for start in range(0, len(paths), ranks.size):
         dealt = paths[start : start + ranks.size]
         data = np.empty(0, np.uint8)

@@ -38,6 +38,12 @@ class Account:
             raise HubError(f"cannot tell whose repo {repo_id} is; give it as USER/{repo_id}")
         return f"{self._facts['name']}/{repo_id}"
 
+    def may_be_free(self, namespace: str) -> bool:
+        """Whether the Hub reports no paid plan for this user or organisation."""
+        owners = [self._facts, *self._facts.get("orgs", ())]
+        matching = [x for x in owners if str(x.get("name")).lower() == namespace.lower()]
+        return not any(x.get("isPro") or x.get("isEnterprise") or x.get("plan") for x in matching)
+
     def _may_create_in(self, namespace: str) -> bool:
         grants = self._token.get("fineGrained")
         if grants is not None:

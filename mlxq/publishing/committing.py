@@ -2,16 +2,16 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Literal
 
-from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, constants
+from huggingface_hub import HfApi
 
 from mlxq.publishing.card.quality import PLOT
 from mlxq.publishing.outgoing import content_bytes
 from mlxq.publishing.planning import Commit
 from mlxq.publishing.repo import Repo, Repos
+from mlxq.publishing.transfer import Transfer
 from mlxq.runtime import HubError, OutputError, Progress
 from mlxq.storage.formats.cards.card import CARD
 from mlxq.storage.formats.cards.uploads import UPLOADS, read_sent_cards, sent_cards_bytes
@@ -21,8 +21,6 @@ from mlxq.storage.hub.failures import CHANGED, RequestFailed, hub_request, in_ti
 from mlxq.storage.hub.upload_plan import UploadPlan, Visibility
 from mlxq.storage.output.files import write_whole
 
-_LARGE_UPLOAD_BYTES = 50_000_000
-_COMMIT_PATIENCE = 12
 _GATES: dict[Visibility, Literal["auto", "manual"]] = {
     Visibility.GATED: "auto",
     Visibility.GATED_MANUALLY: "manual",
@@ -40,8 +38,10 @@ def _remove_if_empty(repo_id: str, repos: Repos, progress: Progress) -> None:
 
 
 @contextmanager
-def _created(plan: UploadPlan, repos: Repos, progress: Progress) -> Iterator[None]:
-    """Create the plan's repo, and remove it again if a failure leaves it empty."""
+def _created(
+    plan: UploadPlan, repos: Repos, transfer: Transfer, progress: Progress
+) -> Iterator[None]:
+    """Create the plan's repo, and remove it again after a failure, unless it has any weights."""
     try:
         with hub_request("create", plan.repo_id):
             # Gating can only be set on an existing repo, so a gated repo starts as private.
@@ -55,7 +55,8 @@ def _created(plan: UploadPlan, repos: Repos, progress: Progress) -> Iterator[Non
     try:
         yield
     except BaseException:
-        _remove_if_empty(plan.repo_id, repos, progress)
+        if not transfer.has_sent_weights:
+            _remove_if_empty(plan.repo_id, repos, progress)
         raise
 
 
@@ -77,37 +78,7 @@ def _as_planned(commit: Commit, repos: Repos) -> Repo:
     raise RequestFailed(f"cannot upload to {plan.repo_id}: {CHANGED}")
 
 
-def _commit(commit: Commit, parent: str | None) -> CommitInfo:
-    api = HfApi()
-    plan = commit.plan
-    additions = [CommitOperationAdd(name, content) for name, content in commit.files.items()]
-    deletions = [CommitOperationDelete(name, is_folder=False) for name in plan.deleted]
-    sizes = [addition.upload_info.size for addition in additions]
-    send_large_files = partial(
-        api.preupload_lfs_files,
-        plan.repo_id,
-        additions,
-        create_pr=plan.create_pr,
-        free_memory=False,
-    )
-    # No timeout suits a large transfer, and Ctrl-C must be able to interrupt it.
-    if sum(sizes) > _LARGE_UPLOAD_BYTES:
-        send_large_files()
-    else:
-        in_time(send_large_files, sent_bytes=sum(sizes))
-    create_commit = partial(
-        api.create_commit,
-        plan.repo_id,
-        [*additions, *deletions],
-        commit_message="Upload with mlxq",
-        parent_commit=parent,
-        create_pr=plan.create_pr,
-    )
-    # The Hub can take a while to respond to a commit, which also carries the small files.
-    return in_time(create_commit, _COMMIT_PATIENCE, min(sum(sizes), _LARGE_UPLOAD_BYTES))
-
-
-def _send(commit: Commit, repos: Repos) -> str:
+def _send(commit: Commit, repos: Repos, transfer: Transfer) -> str:
     """Carry out the plan.
 
     Access is restricted before the files are sent, and widened only after.
@@ -116,11 +87,10 @@ def _send(commit: Commit, repos: Repos) -> str:
     repo = _as_planned(commit, repos)
     if plan.visibility < repo.visibility:
         _set_visibility(plan)
-    with hub_request("upload to", plan.repo_id):
-        result = _commit(commit, repo.commit)
+    url = transfer.send(repo)
     if plan.visibility > repo.visibility:
         _set_visibility(plan)
-    return result.pr_url or f"{constants.ENDPOINT}/{plan.repo_id}"
+    return url
 
 
 def _record_in_folder(commit: Commit) -> None:
@@ -151,15 +121,13 @@ def _record_in_folder(commit: Commit) -> None:
 
 
 def carry_out(commit: Commit, repos: Repos, progress: Progress) -> str:
-    """Make the commit on top of the one that it was planned on, and return its repo's URL.
+    """Upload on top of the commit that the plan is based on, and return its repo's URL.
 
     For a pull request, return the URL of the request.
     """
-    if commit.repo:
-        url = _send(commit, repos)
-    else:
-        with _created(commit.plan, repos, progress):
-            url = _send(commit, repos)
+    transfer = Transfer(commit, repos, progress)
+    with nullcontext() if commit.repo else _created(commit.plan, repos, transfer, progress):
+        url = _send(commit, repos, transfer)
     try:
         _record_in_folder(commit)
     except OutputError as error:

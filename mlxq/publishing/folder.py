@@ -71,7 +71,7 @@ def upload_folder(
             harness.check(opened)
         uploads = [_also_from(upload, opened.lineage()) for upload in uploads]
         if not dry_run:
-            plan_uploads(uploads, options, Silence(), dry_run=False)
+            plan_uploads(uploads, options, progress, dry_run=False)
             evaluate_later(opened, reports, request, harness)
             again = (read_upload(root, repo, Silence()) for root, repo in repos.items())
             uploads = [_also_from(upload, opened.lineage()) for upload in again]

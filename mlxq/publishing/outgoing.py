@@ -26,13 +26,19 @@ def content_bytes(content: Content) -> bytes:
 
 @dataclass(frozen=True)
 class Outgoing:
-    """A checkpoint to upload. `files` has every file except the card, by its name in the repo."""
+    """A checkpoint to upload.
+
+    Attributes:
+        files: Every file except the card, by its name in the repo.
+        weight_bytes: The size of its shards.
+    """
 
     folder: Path
     files: dict[str, Content]
     card: Card | None
     report: Report | None
     lineage: Lineage
+    weight_bytes: int
     uploaded_edits: tuple[str, ...] = ()
 
     @property
@@ -101,4 +107,5 @@ def read_outgoing(root: Path, progress: Progress) -> Outgoing:
     files = {name: _content(folder, name, names) for name in sorted(names - {CARD})}
     manifest = read_manifest(folder)
     edits = manifest.uploaded_edits if manifest else ()
-    return Outgoing(root, files, card, report, _lineage(folder, report, card), edits)
+    nbytes = sum(folder.size(name) for name in names if name.endswith(".safetensors"))
+    return Outgoing(root, files, card, report, _lineage(folder, report, card), nbytes, edits)

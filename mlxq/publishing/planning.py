@@ -7,6 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from huggingface_hub import constants, get_session
+from huggingface_hub.errors import BadRequestError
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
 from mlxq.model.arch.drafter import DRAFT_SUFFIX
 from mlxq.publishing.account import Account
 from mlxq.publishing.card.model_card import card_for_repo
@@ -16,12 +20,13 @@ from mlxq.publishing.replacing import deleted_files, personal_licences, refuse_l
 from mlxq.publishing.repo import Repo, Repos
 from mlxq.publishing.visibility import PRIVATE, Sources, choose_visibility, look_up_sources
 from mlxq.quality.report import Report
-from mlxq.runtime import HubError, Progress, SourceError, some_of
+from mlxq.runtime import HubError, Progress, SourceError, cause_text, some_of
 from mlxq.storage.formats.cards.card import CARD, Card
 from mlxq.storage.formats.cards.merging import with_users_text
 from mlxq.storage.formats.cards.uploads import read_sent_cards
 from mlxq.storage.formats.families import SIZE_SUFFIX
 from mlxq.storage.formats.source import REPORT
+from mlxq.storage.hub.failures import hub_request, in_time
 from mlxq.storage.hub.upload_plan import UploadOptions, UploadPlan, Visibility
 
 
@@ -69,6 +74,13 @@ class Commit:
     repo: Repo | None
     files: dict[str, Content]
     own_card: Card | None
+
+    @property
+    def starts_private(self) -> bool:
+        """Whether the repo is private while the files are sent, as a new gated one is."""
+        if self.repo is None:
+            return self.plan.visibility != Visibility.PUBLIC
+        return PRIVATE in (self.repo.visibility, self.plan.visibility)
 
 
 @dataclass(frozen=True)
@@ -157,13 +169,16 @@ class Planner:
         access = choose_visibility(repo, sources, self.options, model)
 
         own_card = self._own_card(outgoing, repo_id, access.visibility)
-        files = self._files(outgoing, self._card_on_hub(outgoing, own_card, repo, sources), repo)
+        card = self._card_on_hub(outgoing, own_card, repo, sources)
+        files = self._files(outgoing, card, repo)
         deleted = deleted_files(repo, files) if repo else []
         if repo and repo.visibility != access.visibility:
             _refuse_changing_for_others(repo, {*files, *deleted}, access.visibility)
         if repo:
             refuse_losing_edits(repo, outgoing)
             self._keep_personal_licences(repo, files)
+        if CARD in files:
+            _refuse_invalid_card(card, repo_id)
 
         held = set(repo.names if repo else ())
         is_cautious = not repo and not self.options.private and access.visibility == PRIVATE
@@ -181,6 +196,21 @@ class Planner:
             command_to_open=opening.command(outgoing.folder, repo_id) if is_cautious else None,
         )
         return Commit(plan, outgoing, repo, files, own_card)
+
+
+def _refuse_invalid_card(card: Card, repo_id: str) -> None:
+    """Ask the Hub now. It would otherwise refuse the card only after the weights are sent."""
+    url = f"{constants.ENDPOINT}/api/validate-yaml"
+    body = {"content": card.to_bytes().decode(), "repoType": "model"}
+    with hub_request("check the card for", repo_id):
+        response = in_time(lambda: get_session().post(url, json=body, headers=build_hf_headers()))
+        try:
+            hf_raise_for_status(response)
+        except BadRequestError as error:
+            raise HubError(
+                f"the Hub refuses the card for {repo_id} ({cause_text(error.server_message)}); "
+                f"correct the metadata at the top of the model's {CARD}"
+            ) from error
 
 
 def _refuse_unread_terms(outgoing: Outgoing) -> None:

@@ -34,7 +34,7 @@ def _refuse_original_weights(repo: Repo, sent: Collection[str]) -> None:
         )
 
 
-def _old_checkpoint(repo: Repo) -> set[str]:
+def old_checkpoint(repo: Repo) -> set[str]:
     """List the files of the repo's checkpoint. A licence counts only if a manifest lists it."""
     shards = shards_of(repo)
     if MANIFEST in repo.names:
@@ -52,7 +52,7 @@ def deleted_files(repo: Repo, sent: Collection[str]) -> list[str]:
             and that loaders would mix into the new checkpoint.
     """
     _refuse_original_weights(repo, sent)
-    deleted = _old_checkpoint(repo) - {*sent, CARD}
+    deleted = old_checkpoint(repo) - {*sent, CARD}
     staying = [name for name in repo.names if name not in sent and name not in deleted]
     shards = [name for name in fnmatch.filter(staying, "model*.safetensors") if "/" not in name]
     read_by_loaders = [name for name in staying if name == CONFIG or is_loader_file(name)]
@@ -84,5 +84,5 @@ def refuse_losing_edits(repo: Repo, outgoing: Outgoing) -> None:
 def personal_licences(repo: Repo, files: Mapping[str, Content]) -> list[str]:
     """Return the licence files whose text in the repo differs, and that no conversion wrote."""
     shared = {name for name in files if is_licence(name) and name in repo.names}
-    foreign = sorted(shared - _old_checkpoint(repo))
+    foreign = sorted(shared - old_checkpoint(repo))
     return [x for x in foreign if repo.path(x).read_bytes() != content_bytes(files[x])]

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
-from huggingface_hub import HfApi, ModelInfo, hf_hub_download
+from huggingface_hub import CommitOperationAdd, HfApi, ModelInfo, RepoFile, hf_hub_download
 from huggingface_hub.errors import HfHubHTTPError
 
 from mlxq.storage.formats.cards.card import CARD, Card
@@ -38,11 +38,25 @@ class Repo(Folder):
         self.visibility = self.gate if info.private is False else Visibility.PRIVATE
 
     @cached_property
+    def _files(self) -> dict[str, RepoFile]:
+        def listed() -> list[object]:
+            return list(HfApi().list_repo_tree(self.repo_id, revision=self.commit, recursive=True))
+
+        with hub_request("list the files of", self.repo_id):
+            return {x.path: x for x in in_time(listed) if isinstance(x, RepoFile)}
+
+    @cached_property
     def all_names(self) -> list[str]:
         """Every file but the .gitattributes that each repo starts with."""
-        with hub_request("list the files of", self.repo_id):
-            names = in_time(lambda: HfApi().list_repo_files(self.repo_id, revision=self.commit))
-        return sorted(name for name in names if name != ".gitattributes")
+        return sorted(name for name in self._files if name != ".gitattributes")
+
+    def holds(self, addition: CommitOperationAdd) -> bool:
+        """Whether the repo already has this file with the same content."""
+        file = self._files.get(addition.path_in_repo)
+        if file is None or file.size != addition.upload_info.size:
+            return False
+        digest = file.lfs.sha256 if file.lfs else self.sha256(file.path)
+        return digest == addition.upload_info.sha256.hex()
 
     @cached_property
     def names(self) -> list[str]:
@@ -69,11 +83,11 @@ class Repos:
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
 
-    def find(self, repo_id: str) -> Repo | None:
+    def find(self, repo_id: str, revision: str | None = None) -> Repo | None:
         """Return None for a repo that this token cannot see."""
         with hub_request("look up", repo_id):
             try:
-                info = in_time(lambda: HfApi().model_info(repo_id))
+                info = in_time(lambda: HfApi().model_info(repo_id, revision=revision))
             except HfHubHTTPError as error:
                 if status_of(error) not in _HIDDEN:
                     raise

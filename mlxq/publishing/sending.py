@@ -12,10 +12,12 @@ from mlxq.publishing.committing import carry_out
 from mlxq.publishing.outgoing import Outgoing, content_bytes, read_outgoing
 from mlxq.publishing.planning import Commit, Planner
 from mlxq.publishing.repo import repos_on_hub
-from mlxq.runtime import HubError, Progress, Silence
+from mlxq.runtime import HubError, Progress, Silence, size_text
 from mlxq.storage.formats.cards.card import CARD
 from mlxq.storage.hub.failures import RequestFailed
 from mlxq.storage.hub.upload_plan import UploadOptions, UploadPlan
+
+_FREE_PRIVATE_BYTES = 100_000_000_000
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,21 @@ def _commits(planner: Planner, upload: Upload) -> list[Commit]:
     return [model, planner.commit(upload.draft, repo_id, model.plan.visibility)]
 
 
+def _planned(planner: Planner, uploads: Sequence[Upload], progress: Progress) -> list[list[Commit]]:
+    """Return the commits of each upload, and warn if a free account could not store them."""
+    planned = [_commits(planner, upload) for upload in uploads]
+    commits = [commit for each in planned for commit in each]
+    nbytes = sum(x.outgoing.weight_bytes for x in commits if x.starts_private)
+    owner = commits[0].plan.repo_id.partition("/")[0]
+    if nbytes > _FREE_PRIVATE_BYTES and planner.account.may_be_free(owner):
+        progress.warn(
+            f"This upload takes {size_text(nbytes)} of private storage, and a free account has "
+            f"{size_text(_FREE_PRIVATE_BYTES)}. The Hub will refuse it unless {owner} has a plan "
+            "with more storage, or the repo is public (--public)."
+        )
+    return planned
+
+
 def _as_one(model: UploadPlan, draft: UploadPlan | None = None) -> UploadPlan:
     return replace(model, draft=draft)
 
@@ -74,8 +91,10 @@ def plan_uploads(
     uploads: Sequence[Upload], options: UploadOptions, progress: Progress, dry_run: bool
 ) -> list[UploadPlan]:
     """Plan the uploads, and raise any refusal, without making changes. A dry run needs no token."""
-    with _planner(uploads[0].repo_id, options, progress, dry_run) as planner:
-        planned = [_commits(planner, upload) for upload in uploads]
+    # A real upload is planned again, and gives its other messages then.
+    log = progress if dry_run else Silence()
+    with _planner(uploads[0].repo_id, options, log, dry_run) as planner:
+        planned = _planned(planner, uploads, progress)
     return [_as_one(*(commit.plan for commit in commits)) for commits in planned]
 
 
@@ -96,7 +115,7 @@ def send_uploads(
     done: list[UploadPlan] = []
     try:
         with _planner(uploads[0].repo_id, options, progress) as planner:
-            planned = [_commits(planner, upload) for upload in uploads]
+            planned = _planned(planner, uploads, progress)
             for commits in planned:
                 plans = [
                     replace(x.plan, url=carry_out(x, planner.repos, progress)) for x in commits

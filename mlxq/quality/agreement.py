@@ -1,8 +1,7 @@
 """Checking, in bounded memory, that a stock loader reads the same tensors as mlxq."""
 
-import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from mlxq.quality.layers import read_spans
 from mlxq.runtime import MlxqError, Progress, SourceError, blaming, some_of
 from mlxq.tensor.dtypes import raw_bytes
 from mlxq.tensor.lazy import LazyTensor
+from mlxq.tensor.names import kind_of
 
 # Tensors with up to this many values are always compared in full.
 _SMALL = 1 << 16
@@ -34,11 +34,11 @@ class Difference(MlxqError):
     """The stock loader loads the files, but gets a different model from them."""
 
 
-def _sample(tensors: Mapping[str, LazyTensor], streamed: Mapping[str, set[str]]) -> list[str]:
+def _sample(tensors: Mapping[str, LazyTensor], streamed: Collection[str]) -> list[str]:
     """Choose all small tensors, and the first and the last of each pattern of large ones."""
     patterns = defaultdict(list)
     for name, tensor in tensors.items():
-        pattern = name if tensor.size <= _SMALL else re.sub(r"\d+", "*", name)
+        pattern = name if tensor.size <= _SMALL else kind_of(name)
         scheme = tensor.encoding and tensor.encoding.scheme
         patterns[pattern, tensor.shape, tensor.dtype, scheme, name in streamed].append(name)
     return [name for same in patterns.values() for name in dict.fromkeys((same[0], same[-1]))]
@@ -51,17 +51,23 @@ def _rows_of(tensor: LazyTensor) -> list[int] | None:
     return sampled_rows(tensor.shape[-2]) if is_tall else None
 
 
-def _our_values(tensor: LazyTensor, rows: list[int] | None) -> mx.array:
+def _matrices_of(tensor: LazyTensor, is_remote: bool) -> list[int]:
+    """Return the matrices of a stack to compare. Each one of a streamed source takes requests."""
+    count = tensor.rows // tensor.shape[-2]
+    return sampled_rows(count) if is_remote else list(range(count))
+
+
+def _our_values(tensor: LazyTensor, rows: list[int] | None, is_remote: bool) -> mx.array:
     if rows is None:
         return tensor.read()
-    tops = range(0, tensor.rows, tensor.shape[-2])
+    tops = [number * tensor.shape[-2] for number in _matrices_of(tensor, is_remote)]
     return read_spans(tensor.open(), [(top + row, top + row + 1) for top in tops for row in rows])
 
 
-def read_compared_values(ours: Mapping[str, LazyTensor], streamed: Mapping[str, set[str]]) -> None:
-    """Read every value that `compare_with_stock` will compare, and discard them."""
+def read_compared_values(ours: Mapping[str, LazyTensor], streamed: Collection[str]) -> None:
+    """Read every value of a streamed source that `compare_with_stock` compares, and discard it."""
     for name in _sample(ours, streamed):
-        mx.eval(_our_values(ours[name], _rows_of(ours[name])))
+        mx.eval(_our_values(ours[name], _rows_of(ours[name]), is_remote=True))
 
 
 def _as_numpy(array: mx.array) -> np.ndarray:
@@ -102,12 +108,16 @@ def stock_code() -> AbstractContextManager[None]:
 
 
 def _thinned(
-    load: Loader, folder: Path, ours: Mapping[str, LazyTensor], sources: Mapping[str, set[str]]
+    load: Loader,
+    folder: Path,
+    ours: Mapping[str, LazyTensor],
+    sources: Mapping[str, set[str]],
+    scratch: Path | None,
 ) -> dict[str, StockWeight]:
     """Load files with only a few rows of each tensor, and return those that load correctly."""
     try:
         with stock_code():
-            loaded = thinned_weights(load, folder, ours, set().union(*sources.values()))
+            loaded = thinned_weights(load, folder, ours, set().union(*sources.values()), scratch)
     except NotLoadable:  # The model's `sanitize` depends on the tensors' shapes.
         return {}
     shapes = {
@@ -124,6 +134,8 @@ def compare_with_stock(
     progress: Progress,
     exact: bool = False,
     fp8: bool = False,
+    is_remote: bool = False,
+    scratch: Path | None = None,
 ) -> int:
     """Check that the stock loader gets `ours` from a folder.
 
@@ -135,6 +147,8 @@ def compare_with_stock(
             from.
         exact: Allow no rounding differences.
         fp8: The files hold FP8, which only some architectures of the library decode.
+        is_remote: The files have only the values that `read_compared_values` reads.
+        scratch: The folder for temporary files, instead of the system's.
 
     Returns:
         The number of tensors whose values were compared.
@@ -152,7 +166,7 @@ def compare_with_stock(
     stock = {name: stock[name] for name in names}
     large = [k for k in names if k in streamed and stock[k].nbytes > _THINNED and _rows_of(ours[k])]
     sources = {name: streamed[name] for name in large if streamed[name]}
-    thin = _thinned(load, folder, ours, sources) if sources else {}
+    thin = _thinned(load, folder, ours, sources, scratch) if sources else {}
     unread = [name for name in large if name not in thin and stock[name].nbytes > _READABLE]
     for name in names:
         weight = stock.pop(name)
@@ -166,7 +180,9 @@ def compare_with_stock(
         with stock_code():
             values = _as_numpy(thin[name].values() if name in thin else weight.values(rows))
         del weight
-        _check_values(name, _as_numpy(_our_values(tensor, rows)), values, packed, exact)
+        if rows is not None:
+            values = values.reshape(-1, *values.shape[-2:])[_matrices_of(tensor, is_remote)]
+        _check_values(name, _as_numpy(_our_values(tensor, rows, is_remote)), values, packed, exact)
     if unread:
         progress.note(
             f"For {some_of(unread)}, only the shape is verified: the stock loader would have to "

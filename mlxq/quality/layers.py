@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq.runtime import Progress
-from mlxq.runtime.streams import parallel_map
+from mlxq.runtime.streams import evaluated, parallel_map
 from mlxq.tensor.lazy import LazyTensor, RowReader, stored_codes
 from mlxq.tensor.metrics import ErrorMetrics, error_metrics
 from mlxq.tensor.quantized import join_rows
@@ -42,6 +42,11 @@ def read_spans(read: RowReader, spans: Spans) -> mx.array:
     return mx.concatenate([read(*span) for span in spans])
 
 
+def read_sample(weight: LazyTensor) -> mx.array:
+    """Return the rows that a layer's error is measured on."""
+    return evaluated(read_spans(weight.open(), sample_spans(weight)))
+
+
 def importance_of_rows(importance: mx.array, weight: LazyTensor, spans: Spans) -> mx.array:
     rows = mx.concatenate([mx.arange(*span) for span in spans])
     return importance[rows // weight.shape[-2]]
@@ -53,11 +58,17 @@ def layer_errors(
     importance: Mapping[str, mx.array],
     exact: bool,
     progress: Progress,
+    samples: Mapping[str, mx.array] | None = None,
 ) -> dict[str, LayerError]:
-    """Measure every layer of `results`: on all its rows if `exact`, or else on a sample."""
+    """Measure every layer of `results`: on all its rows if `exact`, or else on a sample.
 
-    def measure(path: str, read: RowReader, spans: Spans) -> tuple[str, LayerError]:
-        source = read_spans(read, spans)
+    Args:
+        samples: The results of `read_sample` for any sources that need not be read again.
+    """
+    saved = {} if exact else samples or {}
+
+    def measure(path: str, read: RowReader | None, spans: Spans) -> tuple[str, LayerError]:
+        source = read_spans(read, spans) if read else saved[path]
         codes = [stored_codes(results[path], *s) for s in spans]
         result = join_rows(codes, source.shape).dequantize()
         weighted = None
@@ -68,7 +79,7 @@ def layer_errors(
 
     def jobs() -> Iterator[Callable[[], tuple[str, LayerError]]]:
         for path, result in results.items():
-            read = sources[path].open()
+            read = None if path in saved else sources[path].open()
             if exact:
                 for span in result.spans():
                     yield partial(measure, path, read, [span])

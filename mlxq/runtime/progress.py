@@ -51,6 +51,10 @@ class Progress:
     def fetched(self, done: int, total: int) -> None:
         """Called with the bytes of a streamed source fetched so far, and the estimated total."""
 
+    def waiting(self, message: str) -> None:
+        """Called, possibly on another thread, when the Hub fails and will be tried again."""
+        self.note(message)
+
     def note(self, message: str) -> None:
         """Record something that the user may want to know."""
         self.notes.append(message)
@@ -94,6 +98,9 @@ class Relay(Progress):
 
     def advance(self, amount: float = 1) -> None:
         self.receiver.advance(amount)
+
+    def waiting(self, message: str) -> None:
+        self.receiver.waiting(message)
 
     def note(self, message: str) -> None:
         if message not in self.notes:

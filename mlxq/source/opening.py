@@ -142,13 +142,13 @@ def open_model(
         trained_on: Its tokenizer and settings replace this model's. The adapter's replace both.
         settings: Entries that replace those of the config.
     """
-    folder = where if isinstance(where, Folder) else locate(where, revision)
+    folder = where if isinstance(where, Folder) else locate(where, revision, progress)
     source = open_source(folder, progress)
     for key in ("quantization", "quantization_config"):
         if key in (settings or {}):
             raise OptionError(f"model_config cannot set {key}; give a size, such as bits=4")
     source.config |= copy.deepcopy(settings or {})
-    merged = None if adapter is None else Adapter(locate(adapter))
+    merged = None if adapter is None else Adapter(locate(adapter, None, progress))
     trained = trained_files(merged.folder) if merged else {}
     if trained:
         progress.note(f"Using the files that were saved with the adapter: {choices(trained)}.")

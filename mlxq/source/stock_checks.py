@@ -5,7 +5,7 @@ A check that reads a model through mlxq's own code cannot find bugs in that code
 
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mlxq.model.arch.architecture import Architecture
@@ -29,18 +29,42 @@ from mlxq.tensor.lazy import LazyTensor
 
 @contextmanager
 def as_stock_reads_it(opened: BoundModel) -> Iterator[Path]:
-    """Give a folder of links to the files that mlxq reads, named as a stock loader expects."""
+    """Give a folder with the files that mlxq reads, named as a stock loader expects."""
     source = opened.source
     links = {f"model-{n}.safetensors": file for n, file in enumerate(source.weight_files)}
     for file in [*source.code_files, *source.module_files, *opened.task.origin.dense_modules]:
         links[file] = file
     config = opened.architecture.config | (source.stock_settings() or {})
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory(dir=source.folder.scratch) as name:
         for link, file in links.items():
             Path(name, link).parent.mkdir(exist_ok=True)
-            Path(name, link).symlink_to(source.folder.stock_copy(file).absolute())
+            source.folder.put_stock_copy(file, Path(name, link))
         Path(name, CONFIG).write_bytes(json_bytes(config))
-        yield Path(name)
+        with loadable_path(Path(name)) as folder:
+            yield folder
+
+
+def _read_by_rows(opened: BoundModel) -> dict[str, set[str]]:
+    """Return the stored tensors that hold each parameter's rows, as the stock loader reads them.
+
+    Raises:
+        NotLoadable: The library cannot read these files.
+    """
+    source = opened.source
+    is_foreign = source.is_encoded and source.format != MLX
+    # mlx-vlm requantizes these formats, and may write to their files.
+    if source.stock_settings() is None or (is_foreign and opened.task.library != "mlx-lm"):
+        raise NotLoadable("its loader does not read this format faithfully")
+    return {name: set() if is_foreign else x for name, x in opened.binding.streamed.items()}
+
+
+def keep_compared_values(opened: BoundModel) -> None:
+    """Have a streamed source keep the bytes that `verify_reading` compares.
+
+    The loader gets only these bytes. If mlxq reads the wrong ones, the loader sees zeros.
+    """
+    with suppress(NotLoadable), opened.folder.keeping_reads():
+        read_compared_values(opened.model.tensors, _read_by_rows(opened))
 
 
 def verify_reading(opened: BoundModel, progress: Progress) -> int:
@@ -52,26 +76,21 @@ def verify_reading(opened: BoundModel, progress: Progress) -> int:
     """
     source = opened.source
     library = opened.task.library
-    binding = opened.binding
-    is_foreign = source.is_encoded and source.format != MLX
-    # mlx-vlm requantizes these formats, and may write to their files.
-    if source.stock_settings() is None or (is_foreign and library != "mlx-lm"):
-        raise NotLoadable("its loader does not read this format faithfully")
-    streamed = {name: set() if is_foreign else parts for name, parts in binding.streamed.items()}
+    streamed = _read_by_rows(opened)
     if source.is_streamed:
-        # The loader gets only these bytes. If mlxq reads the wrong ones, the loader sees zeros.
-        with source.folder.keeping_reads():
-            read_compared_values(binding.model.tensors, streamed)
+        keep_compared_values(opened)
     with as_stock_reads_it(opened) as folder:
         try:
             return compare_with_stock(
                 opened.task.load_stock,
                 folder,
-                binding.model.tensors,
+                opened.model.tensors,
                 streamed,
                 progress,
                 exact=not source.is_encoded,
                 fp8=source.has_fp8,
+                is_remote=source.is_streamed,
+                scratch=source.folder.scratch,
             )
         except Difference as error:
             raise SourceError(

@@ -140,7 +140,9 @@ class LazyTensor:
 
     @property
     def stored(self) -> StoredRows | None:
-        return self.open if isinstance(self.open, StoredRows) else None
+        """Its rows in files, unless the files have another type than the tensor claims."""
+        stored = self.open if isinstance(self.open, StoredRows) else None
+        return stored if stored and stored.dtype == self.dtype else None
 
     @property
     def width(self) -> int:

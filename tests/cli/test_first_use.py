@@ -18,7 +18,7 @@ def on_screen(run, monkeypatch, tmp_path):
     """Runs a command as an installed mlxq on a terminal would, and gives the rows that it fills."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "80")
-    monkeypatch.setattr("shutil.which", lambda name: name)
+    monkeypatch.setattr("shutil.which", lambda name: name if "mlx" in name else None)
 
     def rows(*arguments):
         monkeypatch.setattr(type(sys.stdout), "isatty", lambda stream: stream is sys.stdout)

@@ -134,7 +134,9 @@ def test_rules_budgets_and_recipes_cover_the_head(qwen, tmp_path, out):
 def test_fit_leaves_room_for_the_head(qwen, tmp_path, out):
     options = {"context": 64, "method": "rtn", "check": False}
     alone = convert_model(qwen, out, fit="16GB", draft=False, dry_run=True, **options).fit
-    memory = alone.peak_bytes * 3 // 2 + 3000
+    both = convert_model(qwen, out, fit="16GB", dry_run=True, **options).fit
+    # The GPU gets 0.7 of a small Mac, and 5% of that stays free.
+    memory = int((both.peak_bytes - 20_000) / 0.7 / 0.95)
     fit = convert_model(qwen, out, fit=memory, **options).fit
     sizes = [
         (folder / "model.safetensors").stat().st_size for folder in (out, tmp_path / "out-mtp")

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from mlxq import OptionError, OutputError, Report, convert_model, evaluate_models, upload_model
+from mlxq.publishing import card_metrics
 from mlxq.tasks.generation import Generation
 from tests.support.models import assert_same_tensors, change_tensors, tensors_of
 
@@ -122,13 +123,18 @@ def test_evaluate_and_upload_take_the_folder(llama, out, hub):
 def measured(monkeypatch):
     """The number of models of each evaluation, and of each run of the probes."""
     counts = {"evaluate": [], "probe": []}
-    for name, models in counts.items():
+    evaluate, probe = Generation.evaluate, card_metrics._probes
 
-        def spy(task, source, others, asked, usual=getattr(Generation, name), models=models):  # noqa: B008
-            models.append(len(others))
-            return usual(task, source, others, asked)
+    def evaluating(task, source, models, request):
+        counts["evaluate"].append(len(models))
+        return evaluate(task, source, models, request)
 
-        monkeypatch.setattr(Generation, name, spy)
+    def probing(source, models, *rest):
+        counts["probe"].append(len(models))
+        return probe(source, models, *rest)
+
+    monkeypatch.setattr(Generation, "evaluate", evaluating)
+    monkeypatch.setattr(card_metrics, "_probes", probing)
     return counts
 
 

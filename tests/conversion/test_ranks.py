@@ -88,7 +88,7 @@ def test_two_ranks_correct_special_tokens_as_one_does(tmp_path, out):
 @pytest.mark.slow
 def test_two_ranks_share_and_resume_gptq_and_distillation(tiny, tmp_path, out):
     flags = ["--method=gptq", "--calibration-tokens=2048", "--distill", "--distill-tokens=4096"]
-    printed = start(tmp_path, tiny("llama"), *flags, "--verbose")
+    printed = start(tmp_path, tiny("llama"), *flags)
     assert "rank 1 solved its rows of 15 layers" in printed and "Distilled" in printed
     convert_model(tiny("llama"), out, method="gptq", calibration_tokens=2048)
     assert steady_kl(tiny("llama"), tmp_path / "0/out") < 1.2 * steady_kl(tiny("llama"), out)

@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import mlx.core as mx
 import pytest
 from huggingface_hub import hf_hub_download
-from huggingface_hub.utils import _http
 
 from mlxq import HubError, Progress, SourceError, convert_model
 from mlxq.model.arch import binding
@@ -79,7 +78,7 @@ def test_a_stream_corrects_special_tokens_as_a_download_does(hub, tmp_path, out)
     report = convert_model("org/deep", out, stream=True)
     assert any("special tokens" in note for note in report.notes)
     assert_same_tensors(out, convert_model(source, tmp_path / "local").output)
-    assert fetched(hub) < 2 * size_of(source)
+    assert fetched(hub) < 1.3 * size_of(source)
 
 
 def test_several_sizes_share_one_fetch_and_the_cache_is_used_and_kept(hub, deep, tmp_path):
@@ -135,10 +134,7 @@ def test_a_source_that_fits_is_downloaded_and_then_needs_no_stream(hub, tiny, tm
     )
 
 
-def test_dropped_connections_and_busy_servers_are_tried_again(
-    hub, tiny, converted, out, monkeypatch
-):
-    monkeypatch.setattr(_http.time, "sleep", lambda _: None)
+def test_dropped_connections_and_busy_servers_are_tried_again(hub, tiny, converted, out):
     hub.publish("org/model", tiny("llama"))
     faults = ["429", "cut", "503", "cut", "500"]
 

@@ -90,7 +90,8 @@ def test_mixed_recipes_match_stock(tiny, tmp_path, out):
     mlx_lm.convert(str(source), str(tmp_path / "stock"), quantize=True, **recipe)
     assert_same_tensors(out, tmp_path / "stock")
     # Stock's config gives these layers a group size of null.
-    assert mlxq.evaluate_models(out, tmp_path / "stock", windows=1, length=16)[0].kl == 0
+    with pytest.warns(mlxq.MlxqWarning, match="itself quantized"):
+        assert mlxq.evaluate_models(out, tmp_path / "stock", windows=1, length=16)[0].kl == 0
 
 
 @pytest.mark.parametrize("method", ["imatrix", "gptq"])

@@ -216,7 +216,6 @@ def test_a_bare_name_is_a_repo_of_the_users(hub, checkpoint):
     ("where", "fault", "message"),
     [
         ("create", 401, "401"),
-        ("commit", 403, "403"),
         ("preupload", 404, "404"),
         ("batch", 429, "429"),
         ("PUT", 500, "500"),

@@ -24,7 +24,7 @@ from tests.support.vision_models import write_seeing, write_vlm
 
 
 def test_the_summary_and_the_report_say_what_opened(llama, tmp_path, out, capsys):
-    assert main(["convert", str(llama), "-o", str(out), "--method=rtn"]) == 0
+    assert main(["convert", str(llama), "-o", str(out), "--method=rtn", "--verbose"]) == 0
     assert "with its tokenizer and chat template" in capsys.readouterr().out
     assert mlxq.Report.load(out).opened == ["tokenizer", "chat template"]
     report = convert_model(write_seeing(tmp_path / "vlm"), tmp_path / "seeing", method="rtn")

@@ -67,8 +67,9 @@ class CheckpointSink(ShardSink):
     @contextmanager
     def open(self, plan: Plan, progress: Progress) -> Iterator[set[str]]:
         shard_sizes = Layout(plan.stored()).sizes
+        jobs = self._identity.of(plan), self._identity.as_released(plan)
         with (
-            journal(self.stage, self._identity.of(plan), shard_sizes, progress) as self._journal,
+            journal(self.stage, jobs, shard_sizes, progress) as self._journal,
             super().open(plan, progress),
         ):
             self.check_space(0)

@@ -11,12 +11,12 @@ from typing import Any
 import mlx.core as mx
 
 from mlxq.calibration.experts import enough_for_experts
-from mlxq.calibration.feed import LayerFeed
+from mlxq.calibration.feed import BlockFeed, LayerFeed
 from mlxq.calibration.float_pass import FloatPass
-from mlxq.calibration.grids import Grids, find_grids, report_grids
+from mlxq.calibration.grids import Grids, find_grids, previews, report_grids
 from mlxq.calibration.head import Head
 from mlxq.calibration.sets import CalibrationSet
-from mlxq.calibration.statistics import gather_statistics
+from mlxq.calibration.statistics import Statistics, gather_statistics
 from mlxq.conversion.inputs import Inputs
 from mlxq.conversion.planning import Planned, narrows
 from mlxq.conversion.sizes import Size, leading
@@ -31,6 +31,7 @@ from mlxq.runtime.ranks import Ranks
 from mlxq.source.binding import BoundModel
 from mlxq.source.float16 import Float16Policy
 from mlxq.tensor.dtypes import FLOATS, dtype_name
+from mlxq.tensor.lazy import LazyTensor
 
 
 @dataclass(frozen=True)
@@ -134,13 +135,25 @@ def solves_during_pass(bound: BoundModel, size: Size) -> bool:
     return not (size.method.sequential or needs_all_first) and (size.calibrates or size.runs_model)
 
 
+def _grid_candidates(
+    bound: BoundModel, plans: Sequence[Plan]
+) -> tuple[dict[str, LazyTensor], set[str]]:
+    """Return the weights to solve, and those that are computed whole to read even one row."""
+    paths = _solved_paths(plans)
+    costly = {path for path in paths if f"{path}.weight" not in bound.binding.streamed}
+    return {path: bound.model.weight(path) for path in paths}, costly
+
+
+def read_grid_previews(bound: BoundModel, plans: Sequence[Plan]) -> None:
+    """Read the values that the search for grids looks at first, and discard them."""
+    previews(*_grid_candidates(bound, plans))
+
+
 def _grids(
     bound: BoundModel, sizes: Sequence[Size], plans: Sequence[Plan], progress: Progress
 ) -> Grids:
     """Find and report the weights that are already on a grid. Return them if they keep it."""
-    paths = _solved_paths(plans)
-    costly = {path for path in paths if f"{path}.weight" not in bound.binding.streamed}
-    grids = find_grids({path: bound.model.weight(path) for path in paths}, costly)
+    grids = find_grids(*_grid_candidates(bound, plans))
     keeps_grids = leading(sizes).method.keeps_grids
     for size, plan in zip(sizes, plans, strict=True):
         if not size.options.has_budget:
@@ -166,6 +179,17 @@ def _smoke_batches(bound: BoundModel) -> list[Any]:
     with suppress(SourceError):  # The check itself will say why it cannot run.
         return bound.task.smoke_batches()
     return []
+
+
+def _streamed_feed(
+    bound: BoundModel, statistics: Statistics, records_check: bool, progress: Progress
+) -> LayerFeed:
+    """Return a feed that reads a streamed source only once, even for the smoke check."""
+    if records_check and not statistics.importance and (checked := _smoke_batches(bound)):
+        # The check itself will say why a model does not run.
+        with suppress(SourceError), blaming(SourceError, "the model does not run"):
+            return FloatPass(bound.model, [], None, checked, statistics.grids, progress)
+    return BlockFeed(statistics)
 
 
 def calibrate(
@@ -217,6 +241,8 @@ def calibrate(
                 bound.model, calibration, needs, progress, inputs.cache, head
             )
             feed = LayerFeed(replace(statistics, grids=grids))
+            if bound.model.is_remote and not size.method.sequential and ranks.size == 1:
+                feed = _streamed_feed(bound, feed.statistics, records_check, progress)
         texts = _texts(bound.model, calibration, fullest, size.method, needs, scratch, progress)
         feed.statistics = replace(feed.statistics, **texts)
 

@@ -8,6 +8,8 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 
+import mlx.core as mx
+
 from mlxq.calibration.feed import LayerFeed, ReadyLayers
 from mlxq.conversion.sinks.sink import Sink
 from mlxq.conversion.stages.calibrate import calibrating
@@ -16,6 +18,7 @@ from mlxq.methods.method import Method, SolveContext
 from mlxq.methods.special_tokens import SpecialTokenCorrection
 from mlxq.model.engine.model import LazyModel
 from mlxq.plan.plan import Plan
+from mlxq.quality.layers import read_sample
 from mlxq.runtime import Progress
 from mlxq.runtime.progress import WithinStage
 from mlxq.runtime.ranks import ALONE, Ranks
@@ -46,9 +49,11 @@ class _Job:
 
     Args:
         done: The tensors that the sink already has.
+        is_single_pass: Layers that are only copied also wait for the feed.
 
     Attributes:
         unsolved: The layers to solve as the feed makes them ready.
+        uncopied: The layers to copy as it does.
     """
 
     def __init__(
@@ -59,6 +64,7 @@ class _Job:
         method: Method,
         context: SolveContext,
         correction: SpecialTokenCorrection | None,
+        is_single_pass: bool,
     ) -> None:
         self._plan = plan = target.plan
         self._sink = target.sink
@@ -72,6 +78,8 @@ class _Job:
         # The tensors that stay float or keep their codes.
         others = done | set(map(parameter_name, [*plan.solved, *plan.copies]))
         self._copied = {k: x for k, x in planned_tensors(model, plan).items() if k not in others}
+        waiting = model.layers if is_single_pass else {}
+        self.uncopied = {path for path in waiting if parameter_name(path) in self._copied}
         self.values_to_copy = sum(tensor.size for tensor in self._copied.values())
         self.values_left = self.values_to_copy + sum(model.weight(x).size for x in self.unsolved)
         self._correction = correction if correction and correction.path in self.unsolved else None
@@ -79,8 +87,10 @@ class _Job:
             self.unsolved.remove(self._correction.path)
 
     def steps(self, model: LazyModel, ready: ReadyLayers) -> Generator[int, None, None]:
-        """Copy what is not copied yet, and solve the ready layers. Yield each step's values."""
-        copied, self._copied = self._copied, {}
+        """Copy and solve whatever is ready. Yield each step's values."""
+        self.uncopied.difference_update(ready.paths)
+        waiting = set(map(parameter_name, self.uncopied))
+        copied = {name: self._copied.pop(name) for name in [*self._copied] if name not in waiting}
         yield from self._sink.copy(copied)
         plan = self._plan
         if not self._method.sequential:  # A sequential method runs the whole model.
@@ -139,6 +149,14 @@ def _ready_layers(
         yield from feed.layers(list(paths))
 
 
+def _samples(
+    model: LazyModel, ready: ReadyLayers, targets: Sequence[Target]
+) -> dict[str, mx.array]:
+    quantized = {path for target in targets for path in target.plan.quantized}
+    paths = [path for path in ready.paths if path in quantized]
+    return {path: read_sample(ready.weights.get(path) or model.weight(path)) for path in paths}
+
+
 def _quantize_together(
     model: LazyModel, targets: Sequence[Target], method: Method, feed: LayerFeed, ranks: Ranks
 ) -> list[list[int]]:
@@ -161,27 +179,31 @@ def _quantize_together(
             done = stack.enter_context(sink.open(target.plan, log))
             with calibrating(target.is_distilled):
                 correction = SpecialTokenCorrection.of(unshared, target.plan, feed.statistics)
-            jobs.append(_Job(model, target, done, method, context, correction))
+            job = _Job(model, target, done, method, context, correction, feed.is_single_pass)
+            jobs.append(job)
         unsolved = dict.fromkeys(
             path
             for target, job in zip(targets, jobs, strict=True)
             for path in target.plan.solved
             if path in job.unsolved
         )
+        waiting = unsolved | dict.fromkeys(path for job in jobs for path in sorted(job.uncopied))
         if (file := first_sink.kept_file(_RESUME_FILE)) and file.exists():
-            feed.resume(file, unsolved, progress)
+            feed.resume(file, waiting, progress)
 
         if unsolved and not method.sequential:
             progress.stage("Quantizing", sum(job.values_left for job in jobs))
         else:
             progress.stage("Copying", sum(job.values_to_copy for job in jobs))
         is_distilled = any(target.is_distilled for target in targets)
-        for ready in stack.enter_context(closing(_ready_layers(feed, unsolved, is_distilled))):
+        for ready in stack.enter_context(closing(_ready_layers(feed, waiting, is_distilled))):
             read = sharing({parameter_name(path): x for path, x in ready.weights.items()})
             with ExitStack() as running:
                 part = replace(model, tensors=model.tensors | read)
                 steps = {x: running.enter_context(closing(x.steps(part, ready))) for x in jobs}
                 _finish_together(steps, progress)
+            if feed.is_single_pass:
+                feed.samples |= _samples(unshared, ready, targets)
             del read, part  # Free these weights before the feed reads the next ones.
             if point := feed.resume_point():
                 for target in targets:

@@ -72,6 +72,8 @@ def measure_layers(
     plan = target.plan
     originals = by_layer(model.tensors, plan)
     importance = feed.statistics.importance
-    errors = layer_errors(originals, target.sink.layers(), importance, exact, target.log)
+    errors = layer_errors(
+        originals, target.sink.layers(), importance, exact, target.log, feed.samples
+    )
     _warn_of_ruined_layers(layer_reports(plan, errors), plan, method, target.log)
     return errors

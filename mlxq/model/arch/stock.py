@@ -17,6 +17,8 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
 
+from mlxq.storage.formats.hollow_files import METADATA, write_hollow
+
 
 def is_glob_pattern(folder: Path) -> bool:
     """Whether the path has `[`, `*` or `?`. The loaders find shards by `glob`, without escaping."""
@@ -123,15 +125,14 @@ def _write_thinned(original: Path, copy: Path, names: Collection[str]) -> None:
     """Write a safetensors file in which the tensors `names` have only their `sampled_rows`.
 
     Other small tensors are copied, because a loader may inspect them. Other large tensors keep
-    their shapes, but are holes in the file that take no space.
+    their shapes, and read as zeros.
     """
     with original.open("rb") as file:
         start = 8 + int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(start - 8))
     contents = {}
-    end = 0
     for name, entry in header.items():
-        if name == "__metadata__":
+        if name == METADATA:
             continue
         first, last = entry["data_offsets"]
         size = last - first
@@ -141,31 +142,23 @@ def _write_thinned(original: Path, copy: Path, names: Collection[str]) -> None:
             if name in names:
                 stored = stored.reshape(*shape[:-1], -1)[..., sampled_rows(shape[-2]), :]
                 shape[-2] = stored.shape[-2]
-                size = stored.size
-            contents[end] = stored.tobytes()
-        entry["data_offsets"] = [end, end + size]
-        end += size
-    text = json.dumps(header).encode()
-    with copy.open("wb") as file:
-        start = file.write(len(text).to_bytes(8, "little") + text)
-        file.truncate(start + end)
-        for offset, content in contents.items():
-            file.seek(start + offset)
-            file.write(content)
+                entry["data_offsets"] = [0, stored.size]
+            contents[name] = [(0, stored.tobytes())]
+    write_hollow(copy, header, contents)
 
 
 def thinned_weights(
-    load: Loader, folder: Path, apart: Collection[str], names: Collection[str]
+    load: Loader, folder: Path, apart: Collection[str], names: Collection[str], scratch: Path | None
 ) -> dict[str, StockWeight]:
     """Return the loader's weights for files in which the tensors `names` have only a few rows.
 
     MLX cannot read a part of a tensor, and a stack of experts may be larger than memory.
     """
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory(dir=scratch) as name, loadable_path(Path(name)) as thinned:
         for entry in folder.iterdir():
             if entry.suffix == ".safetensors" and not entry.name.startswith("."):
                 _write_thinned(entry, Path(name, entry.name), names)
             else:
                 Path(name, entry.name).symlink_to(entry.absolute())
         # The arrays keep their files open, and so can be read after the folder is gone.
-        return _weights(load(Path(name), False), apart)
+        return _weights(load(thinned, False), apart)

@@ -93,9 +93,12 @@ def is_converted(folder: Folder) -> bool:
     """Whether the folder's weights are quantized for MLX, or are floats that mlxq wrote."""
     if "quantization" in _config(folder) or LAYERS in folder.names:
         return True
+    manifest = read_manifest(folder)
+    # An upload in several commits lists its shards first, and adds the config last.
+    if manifest and CONFIG not in folder.names and shards_of(folder) <= set(manifest.files):
+        return True
     # If the report lists quantized layers but the weights are floats, the weights were replaced.
     if REPORT in folder.names:
         with suppress(SourceError):
             return folder.json(REPORT).get("layers_quantized") == 0
-    manifest = read_manifest(folder)
     return bool(manifest and manifest.is_draft_head)

@@ -25,10 +25,16 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 class Folder:
-    """A folder on disk. `chosen` is the weights file that the user named, if any."""
+    """A folder on disk.
+
+    Attributes:
+        chosen: The weights file that the user named, if any.
+        scratch: The folder for temporary copies of its files, instead of the system's.
+    """
 
     repo_id: str | None = None
     commit: str | None = None
+    scratch: Path | None = None
 
     def __init__(self, root: Path, chosen: str | None = None) -> None:
         self.root = root
@@ -71,6 +77,14 @@ class Folder:
     def fetch(self, names: Iterable[str]) -> None:
         """Make sure that these files are on disk."""
 
+    def fetch_headers(self, names: Iterable[str]) -> None:
+        """Fetch the headers of these safetensors files together, if they are not on disk."""
+
+    def stamp(self, name: str) -> object:
+        """Return a value that changes when a file does, without reading the file."""
+        stat = self.path(name).stat()
+        return stat.st_size, stat.st_mtime_ns
+
     def size(self, name: str) -> int:
         return self.path(name).stat().st_size
 
@@ -110,20 +124,17 @@ class Folder:
         """Return whether a file's tensors are fetched on demand instead of being stored on disk."""
         return False
 
-    def reader(self, name: str, offset: int, shape: tuple[int, ...]) -> ByteReader | None:
-        """Return a reader for the tensor at this offset, if the file is streamed."""
+    def reader(self, name: str, offset: int, nbytes: int) -> ByteReader | None:
+        """Return a reader for the tensor at this offset, if the file is not on disk."""
         return None
 
     def keeping_reads(self) -> AbstractContextManager[None]:
-        """Within this context, save all reads from streamed files for `stock_copy`."""
+        """Within this context, reads of streamed files are kept on disk and prefetch nothing."""
         return nullcontext()
 
-    def stock_copy(self, name: str) -> Path:
-        """Return a file for a stock loader.
-
-        For a streamed file, it has the header and the saved reads.
-        """
-        return self.path(name)
+    def put_stock_copy(self, name: str, path: Path) -> None:
+        """Give a stock loader a file at `path`. For a streamed file, it has the kept reads."""
+        path.symlink_to(self.path(name).absolute())
 
     def part(self, name: str, offset: int, count: int) -> np.ndarray:
         """Read some bytes of a file, without downloading the rest."""

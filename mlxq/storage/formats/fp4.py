@@ -68,28 +68,32 @@ def _codes(name: str, packed: Entry, scales: Entry) -> LazyTensor:
     return LazyTensor.of_codes(shape, mx.float32, scheme.mode.upper(), scheme, read)
 
 
-def _folded(codes: LazyTensor, factor: float) -> LazyTensor | None:
+def _folded(codes: LazyTensor, scales: Entry, factor: float) -> LazyTensor | None:
     """Fold `factor` into the scales, if every product is exact in E4M3."""
     assert codes.encoding and codes.encoding.scheme
 
-    def read(start: int, stop: int) -> tuple[QuantizedTensor, mx.array]:
+    def products(stored: mx.array) -> mx.array:
+        return mx.from_fp8(stored, mx.float32) * factor
+
+    def read(start: int, stop: int) -> QuantizedTensor:
         rows = stored_codes(codes, start, stop)
-        products = mx.from_fp8(rows.scales, mx.float32) * factor
-        return replace(rows, scales=mx.to_fp8(products)), products
+        return replace(rows, scales=mx.to_fp8(products(rows.scales)))
 
     is_power_of_two = math.frexp(factor)[0] == 0.5
     if not is_power_of_two:
         return None
-    for span in codes.spans():
-        rows, products = read(*span)
-        if not mx.array_equal(mx.from_fp8(rows.scales, mx.float32), products):
+    stored = replace(scales, dtype="U8").lazy()
+    for span in stored.spans():
+        exact = products(stored.open()(*span))
+        if not mx.array_equal(mx.from_fp8(mx.to_fp8(exact), mx.float32), exact):
             return None
     name = codes.encoding.name
-    scheme = codes.encoding.scheme
-    return LazyTensor.of_codes(codes.shape, codes.dtype, name, scheme, lambda *span: read(*span)[0])
+    return LazyTensor.of_codes(codes.shape, codes.dtype, name, codes.encoding.scheme, read)
 
 
-def _scaled(name: str, codes: LazyTensor, scale_name: str, overall: LazyTensor) -> LazyTensor:
+def _scaled(
+    name: str, codes: LazyTensor, scales: Entry, scale_name: str, overall: LazyTensor
+) -> LazyTensor:
     matrices = codes.rows // codes.shape[-2]
     # Fused experts may have one scale for each of their halves.
     by_halves = overall.shape == (matrices, 2) and codes.shape[-2] % 2 == 0
@@ -97,7 +101,7 @@ def _scaled(name: str, codes: LazyTensor, scale_name: str, overall: LazyTensor) 
         raise SourceError(f"the scale of {name}, {overall.shape}, does not fit {codes.shape}")
     factors = evaluated(as_factors(scale_name, overall.read()))
     values = np.unique(np.array(factors))
-    folded = _folded(codes, float(values[0])) if len(values) == 1 else None
+    folded = _folded(codes, scales, float(values[0])) if len(values) == 1 else None
 
     def finite_factors() -> mx.array:
         # Check only when the tensor is read, because tensors that are not downloaded read as zeros.
@@ -115,7 +119,8 @@ def read_fp4(tensors: dict[str, LazyTensor], entries: Mapping[str, Entry]) -> di
         del tensors[packed], tensors[scales]
         tensors[name] = _codes(name, entries[packed], entries[scales])
         if overall in tensors:
-            tensors[name] = _scaled(name, tensors[name], overall, tensors.pop(overall))
+            factors = tensors.pop(overall)
+            tensors[name] = _scaled(name, tensors[name], entries[scales], overall, factors)
         elif overall and entries[scales].dtype == "F8_E4M3":
             raise SourceError(f"{name} is NVFP4, and the source lacks its {overall}")
     return tensors

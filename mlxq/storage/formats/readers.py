@@ -4,10 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from mlxq.storage.formats.bitnet import BITNET, read_bitnet
-from mlxq.storage.formats.bitsandbytes import BITSANDBYTES, STATE, read_bitsandbytes
+from mlxq.storage.formats.bitsandbytes import BITSANDBYTES, read_bitsandbytes
 from mlxq.storage.formats.fp4 import read_fp4
 from mlxq.storage.formats.fp8 import read_fp8
 from mlxq.storage.formats.gemma_qat import GEMMA_QAT, read_gemma_qat
@@ -23,8 +21,7 @@ class Stored:
     Attributes:
         format: A key of `READERS`.
         settings: The source's `quantization_config`.
-        contents: Returns the bytes of the tensors whose names contain a string. It works before the
-            download.
+        content: Returns the bytes of a tensor, even before the download.
         unpack_ternary: The architecture has no layer that takes BitNet's packed bytes.
     """
 
@@ -32,7 +29,7 @@ class Stored:
     tensors: Tensors
     entries: Mapping[str, Entry]
     settings: dict[str, Any]
-    contents: Callable[[str], dict[str, np.ndarray]]
+    content: Callable[[str], bytes]
     unpack_ternary: bool
 
 
@@ -57,7 +54,7 @@ READERS: dict[str | None, Callable[[Stored], Tensors]] = {
     "NVFP4": _by_layer,
     MLX: lambda x: read_mlx(x.tensors, x.settings),
     BITNET: lambda x: read_bitnet(x.tensors, x.settings, x.unpack_ternary),
-    BITSANDBYTES: lambda x: read_bitsandbytes(x.tensors, x.entries, x.contents(STATE)),
+    BITSANDBYTES: lambda x: read_bitsandbytes(x.tensors, x.entries, x.content),
     GEMMA_QAT: lambda x: read_gemma_qat(x.tensors, x.settings),
 }
 # The stock loaders fail on these formats, or mistake them for another.

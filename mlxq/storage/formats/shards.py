@@ -122,6 +122,7 @@ def read_entries(folder: Folder, files: list[str], progress: Progress) -> dict[s
     entries: dict[str, Entry] = {}
     file_of: dict[str, str] = {}
     index = weight_map(folder)
+    folder.fetch_headers(files)
     for file in files:
         for name, entry in folder.header(file).items():
             if name in entries and index.get(name) not in (file, file_of[name]):

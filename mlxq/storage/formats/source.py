@@ -10,8 +10,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from mlxq.runtime import OptionError, Progress, SourceError
 from mlxq.runtime.streams import parallel_map
 from mlxq.storage.formats.chat_template import with_findable_template
@@ -43,6 +41,7 @@ REPORT = "mlxq_report.json"
 # shards that only mlxq can run.
 LAYERS = "mlxq_layers.json"
 OWN_SHARDS = "mlxq_model"
+_TEXT_SETTING = re.compile(r"(bos|eos|pad)_token_id|transformers_version|_name_or_path|use_cache")
 
 
 def _read_config(folder: Folder) -> dict[str, Any]:
@@ -196,12 +195,16 @@ class Source:
 
     def fingerprint(self) -> str:
         """Return a string that changes when the source does, without reading any weights."""
+        names = [*self.weight_files, *self.module_files]
+        config = self.config
         if self.folder.commit:
-            return f"{self.folder.commit} {self.weight_files}"
-        names = [*self.weight_files, *self.module_files, *self._companions]
-        stats = [self.folder.path(name).stat() for name in names]
-        stamps = [(stat.st_size, stat.st_mtime_ns) for stat in stats]
-        return str([self.config, self._quantization, names, stamps])
+            # Makers keep editing a new release's card, template and stop tokens. A long conversion
+            # survives that, since the finished layers remain valid.
+            names += self.code_files
+            config = {key: x for key, x in config.items() if not _TEXT_SETTING.fullmatch(key)}
+        else:
+            names += self._companions
+        return str([config, self._quantization, names, list(map(self.folder.stamp, names))])
 
     def digest(self) -> str:
         """Hash everything that defines the model. A copy of the model has the same digest."""
@@ -241,13 +244,13 @@ class Source:
         """Join each weight of an MLX checkpoint with its scales and biases."""
         return read_mlx(tensors, self._quantization, shapes)
 
-    def _contents(self, text: str) -> dict[str, np.ndarray]:
-        return {
-            name: self.folder.part(file, entry.offset, entry.nbytes)
-            for file in self.weight_files
-            for name, entry in self.folder.header(file).items()
-            if text in name
-        }
+    def _content(self, name: str) -> bytes:
+        entry = self._entries[name]
+        return self.folder.part(self._file_of[name], entry.offset, entry.nbytes).tobytes()
+
+    @cached_property
+    def _file_of(self) -> dict[str, str]:
+        return {name: file for file in self.weight_files for name in self.folder.header(file)}
 
     def tensors(self, unpack_ternary: bool = True) -> dict[str, LazyTensor]:
         """Return the decoded tensors by their Hugging Face names."""
@@ -256,10 +259,11 @@ class Source:
             self.stored_tensors(),
             self._entries,
             self._quantization,
-            self._contents,
+            self._content,
             unpack_ternary,
         )
-        return READERS[self.format](stored)
+        with self.folder.keeping_reads():  # A reader inspects a few values from all over the model.
+            return READERS[self.format](stored)
 
     @property
     def has_fp8(self) -> bool:

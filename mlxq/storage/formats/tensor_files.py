@@ -36,7 +36,7 @@ _DECODED = {
 
 @dataclass(frozen=True)
 class Entry:
-    """A tensor in a file. If it has neither a path nor a reader, only its header is downloaded."""
+    """A tensor in a file. If the file is not on disk, it has a reader instead of a path."""
 
     dtype: str
     shape: tuple[int, ...]

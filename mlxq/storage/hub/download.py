@@ -6,8 +6,7 @@ import re
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,24 +14,18 @@ from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
-from huggingface_hub import (
-    HfApi,
-    RepoFile,
-    constants,
-    get_session,
-    hf_hub_download,
-    hf_hub_url,
-    snapshot_download,
-)
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, tqdm
+from huggingface_hub import HfApi, RepoFile, constants, hf_hub_download, snapshot_download
+from huggingface_hub.utils import tqdm
 
-from mlxq.runtime import HubError, OptionError, SourceError
+from mlxq.runtime import HubError, OptionError, Progress, SourceError
 from mlxq.storage.formats.folder import Folder
+from mlxq.storage.formats.hollow_files import write_hollow
 from mlxq.storage.formats.source import CONFIG
 from mlxq.storage.formats.tensor_files import ByteReader, Entry
 from mlxq.storage.hub.failures import beneath, hub_request, in_time, status_of
-from mlxq.storage.hub.ranges import fetch_range
-from mlxq.storage.hub.spool import RemoteTensor
+from mlxq.storage.hub.headers import RemoteHeader, read_remote_header
+from mlxq.storage.hub.pieces import RemoteTensor
+from mlxq.storage.hub.ranges import ByteRange, RemoteFiles, concurrently
 from mlxq.storage.hub.stream import Stream
 
 _HOST = re.compile(r"hf://|(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/", re.IGNORECASE)
@@ -42,8 +35,8 @@ _WITHIN_REPO = re.compile(
     r"(?:/(?P<file>.+\.(?:safetensors|gguf|json)))?"
 )
 _WEIGHTS = (".safetensors", ".gguf")
-_FILES_AT_ONCE = 8
-_HASHED_AT_ONCE = 1 << 26
+# A stream keeps the tensors up to this size that were read while planning, such as the norms.
+_SMALL_BYTES = 1 << 20
 
 
 class _Bar(tqdm):
@@ -63,20 +56,29 @@ class NoBar(_Bar):
 
 
 class HubFolder(Folder):
-    """A repo at one commit. The local cache has the files that have been fetched so far."""
+    """A repo at one commit. The local cache has the files that have been fetched so far.
+
+    Until a file is downloaded or streamed, its tensors read as zeros. Those reads are noted, so
+    that a stream can fetch them in bulk when it starts.
+    """
 
     repo_id: str
     commit: str
 
-    def __init__(self, repo_id: str, revision: str | None, chosen: str | None) -> None:
+    def __init__(
+        self, repo_id: str, revision: str | None, chosen: str | None, progress: Progress
+    ) -> None:
         self.repo_id = repo_id
-        self._headers: dict[str, dict[str, Entry]] = {}
-        self._metadata: dict[str, dict[str, str]] = {}
+        self._headers: dict[str, RemoteHeader] = {}
         self._hashes: dict[str, str] = {}
-        self._streamed: dict[str, int] = {}
-        self.stream: Stream | None = None
+        self._blob_ids: dict[str, str] = {}
+        self._parts: dict[ByteRange, bytearray] = {}
+        self._noted: set[ByteRange] = set()
+        self._keeps_reads = False
+        self._stream: Stream | None = None
         super().__init__(self._snapshot(revision), chosen)
         self.commit = self.root.name
+        self._remote = RemoteFiles(repo_id, self.commit, progress)
 
     def _snapshot(self, revision: str | None) -> Path:
         """Return the revision's folder in the cache, after downloading any config."""
@@ -99,6 +101,7 @@ class HubFolder(Folder):
         tree = HfApi().list_repo_tree(self.repo_id, revision=self.commit, recursive=True)
         files = [file for file in tree if isinstance(file, RepoFile)]
         self._hashes = {file.path: file.lfs.sha256 for file in files if file.lfs}
+        self._blob_ids = {file.path: file.blob_id for file in files}
         return {file.path: file.size for file in files}
 
     @cached_property
@@ -121,104 +124,108 @@ class HubFolder(Folder):
     def size(self, name: str) -> int:
         return self._sizes[name]
 
+    def stamp(self, name: str) -> str:
+        # Offline, the name of a cached file's blob is the same hash.
+        listed = self.size(name) and self._hashes.get(name, self._blob_ids.get(name))
+        return listed or (self.root / name).resolve().name
+
     def fetch(self, names: Iterable[str]) -> None:
         missing = [name for name in names if not (self._is_cached(name) or self.is_streamed(name))]
-        pool = ThreadPoolExecutor(_FILES_AT_ONCE)
-        try:
-            list(pool.map(lambda name: self._download(name, self.commit), missing))
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        concurrently(lambda name: self._download(name, self.commit), missing)
 
     def _is_cached(self, name: str) -> bool:
         return (self.root / name).exists()
 
-    def _remote_header(self, name: str) -> dict[str, Entry]:
+    def _remote_header(self, name: str) -> RemoteHeader:
         if name not in self._headers:
-            with hub_request(f"read the header of {name} in", self.repo_id):
-                parse = HfApi().parse_safetensors_file_metadata
-                header = parse(self.repo_id, name, revision=self.commit)
-            self._metadata[name] = header.metadata
-            # The tensors fill the rest of the file after its header.
-            ends = [tensor.data_offsets[1] for tensor in header.tensors.values()]
-            start = self.size(name) - max(ends, default=0)
-            ordered = sorted(header.tensors.items(), key=lambda item: item[1].data_offsets)
-            self._headers[name] = {
-                key: Entry(tensor.dtype, tuple(tensor.shape), offset=start + tensor.data_offsets[0])
-                for key, tensor in ordered
-            }
+            size = self.size(name)
+            self._headers[name] = read_remote_header(self._remote, name, size, self.repo_id)
         return self._headers[name]
+
+    def fetch_headers(self, names: Iterable[str]) -> None:
+        concurrently(self._remote_header, [name for name in names if not self._is_cached(name)])
 
     def header(self, name: str) -> dict[str, Entry]:
         if self._is_cached(name) and not self.is_streamed(name):
             return super().header(name)
-        entries = self._remote_header(name)
         return {
-            key: replace(entry, reader=self.reader(name, entry.offset, entry.shape))
-            for key, entry in entries.items()
+            key: replace(entry, reader=self.reader(name, entry.offset, entry.nbytes))
+            for key, entry in self._remote_header(name).entries.items()
         }
 
     def metadata(self, name: str) -> dict[str, str]:
         if self._is_cached(name):
             return super().metadata(name)
-        self._remote_header(name)
-        return self._metadata[name]
+        return self._remote_header(name).metadata
 
     def is_streamed(self, name: str) -> bool:
-        return self.stream is not None and name in self._streamed
+        return self._stream is not None and name in self._stream.files
 
-    def reader(self, name: str, offset: int, shape: tuple[int, ...]) -> ByteReader | None:
-        if not (self.stream and self.is_streamed(name)):
+    def reader(self, name: str, offset: int, nbytes: int) -> ByteReader | None:
+        stream = self._stream if self.is_streamed(name) else None
+        if not (nbytes and (stream or not self._is_cached(name))):
             return None
-        return partial(self.stream.read, name, offset, len(shape) == 2)
+        tensor = ByteRange(name, offset, offset + nbytes)
+
+        def read(start: int, count: int) -> np.ndarray:
+            wanted = ByteRange(name, offset + start, offset + start + count)
+            if stream and count:
+                return stream.read(tensor, wanted, self._keeps_reads)
+            if count and (self._keeps_reads or count == nbytes <= _SMALL_BYTES):
+                self._noted.add(wanted)
+            return np.zeros(count, np.uint8)
+
+        return read
 
     @contextmanager
     def streaming(
         self, tensors: Sequence[RemoteTensor], room: int, scratch: Path
     ) -> Iterator[Stream]:
         """Within this context, stream these tensors, keeping up to `room` bytes in `scratch`."""
-        self._streamed = {tensor.file: self.size(tensor.file) for tensor in tensors}
-        fetch = partial(fetch_range, self.repo_id, self.commit)
-        self.stream = Stream(fetch, self._streamed, tensors, room, scratch)
+        self._stream = Stream(self._remote, tensors, self._noted, room, scratch)
+        self.scratch = scratch
         try:
-            yield self.stream
+            self._stream.start()
+            yield self._stream
         finally:
-            self.stream.close()
-            self.stream = None
+            self._stream.close()
+            self._stream = self.scratch = None
 
-    def keeping_reads(self) -> AbstractContextManager[None]:
-        return self.stream.keeping_reads() if self.stream else nullcontext()
+    @contextmanager
+    def keeping_reads(self) -> Iterator[None]:
+        before, self._keeps_reads = self._keeps_reads, True
+        try:
+            yield
+        finally:
+            self._keeps_reads = before
 
-    def stock_copy(self, name: str) -> Path:
-        if not (self.stream and self.is_streamed(name)):
-            return super().stock_copy(name)
-        self.stream.keep(name, 0, min(entry.offset for entry in self._remote_header(name).values()))
-        return self.stream.sparse_copy(name)
+    def put_stock_copy(self, name: str, path: Path) -> None:
+        stream = self._stream
+        if not (stream and self.is_streamed(name)):
+            return super().put_stock_copy(name, path)
+        header = self._remote_header(name)
+        places = {
+            k: ByteRange(name, x.offset, x.offset + x.nbytes) for k, x in header.entries.items()
+        }
+        parts = {key: stream.kept_parts(x) for key, x in places.items() if stream.has_kept(x)}
+        return write_hollow(path, header.stored, parts)
 
     def sha256(self, name: str) -> str:
-        if not (self.stream and self.is_streamed(name)):
+        if not (self._stream and self.is_streamed(name)):
             return super().sha256(name)
         if name not in self._hashes:
             hashed = hashlib.sha256()
-            for start in range(0, self.size(name), _HASHED_AT_ONCE):
-                hashed.update(
-                    self.stream.fetch(name, start, min(_HASHED_AT_ONCE, self.size(name) - start))
-                )
+            self._stream.fetch(ByteRange(name, 0, self.size(name)), hashed.update)
             self._hashes[name] = hashed.hexdigest()
         return self._hashes[name]
 
     def part(self, name: str, offset: int, count: int) -> np.ndarray:
         if self._is_cached(name):
             return super().part(name, offset, count)
-        url = hf_hub_url(self.repo_id, name, revision=self.commit)
-        headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + count - 1}"}
-        with hub_request(f"read part of {name} in", self.repo_id):
-            response = get_session().get(
-                url, headers=headers, timeout=3 * constants.HF_HUB_DOWNLOAD_TIMEOUT
-            )
-            hf_raise_for_status(response)
-        # A server may ignore the range, and send everything.
-        start = 0 if response.status_code == 206 else offset
-        return np.frombuffer(response.content, np.uint8)[start : start + count]
+        wanted = ByteRange(name, offset, offset + count)
+        if wanted not in self._parts:
+            self._parts[wanted] = self._remote.read(wanted)
+        return np.frombuffer(self._parts[wanted], np.uint8)
 
     @contextmanager
     def beginning(self, name: str, count: int) -> Iterator[Path]:
@@ -226,7 +233,7 @@ class HubFolder(Folder):
             yield self.path(name)
             return
         with tempfile.NamedTemporaryFile() as file:
-            file.write(self.part(name, 0, min(count, self.size(name))).data)
+            self._remote.fetch(ByteRange(name, 0, min(count, self.size(name))), file.write)
             file.truncate(self.size(name))
             file.flush()
             yield Path(file.name)
@@ -248,7 +255,9 @@ def repo_name(text: str) -> str:
     return address["repo"]
 
 
-def locate(source: str | os.PathLike[str], revision: str | None = None) -> Folder:
+def locate(
+    source: str | os.PathLike[str], revision: str | None = None, progress: Progress | None = None
+) -> Folder:
     """Return the folder of a path, of a file's path, of a Hub id or of a Hub URL."""
     text = os.fspath(source)
     path = Path(os.path.abspath(os.path.expanduser(text)))
@@ -265,4 +274,5 @@ def locate(source: str | os.PathLike[str], revision: str | None = None) -> Folde
     if in_url and revision and in_url != revision:
         raise OptionError(f"the URL names revision {in_url}, and --revision names {revision}")
     file = unquote(address["file"] or "")
-    return HubFolder(address["repo"], in_url or revision, file if file.endswith(_WEIGHTS) else None)
+    chosen = file if file.endswith(_WEIGHTS) else None
+    return HubFolder(address["repo"], in_url or revision, chosen, progress or Progress())

@@ -13,6 +13,7 @@ from mlxq.runtime import HubError, MlxqError, cause_text
 Result = TypeVar("Result")
 
 _SLOWEST_BYTES_A_SECOND = 50_000
+CONFLICTS = (409, 412)
 LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 CHANGED = "the repo has changed since the upload was planned, so nothing was uploaded"
 
@@ -26,37 +27,51 @@ def status_of(error: BaseException | None) -> int | None:
 
 
 def beneath(error: BaseException | None) -> BaseException | None:
-    """Return the underlying error. A failed download only reports a cache miss."""
-    is_miss = isinstance(error, errors.LocalEntryNotFoundError)
-    return error.__cause__ if error and is_miss else error
+    """Return the underlying error. The client wraps those of a download and of a large upload."""
+    wrappers = errors.LocalEntryNotFoundError, RuntimeError, RequestFailed
+    while error and error.__cause__ and type(error) in wrappers:
+        error = error.__cause__
+    return error
 
 
-def _cause(error: BaseException, repo_id: str) -> str:
+def _servers_reason(error: BaseException) -> str:
+    return cause_text(getattr(error, "server_message", None) or "")
+
+
+def cause_and_remedy(error: BaseException, repo_id: str) -> tuple[str, str]:
+    """Describe an error of the Hub client. The remedy may be empty."""
     error = beneath(error) or error
     status = status_of(error)
-    detail = cause_text(error)
     if isinstance(error, errors.GatedRepoError):
-        return f"it is gated; accept its terms at https://huggingface.co/{repo_id}, and {LOG_IN}"
+        return "it is gated", f"accept its terms at https://huggingface.co/{repo_id}, and {LOG_IN}"
     if isinstance(error, errors.RevisionNotFoundError):
-        return "it has no such revision"
+        return "it has no such revision", ""
     if isinstance(error, errors.RepositoryNotFoundError):
-        return f"the repo was not found ({status}); check the name, or if it is private, {LOG_IN}"
+        return (
+            f"the repo was not found ({status})",
+            f"check the name, or if it is private, {LOG_IN}",
+        )
     if isinstance(error, errors.OfflineModeIsEnabled):
-        return "HF_HUB_OFFLINE is set, and it is not in the cache"
+        return "HF_HUB_OFFLINE is set, and it is not in the cache", ""
     if status is None:
         if isinstance(error, ValueError) or getattr(error, "errno", None):
-            return detail
-        return f"the connection to the Hub failed ({detail}); check the network"
-    advice = {
-        401: f"the Hub rejected the token (401); {LOG_IN}",
-        403: "the Hub denied access (403); use a token with permission for this repo",
-        404: "the Hub answered not found (404); check the name",
-        409: CHANGED,
-        412: CHANGED,
-        429: "the Hub is limiting requests (429); try again later",
+            return cause_text(error), ""
+        return f"the connection to the Hub failed ({cause_text(error)})", "check the network"
+    if status in CONFLICTS:
+        return CHANGED, ""
+    reason = _servers_reason(error)
+    reply = f"({status}: {reason})" if reason else f"({status})"
+    if status >= 500:
+        return f"the Hub had a server error {reply}", "try again later"
+    # A 403 has many causes, such as a full quota, and the server's reason names the right one.
+    needs_token = "" if reason else "use a token with permission for this repo"
+    known = {
+        401: (f"the Hub rejected the token {reply}", LOG_IN),
+        403: (f"the Hub denied access {reply}", needs_token),
+        404: (f"the Hub answered not found {reply}", "check the name"),
+        429: (f"the Hub is limiting requests {reply}", "try again later"),
     }
-    later = f"the Hub had a server error ({status}); try again later"
-    return advice.get(status, later if status >= 500 else f"the Hub refused ({status}): {detail}")
+    return known.get(status, (f"the Hub refused {reply}", ""))
 
 
 def in_time(request: Callable[[], Result], patience: float = 3, sent_bytes: int = 0) -> Result:
@@ -90,6 +105,5 @@ def hub_request(action: str, repo_id: str, afterwards: str = "") -> Iterator[Non
     except MlxqError:
         raise
     except Exception as error:  # The client also raises the errors of its HTTP library and of Xet.
-        reason = error.__cause__ if type(error) is RuntimeError and error.__cause__ else error
-        cause = _cause(reason, repo_id)
+        cause = "; ".join(filter(None, cause_and_remedy(error, repo_id)))
         raise RequestFailed(f"cannot {action} {repo_id}: {cause}{afterwards}") from error

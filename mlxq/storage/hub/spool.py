@@ -1,69 +1,35 @@
-"""A size-limited disk cache for a streamed source's tensors, with prefetching.
+"""A bounded disk cache of a streamed model's pieces, with prefetching.
 
-A model's blocks are all alike, so the order in which one block's tensors are read predicts the
-order for the next block. A kind of tensor that has never been read is never prefetched.
+Entering a block prefetches the rest of it. Coming from a neighbouring block also prefetches the
+block on its other side. A piece is never prefetched until a tensor of one of its kinds is read.
 """
 
-import os
-import re
-import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import islice
+from dataclasses import dataclass, field
+from itertools import accumulate, takewhile
 from pathlib import Path
 from queue import SimpleQueue
-from typing import IO
 
 import numpy as np
 
-# Takes a file name, an offset and a count, and returns those bytes.
-Fetch = Callable[[str, int, int], bytearray]
+from mlxq.storage.hub.pieces import Group, Piece, RemoteTensor, divide, piece_bytes
+from mlxq.storage.hub.ranges import REQUESTS_AT_ONCE, ByteRange
+from mlxq.storage.hub.scratch_file import Extent, ScratchFile
 
-_MOST_PIECE_BYTES = 1 << 24
-_LEAST_PIECES = 8
-# Each piece is an open file, and macOS allows only 256 by default.
-_MOST_PIECES = 128
-_FETCHING_THREADS = 4
+# Passes the bytes of a range to a function, in order.
+Fetch = Callable[[ByteRange, Callable[[bytes], object]], None]
 
-
-@dataclass(frozen=True)
-class RemoteTensor:
-    """The location of a tensor in a repo's files."""
-
-    name: str
-    file: str
-    offset: int
-    nbytes: int
-
-    @cached_property
-    def kind(self) -> str:
-        return re.sub(r"\d+", "*", self.name)
-
-    @cached_property
-    def numbers(self) -> list[int]:
-        """The numbers in its name: the block's first, and then any others, such as the expert's."""
-        return [int(number) for number in re.findall(r"(?<![^.])\d+(?![^.])", self.name)]
-
-    @cached_property
-    def stack(self) -> str:
-        """The part of its name before the block number."""
-        return re.split(r"(?<![^.])\d+(?![^.])", self.name)[0]
+_PAGES_IN_A_PIECE = 1024
 
 
 @dataclass(eq=False)
-class _Piece:
-    """Part of a tensor. It is stored in an unnamed file, which disappears even after a kill."""
-
-    nbytes: int
-    file: Future[IO[bytes]]
-    is_read: bool = False
+class _Cached:
+    done: Future[None] = field(default_factory=Future)
+    extent: Extent = field(default_factory=Extent)
     readers: int = 0
-
-
-Key = tuple[RemoteTensor, int]
 
 
 class Spool:
@@ -72,143 +38,148 @@ class Spool:
     def __init__(
         self, tensors: Sequence[RemoteTensor], fetch: Fetch, room: int, folder: Path
     ) -> None:
-        self._tensors = tensors
+        self._pieces = sorted(divide(tensors, room), key=lambda piece: piece.place)
+        self._starts = [(piece.place.file, piece.place.start) for piece in self._pieces]
         self._fetch = fetch
         self._room = room
-        self._folder = folder
-        self._piece_bytes = max(1, min(_MOST_PIECE_BYTES, room // _LEAST_PIECES))
+        self._file = ScratchFile(folder, max(1, piece_bytes(room) // _PAGES_IN_A_PIECE))
         self._lock = threading.Lock()
         # Ordered from least to most recently used.
-        self._pieces: dict[Key, _Piece] = {}
-        self._rank_of_kind: dict[str, int] = {}
-        self._order: list[RemoteTensor] = []
-        self._place: dict[RemoteTensor, int] = {}
-        self._queue: SimpleQueue[tuple[Key, _Piece] | None] = SimpleQueue()
-        self._threads = 0
+        self._cached: dict[Piece, _Cached] = {}
+        self._held_bytes = 0
+        self._kinds_read: set[str] = set()
+        # The group that is being read, and the one before it.
+        self._current: Group | None = None
+        self._previous: Group | None = None
+        self._queue: SimpleQueue[tuple[Piece, _Cached] | None] = SimpleQueue()
+        for _ in range(REQUESTS_AT_ONCE):
+            # Use daemon threads, so that a hung request does not keep the process alive.
+            threading.Thread(target=self._serve, name="mlxq-fetch", daemon=True).start()
 
-    def _size(self, key: Key) -> int:
-        tensor, number = key
-        return min(self._piece_bytes, tensor.nbytes - number * self._piece_bytes)
+    def _piece_at(self, file: str, position: int) -> Piece:
+        return self._pieces[bisect_right(self._starts, (file, position)) - 1]
 
-    def _fill(self, key: Key, piece: _Piece) -> None:
+    def _size(self, piece: Piece) -> int:
+        return self._file.bytes_for(piece.place.nbytes)
+
+    def _fill(self, piece: Piece, cached: _Cached) -> None:
         """Fetch a piece, unless another thread has started to or it is no longer needed."""
         with self._lock:
-            if piece.file.running() or piece.file.done():
+            if cached.done.running() or cached.done.done():
                 return
-            piece.file.set_running_or_notify_cancel()
-        tensor, number = key
+            cached.done.set_running_or_notify_cancel()
         try:
-            start = tensor.offset + number * self._piece_bytes
-            data = self._fetch(tensor.file, start, piece.nbytes)
-            file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
-            file.write(data)
-            file.flush()
-            piece.file.set_result(file)
+            self._fetch(piece.place, lambda chunk: self._file.append(cached.extent, chunk))
+            cached.done.set_result(None)
         # Pass any error, including Ctrl-C, to the threads that wait for the piece.
         except BaseException as error:
-            piece.file.set_exception(error)
+            cached.done.set_exception(error)
 
     def _serve(self) -> None:
         while job := self._queue.get():
             self._fill(*job)
-            del job
 
-    def _drop(self, key: Key) -> None:
-        file = self._pieces.pop(key).file
-        if not file.cancel():
-            file.add_done_callback(lambda done: done.exception() or done.result().close())
+    def _add(self, piece: Piece) -> _Cached:
+        self._held_bytes += self._size(piece)
+        self._cached[piece] = _Cached()
+        return self._cached[piece]
 
-    def _make_room(self, nbytes: int, keep: set[Key]) -> bool:
-        """Evict pieces for a new one, starting with those already read. Return whether it fits."""
-        held = sum(piece.nbytes for piece in self._pieces.values())
-        idle = [key for key, piece in self._pieces.items() if not piece.readers and key not in keep]
-        idle.sort(key=lambda key: not self._pieces[key].is_read)
-        while held + nbytes > self._room or len(self._pieces) >= _MOST_PIECES:
-            if not idle:
+    def _drop(self, piece: Piece) -> None:
+        self._held_bytes -= self._size(piece)
+        cached = self._cached.pop(piece)
+        if not cached.done.cancel():
+            cached.done.add_done_callback(lambda _: self._file.free(cached.extent))
+
+    def _make_room(self, piece: Piece, is_spared: Callable[[Piece], bool]) -> bool:
+        """Evict the least recently used pieces for a new one. Return whether it fits."""
+        while self._held_bytes + self._size(piece) > self._room:
+            idle = (x for x, cached in self._cached.items() if not (cached.readers or is_spared(x)))
+            oldest = next(idle, None)
+            if oldest is None:
                 return False
-            held -= self._pieces[idle[0]].nbytes
-            self._drop(idle.pop(0))
+            self._drop(oldest)
         return True
 
-    def _learn_kind(self, kind: str) -> None:
-        ranks = self._rank_of_kind
-        ranks[kind] = len(ranks)
-        known = [tensor for tensor in self._tensors if tensor.kind in ranks and tensor.nbytes]
-        known.sort(key=lambda x: (x.stack, x.numbers[:1], ranks[x.kind], x.numbers[1:]))
-        self._order = known
-        self._place = {tensor: place for place, tensor in enumerate(known)}
+    def _prefetch(self, pieces: Sequence[Piece], is_spared: Callable[[Piece], bool]) -> None:
+        for piece in pieces:
+            if piece not in self._cached and piece.kinds & self._kinds_read:
+                if not self._make_room(piece, is_spared):
+                    return
+                self._queue.put((piece, self._add(piece)))
 
-    def _following(self, key: Key) -> Iterator[Key]:
-        """Yield the pieces that will probably be read after this one."""
-        current, number = key
-        first = number + 1
-        for place in range(self._place[current], len(self._order)):
-            tensor = self._order[place]
-            if tensor.stack != current.stack:
-                return
-            for later in range(first, -(-tensor.nbytes // self._piece_bytes)):
-                yield tensor, later
-            first = 0
+    def _prefetch_within(self, piece: Piece) -> None:
+        """Prefetch the next pieces of a group that is too large to be held whole."""
+        later = piece.group.pieces[piece.group.pieces.index(piece) + 1 :]
+        sizes = takewhile(lambda total: total <= self._room / 2, accumulate(map(self._size, later)))
+        ahead = later[: len(list(sizes))]
+        self._prefetch(ahead, set(ahead).__contains__)
 
-    def _fetch_ahead(self, key: Key) -> None:
-        ahead: list[Key] = []
-        nbytes = 0
-        for later in islice(self._following(key), _MOST_PIECES // 4):
-            nbytes += self._size(later)
-            if nbytes > self._room / 3:
-                break
-            ahead.append(later)
-        for later in ahead:
-            if later in self._pieces:
-                continue
-            if not self._make_room(self._size(later), keep=set(ahead)):
-                return
-            self._pieces[later] = _Piece(self._size(later), Future())
-            self._queue.put((later, self._pieces[later]))
-            if self._threads < _FETCHING_THREADS:
-                self._threads += 1
-                # Use a daemon thread, so that a hung request does not keep the process alive.
-                threading.Thread(target=self._serve, name="mlxq-fetch", daemon=True).start()
+    def _prefetch_around(self, group: Group) -> None:
+        self._prefetch(group.pieces, lambda piece: piece.group is group)
+        if self._previous in group.neighbours:
+            in_use = group, *group.neighbours
+            for beyond in group.neighbours:
+                if beyond is not self._previous:
+                    self._prefetch(beyond.pieces, lambda piece: piece.group in in_use)
 
-    def _take(self, key: Key) -> _Piece:
-        """Return the piece, and protect it from eviction until its reader releases it."""
+    def _take(self, piece: Piece, kind: str) -> _Cached:
+        """Return the piece's entry, and protect it from eviction until its reader releases it."""
         with self._lock:
-            if key[0].kind not in self._rank_of_kind:
-                self._learn_kind(key[0].kind)
-            piece = self._pieces.pop(key, None)
-            if piece is None or (piece.file.done() and piece.file.exception()):
-                self._make_room(self._size(key), keep=set())
-                piece = _Piece(self._size(key), Future())
-            self._pieces[key] = piece
-            piece.readers += 1
-            if not piece.is_read:
-                piece.is_read = True
-                self._fetch_ahead(key)
-            return piece
+            cached = self._cached.get(piece)
+            if cached and cached.done.done() and cached.done.exception():
+                self._drop(piece)
+            if piece in self._cached:
+                cached = self._cached[piece] = self._cached.pop(piece)
+            else:
+                if not self._make_room(piece, lambda other: other.group is piece.group):
+                    self._make_room(piece, lambda _: False)
+                cached = self._add(piece)
+            cached.readers += 1
 
-    def has(self, tensor: RemoteTensor, start: int) -> bool:
-        """Return whether the piece with this byte of the tensor is cached or being fetched."""
-        return (tensor, start // self._piece_bytes) in self._pieces
+            group = piece.group
+            is_new_group = group is not self._current and not self._is_finishing(group, cached)
+            if is_new_group:
+                self._previous, self._current = self._current, group
+            is_new_kind = kind not in self._kinds_read
+            self._kinds_read.add(kind)
+            if group.nbytes > self._room:
+                self._prefetch_within(piece)
+            elif is_new_group or is_new_kind:
+                self._prefetch_around(group)
+            return cached
 
-    def read(self, tensor: RemoteTensor, start: int, count: int) -> np.ndarray:
-        """Return `count` bytes of a tensor, starting at byte `start`."""
-        data = np.empty(count, np.uint8)
-        done = 0
-        while done < count:
-            number, within = divmod(start + done, self._piece_bytes)
-            piece = self._take((tensor, number))
+    def _is_finishing(self, group: Group, cached: _Cached) -> bool:
+        """Whether this is a late read of the previous group, and not a change of direction."""
+        return group is self._previous and cached.done.done()
+
+    def is_near(self, wanted: ByteRange) -> bool:
+        """Whether a range is cached, being fetched, or in the group that is being read."""
+        piece = self._piece_at(wanted.file, wanted.start)
+        return piece in self._cached or piece.group is self._current
+
+    def read(self, wanted: ByteRange, kind: str) -> np.ndarray:
+        """Return some bytes of a tensor of this kind."""
+        data = np.empty(wanted.nbytes, np.uint8)
+        position = wanted.start
+        while position < wanted.stop:
+            piece = self._piece_at(wanted.file, position)
+            stop = min(wanted.stop, piece.place.stop)
+            cached = self._take(piece, kind)
             try:
-                self._fill((tensor, number), piece)
-                part = data[done : done + piece.nbytes - within]
-                done += os.preadv(piece.file.result().fileno(), [part.data], within)
+                self._fill(piece, cached)
+                cached.done.result()
+                part = data[position - wanted.start : stop - wanted.start]
+                self._file.read_into(part, cached.extent, position - piece.place.start)
             finally:
                 with self._lock:
-                    piece.readers -= 1
+                    cached.readers -= 1
+            position = stop
         return data
 
     def close(self) -> None:
         with self._lock:
-            for key in list(self._pieces):
-                self._drop(key)
-            for _ in range(self._threads):
+            for piece in list(self._cached):
+                self._drop(piece)
+            for _ in range(REQUESTS_AT_ONCE):
                 self._queue.put(None)
+        self._file.close()

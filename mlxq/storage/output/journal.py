@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -64,14 +64,15 @@ def _read(path: Path) -> list:
 
 
 def _take_up(
-    stage: Stage, header: dict[str, object], shard_sizes: dict[str, int]
+    stage: Stage, headers: Sequence[dict[str, object]], shard_sizes: dict[str, int]
 ) -> tuple[set[str], str]:
     """Find the job's folder in the stage. Return the finished tensors, or why there are none."""
+    header = headers[0]
     why = ""
     for folder in stage.earlier_work():
         earlier, *names = _read(folder / JOURNAL) or [None]
         sizes_on_disk = {file.name: file.stat().st_size for file in shards_in(folder / CHECKPOINT)}
-        if earlier == header and sizes_on_disk == shard_sizes:
+        if earlier in headers and sizes_on_disk == shard_sizes:
             stage.work = folder
             return set(names), ""
         if isinstance(earlier, dict):
@@ -87,13 +88,17 @@ def _take_up(
 @contextmanager
 def journal(
     stage: Stage,
-    job: dict[str, str],
+    jobs: Sequence[dict[str, str]],
     shard_sizes: dict[str, int],
     progress: Progress,
 ) -> Iterator[Journal]:
-    """Resume if the staged files are from the same `job`. Messages name the key that differs."""
-    header = {"version": VERSION, **job}
-    done, why_not = _take_up(stage, header, shard_sizes)
+    """Resume if the staged files are from the same job. Messages name the key that differs.
+
+    Args:
+        jobs: The job's identity, followed by the forms that earlier releases gave it.
+    """
+    headers = [{"version": VERSION, **job} for job in jobs]
+    done, why_not = _take_up(stage, headers, shard_sizes)
     if done:
         progress.note(f"Resuming an interrupted run: {len(done)} tensors are done.")
     elif why_not:
@@ -104,7 +109,7 @@ def journal(
         result = Journal(stage, worker)
         result.done = done
         fresh = stage.scratch / "journal"
-        fresh.write_text("".join(json.dumps(line) + "\n" for line in (header, *done)))
+        fresh.write_text("".join(json.dumps(line) + "\n" for line in (headers[0], *done)))
         put_in_place(fresh, result.path)
         try:
             yield result

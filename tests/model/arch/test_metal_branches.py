@@ -15,6 +15,7 @@ from mlx_vlm.models import rope_utils
 
 import mlxq
 from mlxq import Progress, convert_model
+from mlxq.calibration.sampler import Script
 from mlxq.calibration.sets import CalibrationRequest
 from mlxq.model.engine.backward import Backward, GradientRequest
 from mlxq.model.engine.differentiable import gradient_on_any_stream
@@ -97,7 +98,7 @@ def test_batches_of_several_sizes_have_their_own_positions(source, on_metal):
     samples = opened.task.calibration_set(
         CalibrationRequest(lambda: bound(source, Progress()).model, Progress())
     )
-    assert samples._sample([[5, 6]] * 35, 4, [0])["tokens"].shape == (35, 4)
+    assert samples._sample({4: [Script([5, 6])] * 35}, [0])["4"].shape == (35, 4)
 
 
 def test_a_loaded_model_keeps_its_kernel_and_can_be_distilled(tmp_path, on_metal):

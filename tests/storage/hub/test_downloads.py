@@ -66,7 +66,9 @@ def test_no_weights_are_downloaded_for_a_dry_run_or_a_refusal(
     assert f"({size} bytes)" in run("convert", "org/tiny", "--dry-run")
     assert "Q4_0 codes" in run("convert", "org/gguf/m.gguf", "--dry-run")
     assert "alpaca9" in refused("convert", "org/odd")
-    assert hub.downloads() == {"config.json"}
+    # The costs of a dry run depend on the calibration text, and so on the tokenizer.
+    tokenizer = {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
+    assert hub.downloads() == {"config.json", *tokenizer}
 
 
 def test_a_mirror_whose_api_is_ahead_of_its_files(hub, llama, out, converted, refused):

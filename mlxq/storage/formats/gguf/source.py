@@ -51,7 +51,8 @@ def _lazy(stored: StoredTensor, folder: Folder) -> LazyTensor:
     kind = stored.kind.name
     shape = stored.shape
     file = stored.path if stored.path.exists() else None
-    reader = folder.reader(stored.path.relative_to(folder.root).as_posix(), stored.offset, shape)
+    name = stored.path.relative_to(folder.root).as_posix()
+    reader = folder.reader(name, stored.offset, stored.nbytes)
     if kind in _FLOAT_KINDS:
         return Entry(kind, shape, file, stored.offset, reader).lazy()
     rows = math.prod(shape[:-1])
