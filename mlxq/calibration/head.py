@@ -16,6 +16,7 @@ from mlxq.calibration.sets import CalibrationSet
 from mlxq.model.engine.head import at_head, find_head
 from mlxq.model.engine.hooks import LayerCall
 from mlxq.model.engine.model import LazyModel
+from mlxq.model.engine.passes import is_tokens
 from mlxq.runtime.streams import evaluated, streams
 from mlxq.tensor.checks import is_finite
 from mlxq.tensor.observers.hessian import Hessian
@@ -30,11 +31,17 @@ _COUNT = "count"
 
 @dataclass(frozen=True)
 class Head:
-    """A model's output head, and the extra `batches` that are run only for it."""
+    """A model's output head.
+
+    Attributes:
+        batches: The extra batches that are run only for it.
+        special: The ids of the special tokens, if those batches have conversations.
+    """
 
     path: str
     width: int
     batches: Sequence[Any]
+    special: Sequence[int] = ()
 
     @classmethod
     def of(
@@ -49,7 +56,20 @@ class Head:
         tokens = min(
             round(HEAD_TOKENS * min(share / _LARGE_SHARE, 1)), _TOKENS_PER_COLUMN * weight.width
         )
-        return cls(path, weight.width, calibration.more_for_head(tokens))
+        special = sorted(calibration.conversations.special) if calibration.conversations else []
+        return cls(path, weight.width, calibration.more_for_head(tokens), special)
+
+    def before_special_tokens(self, call: LayerCall) -> mx.array | None:
+        """Mark the samples of an extra batch that predict a special token, as [samples, 1].
+
+        The rows of rare special tokens are nearly equal, so their rounding errors would decide
+        among them. Emphasising these samples cancels the errors where it matters.
+        """
+        batch = self.batches[call.lane.batch] if call.lane else None
+        if not (self.special and is_tokens(batch) and call.x.shape[:-1] == batch.shape):
+            return None
+        is_next = np.pad(np.isin(np.array(batch)[:, 1:], self.special), [(0, 0), (0, 1)])
+        return mx.array(is_next).reshape(-1, 1)
 
 
 def _hessian_of(strips: list[mx.array], count: int) -> Hessian:
@@ -67,11 +87,12 @@ class HeadInputs:
         self.head = head
         self._sums = Hessian(head.width, streams=streams())
 
-    def observe(self, calls: Sequence[LayerCall]) -> list[LayerCall]:
+    def observe(self, calls: Sequence[LayerCall], are_extra: bool = False) -> list[LayerCall]:
         """Observe the calls that use the layer as the head, and return them."""
         inputs = at_head(calls, self.head.path)
         for call in inputs:
-            self._sums.update(call.samples()[0])
+            special = self.head.before_special_tokens(call) if are_extra else None
+            self._sums.update(call.samples()[0], special=special)
             mx.eval(self._sums.strips)
         return inputs
 

@@ -137,7 +137,7 @@ class InputObserver:
 
     def end_at_head(self, calls: list[LayerCall], run: Lockstep) -> list[LayerCall]:
         """Observe the calls of the lanes that only run for the head. Return those that continue."""
-        arrived = self._head_inputs.observe(calls) if self._head_inputs else []
+        arrived = self._head_inputs.observe(calls, are_extra=True) if self._head_inputs else []
         for call in arrived:
             run.end(call)
         return [call for call in calls if call not in arrived]
@@ -254,7 +254,7 @@ def gather_statistics(
         if head:
             entry = cache.get_or_compute(
                 "head's Hessian",
-                (batches, head.batches),
+                (batches, head.batches, head.special),
                 lambda: head_entries.to_entry(observed().hessians[head.path]),
                 all_ranks=True,
             )

@@ -51,6 +51,23 @@ def test_error_feedback_takes_much_of_the_heads_loss(tmp_path, monkeypatch, fami
     assert losses[0] < 0.6 * losses[1] and with_feedback.output_bytes == without.output_bytes
 
 
+def test_the_head_is_most_exact_where_it_predicts_a_special_token(tiny, tmp_path, monkeypatch):
+    source = tiny("qwen3")
+    conversations = built_in_conversations(bound(source, mlxq.Progress()).task.tokenizer)
+    [tokens] = conversations.by_kind.values()
+    before = [number for number, token in enumerate(tokens[1:]) if token in conversations.special]
+    states = stock_model(source).model(mx.array([tokens]))[0, mx.array(before)]
+
+    def error(name):
+        output = mlxq.convert_model(source, tmp_path / name, layers=["*=none", "lm_head=3"]).output
+        difference = stock_model(output).lm_head(states) - stock_model(source).lm_head(states)
+        return mx.square(difference).mean().item()
+
+    emphasised = error("emphasised")
+    monkeypatch.setattr(Head, "before_special_tokens", lambda *_: None)
+    assert emphasised < 0.8 * error("plain")
+
+
 def test_further_text_reaches_the_head_alone_in_every_way_of_running(tiny, tmp_path, monkeypatch):
     source = tiny("qwen3")
     monkeypatch.setattr("mlxq.calibration.windows.built_in_texts", lambda: [BUILT_IN])
