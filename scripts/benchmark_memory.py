@@ -38,7 +38,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory(dir=".", prefix=".benchmark-") as scratch:
             folder, output = local_copy(source), Path(scratch, "out")
             fit = mlxq.convert_model(
-                folder, output, method="rtn", fit="auto", context=context, **settings
+                folder, output, 8, 32, method="rtn", fit="auto", context=context, **settings
             ).fit
             assert fit
             generation = run_python("-c", _GENERATE, output, context, json.dumps(settings))

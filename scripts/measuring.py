@@ -11,7 +11,7 @@ from pathlib import Path
 # For a process of its own, since a child's peak memory starts from its parent's.
 _DOWNLOAD = """
 import fnmatch, sys
-from mlxq.storage.hub.download import locate
+from mlxq.storage.hub.addresses import locate
 folder = locate(sys.argv[1])
 patterns = ["*.json", "*.txt", "*.jinja", "*.model", "model*.safetensors"]
 folder.fetch(name for pattern in patterns for name in fnmatch.filter(folder.names, pattern))

@@ -30,7 +30,7 @@ def upload_model(
     task_limit: int | None = None,
     probes: bool = True,
 ) -> Any:
-    """Upload a checkpoint in one commit.
+    """Upload a checkpoint, so that no reader sees a mix of it and the one that it replaces.
 
     It sends only the checkpoint's own files, and deletes only the files of the checkpoint that it
     replaces. Your own text in the card is kept. A draft head next to the folder is uploaded to a

@@ -25,7 +25,8 @@ from mlxq.storage.formats.folder import Folder
 from mlxq.storage.formats.mlx_checkpoint import MLX
 from mlxq.storage.formats.recipe import RECIPE
 from mlxq.storage.formats.source import REPORT
-from mlxq.storage.hub.download import HubFolder, hub_address
+from mlxq.storage.hub.addresses import hub_address
+from mlxq.storage.hub.download import HubFolder
 from mlxq.tensor.dtypes import dtype_name
 
 # Settings of a report that are options too.

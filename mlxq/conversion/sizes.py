@@ -31,7 +31,7 @@ from mlxq.runtime.arguments import check_range
 from mlxq.runtime.commands import flag
 from mlxq.runtime.ranks import ALONE, Ranks
 from mlxq.storage.formats.recipe import read_recipe
-from mlxq.storage.hub.download import repo_name
+from mlxq.storage.hub.addresses import repo_name
 from mlxq.storage.hub.upload_plan import UploadOptions
 from mlxq.tasks.text import DISTILL_TOKENS
 from mlxq.tensor.dtypes import FLOATS, dtype_name

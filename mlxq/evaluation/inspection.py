@@ -7,7 +7,7 @@ from mlxq.runtime import Progress
 from mlxq.runtime.arguments import PathLike
 from mlxq.storage.formats.detect import open_source
 from mlxq.storage.formats.source import REPORT
-from mlxq.storage.hub.download import locate
+from mlxq.storage.hub.addresses import locate
 from mlxq.tensor.dtypes import dtype_name
 from mlxq.tensor.names import natural_key
 

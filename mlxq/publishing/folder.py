@@ -15,7 +15,7 @@ from mlxq.runtime.clock import TimeEstimator
 from mlxq.runtime.long_work import long_work
 from mlxq.storage.formats.families import SIZE_SUFFIX, family_members
 from mlxq.storage.formats.manifest import Lineage
-from mlxq.storage.hub.download import repo_name
+from mlxq.storage.hub.addresses import repo_name
 from mlxq.storage.hub.upload_plan import UploadOptions, UploadPlan
 from mlxq.tasks.task import EvaluationRequest
 

@@ -21,7 +21,7 @@ from mlxq.storage.formats.folder import Folder
 from mlxq.storage.formats.manifest import Lineage, lineage_of, read_manifest
 from mlxq.storage.formats.mlx_checkpoint import MLX
 from mlxq.storage.formats.source import Source
-from mlxq.storage.hub.download import locate
+from mlxq.storage.hub.addresses import locate
 from mlxq.storage.hub.source_card import Inherited, read_inherited
 from mlxq.tasks.find import find_task
 from mlxq.tasks.task import Task

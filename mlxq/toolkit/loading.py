@@ -39,7 +39,7 @@ from mlxq.storage.formats.folder import Folder
 from mlxq.storage.formats.mlx_checkpoint import MLX
 from mlxq.storage.formats.source import CONFIG, LAYERS
 from mlxq.storage.formats.text import parse_json
-from mlxq.storage.hub.download import locate
+from mlxq.storage.hub.addresses import locate
 from mlxq.tensor.dtypes import FLOATS, dtype_name
 from mlxq.tensor.scheme import Scheme
 from mlxq.toolkit.saving import restore_saved

@@ -249,7 +249,7 @@ def test_scratch_files_are_beside_the_output_and_need_no_holes(hub, tmp_path, ou
 
     def measuring(file, *arguments, **options):
         assert Path(file).is_relative_to(tmp_path / ".out.mlxq")
-        if "scratch" in str(file):
+        if ".mlxq/scratch/" in str(file):
             sizes.append(os.stat(file).st_size)
         return load(file, *arguments, **options)
 

@@ -1,8 +1,6 @@
-"""Resolving a path, Hub id or URL to a folder, and downloading its files on demand."""
+"""A repo on the Hub as a folder, whose files are downloaded or streamed on demand."""
 
 import hashlib
-import os
-import re
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,13 +9,12 @@ from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 import numpy as np
-from huggingface_hub import HfApi, RepoFile, constants, hf_hub_download, snapshot_download
+from huggingface_hub import HfApi, RepoFile, hf_hub_download, snapshot_download
 from huggingface_hub.utils import tqdm
 
-from mlxq.runtime import HubError, OptionError, Progress, SourceError
+from mlxq.runtime import HubError, Progress
 from mlxq.storage.formats.folder import Folder
 from mlxq.storage.formats.hollow_files import write_hollow
 from mlxq.storage.formats.source import CONFIG
@@ -28,13 +25,7 @@ from mlxq.storage.hub.pieces import RemoteTensor
 from mlxq.storage.hub.ranges import ByteRange, RemoteFiles, concurrently
 from mlxq.storage.hub.stream import Stream
 
-_HOST = re.compile(r"hf://|(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/", re.IGNORECASE)
-_WITHIN_REPO = re.compile(
-    r"(?P<repo>[\w.-]+(?:/[\w.-]+)?)"
-    r"(?:/(?:tree|blob|resolve)/(?P<revision>refs/pr/\d+|[^/]+))?"
-    r"(?:/(?P<file>.+\.(?:safetensors|gguf|json)))?"
-)
-_WEIGHTS = (".safetensors", ".gguf")
+WEIGHTS = (".safetensors", ".gguf")
 # A stream keeps the tensors up to this size that were read while planning, such as the norms.
 _SMALL_BYTES = 1 << 20
 
@@ -93,7 +84,7 @@ class HubFolder(Folder):
         return self._download(CONFIG, revision).parent
 
     def _download(self, name: str, revision: str | None) -> Path:
-        bar = _Bar if name.endswith(_WEIGHTS) else NoBar
+        bar = _Bar if name.endswith(WEIGHTS) else NoBar
         with hub_request("download", self.repo_id):
             return Path(hf_hub_download(self.repo_id, name, revision=revision, tqdm_class=bar))
 
@@ -113,7 +104,7 @@ class HubFolder(Folder):
         except HubError as error:
             cached = Folder(self.root)
             offline = status_of(error.__cause__) is None and self.root.exists()
-            if not offline or not any(name.endswith(_WEIGHTS) for name in cached.names):
+            if not offline or not any(name.endswith(WEIGHTS) for name in cached.names):
                 raise
             return {name: cached.size(name) for name in cached.names}
 
@@ -237,42 +228,3 @@ class HubFolder(Folder):
             file.truncate(self.size(name))
             file.flush()
             yield Path(file.name)
-
-
-def hub_address(text: str) -> re.Match[str] | None:
-    """Return the repo, revision and file of a Hub id or URL."""
-    text = text.strip().removeprefix(f"{constants.ENDPOINT}/")
-    if host := _HOST.match(text):
-        text = re.split("[?#]", text[host.end() :])[0]
-    return None if text.startswith(".") else _WITHIN_REPO.fullmatch(text.rstrip("/"))
-
-
-def repo_name(text: str) -> str:
-    """Return the id of a repo that is given by its id or its URL."""
-    address = hub_address(text)
-    if not address or address["revision"] or address["file"]:
-        raise OptionError(f"{text!r} is not a Hub id such as org/name")
-    return address["repo"]
-
-
-def locate(
-    source: str | os.PathLike[str], revision: str | None = None, progress: Progress | None = None
-) -> Folder:
-    """Return the folder of a path, of a file's path, of a Hub id or of a Hub URL."""
-    text = os.fspath(source)
-    path = Path(os.path.abspath(os.path.expanduser(text)))
-    if text and os.path.lexists(path):
-        if revision is not None:
-            raise OptionError(f"--revision is for Hub repos, and {text} is on disk")
-        if path.is_dir():
-            return Folder(path)
-        return Folder(path.parent, path.name if path.name.endswith(_WEIGHTS) else None)
-    address = hub_address(text)
-    if not address or address["repo"].endswith(_WEIGHTS):
-        raise SourceError(f"{text!r} does not exist on disk, and is not a Hub id such as org/name")
-    in_url = address["revision"] and unquote(address["revision"])
-    if in_url and revision and in_url != revision:
-        raise OptionError(f"the URL names revision {in_url}, and --revision names {revision}")
-    file = unquote(address["file"] or "")
-    chosen = file if file.endswith(_WEIGHTS) else None
-    return HubFolder(address["repo"], in_url or revision, chosen, progress or Progress())

@@ -83,12 +83,14 @@ class RemoteFiles:
         if served not in (None, self._commit):
             raise self._bad_reply(name, f"the reply is from commit {served}, not {self._commit}")
 
+    def _url(self, name: str) -> str:
+        return hf_hub_url(self._repo_id, name, revision=self._commit)
+
     def _location(self, name: str, expired: _Location | None = None) -> _Location:
         with self._locks[name]:
             if self._locations.get(name, expired) is expired:
-                url = hf_hub_url(self._repo_id, name, revision=self._commit)
                 # By default, the client asks for Xet's description of the file instead.
-                found = get_hf_file_metadata(url, headers={"Accept": "*/*"})
+                found = get_hf_file_metadata(self._url(name), headers={"Accept": "*/*"})
                 self._check_commit(name, found.commit_hash)
                 self._locations[name] = _Location(found.location)
             return self._locations[name]
@@ -116,7 +118,7 @@ class RemoteFiles:
             response = self._send(location, wanted)
         except HfHubHTTPError as error:
             # Storage services report an expired signature with various statuses.
-            if may_pass(error) or _is_on_hub(location.url):
+            if may_pass(error) or location.url == self._url(name):
                 raise
             response = self._send(self._location(name, expired=location), wanted)
         try:
