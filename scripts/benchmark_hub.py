@@ -19,19 +19,26 @@ _BLOCKS_IN_A_FILE = 4
 
 def _write_source(folder: Path, blocks: int, experts: int, width: int) -> int:
     """Write a tensor for each expert's matrix, and return the number of tensors."""
-    from tests.support.models import store, tensors_of, write_model
+    import mlx.core as mx
+    import numpy as np
+    from safetensors.numpy import save_file
+
+    from tests.support.models import relabel, tensors_of, write_model
 
     shape = {"hidden_size": width, "moe_intermediate_size": max(64, width * 3 // 8)}
     write_model(folder, "qwen3_moe", num_hidden_layers=blocks, num_experts=experts, **shape)
     tensors = tensors_of(folder)
-    (folder / "model.safetensors").unlink()
     count = -(-blocks // _BLOCKS_IN_A_FILE)
     shards: dict[str, dict] = defaultdict(dict)
     for name, array in tensors.items():
         number = int(name.split(".")[2]) // _BLOCKS_IN_A_FILE if ".layers." in name else 0
         shards[f"model-{number + 1:05d}-of-{count:05d}.safetensors"][name] = array
     for file, shard in shards.items():
-        store(folder, shard, file)
+        # Use the library that transformers uses, which stores the tensors in order of their names.
+        words = {name: np.array(array.view(mx.uint16)) for name, array in shard.items()}
+        save_file(words, folder / "model.safetensors", {"format": "pt"})
+        relabel(folder, dict.fromkeys(shard, "BF16"))
+        (folder / "model.safetensors").rename(folder / file)
     index = {name: file for file, shard in shards.items() for name in shard}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
     return len(tensors)

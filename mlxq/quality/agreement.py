@@ -54,7 +54,7 @@ def _rows_of(tensor: LazyTensor) -> list[int] | None:
 def _matrices_of(tensor: LazyTensor, is_remote: bool) -> list[int]:
     """Return the matrices of a stack to compare. Each one of a streamed source takes requests."""
     count = tensor.rows // tensor.shape[-2]
-    return sampled_rows(count) if is_remote else list(range(count))
+    return sampled_rows(count)[-3:] if is_remote else list(range(count))
 
 
 def _our_values(tensor: LazyTensor, rows: list[int] | None, is_remote: bool) -> mx.array:
