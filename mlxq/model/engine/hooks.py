@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxq.nn.module_tree import CONVOLUTIONS, clone, overrides_call
-from mlxq.runtime.cpu.layouts import run_by_expert
+from mlxq.runtime.cpu.experts import run_by_expert
 from mlxq.runtime.streams import on_cpu
 
 

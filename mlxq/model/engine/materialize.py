@@ -16,7 +16,6 @@ from mlxq.nn.module_tree import for_gradients
 from mlxq.plan.planner import make_plan
 from mlxq.plan.request import Inventory, Request
 from mlxq.runtime import Progress, SourceError, size_text
-from mlxq.runtime.cpu.layouts import store_by_columns
 from mlxq.runtime.memory import usable_memory
 from mlxq.runtime.streams import evaluated, has_gpu, parallel_map, streams
 from mlxq.tensor.dtypes import is_float
@@ -97,7 +96,7 @@ def _fitting_copy(
     room = usable_memory()
     parameters = sum(tensor.size for tensor in model.tensors.values())
     if not has_gpu() and _fits_in_float32(model):
-        return store_by_columns(materialize(model, mx.float32, packed=()))
+        return materialize(model, mx.float32, packed=())
     if _stored_bytes(model) < room:
         return materialize(model)
     for bits in (8, 6, 4, 3):

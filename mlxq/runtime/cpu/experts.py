@@ -1,19 +1,9 @@
-"""Memory layouts and batching that make the same arithmetic faster on MLX's CPU build."""
+"""Running experts on MLX's CPU build, which would otherwise multiply one token at a time."""
 
 from collections.abc import Callable
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
-
-
-def store_by_columns(module: nn.Module) -> nn.Module:
-    """Store each weight in column-major order, which BLAS multiplies faster for a few rows."""
-    for layer in module.modules():
-        if type(layer) in (nn.Linear, nn.Embedding):
-            layer.weight = mx.contiguous(layer.weight.T).T
-            mx.eval(layer.weight)
-    return module
 
 
 def run_by_expert(layer: Callable[..., mx.array], x: mx.array, experts: mx.array) -> mx.array:
