@@ -225,7 +225,7 @@ def test_a_bare_name_is_a_repo_of_the_users(hub, checkpoint):
 def test_a_failure_names_its_cause_and_the_retry_and_leaves_no_repo(
     hub, checkpoint, refused, where, fault, message
 ):
-    hub.faults[where] = [fault] * 99
+    hub.faults[where] = [fault] * 999  # More than all the tries together.
     line = refused("upload", checkpoint, "me/q", "--public")
     assert message in line and line.endswith(f"python -m mlxq.upload {checkpoint} me/q --public")
     assert not hub.repos
@@ -255,5 +255,6 @@ def test_after_a_failure_the_command_covers_every_size_that_is_left(hub, llama, 
     hub.faults["POST /api/models/me/q-4bit/commit"] = [403]
     line = refused("convert", llama, "-o", out, "--bits=3,4,8", *QUICK, "--upload-repo=me/q")
     assert re.findall(r"mlxq.upload \S+ (\S+)", line) == ["me/q-4bit", "me/q-8bit"]
-    assert list(hub.repos) == ["me/q-3bit"]
+    # The second repo stays, since its weights have been sent.
+    assert list(hub.repos) == ["me/q-3bit", "me/q-4bit"] and not hub.repos["me/q-4bit"]
     assert re.findall(rf"\({hub.url}/(.*?)\)", hub.card("me/q-3bit")) == ["me/q-3bit"]
