@@ -64,7 +64,7 @@ def _memory_bytes(
         stages = [_float_pass_bytes(model, calibration, planned)]
         if size.method.memory:
             stages.append(size.method.memory(model, plan.solved, _batches(calibration, ranks)))
-    if options.has_budget:
+    if planned.measures_sensitivity:
         stages.append(backward)
     if options.distill:
         stages.append(backward + distillation_memory_bytes(plan))

@@ -57,6 +57,10 @@ class Planned:
         return self.reporter.size
 
     @property
+    def measures_sensitivity(self) -> bool:
+        return self.budget is not None and self.budget.settled is None
+
+    @property
     def nbytes(self) -> int:
         """The size of the weights, or the most that a budget allows."""
         return self.budget.limit if self.budget else Layout(self.plan.stored()).nbytes

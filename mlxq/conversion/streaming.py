@@ -57,7 +57,7 @@ def _source_passes(opened: BoundModel, planned: Sequence[Planned]) -> int:
         passes += count * (size.checks and method.may_be_worse_than_rounding)
     else:
         passes += math.ceil((options.calibration_tokens or 1) / PASS_TOKENS) - 1
-    if options.has_budget:
+    if any(each.measures_sensitivity for each in planned):
         passes += _SENSITIVITY_PASSES + method.sequential
     if size.distill_tokens:
         steps = math.ceil(size.distill_tokens / _DISTILL_STEP_TOKENS)
