@@ -111,8 +111,7 @@ def weight_parts(
 def _are_few(calls: Sequence[LayerCall], weight: LazyTensor) -> bool:
     """Whether these calls of a plain layer are small enough to be combined into one product."""
     return (
-        len(calls) > 1
-        and all(call.is_plain and call.multiplies_rows and call.x.size for call in calls)
+        all(call.is_plain and call.multiplies_rows and call.x.size for call in calls)
         and sum(call.x.size for call in calls) <= _MOST_JOINED_SAMPLES * weight.width
     )
 
