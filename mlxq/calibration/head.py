@@ -12,6 +12,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq.calibration.cache import Entry
+from mlxq.calibration.conversations import Conversations
 from mlxq.calibration.sets import CalibrationSet
 from mlxq.model.engine.head import at_head, find_head
 from mlxq.model.engine.hooks import LayerCall
@@ -26,6 +27,8 @@ _TOKENS_PER_COLUMN = 4
 # The extra tokens run through the whole model, but only benefit the head. So a head with less than
 # this share of the weights gets fewer.
 _LARGE_SHARE = 1 / 12
+# A conversation repeats its template, so at full scale it would crowd out the plain text.
+_CONVERSATION_SCALE = 0.5
 _COUNT = "count"
 
 
@@ -35,13 +38,13 @@ class Head:
 
     Attributes:
         batches: The extra batches that are run only for it.
-        special: The ids of the special tokens, if those batches have conversations.
+        conversations: The built-in conversations, which may be among those batches.
     """
 
     path: str
     width: int
     batches: Sequence[Any]
-    special: Sequence[int] = ()
+    conversations: Conversations | None = None
 
     @classmethod
     def of(
@@ -56,20 +59,22 @@ class Head:
         tokens = min(
             round(HEAD_TOKENS * min(share / _LARGE_SHARE, 1)), _TOKENS_PER_COLUMN * weight.width
         )
-        special = sorted(calibration.conversations.special) if calibration.conversations else []
-        return cls(path, weight.width, calibration.more_for_head(tokens), special)
+        return cls(path, weight.width, calibration.more_for_head(tokens), calibration.conversations)
 
     def before_special_tokens(self, call: LayerCall) -> mx.array | None:
-        """Mark the samples of an extra batch that predict a special token, as [samples, 1].
+        """If an extra batch is a conversation, mark the samples that predict a special token.
 
         The rows of rare special tokens are nearly equal, so their rounding errors would decide
         among them. Emphasising these samples cancels the errors where it matters.
         """
         batch = self.batches[call.lane.batch] if call.lane else None
-        if not (self.special and is_tokens(batch) and call.x.shape[:-1] == batch.shape):
+        if not (self.conversations and is_tokens(batch) and call.x.shape[:-1] == batch.shape):
             return None
-        is_next = np.pad(np.isin(np.array(batch)[:, 1:], self.special), [(0, 0), (0, 1)])
-        return mx.array(is_next).reshape(-1, 1)
+        tokens = batch.flatten().tolist()
+        if tokens not in self.conversations.by_kind.values():
+            return None
+        special = self.conversations.special
+        return mx.array([*(token in special for token in tokens[1:]), False])[:, None]
 
 
 def _hessian_of(strips: list[mx.array], count: int) -> Hessian:
@@ -92,7 +97,8 @@ class HeadInputs:
         inputs = at_head(calls, self.head.path)
         for call in inputs:
             special = self.head.before_special_tokens(call) if are_extra else None
-            self._sums.update(call.samples()[0], special=special)
+            x = call.samples()[0]
+            self._sums.update(x if special is None else _CONVERSATION_SCALE * x, special=special)
             mx.eval(self._sums.strips)
         return inputs
 

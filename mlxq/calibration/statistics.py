@@ -252,9 +252,10 @@ def gather_statistics(
         )
         statistics = _from_entry(entry)
         if head:
+            special = sorted(head.conversations.special) if head.conversations else []
             entry = cache.get_or_compute(
                 "head's Hessian",
-                (batches, head.batches, head.special),
+                (batches, head.batches, special),
                 lambda: head_entries.to_entry(observed().hessians[head.path]),
                 all_ranks=True,
             )

@@ -63,9 +63,28 @@ def test_the_head_is_most_exact_where_it_predicts_a_special_token(tiny, tmp_path
         difference = stock_model(output).lm_head(states) - stock_model(source).lm_head(states)
         return mx.square(difference).mean().item()
 
+    monkeypatch.setattr("mlxq.calibration.head._CONVERSATION_SCALE", 1.0)
     emphasised = error("emphasised")
-    monkeypatch.setattr(Head, "before_special_tokens", lambda *_: None)
+    monkeypatch.setattr("mlxq.tensor.observers.hessian.EMPHASIS", 1.0)
     assert emphasised < 0.8 * error("plain")
+
+
+def test_a_conversation_counts_a_quarter_in_the_heads_hessian(tiny, tmp_path, monkeypatch):
+    source = tiny("qwen3")
+    [tokens] = built_in_conversations(
+        bound(source, mlxq.Progress()).task.tokenizer
+    ).by_kind.values()
+    states = stock_model(source).model(mx.array([tokens])).astype(mx.float32)
+    traces, hessian = [], HeadInputs.hessian
+    monkeypatch.setattr("mlxq.tensor.observers.hessian.EMPHASIS", 1.0)
+    monkeypatch.setattr(
+        HeadInputs, "hessian", lambda x: traces.append(mx.trace(*hessian(x).strips)) or hessian(x)
+    )
+    mlxq.convert_model(source, tmp_path / "with")
+    monkeypatch.setattr("mlxq.calibration.head._CONVERSATION_SCALE", 0.0)
+    mlxq.convert_model(source, tmp_path / "without")
+    share = (traces[0] - traces[-1]) / mx.square(states).sum()
+    assert share.item() == pytest.approx(0.25, rel=0.02)
 
 
 def test_further_text_reaches_the_head_alone_in_every_way_of_running(tiny, tmp_path, monkeypatch):
