@@ -27,7 +27,8 @@ _TOKENS_PER_COLUMN = 4
 # The extra tokens run through the whole model, but only benefit the head. So a head with less than
 # this share of the weights gets fewer.
 _LARGE_SHARE = 1 / 12
-# A conversation repeats its template, so at full scale it would crowd out the plain text.
+# A conversation repeats its template, so at full scale it would crowd out the plain text. Its
+# weight in the Hessian is the square of this scale.
 _CONVERSATION_SCALE = 0.5
 _COUNT = "count"
 
@@ -66,6 +67,9 @@ class Head:
 
         The rows of rare special tokens are nearly equal, so their rounding errors would decide
         among them. Emphasising these samples cancels the errors where it matters.
+
+        Returns:
+            A mask of [samples, 1], or None for a batch that is not a conversation.
         """
         batch = self.batches[call.lane.batch] if call.lane else None
         if not (self.conversations and is_tokens(batch) and call.x.shape[:-1] == batch.shape):
